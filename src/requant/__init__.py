@@ -1,0 +1,1 @@
+"""A quantization compiler for neural networks on small devices."""
