@@ -1,0 +1,131 @@
+"""Values, nodes and graphs. Once in a graph they never change, so graphs can share them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from requant.ir.types import TensorType
+from requant.numerics.dtypes import Array, DType, Shape
+from requant.numerics.quantization import Quantization
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor: a node's result, a constant (it has `data`), or a graph's input (neither).
+
+    Its name is unique in its graph and survives rewrites, so it also identifies the tensor from
+    one stage to the next.
+    """
+
+    name: str
+    type: TensorType
+    producer: "Node | None" = field(default=None, repr=False)
+    data: Array | None = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.type.quantization is not None
+
+    @property
+    def array(self) -> Array:
+        assert self.data is not None, f"{self.name} is not constant"
+        return self.data
+
+    @property
+    def quantization(self) -> Quantization:
+        assert self.type.quantization is not None, f"{self.name} is not quantized"
+        return self.type.quantization
+
+    @property
+    def scale(self) -> float:
+        return self.quantization.scale
+
+    @property
+    def zero_point(self) -> int:
+        return self.quantization.zero_point
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One use of an operator. `layer` is what the user's model calls it; messages use that."""
+
+    op: Any  # an Op; whoever was handed the node by a registry or a rule knows which
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    layer: str
+
+    @property
+    def input(self) -> Value:
+        """The first operand, which for most operators is the data."""
+        return self.inputs[0]
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in execution order, between named ports.
+
+    A port's name is the signature's name for it, or the tensor's where there is no signature.
+    `open_batch` names the inputs whose first dimension the model's user may resize.
+    """
+
+    inputs: Mapping[str, Value]
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, Value]
+    name: str = "main"
+    open_batch: frozenset[str] = frozenset()
+
+    def values(self) -> Iterator[Value]:
+        """Every value once, each before its first use."""
+        ordered = list(self.inputs.values())
+        for node in self.nodes:
+            ordered += node.inputs + node.outputs
+        return iter(dict.fromkeys([*ordered, *self.outputs.values()]))
+
+    @cached_property
+    def by_name(self) -> Mapping[str, Value]:
+        return {value.name: value for value in self.values()}
+
+    @cached_property
+    def users(self) -> Mapping[Value, tuple[Node, ...]]:
+        """For each value, the nodes that read it."""
+        readers: dict[Value, list[Node]] = {value: [] for value in self.values()}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                readers[value].append(node)
+        return {value: tuple(nodes) for value, nodes in readers.items()}
+
+    @property
+    def input_types(self) -> dict[str, TensorType]:
+        return {port: value.type for port, value in self.inputs.items()}
+
+    def with_outputs(self, outputs: Mapping[str, Value]) -> Self:
+        """The part of this graph that computes `outputs`."""
+        live = set(outputs.values())
+        kept = []
+        for node in reversed(self.nodes):
+            if node.op.has_effects or not live.isdisjoint(node.outputs):
+                kept.append(node)
+                live.update(node.inputs)
+        return replace(self, nodes=tuple(reversed(kept)), outputs=dict(outputs))

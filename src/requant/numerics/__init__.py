@@ -1,0 +1,1 @@
+"""Pure arithmetic: types, scales, multipliers, roundings, tables and windows."""

@@ -1,0 +1,71 @@
+"""The affine map between codes and real values: real = scale * (code - zero point)."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import numpy.typing as npt
+
+from requant.numerics.dtypes import Array, DType
+from requant.numerics.rounding import round_half_away
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """One scale and zero point for a tensor, or one for each index along `axis`.
+
+    Scales are float32 values, as files and devices hold them.
+    """
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None = None
+
+    def __post_init__(self) -> None:
+        assert len(self.scales) == len(self.zero_points)
+        assert self.axis is not None or len(self.scales) == 1
+
+    @classmethod
+    def per_tensor(cls, scale: float, zero_point: int = 0) -> Self:
+        return cls((float(np.float32(scale)),), (int(zero_point),))
+
+    @classmethod
+    def per_channel(cls, scales: npt.ArrayLike, axis: int, zero_points: npt.ArrayLike = 0) -> Self:
+        narrowed = np.asarray(scales, np.float32).ravel()
+        zeros = np.broadcast_to(np.ravel(zero_points), narrowed.shape)
+        return cls(tuple(narrowed.tolist()), tuple(map(int, zeros)), axis)
+
+    @property
+    def scale(self) -> float:
+        (only,) = self.scales
+        return only
+
+    @property
+    def zero_point(self) -> int:
+        (only,) = set(self.zero_points)
+        return only
+
+    def quantize(self, real: Array, dtype: DType) -> Array:
+        """The nearest codes, ties away from zero, as TFLite's reference QUANTIZE gives them."""
+        scales, zero_points = self.broadcast(real.ndim)
+        # float32 cannot tell the codes of a bias apart.
+        precision = np.float32 if dtype.bits <= 16 else np.float64
+        with np.errstate(over="ignore"):
+            steps = real.astype(precision) / scales.astype(precision)
+        highest = min(dtype.highest, 2**63 - 1024)  # the largest float64 that an int64 holds
+        codes = np.clip(round_half_away(steps) + zero_points, dtype.lowest, highest)
+        return np.asarray(codes).astype(dtype.numpy)
+
+    def dequantize(self, codes: Array) -> Array:
+        scales, zero_points = self.broadcast(codes.ndim)
+        return np.asarray(scales * (codes.astype(np.int64) - zero_points), np.float32)
+
+    def broadcast(self, rank: int) -> tuple[Array, Array]:
+        """Scales (float64) and zero points (int64), shaped to meet a tensor of this rank."""
+        shape = [-1 if axis == self.axis else 1 for axis in range(rank)]
+        return np.reshape(self.scales, shape), np.reshape(self.zero_points, shape)
+
+    def __str__(self) -> str:
+        if self.axis is None:
+            return f"scale {self.scale:.6g}, zero point {self.zero_point}"
+        return f"scales {min(self.scales):.3g}..{max(self.scales):.3g} along axis {self.axis}"
