@@ -1,0 +1,1 @@
+"""What a model holds, and where its accuracy went."""

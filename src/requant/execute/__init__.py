@@ -1,0 +1,1 @@
+"""Running graphs: floats through LiteRT, primitives through generated vector code."""

@@ -1,0 +1,1 @@
+"""Operators to integer primitives, for a named arithmetic."""

@@ -1,0 +1,73 @@
+"""Functions of two values, which broadcast as in NumPy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant.ir import Array, Op, Shape
+from requant.ops.pointwise import UNCLAMPED, Clamp
+from requant.ops.shapes import broadcast
+
+
+@dataclass(frozen=True)
+class Binary(Op):
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        return broadcast(a, b)
+
+
+@dataclass(frozen=True)
+class BinaryArithmetic(Binary):
+    """The four operations, which can end in a fused activation."""
+
+    activation: Clamp = UNCLAMPED
+
+
+@dataclass(frozen=True)
+class Add(BinaryArithmetic):
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return self.activation.evaluate(a + b)
+
+
+@dataclass(frozen=True)
+class Sub(BinaryArithmetic):
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return self.activation.evaluate(a - b)
+
+
+@dataclass(frozen=True)
+class Mul(BinaryArithmetic):
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return self.activation.evaluate(a * b)
+
+
+@dataclass(frozen=True)
+class Div(BinaryArithmetic):
+    """On plain integers it truncates towards zero."""
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        quotient = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+        return self.activation.evaluate(quotient)
+
+
+@dataclass(frozen=True)
+class SquaredDifference(Binary):
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return np.asarray(np.square(a - b))
+
+
+@dataclass(frozen=True)
+class Minimum(Binary):
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return np.asarray(np.minimum(a, b))
+
+
+@dataclass(frozen=True)
+class Maximum(Binary):
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return np.asarray(np.maximum(a, b))
+
+
+@dataclass(frozen=True)
+class Prelu(Binary):
+    def evaluate(self, x: Array, slopes: Array) -> Array:
+        return np.where(x < 0, x * slopes, x)

@@ -1,0 +1,30 @@
+"""Operators that requant carries along without understanding."""
+
+from dataclasses import dataclass, field
+
+from requant.ir import Op, Shape, expect
+
+
+@dataclass(frozen=True)
+class Opaque(Op):
+    """A custom operator, an LSTM, control flow, or anything else that has no class here.
+
+    `payload` belongs to the format that read it. It holds all that is needed to write the operator
+    back unchanged (options, constant operands, state, subgraphs), so the node's inputs are only
+    the operands that the graph computes.
+    """
+
+    kind: str
+    operand_shapes: tuple[Shape, ...] = field(repr=False)
+    result_shapes: tuple[Shape, ...] = field(repr=False)
+    payload: object = field(repr=False)
+
+    has_effects = True
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
+        expect(operands == self.operand_shapes, "it works only at the shapes that it came with")
+        return self.result_shapes

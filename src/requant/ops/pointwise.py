@@ -1,0 +1,119 @@
+"""Functions of one value."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant.ir import Array, Op, Shape
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    def shape(self, x: Shape) -> Shape:
+        return x
+
+
+@dataclass(frozen=True)
+class Clamp(Pointwise):
+    """The ReLUs. It also serves as the fused activation of other operators."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def evaluate(self, x: Array) -> Array:
+        if self == UNCLAMPED:
+            return x
+        return np.asarray(np.clip(x, self.low, self.high), x.dtype)
+
+
+UNCLAMPED = Clamp()
+RELU = Clamp(0.0)
+RELU6 = Clamp(0.0, 6.0)
+RELU_N1_TO_1 = Clamp(-1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class LeakyRelu(Pointwise):
+    slope: float
+
+    def evaluate(self, x: Array) -> Array:
+        return np.where(x < 0, x * np.float32(self.slope), x)
+
+
+@dataclass(frozen=True)
+class HardSwish(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x * np.clip(x + 3, 0, 6) / 6)
+
+
+@dataclass(frozen=True)
+class Logistic(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+@dataclass(frozen=True)
+class Tanh(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.tanh(x))
+
+
+@dataclass(frozen=True)
+class Gelu(Pointwise):
+    approximate: bool = False
+
+    def evaluate(self, x: Array) -> Array:
+        if self.approximate:
+            gate = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+        else:
+            gate = np.vectorize(math.erf, otypes=[np.float64])(x / math.sqrt(2))
+        return np.asarray(x * (1 + gate) / 2, x.dtype)
+
+
+@dataclass(frozen=True)
+class Elu(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.where(x < 0, np.expm1(np.minimum(x, 0)), x)
+
+
+@dataclass(frozen=True)
+class Exp(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.exp(x))
+
+
+@dataclass(frozen=True)
+class Log(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.log(x))
+
+
+@dataclass(frozen=True)
+class Sqrt(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.sqrt(x))
+
+
+@dataclass(frozen=True)
+class Rsqrt(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(1 / np.sqrt(x))
+
+
+@dataclass(frozen=True)
+class Neg(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return -x
+
+
+@dataclass(frozen=True)
+class Abs(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.abs(x))
+
+
+@dataclass(frozen=True)
+class Square(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x * x)

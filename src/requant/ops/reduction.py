@@ -1,0 +1,71 @@
+"""Operators that collapse axes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant.ir import Array, DType, Op, Shape, expect
+from requant.ops.shapes import check_axes
+
+
+@dataclass(frozen=True)
+class Reduction(Op):
+    axes: tuple[int, ...]
+    keep_dims: bool = False
+
+    def shape(self, x: Shape) -> Shape:
+        check_axes(x, *self.axes)
+        expect(all(x[axis] for axis in self.axes), "there is nothing to reduce")
+        if self.keep_dims:
+            return tuple(1 if axis in self.axes else length for axis, length in enumerate(x))
+        return tuple(length for axis, length in enumerate(x) if axis not in self.axes)
+
+
+@dataclass(frozen=True)
+class Mean(Reduction):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x.mean(self.axes, keepdims=self.keep_dims), x.dtype)
+
+
+@dataclass(frozen=True)
+class Sum(Reduction):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x.sum(self.axes, keepdims=self.keep_dims), x.dtype)
+
+
+@dataclass(frozen=True)
+class ReduceMin(Reduction):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x.min(self.axes, keepdims=self.keep_dims))
+
+
+@dataclass(frozen=True)
+class ReduceMax(Reduction):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x.max(self.axes, keepdims=self.keep_dims))
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Op):
+    """The index of the first extreme value along `axis`, which is dropped."""
+
+    axis: int
+    index_type: DType = DType.INT32
+
+    def shape(self, x: Shape) -> Shape:
+        return Reduction((self.axis,)).shape(x)
+
+    def dtype(self, *operands: DType) -> DType:
+        return self.index_type
+
+
+@dataclass(frozen=True)
+class ArgMin(ArgExtreme):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x.argmin(self.axis), self.index_type.numpy)
+
+
+@dataclass(frozen=True)
+class ArgMax(ArgExtreme):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x.argmax(self.axis), self.index_type.numpy)

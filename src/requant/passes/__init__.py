@@ -1,0 +1,1 @@
+"""Graph rewrites that do not depend on a target."""

@@ -1,0 +1,1 @@
+"""Calibrate, state the constraints, refine, apply."""
