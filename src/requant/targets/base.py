@@ -1,0 +1,68 @@
+"""What the rest of requant needs to know of a target."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+import numpy as np
+
+from requant.errors import Refusal
+from requant.ir import Batch, Graph, Model, TensorType
+
+if TYPE_CHECKING:
+    from requant.quantize.description import Description
+
+Artifact = bytes | Mapping[str, bytes]
+"""A file's contents, or a folder's by file name."""
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    suffix: str = ""
+    """The output's suffix, in lower case, for a target with several spellings."""
+    keep_layout: bool = False
+    single_rounding: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    """Our prediction beside one real runtime."""
+
+    runtime: str
+    """Its name and version."""
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+    """Why it failed or was skipped, or what distance it was allowed."""
+    compared: int = 0
+    differing: int = 0
+    largest_difference: float = 0
+
+    @classmethod
+    def exact(cls, runtime: str, ours: Batch, theirs: Batch) -> Self:
+        """It passes only if every value is the same."""
+        gaps = [np.abs(ours[port].astype(np.float64) - theirs[port]).ravel() for port in ours]
+        gap = np.concatenate(gaps)
+        differing = int(np.count_nonzero(gap))
+        status: Literal["passed", "failed"] = "failed" if differing else "passed"
+        return cls(runtime, status, "", gap.size, differing, float(gap.max(initial=0)))
+
+
+Feed = Callable[[Mapping[str, TensorType]], Batch]
+"""It gives a few samples for inputs of these types: the user's, or seeded noise."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    description: "Description"
+    """What the quantizer is handed."""
+    like: str
+    """The arithmetic that predicts it: exactly, unless `is_exact` says otherwise."""
+    refusals: Callable[[Graph], Sequence[Refusal]]
+    """The layers of a quantized graph that it cannot take (or, for an NPU, leaves to the CPU)."""
+    write: Callable[[Model, WriteOptions], Artifact]
+    """Fit a model, whoever quantized it, to the target, or raise `UnsupportedError`."""
+    verify: Callable[[Path, Feed], Sequence[Check]] | None = None
+    """Check a written file on each real runtime that is installed."""
+    is_exact: bool = True
