@@ -1,0 +1,79 @@
+"""What every engine does with a batch: check it, make room for results, and share it out."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from requant.errors import SamplesError, UsageError
+from requant.ir import Batch, Value
+
+
+def thread_count(threads: int | None) -> int:
+    """`threads`, or by default the number of cores that this process may use."""
+    if threads is None:
+        affinity = getattr(os, "sched_getaffinity", None)
+        return len(affinity(0)) if affinity else os.cpu_count() or 1
+    if threads < 1:
+        raise UsageError(f"The number of threads is {threads}. Give 1 or more.")
+    return threads
+
+
+def count_samples(batch: Batch, ports: Mapping[str, Value]) -> int:
+    """The length of `batch`, which must fit `ports` exactly: native code trusts its sizes."""
+    count = len(next(iter(batch.values()))) if batch else 1
+    for port, value in ports.items():
+        array, needed = batch.get(port), (count, *value.shape)
+        if array is None or (array.dtype, array.shape) != (value.dtype.numpy, needed):
+            found = "nothing" if array is None else f"{array.dtype}{list(array.shape)}"
+            raise SamplesError(f"The input {port} needs {value.dtype}{list(needed)}, not {found}.")
+    return count
+
+
+def empty_batch(ports: Mapping[str, Value], count: int) -> Batch:
+    return {port: np.empty((count, *each.shape), each.dtype.numpy) for port, each in ports.items()}
+
+
+def spread(work: Callable[[range], None], count: int, threads: int) -> None:
+    """Call `work` on even shares of `count` samples at once. The earliest failure is raised."""
+    parts = max(min(threads, count), 1)
+    first, *others = (range(i * count // parts, (i + 1) * count // parts) for i in range(parts))
+    if not others:
+        return work(first)
+    with ThreadPoolExecutor(len(others)) as helpers:
+        pending = [helpers.submit(work, share) for share in others]
+        work(first)
+    for each in pending:
+        each.result()
+    return None
+
+
+def bad_index(sample: int, layer: str, length: int) -> SamplesError:
+    return SamplesError(
+        f"Sample {sample} makes {layer} gather at an index outside 0..{length - 1}. "
+        "Check the sample's values."
+    )
+
+
+Item = TypeVar("Item")
+
+
+class Spares(Generic[Item]):
+    """Costly things that one thread uses at a time, kept from call to call."""
+
+    def __init__(self, make: Callable[[], Item]) -> None:
+        self._make = make
+        self._idle: list[Item] = []
+
+    @contextmanager
+    def borrow(self) -> Iterator[Item]:
+        """An idle one, or a new one. It is not trusted again after an error."""
+        try:
+            item = self._idle.pop()
+        except IndexError:
+            item = self._make()
+        yield item
+        self._idle.append(item)

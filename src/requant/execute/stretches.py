@@ -1,0 +1,57 @@
+"""Cutting a lowered graph into stretches of primitives, and stretches that only LiteRT can run."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from requant import prims
+from requant.ir import Graph, Node, Value
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Part of a graph. Its ports are named after their tensors."""
+
+    graph: Graph
+    is_primitive: bool
+
+
+def split(graph: Graph) -> list[Stretch]:
+    """As few stretches as the dependencies allow, in an order in which they can run."""
+    turn_of = _turns(graph)
+    members: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        members[turn_of[node]].append(node)
+    results = set(graph.outputs.values())
+
+    def leaves(value: Value, turn: int) -> bool:
+        return value in results or any(turn_of[user] != turn for user in graph.users[value])
+
+    stretches = []
+    for turn, nodes in sorted(members.items()):
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        read = (value for node in nodes for value in node.inputs if not value.is_constant)
+        inputs = {value.name: value for value in read if value not in made}
+        outputs = {value.name: value for value in made if leaves(value, turn)}
+        stretches.append(Stretch(Graph(inputs, tuple(nodes), outputs, graph.name), turn % 2 == 0))
+    return stretches
+
+
+def _turns(graph: Graph) -> dict[Node, int]:
+    """The earliest turn of each node. Primitives take the even turns, and LiteRT the odd ones."""
+    turn_of: dict[Node | None, int] = {}
+    last_effect = 0
+    for node in graph.nodes:
+        turn = max((turn_of.get(value.producer, 0) for value in node.inputs), default=0)
+        if node.op.has_effects:
+            turn = max(turn, last_effect)
+        runs_anywhere = isinstance(node.op, prims.SHARED_WITH_OPERATORS) and _is_float(node)
+        if not runs_anywhere and prims.is_primitive(node.op) != (turn % 2 == 0):
+            turn += 1
+        if node.op.has_effects:
+            last_effect = turn
+        turn_of[node] = turn
+    return {node: turn_of[node] for node in graph.nodes}
+
+
+def _is_float(node: Node) -> bool:
+    return node.output.dtype.is_float
