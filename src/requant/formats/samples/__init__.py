@@ -1,0 +1,20 @@
+"""Samples as people keep them, read as a model's inputs want them.
+
+`read_source` finds what a path or a Python object holds, without loading it. `open_samples` fits
+that to a graph's inputs. Values are read, checked and converted a batch at a time.
+"""
+
+from requant.formats.samples.binding import Samples, open_samples
+from requant.formats.samples.options import Resizing, SampleOptions
+from requant.formats.samples.pieces import Source
+from requant.formats.samples.sources import SamplesLike, read_source
+
+__all__ = [
+    "Resizing",
+    "SampleOptions",
+    "Samples",
+    "SamplesLike",
+    "Source",
+    "open_samples",
+    "read_source",
+]

@@ -1,0 +1,37 @@
+"""What the user may say about how samples are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+from requant.errors import UsageError, suggest
+from requant.files import PathLike
+from requant.ir import Array
+
+Resizing = Literal["stretch", "crop", "letterbox"]
+
+
+@dataclass(frozen=True)
+class SampleOptions:
+    """Samples become (x - mean) / std; each is one value, or one per channel."""
+
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    resize: Resizing | None = None
+    bgr: bool = False
+    labels: PathLike | Sequence[int] | Array | None = None
+
+    def __post_init__(self) -> None:
+        if self.mean is not None and not np.isfinite(self.mean).all():
+            raise UsageError("--mean must be finite.")
+        if self.std is not None and not (np.isfinite(self.std).all() and np.all(self.std)):
+            raise UsageError("--std must be finite, and not zero.")
+        if self.resize not in (None, *get_args(Resizing)):
+            hint = suggest(str(self.resize), get_args(Resizing))
+            raise UsageError(f"--resize cannot be {self.resize!r}. {hint}")
+
+    @property
+    def normalizes(self) -> bool:
+        return self.mean is not None or self.std is not None
