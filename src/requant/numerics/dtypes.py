@@ -23,6 +23,8 @@ class DType(Enum):
     INT64 = "int64"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
+    FOREIGN = "object"
+    """What only opaque operators touch: a resource handle, a string, a complex number."""
 
     @classmethod
     def of(cls, array: Array) -> "DType":

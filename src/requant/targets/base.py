@@ -17,12 +17,18 @@ Artifact = bytes | Mapping[str, bytes]
 """A file's contents, or a folder's by file name."""
 
 
+Feed = Callable[[Mapping[str, TensorType]], Batch]
+"""It gives a few samples for inputs of these types: the user's, or seeded noise."""
+
+
 @dataclass(frozen=True)
 class WriteOptions:
     suffix: str = ""
     """The output's suffix, in lower case, for a target with several spellings."""
     keep_layout: bool = False
     single_rounding: bool = False
+    feed: Feed | None = None
+    """Samples on which to measure what fitting the model to the target changed."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,6 @@ class Check:
         differing = int(np.count_nonzero(gap))
         status: Literal["passed", "failed"] = "failed" if differing else "passed"
         return cls(runtime, status, "", gap.size, differing, float(gap.max(initial=0)))
-
-
-Feed = Callable[[Mapping[str, TensorType]], Batch]
-"""It gives a few samples for inputs of these types: the user's, or seeded noise."""
 
 
 @dataclass(frozen=True)
