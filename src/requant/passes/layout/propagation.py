@@ -1,0 +1,185 @@
+"""Transpose propagation, in one sweep up a graph and one down.
+
+A transpose computes nothing on the way down: it only changes the order that we say its operand is
+held in. Each operator that can work in any order then takes the one that moves the fewest
+elements, counting both how its operands are held and how its result is wanted, which the sweep up
+found. Data is moved only when an operator or an output needs it in another order.
+"""
+
+from typing import NamedTuple
+
+from requant import ops
+from requant.ir import Builder, Graph, Node, Op, Value, apply_rules
+from requant.passes.layout.any_batch import keeping_batch_open
+from requant.passes.layout.carriers import carry, data_operands, data_rank, is_carrier
+from requant.passes.layout.dense import absorb_transpose
+from requant.passes.layout.orders import (
+    Crossing,
+    Order,
+    cross_reshape,
+    lie_alike,
+    permute,
+    plain,
+    relative,
+)
+from requant.passes.layout.rearranging import (
+    channel_axis,
+    cheaply_transposed,
+    permuted_type,
+    reshaped,
+    stored_weights,
+)
+from requant.passes.layout.tracing import orders_wanted
+
+
+def propagate_layout(graph: Graph) -> Graph:
+    """The same function between the same ports, with transposes only where data must move."""
+    return keeping_batch_open(graph, _propagate)
+
+
+def _propagate(graph: Graph) -> Graph:
+    return apply_rules(_Propagation(graph).run(), [absorb_transpose])
+
+
+def _is_anchor(node: Node) -> bool:
+    if isinstance(node.op, ops.Reshape):
+        return channel_axis(node.input) is not None
+    return not isinstance(node.op, ops.Transpose) and not is_carrier(node)
+
+
+class _Held(NamedTuple):
+    """`value`, of the new graph, is a value of the old one transposed by `order`."""
+
+    value: Value
+    order: Order
+
+
+class _Propagation:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.b = Builder(reserved=graph.by_name)
+        at_outputs = {value: plain(value.rank) for value in graph.outputs.values()}
+        self.wanted = orders_wanted(graph, _is_anchor, at_outputs)
+        self.held: dict[Value, _Held] = {}
+        self.copies: dict[tuple[Value, Order], Value] = {}
+
+    def run(self) -> Graph:
+        graph, b = self.graph, self.b
+        for port, x in graph.inputs.items():
+            self.held[x] = _Held(b.input(x.name, x.type, port), plain(x.rank))
+        for x in graph.values():
+            if x.is_constant:
+                copy = b.constant(x.array, x.dtype, x.type.quantization, name=x.name)
+                self.held[x] = _Held(copy, plain(x.rank))
+        for node in graph.nodes:
+            b.layer = node.layer
+            self._visit(node)
+        outputs = {port: self._fetch(x, plain(x.rank)) for port, x in graph.outputs.items()}
+        result = b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
+        _restore_output_names(result, graph)
+        return result
+
+    def _visit(self, node: Node) -> None:
+        if _is_anchor(node):
+            operands = [self._fetch(x, plain(x.rank)) for x in node.inputs]
+            self._emit(node, node.op, operands, None)
+        elif isinstance(node.op, ops.Transpose):
+            value, order = self.held[node.input]
+            self.held[node.output] = _Held(value, relative(node.op.order, order))
+        elif isinstance(node.op, ops.Reshape):
+            self._reshape(node)
+        else:
+            self._carry(node)
+
+    def _reshape(self, node: Node) -> None:
+        x, y = node.input, node.output
+        crossing = cross_reshape(x.shape, y.shape, self.held[x].order)
+        if self._cost(x, crossing.operand) and y in self.wanted:
+            # Data must move anyway, so let it land as it is wanted.
+            result, operand = cross_reshape(y.shape, x.shape, self.wanted[y])
+            crossing = Crossing(operand, result)
+        shape = permute(y.shape, crossing.result)
+        value = reshaped(self.b, self._fetch(x, crossing.operand), shape, name=y.name)
+        self.held[y] = _Held(value, crossing.result)
+
+    def _carry(self, node: Node) -> None:
+        order = self._best_order(node)
+        carried = carry(node, order)
+        assert carried is not None
+        data = data_operands(node)
+        operands = [self._fetch(x, order) for x in data]
+        operands += [self._fetch(x, plain(x.rank)) for x in node.inputs[len(data) :]]
+        self._emit(node, carried.op, operands, carried.order)
+
+    def _best_order(self, node: Node) -> Order:
+        rank = data_rank(node)
+        data = [x for x in data_operands(node) if not stored_weights(x)]
+        if not data:
+            return plain(rank)
+        data.sort(key=lambda x: -x.type.size)
+        candidates = [self.held[x].order for x in data] + [self.wanted.get(y) for y in node.outputs]
+
+        costs = {}
+        for order in dict.fromkeys([*candidates, plain(rank)]):
+            if order is not None and len(order) == rank and (carried := carry(node, order)):
+                before = sum(self._cost(x, order) for x in data)
+                after = sum(self._later_cost(y, carried.order) for y in node.outputs)
+                costs[order] = before + after
+        # Of equals the first wins, which moves data late and leaves activations by their layers.
+        return min(costs, key=costs.__getitem__)
+
+    def _cost(self, x: Value, order: Order) -> int:
+        """How many elements must move to have `x` in `order`."""
+        value, held = self.held[x]
+        own = _trailing(order, x.rank)
+        is_free = lie_alike(x.shape, held, own) or (value, relative(held, own)) in self.copies
+        return 0 if is_free else x.type.size
+
+    def _later_cost(self, y: Value, order: Order) -> int:
+        return 0 if lie_alike(y.shape, order, self.wanted.get(y, order)) else y.type.size
+
+    def _fetch(self, x: Value, order: Order) -> Value:
+        """`x` in `order`. If that has more axes, `x` is an operand that broadcasts."""
+        value, held = self.held[x]
+        added = len(order) - x.rank
+        if added and x.type.size == 1:
+            return value
+        step = relative(held, _trailing(order, x.rank))
+        if (value, step) not in self.copies:
+            self.copies[value, step] = cheaply_transposed(self.b, value, step)
+        value = self.copies[value, step]
+        shape = [x.shape[axis - added] if axis >= added else 1 for axis in order]
+        while len(shape) > x.rank and shape[0] == 1:
+            del shape[0]
+        return reshaped(self.b, value, tuple(shape))
+
+    def _emit(self, node: Node, op: Op, operands: list[Value], order: Order | None) -> None:
+        orders = [plain(y.rank) if order is None else order for y in node.outputs]
+        types = [permuted_type(y.type, o) for y, o in zip(node.outputs, orders, strict=True)]
+        results = self.b.add_many(op, *operands, like=types, names=[y.name for y in node.outputs])
+        self.held.update(zip(node.outputs, map(_Held, results, orders), strict=True))
+
+
+def _trailing(order: Order, rank: int) -> Order:
+    """What `order` does to the last `rank` axes."""
+    added = len(order) - rank
+    return tuple(axis - added for axis in order if axis >= added)
+
+
+def _restore_output_names(new: Graph, old: Graph) -> None:
+    """Files without signatures know an output by its tensor's name, so that must not change."""
+    holders = {value.name: value for value in new.values()}
+    settled = set(new.inputs.values())
+    for port, value in new.outputs.items():
+        name = old.outputs[port].name
+        other = holders.get(name)
+        if value in settled or other in settled:
+            continue
+        if other is not None:
+            other.name = value.name
+            holders[other.name] = other
+        else:
+            del holders[value.name]
+        value.name = name
+        holders[name] = value
+        settled.add(value)
