@@ -1,0 +1,189 @@
+"""The codes that each value of a graph of primitives can take, whatever the inputs are."""
+
+from collections.abc import Callable, Mapping
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from requant import ops, prims
+from requant.ir import DType, Graph, Node, Registry, Value
+from requant.numerics.rounding import Rounding
+from requant.prims import Fold, Function
+
+
+class Interval(NamedTuple):
+    """Both ends are included."""
+
+    low: int
+    high: int
+
+    @classmethod
+    def of_type(cls, dtype: DType) -> "Interval":
+        return cls(0, 1) if dtype is DType.BOOL else cls(dtype.lowest, dtype.highest)
+
+    @classmethod
+    def around(cls, *points: int) -> "Interval":
+        return cls(int(min(points)), int(max(points)))
+
+    def within(self, other: "Interval") -> bool:
+        return other.low <= self.low and self.high <= other.high
+
+    def fits(self, dtype: DType) -> bool:
+        return self.within(Interval.of_type(dtype))
+
+    def moved(self, offset: int) -> "Interval":
+        return Interval(self.low + offset, self.high + offset)
+
+    def clipped(self, low: int, high: int) -> "Interval":
+        return Interval(*(min(max(end, low), high) for end in self))
+
+    @property
+    def magnitude(self) -> int:
+        return max(-self.low, self.high)
+
+
+Bounds = Mapping[Value, Interval]
+
+
+def value_bounds(graph: Graph) -> dict[Value, Interval]:
+    """An interval for every value that is not float."""
+    bounds = {value: _own_bounds(value) for value in graph.values() if not value.dtype.is_float}
+    for node in graph.nodes:
+        unwrapped = unwrapped_bounds(node, bounds)
+        if unwrapped is None:
+            continue
+        if isinstance(node.op, prims.Rescale):
+            unwrapped = unwrapped.clipped(*bounds[node.output])
+        if unwrapped.fits(node.output.dtype):
+            bounds[node.output] = unwrapped
+    return bounds
+
+
+def unwrapped_bounds(node: Node, bounds: Bounds) -> Interval | None:
+    """A node's result before it wraps or saturates to its type, where anything is known of it."""
+    rule = _RULES.find(node.op)
+    integral = all(value in bounds for value in node.inputs + node.outputs)
+    return rule(node, *(bounds[value] for value in node.inputs)) if rule and integral else None
+
+
+def _own_bounds(value: Value) -> Interval:
+    if value.is_constant and value.array.size:
+        return Interval.around(value.array.min(), value.array.max())
+    return Interval.of_type(value.dtype)
+
+
+_RULES: Registry[Callable[..., Interval | None]] = Registry()
+
+
+@_RULES.register(ops.Reshape, ops.Transpose, ops.Slice, ops.Tile, ops.Gather)
+@_RULES.register(prims.WindowMax, prims.WindowAverage)
+def _like_first(node: Node, x: Interval, *_: Interval) -> Interval:
+    return x
+
+
+@_RULES.register(ops.Concat, ops.Select)
+def _like_any(node: Node, *operands: Interval) -> Interval:
+    sources = operands[:2] if isinstance(node.op, ops.Select) else operands
+    return Interval.around(*(end for source in sources for end in source))
+
+
+@_RULES.register(ops.Pad)
+def _pad(node: Node, x: Interval, fill: Interval | None = None) -> Interval | None:
+    return Interval.around(*x, *fill) if fill else None
+
+
+@_RULES.register(prims.Convert)
+def _convert(node: Node, x: Interval) -> Interval | None:
+    return None if node.output.dtype is DType.BOOL else x
+
+
+@_RULES.register(prims.Clip)
+def _clip(node: Node, x: Interval) -> Interval:
+    return x.clipped(node.op.low, node.op.high)
+
+
+@_RULES.register(prims.Lookup)
+def _lookup(node: Node, x: Interval, table: Interval) -> Interval:
+    return table
+
+
+@_RULES.register(prims.Interpolate)
+def _interpolate(node: Node, x: Interval, table: Interval) -> Interval:
+    return Interval(table.low * 128, table.high * 128)
+
+
+@_RULES.register(prims.LeadingZeros)
+def _leading_zeros(node: Node, x: Interval) -> Interval:
+    if x.low < 0:
+        return Interval(0, 32)
+    return Interval(32 - x.high.bit_length(), 32 - x.low.bit_length())
+
+
+@_RULES.register(prims.Reduce)
+def _reduce(node: Node, x: Interval) -> Interval:
+    length = node.input.shape[node.op.axis]
+    if node.op.fold is Fold.ARGMAX:
+        return Interval(0, length - 1)
+    return Interval(x.low * length, x.high * length) if node.op.fold is Fold.SUM else x
+
+
+@_RULES.register(prims.Rescale)
+def _rescale(node: Node, x: Interval, *_: Interval) -> Interval:
+    op: prims.Rescale = node.op
+    multipliers, shifts = (operand.array.ravel().tolist() for operand in node.inputs[1:])
+    ends = [
+        (end - op.x_zero) * multiplier * 2 ** max(1 - shift, 0) >> max(shift - 1, 0)
+        for multiplier, shift in set(zip(multipliers, shifts, strict=True))
+        for end in x
+    ]
+    # The ends are in halves, rounded down. Roundings but the single one may add or take a half.
+    slack = int(op.rounding is not Rounding.SINGLE)
+    low, high = min(ends), max(ends)
+    low, high = low - slack * (low < 0), high + slack * (high > 0)
+    return Interval((low + 1) >> 1, (high + 1) >> 1).moved(op.zero)
+
+
+@_RULES.register(prims.Product)
+def _product(node: Node, x: Interval, weights: Interval, *_: Interval) -> Interval:
+    op: prims.Product = node.op
+    data = Interval.around(0, *x.moved(-op.x_zero))  # padding is a factor of 0
+    if isinstance(op, prims.MatMul):
+        terms = [a * b for a, b in product(data, weights.moved(-op.weight_zero))]
+        depth = node.input.shape[-1]
+        return Interval(min(terms) * depth, max(terms) * depth)
+    filters, bias = (operand.array.astype(np.int64) for operand in node.inputs[1:])
+    filters = filters - op.weight_zero
+    axes = (0, 1, 2) if isinstance(op, prims.DepthwiseConv) else (1, 2, 3)
+    positive, negative = np.maximum(filters, 0).sum(axes), np.minimum(filters, 0).sum(axes)
+    lows = positive * data.low + negative * data.high + bias.astype(object)
+    highs = positive * data.high + negative * data.low + bias.astype(object)
+    return Interval(int(lows.min()), int(highs.max()))
+
+
+_MONOTONIC: dict[Function, Callable[[int, int], int]] = {
+    Function.ADD: lambda a, b: a + b,
+    Function.SUBTRACT: lambda a, b: a - b,
+    Function.MULTIPLY: lambda a, b: a * b,
+    Function.HIGH_MULTIPLY: lambda a, b: (a * b + 2**30) >> 31,
+    Function.MINIMUM: min,
+    Function.MAXIMUM: max,
+}
+_SHIFTS: dict[Function, Callable[[int, int], int]] = {
+    Function.SHIFT_LEFT: lambda a, b: a << b,
+    Function.SHIFT_RIGHT: lambda a, b: a >> b,
+    Function.ROUNDING_SHIFT_RIGHT: lambda a, b: (2 * a + (1 << b)) >> (b + 1),
+}
+
+
+@_RULES.register(prims.Combine)
+def _combine(node: Node, a: Interval, b: Interval) -> Interval | None:
+    function: Function = node.op.function
+    if function is Function.DIVIDE:
+        return Interval.around(0, *a) if b.low >= 0 else Interval(-a.magnitude, a.magnitude)
+    if function is Function.AND and max(a.low, b.low) >= 0:
+        return Interval(0, min(each.high for each in (a, b) if each.low >= 0))
+    in_range = b.within(Interval(0, node.input.dtype.bits - 1))
+    # Each of these is monotonic in either operand while the other is fixed, so corners bound it.
+    compute = _MONOTONIC.get(function) or (_SHIFTS.get(function) if in_range else None)
+    return Interval.around(*(compute(*corner) for corner in product(a, b))) if compute else None
