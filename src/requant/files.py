@@ -14,13 +14,14 @@ from requant.limits import MAX_FILE_BYTES
 PathLike = str | os.PathLike[str]
 
 
-def read_file(path: Path, error: type[RequantError] = ModelError) -> bytes:
-    """The bytes of a file that is neither missing, empty nor over the size limit."""
+def read_file(path: Path, error: type[RequantError] = ModelError, size: int | None = None) -> bytes:
+    """The bytes, or the first `size`, of a file that is neither missing, empty nor too large."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        length = path.stat().st_size
+        if length > MAX_FILE_BYTES:
             raise error(f"{path}: the file is over the limit of 2 GB. Use a smaller one.")
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES) if not path.is_file() else file.read()
+            data = file.read(size or length)
     except OSError as failure:
         raise error(f"{path}: cannot read it ({_cause(failure)}). Check the path.") from None
     if not data:

@@ -129,3 +129,34 @@ class Graph:
                 kept.append(node)
                 live.update(node.inputs)
         return replace(self, nodes=tuple(reversed(kept)), outputs=dict(outputs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle flat lists, as following producers would overflow the stack in a deep graph."""
+        values = [(value.name, value.type, value.data) for value in self.values()]
+        nodes = [(n.op, _names(n.inputs), _names(n.outputs), n.layer) for n in self.nodes]
+        ports = [{port: v.name for port, v in side.items()} for side in (self.inputs, self.outputs)]
+        return _unpickle, (values, nodes, *ports, self.name, self.open_batch)
+
+
+def _names(values: tuple[Value, ...]) -> list[str]:
+    return [value.name for value in values]
+
+
+def _unpickle(
+    values: list[tuple[str, TensorType, Array | None]],
+    nodes: list[tuple[object, list[str], list[str], str]],
+    inputs: dict[str, str],
+    outputs: dict[str, str],
+    name: str,
+    open_batch: frozenset[str],
+) -> Graph:
+    find = {name: Value(name, type, data=data) for name, type, data in values}.__getitem__
+    linked = tuple(
+        Node(op, tuple(map(find, operands)), tuple(map(find, results)), layer)
+        for op, operands, results, layer in nodes
+    )
+    for node in linked:
+        for value in node.outputs:
+            value.producer = node
+    sources, sinks = ({port: find(key) for port, key in side.items()} for side in (inputs, outputs))
+    return Graph(sources, linked, sinks, name, open_batch)

@@ -1,0 +1,62 @@
+"""Telling a model's format from its bytes, and calling the reader for it."""
+
+from enum import Enum
+from pathlib import Path
+
+from requant import extras
+from requant.errors import ModelError
+from requant.files import read_file
+from requant.formats.foreign import refuse_folder, refuse_foreign
+from requant.formats.options import ReadOptions
+from requant.ir import Model
+
+
+class Format(Enum):
+    TFLITE = "TFLite"
+    TOSA = "TOSA"
+    ONNX = "ONNX"
+    GRAPHDEF = "TensorFlow GraphDef"
+
+
+_BY_IDENTIFIER = {b"TFL3": Format.TFLITE, b"TOSA": Format.TOSA}
+_BY_SUFFIX = {".onnx": Format.ONNX, ".pb": Format.GRAPHDEF}
+# A protobuf has no magic number, but ONNX starts with its version and a GraphDef with a node.
+_BY_FIRST_FIELD = {b"\x08": Format.ONNX, b"\x0a": Format.GRAPHDEF}
+
+
+def identify(path: Path) -> Format:
+    if path.is_dir():
+        refuse_folder(path)
+    head = read_file(path, size=16)
+    if head[4:8] in _BY_IDENTIFIER:
+        return _BY_IDENTIFIER[head[4:8]]
+    refuse_foreign(path, head)
+    suffix = path.suffix.lower()
+    if suffix in _BY_SUFFIX:
+        return _BY_FIRST_FIELD.get(head[:1], _BY_SUFFIX[suffix])
+    raise ModelError(
+        f"{path}: this is not a TFLite, ONNX, TOSA or frozen TensorFlow model. "
+        "Check that it is the right file, and that it was copied whole."
+    )
+
+
+def load_model(path: Path, options: ReadOptions | None = None) -> Model:
+    options = options or ReadOptions()
+    match identify(path):
+        case Format.TFLITE:
+            from requant.formats.tflite import read_tflite
+
+            return read_tflite(read_file(path), str(path), options)
+        case Format.TOSA:
+            from requant.formats.tosa import read_tosa
+
+            return read_tosa(read_file(path), str(path), options)
+        case Format.ONNX:
+            extras.require("onnx", extra="onnx", purpose=f"Reading {path}")
+            from requant.formats.onnx import read_onnx
+
+            return read_onnx(path, options)
+        case Format.GRAPHDEF:
+            from requant.formats.graphdef import read_graphdef
+
+            return read_graphdef(read_file(path), str(path), options)
