@@ -1,0 +1,324 @@
+"""What each of the library's operators computes, in float64 with one rounding at the end.
+
+The library's fixed-point kernels stay within a code of this.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Array, DType, Op, expect
+from requant.numerics.windows import Window
+from requant.targets.hexagon.graph import Padding, as_4d
+from requant.targets.hexagon.operands import Operands, Results
+from requant.targets.hexagon.ranges import STEPS, Range
+
+UNIT, SIGNED_UNIT = Range(0, 1), Range(-1, 1)
+_TANH = Range.around(1 / 127, 127)
+
+
+def _coded(real: Array, range: Range) -> Results:
+    return range.encode(real), range
+
+
+def _wide(real: Array, step: float) -> Results:
+    return np.rint(real / step).astype(np.int32), Range(-step * 2**31, step * 2**31)
+
+
+def _two_reals(take: Operands) -> tuple[Array, Array, Range, Range]:
+    a, b, a_range, b_range = take.codes(), take.codes(), take.range(), take.range()
+    return a_range.decode(a), b_range.decode(b), a_range, b_range
+
+
+def _finish_supernode(take: Operands, product: Array) -> Results:
+    bias = take.array(DType.INT32) * take.range().wide_step
+    output = take.range()
+    channel_scales = take.array(DType.FLOAT32) if take.left else np.ones(1)
+    allowed = np.all((channel_scales >= 1 / 2048) & (channel_scales <= 1))
+    expect(allowed, "the library rejects channel scales outside 1/2048 to 1")
+    return _coded(product * channel_scales + bias, output.holding_zero())
+
+
+def supernode(take: Operands) -> Results:
+    x, weights, _, _ = _two_reals(take)
+    op = ops.Conv2D(take.window(weights.shape, take.extent(), x))
+    return _finish_supernode(take, take.apply(op, x, weights.transpose(3, 0, 1, 2)))
+
+
+def reference_supernode(take: Operands) -> Results:
+    """This one is exact: its 16-bit multiplier can be several codes from the ideal result."""
+    x, weights, x_range, weights_range = take.codes(), take.codes(), take.range(), take.range()
+    window = take.window(weights.shape, take.extent(), x)
+    unit = np.float32(x_range.step) * np.float32(weights_range.step)
+    bias = np.rint(take.array(DType.INT32) * (take.range().wide_step / unit))
+    output = take.range()
+    filters = weights.astype(np.int64) - weights_range.zero
+    if take.left:
+        shrinkage = 2**15 - np.rint(2**15 * take.array(DType.FLOAT32)).astype(np.int64)
+        filters -= (filters * shrinkage + 2**14) >> 15
+    centred = x.astype(np.float64) - x_range.zero
+    total = take.apply(ops.Conv2D(window), centred, filters.transpose(3, 0, 1, 2)) + bias
+    above_low = (total.astype(np.float32) - np.float32(output.low) / unit).astype(np.int64)
+    multiplier = (STEPS << 16) // int((output.high - output.low) / unit + 0.5)
+    return np.clip((above_low * multiplier + 2**15) >> 16, 0, STEPS).astype(np.uint8), output
+
+
+def depthwise_supernode(take: Operands) -> Results:
+    x, weights, _, _ = _two_reals(take)
+    window = take.window(weights.shape, take.extent(), x)
+    height, width = window.kernel
+    has_kernel = height >= 2 and width in (3, 5, 7) and window.stride[1] <= 2
+    expect(has_kernel, f"the library has no depthwise kernel for {window}")
+    filters = weights.reshape(1, height, width, -1)
+    return _finish_supernode(take, take.apply(ops.DepthwiseConv2D(window), x, filters))
+
+
+def transposed_convolution(take: Operands) -> Results:
+    x, weights, _, _ = _two_reals(take)
+    rows, columns = take.pairs()
+    window = Window(weights.shape[1:3], take.extent(), padding=(rows, columns))
+    _, height, width, _ = take.result_shape
+    op = ops.TransposeConv2D(window, (height, width))
+    return _finish_supernode(take, take.apply(op, x, weights))
+
+
+def matmul(take: Operands) -> Results:
+    x, weights, x_range, weights_range = _two_reals(take)
+    return _wide(take.apply(ops.BatchMatMul(), x, weights), x_range.step * weights_range.step)
+
+
+def bias_add(take: Operands) -> Results:
+    x, bias = take.array(DType.INT32), take.array(DType.INT32)
+    step, bias_step = take.range().wide_step, take.range().wide_step
+    return _wide(take.apply(ops.Add(), x * step, bias * bias_step), step)
+
+
+def multiply(take: Operands) -> Results:
+    a, b, a_range, b_range = _two_reals(take)
+    return _wide(take.apply(ops.Mul(), a, b), a_range.step * b_range.step / 128)
+
+
+def requantize(take: Operands) -> Results:
+    x = take.codes()
+    return _coded(take.range().decode(x), take.range())
+
+
+def requantize_wide(take: Operands) -> Results:
+    x = take.array(DType.INT32)
+    return _coded(x * take.range().wide_step, take.range().holding_zero())
+
+
+def add_or_subtract(op: Op, take: Operands) -> Results:
+    a, b, a_range, b_range = _two_reals(take)
+    real = take.apply(op, a, b)
+    if take.left:
+        return _coded(real, take.range().holding_zero())
+    corners = op.evaluate(np.array(a_range)[:, None], np.array(b_range))
+    return _coded(real, _found_range(real, Range(corners.min(), corners.max())))
+
+
+def _found_range(real: Array, widest: Range) -> Range:
+    """The library tries an eighth of the widest range, and moves each end that is overrun."""
+    guess = Range(widest.low / 8, widest.high / 8).holding_zero()
+    least, most = real.min(), real.max()
+    margin = max(0.15 * (most - least), 1e-4)
+    low = least - margin if least < guess.low else guess.low
+    high = most + margin if most > guess.high else guess.high
+    return Range(low, high).holding_zero()
+
+
+def extreme(op: Op, take: Operands) -> Results:
+    a, b, _, _ = _two_reals(take)
+    return _coded(take.apply(op, a, b), take.range())
+
+
+def max_pool(take: Operands) -> Results:
+    x, range = take.codes(), take.range()
+    return take.apply(ops.MaxPool(take.window(take.extent(), take.extent(), x)), x), range
+
+
+def average_pool(take: Operands) -> Results:
+    x, range = take.codes(), take.range()
+    window = take.window(take.extent(), take.extent(), x)
+    real = take.apply(ops.AveragePool(window), range.decode(x))
+    if real.shape[1:3] == (1, 1):
+        range = _narrowed_range(real, STEPS * range.step / math.prod(window.kernel))
+    return _coded(real, range)
+
+
+def _narrowed_range(real: Array, least_width: float) -> Range:
+    """A pool down to one pixel takes the range of its results, unless that is very narrow."""
+    low = min(real.min(), 0)
+    high = max(real.max(), 0, low + 0.001)
+    stretch = max(1, 255.1 / STEPS * least_width / (high - low))
+    return Range(low * stretch, high * stretch).holding_zero()
+
+
+def mean(take: Operands) -> Results:
+    x, range, axes = take.codes(), take.range(), take.integers()
+    real = take.apply(ops.Mean(axes, keep_dims=True), range.decode(x))
+    return _coded(real.reshape(take.result_shape), take.range() if take.left else range)
+
+
+def reduce(kind: type[ops.Reduction], take: Operands) -> Results:
+    x, range, axes = take.codes(), take.range(), take.integers()
+    return take.apply(kind(axes, keep_dims=True), x).reshape(take.result_shape), range
+
+
+def arg_extreme(kind: type[ops.ArgExtreme], take: Operands) -> Results:
+    x, axis, _ = take.codes(), take.axis(), take.range()
+    return [np.expand_dims(take.apply(kind(axis), x), axis)]
+
+
+def function(op: Op, output: Range, take: Operands) -> Results:
+    x = take.codes()
+    return _coded(take.apply(op, take.range().decode(x)), output)
+
+
+def softmax(take: Operands) -> Results:
+    x, range = take.codes(), take.range()
+    op = ops.Softmax(take.real() if take.left else 1.0)
+    return _coded(take.apply(op, range.decode(x)), UNIT)
+
+
+def relu(take: Operands) -> Results:
+    x, range = take.codes(), take.range()
+    op = ops.Clamp(0, take.real() if take.left else math.inf)
+    return _coded(take.apply(op, range.decode(x)), range)
+
+
+def cast(take: Operands) -> Results:
+    return [take.codes().astype(np.int32)]
+
+
+def gather(take: Operands) -> Results:
+    """A lookup in a table of one axis or, given an axis and a rank of 1, a choice along it."""
+    indices, table, range = take.array(DType.INT32), take.codes(), take.range()
+    if take.left:
+        axis = take.axis()
+        expect(take.integer() == 1, "only indices of rank 1 are simulated")
+        return take.apply(ops.Gather(axis), table, indices.ravel()), range
+    expect(table.shape[:3] == (1, 1, 1), "only tables of one axis are simulated")
+    return table.ravel().take(indices, mode="clip"), range
+
+
+def concat(take: Operands) -> Results:
+    axis, count = take.axis(), take.left // 3
+    parts = [take.codes() for _ in range(count)]
+    lows, highs = [take.real() for _ in parts], [take.real() for _ in parts]
+    reals = [Range(*ends).decode(part) for part, *ends in zip(parts, lows, highs, strict=True)]
+    union = Range(min(lows), max(highs)).holding_zero()
+    return _coded(take.apply(ops.Concat(axis), *reals), union)
+
+
+def split(take: Operands) -> Results:
+    axis, x, range = take.axis(), take.codes(), take.range()
+    return *np.split(x, len(take.node.outputs) - 2, axis), range
+
+
+def reshape(take: Operands) -> Results:
+    x = take.array()
+    return [take.apply(ops.Reshape(as_4d(take.integers())), x)]
+
+
+def pad(take: Operands) -> Results:
+    x, range, amounts = take.codes(), take.range(), take.pairs()
+    fill = range.encode(np.array(take.real() if take.left else 0.0))
+    return take.apply(ops.Pad(amounts), x, fill), range
+
+
+def batch_shuffle(kind: type[ops.BatchShuffle], take: Operands) -> Results:
+    x, op, range = take.codes(), kind(take.integers(), take.pairs()), take.range()
+    return _coded(take.apply(op, range.decode(x)), range)
+
+
+def resize(kind: type[ops.Resize], take: Operands) -> Results:
+    x, (size,), range = take.codes(), take.pairs(), take.range()
+    op = kind(size, align_corners=bool(take.left and take.integer()))
+    return _coded(take.apply(op, range.decode(x)), range)
+
+
+def move(read_op: Callable[[Operands], Op], take: Operands) -> Results:
+    """Operators whose inputs are codes, attributes and then a range that passes through."""
+    x, op, range = take.codes(), read_op(take), take.range()
+    return take.apply(op, x), range
+
+
+def _mirror_pad(take: Operands) -> Op:
+    return ops.MirrorPad(take.pairs(), take.node.padding is Padding.MIRROR_SYMMETRIC)
+
+
+def _slice(take: Operands) -> Op:
+    bounds = zip(take.integers(), take.integers(), strict=True)
+    return ops.Slice(tuple(ops.Span(at, None if n == -1 else at + n) for at, n in bounds))
+
+
+def _strided_slice(take: Operands) -> Op:
+    bounds = zip(take.integers(), take.integers(), take.integers(), strict=True)
+    open_starts, open_stops, dropped = take.integer(), take.integer(), take.integer()
+    expect(not dropped, "a shrink mask is not simulated")
+    spans = [
+        ops.Span(
+            None if open_starts >> i & 1 else start, None if open_stops >> i & 1 else stop, step
+        )
+        for i, (start, stop, step) in enumerate(bounds)
+    ]
+    return ops.Slice(tuple(spans))
+
+
+KERNELS: dict[str, Callable[[Operands], Results]] = {
+    "Supernode_8x8p32to8": supernode,
+    "Supernode_8x8p32to8_ref": reference_supernode,
+    "DepthwiseSupernode_8x8p32to8": depthwise_supernode,
+    "QuantizedTransposeConv2d_8x8p32to8": transposed_convolution,
+    "QuantizedMatMul_8x8to32": matmul,
+    "QuantizedMatMul_8x8to32_ref": matmul,
+    "QuantizedBiasAdd_32p32to32": bias_add,
+    "QuantizedBiasAdd_32p32to32_ref": bias_add,
+    "Requantize_8to8": requantize,
+    "Requantize_32to8": requantize_wide,
+    "Requantize_32to8_ref": requantize_wide,
+    "QuantizedAdd_8p8to8": partial(add_or_subtract, ops.Add()),
+    "QuantizedSub_8p8to8": partial(add_or_subtract, ops.Sub()),
+    "QuantizedMul_8x8to32": multiply,
+    "QuantizedMaximum_8": partial(extreme, ops.Maximum()),
+    "QuantizedMinimum_8": partial(extreme, ops.Minimum()),
+    "QuantizedMaxPool_8": max_pool,
+    "QuantizedMaxPool_8_ref": max_pool,
+    "QuantizedAvgPool_8": average_pool,
+    "QuantizedAvgPool_8_ref": average_pool,
+    "QuantizedMean_8": mean,
+    "QuantizedMax_8": partial(reduce, ops.ReduceMax),
+    "QuantizedMin_8": partial(reduce, ops.ReduceMin),
+    "ArgMax_8toInt32": partial(arg_extreme, ops.ArgMax),
+    "ArgMin_8": partial(arg_extreme, ops.ArgMin),
+    "QuantizedSoftmax_8": softmax,
+    "QuantizedSoftmax_8_ref": softmax,
+    "QuantizedSigmoid_8": partial(function, ops.Logistic(), UNIT),
+    "QuantizedSigmoid_8_ref": partial(function, ops.Logistic(), UNIT),
+    "QuantizedTanh_8": partial(function, ops.Tanh(), _TANH),
+    "QuantizedTanh_8_ref": partial(function, ops.Tanh(), _TANH),
+    "L2Normalize_8_ref": partial(function, ops.L2Normalize(), SIGNED_UNIT),
+    "QuantizedRelu_8": relu,
+    "QuantizedReluX_8": relu,
+    "CastUInt8ToInt32": cast,
+    "Gather_8": gather,
+    "QuantizedConcat_8": concat,
+    "QuantizedSplit_8": split,
+    "Reshape": reshape,
+    "QuantizedPad_8": pad,
+    "SpaceToBatchND_8": partial(batch_shuffle, ops.SpaceToBatch),
+    "BatchToSpaceND_8": partial(batch_shuffle, ops.BatchToSpace),
+    "QuantizedResizeBilinear_8": partial(resize, ops.ResizeBilinear),
+    "ResizeNearestNeighbor_8": partial(resize, ops.ResizeNearest),
+    "MirrorPad_8": partial(move, _mirror_pad),
+    "QuantizedSlice_8": partial(move, _slice),
+    "QuantizedStridedSlice_8": partial(move, _strided_slice),
+    "Transpose_8": partial(move, lambda take: ops.Transpose(take.integers())),
+    "QuantizedTile_8": partial(move, lambda take: ops.Tile(take.integers())),
+    "SpaceToDepth_8": partial(move, lambda take: ops.SpaceToDepth(take.integer())),
+    "DepthToSpace_8": partial(move, lambda take: ops.DepthToSpace(take.integer())),
+}
