@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -83,7 +83,7 @@ class Samples:
 
     origin: str
     columns: Mapping[str, Column]
-    indices: range
+    indices: Sequence[int]
     all_labels: Array | None = None
 
     def __len__(self) -> int:
@@ -92,6 +92,15 @@ class Samples:
     def __getitem__(self, part: slice) -> Self:
         return replace(self, indices=self.indices[part])
 
+    def take(self, numbers: Iterable[int]) -> Self:
+        return replace(self, indices=[self.indices[number] for number in numbers])
+
+    def spread(self, most: int) -> Self:
+        """At most so many runs, from all over the sequence, which may be sorted by class."""
+        if len(self) <= most:
+            return self
+        return self.take(sorted(np.random.default_rng(0).choice(len(self), most, replace=False)))
+
     @property
     def rows_per_run(self) -> int:
         return min(column.port.rows_per_run for column in self.columns.values())
@@ -99,7 +108,9 @@ class Samples:
     @property
     def rows(self) -> Array:
         """The number of each of the user's samples that these runs hold."""
-        numbers = np.array(self.indices)[:, None] * self.rows_per_run + range(self.rows_per_run)
+        numbers = np.array(self.indices, np.int64)[:, None] * self.rows_per_run + range(
+            self.rows_per_run
+        )
         return np.asarray(numbers[numbers < min(column.rows for column in self.columns.values())])
 
     @property
@@ -109,7 +120,8 @@ class Samples:
     def read(self, start: int = 0, stop: int | None = None) -> Batch:
         """Arrays of [runs, *the input's shape], each in the input's own type."""
         runs = self.indices[start:stop]
-        spans = [(runs[0], runs[-1] + 1)] if runs and runs.step == 1 else [(i, i + 1) for i in runs]
+        is_one_span = isinstance(runs, range) and runs and runs.step == 1
+        spans = [(runs[0], runs[-1] + 1)] if is_one_span else [(i, i + 1) for i in runs]
         batch = {}
         for name, column in self.columns.items():
             type = column.port.type
