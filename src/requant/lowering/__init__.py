@@ -1,1 +1,12 @@
-"""Operators to integer primitives, for a named arithmetic."""
+"""Which integers each operator computes: its lowering to primitives, for a named arithmetic."""
+
+from requant.lowering.arithmetic import (
+    ARITHMETICS,
+    LITERT_REFERENCE,
+    TFLITE_MICRO,
+    TOSA,
+    Arithmetic,
+)
+from requant.lowering.driver import lower
+
+__all__ = ["ARITHMETICS", "LITERT_REFERENCE", "TFLITE_MICRO", "TOSA", "Arithmetic", "lower"]

@@ -1,9 +1,10 @@
 """How a real ratio becomes a multiplier and a shift, and the ways to round their product."""
 
-import math
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from requant.numerics.dtypes import Array
 
@@ -31,29 +32,36 @@ def round_half_away(x: Array) -> Array:
         return np.asarray(whole + np.copysign(np.abs(x - whole) >= 0.5, x).astype(whole.dtype))
 
 
-def to_multiplier(ratio: float) -> tuple[int, int]:
-    """`ratio` as multiplier / 2**shift, the multiplier in [2**30, 2**31).
+class Multiplier(NamedTuple):
+    """A ratio as `factor / 2**shift`. Both are int64 arrays: scalars, or one entry per channel."""
+
+    factor: Array
+    shift: Array
+
+
+def to_multiplier(ratio: npt.ArrayLike) -> Multiplier:
+    """Finite ratios with factors in [2**30, 2**31).
 
     TFLite's QuantizeMultiplier, whose own shift is 31 minus this one. Like it, this flushes a
     ratio under 2**-32 to zero.
     """
-    fraction, exponent = math.frexp(ratio)
-    multiplier = int(math.copysign(math.floor(abs(fraction) * 2**31 + 0.5), fraction))
-    if multiplier == 2**31:
-        multiplier, exponent = 2**30, exponent + 1
-    return (multiplier, 31 - exponent) if exponent >= -31 else (0, 31)
+    fraction, exponent = np.frexp(np.asarray(ratio, np.float64))
+    factor = round_half_away(fraction * 2**31).astype(np.int64)
+    carry = factor == 2**31
+    factor, shift = factor >> carry, 31 - exponent.astype(np.int64) - carry
+    return Multiplier(np.where(shift > 62, 0, factor), np.where(shift > 62, 31, shift))
 
 
-def to_short_multiplier(ratio: float) -> tuple[int, int]:
-    """`ratio` with the 16-bit multiplier that TFLite applies to 64-bit accumulators."""
-    multiplier, shift = to_multiplier(ratio)
-    return min((multiplier + 2**15) >> 16, 2**15 - 1), shift - 16
+def to_short_multiplier(ratio: npt.ArrayLike) -> Multiplier:
+    """Ratios with the 16-bit factors that TFLite applies to 64-bit accumulators."""
+    factor, shift = to_multiplier(ratio)
+    return Multiplier(np.minimum((factor + 2**15) >> 16, 2**15 - 1), shift - 16)
 
 
-def to_significand(ratio: float) -> tuple[int, int]:
-    """`ratio` exactly, as the multiplier and shift of `Rounding.FLOAT64`."""
-    fraction, exponent = math.frexp(ratio)
-    return int(math.ldexp(fraction, 53)), 53 - exponent
+def to_significand(ratio: npt.ArrayLike) -> Multiplier:
+    """Ratios exactly, as `Rounding.FLOAT64` takes them."""
+    fraction, exponent = np.frexp(np.asarray(ratio, np.float64))
+    return Multiplier(np.ldexp(fraction, 53).astype(np.int64), 53 - exponent.astype(np.int64))
 
 
 def rescale(x: Array, multiplier: Array, shift: Array, rounding: Rounding) -> Array:

@@ -1,0 +1,57 @@
+"""The few points on which the runtimes disagree. Everything else they compute alike."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+Precision = type[np.float32] | type[np.float64]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Whose integers a lowering reproduces. Where Micro has no kernel, it takes LiteRT's."""
+
+    name: str
+    dense_in_float64: bool
+    """Whether FullyConnected scales its sums in float64, and not by an integer multiplier."""
+    product_precision: Precision
+    """In which Mul, Prelu and the int16 Softmax work out their ratios of scales."""
+    sub_precision: Precision
+    """In which Sub works out its ratios of scales."""
+    softmax_table_precision: Precision
+    """In which the int16 Softmax fills its two tables."""
+    fixed_point_sigmoids: bool
+    """Whether int8 Logistic and Tanh run gemmlowp's series, and not a table filled in float."""
+    elu_by_expm1: bool
+    """Whether Elu calls expm1, and does not subtract 1 from exp."""
+    relu6_rescales: bool
+    """Whether a ReLU6 on its own heeds its output's scale."""
+    narrow: bool = False
+    """Whether to keep to what TOSA has: no 64-bit steps, and no table of 65,536 entries."""
+
+
+LITERT_REFERENCE = Arithmetic(
+    "litert-reference",
+    dense_in_float64=True,
+    product_precision=np.float32,
+    sub_precision=np.float64,
+    softmax_table_precision=np.float64,
+    fixed_point_sigmoids=False,
+    elu_by_expm1=True,
+    relu6_rescales=True,
+)
+
+TFLITE_MICRO = Arithmetic(
+    "tflite-micro",
+    dense_in_float64=False,
+    product_precision=np.float64,
+    sub_precision=np.float32,
+    softmax_table_precision=np.float32,
+    fixed_point_sigmoids=True,
+    elu_by_expm1=False,
+    relu6_rescales=False,
+)
+
+TOSA = replace(TFLITE_MICRO, name="tosa", narrow=True)
+
+ARITHMETICS = {each.name: each for each in (LITERT_REFERENCE, TFLITE_MICRO, TOSA)}

@@ -1,0 +1,94 @@
+"""The pass that replaces each integer operator by its lowering."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from requant import ops, prims
+from requant.errors import Refusal, UnsupportedError
+from requant.ir import DType, Graph, Node, Rewriter, Value, rebuild
+
+# Importing these enters their lowerings.
+from requant.lowering import (  # noqa: F401
+    binary,
+    conversion,
+    integers,
+    linear,
+    movement,
+    normalization,
+    pointwise,
+    reduction,
+    resize,
+    sigmoids,
+)
+from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.registry import CODE_TYPES, NoMeaningError, on_codes, on_integers
+from requant.lowering.term import Term
+
+
+def lower(graph: Graph, arithmetic: Arithmetic) -> Graph:
+    """`graph` in primitives. Each operator's results keep their names and types.
+
+    Primitives, float operators and opaque ones stay as they are.
+    """
+    refusals = []
+
+    def visit(source: Node, b: Rewriter) -> Sequence[Value]:
+        if not _stays(source):
+            node = Node(source.op, tuple(map(b.mapped, source.inputs)), source.outputs, b.layer)
+            try:
+                return _lower_node(node, b, arithmetic)
+            except NoMeaningError as error:
+                refusals.append(Refusal(node.layer, node.op.name, str(error)))
+        return b.reconnect(source).outputs
+
+    # Scales of zero give infinities and NaNs, which the lowerings look for where they matter.
+    with np.errstate(all="ignore"):
+        lowered = rebuild(graph, visit)
+    if refusals:
+        headline = f"Some layers have no integer meaning in {arithmetic.name}:"
+        advice = "Quantize the float model again, or cut these layers off with --outputs."
+        raise UnsupportedError(headline, refusals, advice)
+    return lowered
+
+
+def _stays(node: Node) -> bool:
+    if isinstance(node.op, ops.Opaque):
+        return True
+    if prims.is_primitive(node.op) and not isinstance(node.op, prims.SHARED_WITH_OPERATORS):
+        return True
+    floats = [value.dtype.is_float for value in node.inputs + node.outputs]
+    return all(floats) if isinstance(node.op, ops.Quantize | ops.Dequantize) else any(floats)
+
+
+def _lower_node(node: Node, b: Rewriter, arithmetic: Arithmetic) -> list[Value]:
+    x = node.input
+    coded = x.is_quantized and x.dtype in CODE_TYPES
+    lowering = (on_codes if coded else on_integers).find(node.op)
+    if lowering is None:
+        raise NoMeaningError(
+            f"no runtime has a kernel for {'quantized' if coded else 'plain'} {x.dtype}"
+        )
+    found = lowering(node, arithmetic, *(_term(value, b) for value in node.inputs))
+    terms = [found] if isinstance(found, Term) else found
+    return [_result(term, old, b) for term, old in zip(terms, node.outputs, strict=True)]
+
+
+def _term(value: Value, b: Rewriter) -> Term:
+    """Primitives know no int4: its codes are held in int8 anyway."""
+    if value.dtype is not DType.INT4:
+        return Term(b, value)
+    if value.data is None:
+        raise NoMeaningError("only constants can be int4")
+    return Term(b, value.data)
+
+
+def _result(term: Term, old: Value, b: Rewriter) -> Value:
+    """A new value of the type of `old`, ready to take its name."""
+    if (term.dtype, term.shape) != (old.dtype, old.shape):
+        raise NoMeaningError(f"no runtime has a kernel that gives {old.dtype} from these operands")
+    value = term.value()
+    if not b.is_fresh(value):
+        value = b.add(ops.Reshape(value.shape), value)
+    value.type = old.type
+    return value

@@ -1,0 +1,130 @@
+"""Operators that move codes about. With one old exception, the kernels pay no heed to scales."""
+
+from functools import partial
+from itertools import accumulate, pairwise, starmap
+
+import numpy as np
+
+from requant import ops
+from requant.ir import DType, Node, TensorType, Value
+from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.registry import (
+    on_anything,
+    require,
+    require_codes,
+    require_one_scale,
+    require_same_scale,
+)
+from requant.lowering.scaling import checked
+from requant.lowering.term import Term
+from requant.numerics.rounding import round_half_away
+from requant.numerics.tables import all_codes
+from requant.numerics.windows import Pair
+from requant.ops.blocks import Shuffle
+
+
+def _kept(node: Node, *operands: Term) -> Term:
+    """The node's own operator, which is a primitive too."""
+    builder = operands[0].builder
+    values = [each.value() for each in operands]
+    like = TensorType(operands[0].dtype, ())
+    return Term(builder, builder.add(node.op, *values, like=like))
+
+
+def _require_one_type(*terms: Term) -> None:
+    found = dict.fromkeys(str(term.dtype) for term in terms)
+    require(len(found) == 1, f"no runtime has a kernel for {' with '.join(found)}")
+
+
+@on_anything.register(ops.Reshape, ops.Transpose, ops.Slice, ops.Tile, ops.Gather)
+def primitive(node: Node, _: Arithmetic, *operands: Term) -> Term:
+    return _kept(node, *operands)
+
+
+@on_anything.register(ops.Select)
+def select(node: Node, _: Arithmetic, if_true: Term, if_false: Term, condition: Term) -> Term:
+    _require_one_type(if_true, if_false)
+    return _kept(node, if_true, if_false, condition)
+
+
+@on_anything.register(ops.Concat)
+def concat(node: Node, _: Arithmetic, *parts: Term) -> Term:
+    _require_one_type(*parts)
+    output = node.output
+    if output.dtype is DType.UINT8 and output.is_quantized:
+        return _kept(node, *map(partial(_rescale_part, output), node.inputs, parts))
+    if output.dtype is DType.INT8:
+        require_same_scale(output, *node.inputs)
+    return _kept(node, *parts)
+
+
+def _rescale_part(output: Value, source: Value, part: Term) -> Term:
+    """The uint8 kernel brings each part to the output's scale, in float32."""
+    if source.type.quantization in (None, output.quantization):
+        return part
+    require_codes(source, output)
+    ratio = source.scale * (1 / np.float32(output.scale))
+    checked(ratio, limit=2**22)
+    steps = round_half_away(all_codes(DType.UINT8) * ratio + -source.zero_point * ratio)
+    return part.look_up(np.clip(steps + output.zero_point, 0, 255).astype(np.uint8))
+
+
+@on_anything.register(ops.Pad)
+def pad(node: Node, _: Arithmetic, x: Term, fill: Term | None = None) -> Term:
+    if fill is None:
+        return _pad_with_zero(x, node.op.amounts, node.output)
+    _require_one_type(x, fill)
+    require_same_scale(node.output, node.inputs[1])
+    return _kept(node, x, fill)
+
+
+def _pad_with_zero(x: Term, amounts: tuple[Pair, ...], output: Value) -> Term:
+    if output.is_quantized:
+        require_one_scale(output)
+    return x.apply(ops.Pad(amounts), x.like(output.zero_point if output.is_quantized else 0))
+
+
+@on_anything.register(ops.MirrorPad)
+def mirror_pad(node: Node, _: Arithmetic, x: Term) -> Term:
+    for axis, amounts in enumerate(node.op.amounts):
+        along_axis = ops.MirrorPad((amounts,), node.op.repeat_edge)
+        x = x.take(along_axis.evaluate(np.arange(x.shape[axis])), axis)
+    return x
+
+
+@on_anything.register(ops.Split)
+def split(node: Node, _: Arithmetic, x: Term) -> list[Term]:
+    def part(start: int, stop: int) -> Term:
+        spans = [ops.Span()] * len(x.shape)
+        spans[node.op.axis] = ops.Span(start, stop)
+        return x.apply(ops.Slice(tuple(spans)))
+
+    return list(starmap(part, pairwise(accumulate(node.op.lengths, initial=0))))
+
+
+@on_anything.register(ops.Broadcast)
+def broadcast(node: Node, _: Arithmetic, x: Term) -> Term:
+    return x.broadcast(node.output.shape)
+
+
+def _shuffled(x: Term, shuffle: Shuffle) -> Term:
+    return x.reshape(shuffle.split).transpose(shuffle.order).reshape(shuffle.merged)
+
+
+@on_anything.register(ops.SpaceToDepth, ops.DepthToSpace)
+def depth_shuffle(node: Node, _: Arithmetic, x: Term) -> Term:
+    return _shuffled(x, node.op.shuffle(x.shape))
+
+
+@on_anything.register(ops.SpaceToBatch)
+def space_to_batch(node: Node, _: Arithmetic, x: Term) -> Term:
+    if np.any(node.op.margins):
+        x = _pad_with_zero(x, node.op.amounts, node.output)
+    return _shuffled(x, node.op.shuffle(x.shape))
+
+
+@on_anything.register(ops.BatchToSpace)
+def batch_to_space(node: Node, _: Arithmetic, x: Term) -> Term:
+    whole = _shuffled(x, node.op.shuffle(x.shape))
+    spans = tuple(ops.Span(before, -after or None) for before, after in node.op.amounts)
+    return whole.apply(ops.Slice(spans)) if np.any(node.op.margins) else whole

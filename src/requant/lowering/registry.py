@@ -1,0 +1,50 @@
+"""Where lowerings are entered, and how one declines."""
+
+from collections.abc import Callable, Sequence
+
+from requant.ir import DType, Registry, Value
+from requant.lowering.term import Term
+
+Lowering = Callable[..., Term | Sequence[Term]]
+"""It takes the node, the arithmetic, and a term for each operand."""
+
+on_anything: Registry[Lowering] = Registry()
+on_codes: Registry[Lowering] = Registry(on_anything)
+"""For nodes whose first operand is quantized to 8 or 16 bits."""
+on_integers: Registry[Lowering] = Registry(on_anything)
+"""For nodes on plain integers and truth values."""
+
+EIGHT_BITS = (DType.INT8, DType.UINT8)
+CODE_TYPES = (*EIGHT_BITS, DType.INT16)
+
+
+class NoMeaningError(Exception):
+    """No runtime defines what this node computes. The driver adds the layer's name."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NoMeaningError(reason)
+
+
+def require_one_scale(*values: Value) -> None:
+    for value in values:
+        require(value.is_quantized, f"{value.name} has no scale")
+        require(len(value.quantization.scales) == 1, f"{value.name} has a scale per channel")
+
+
+def require_codes(*values: Value, types: Sequence[DType] = CODE_TYPES) -> None:
+    """The usual demand: one of `types` throughout, and one scale each."""
+    found = list(dict.fromkeys(value.dtype for value in values))
+    named = " with ".join(map(str, found))
+    require(len(found) == 1 and found[0] in types, f"no runtime has a kernel for {named}")
+    require_one_scale(*values)
+    for value in values:
+        symmetric = value.dtype is not DType.INT16 or value.zero_point == 0
+        require(symmetric, f"{value.name} is int16, so its zero point must be 0")
+
+
+def require_same_scale(output: Value, *operands: Value) -> None:
+    for operand in operands:
+        scales = {each.type.quantization for each in (operand, output) if each.is_quantized}
+        require(len(scales) <= 1, f"{operand.name} must have the output's scale and zero point")

@@ -1,0 +1,75 @@
+"""From integer results back to codes: multipliers, their limits, and fused activations."""
+
+import numpy as np
+import numpy.typing as npt
+
+from requant import ops, prims
+from requant.ir import Array, DType, Value
+from requant.lowering.registry import require
+from requant.lowering.term import Term
+from requant.numerics.rounding import Multiplier, Rounding, round_half_away, to_multiplier
+
+_LARGEST_RATIO = 2**30 - 1
+
+_FACTOR_TYPES = {
+    Rounding.SINGLE: DType.INT16,
+    Rounding.DOUBLE: DType.INT32,
+    Rounding.FLOAT64: DType.INT64,
+}
+
+
+def checked(ratio: npt.ArrayLike, limit: float = _LARGEST_RATIO) -> Array:
+    """Ratios of scales in float64, if a kernel can hold them."""
+    ratios = np.asarray(ratio, np.float64)
+    require(np.isfinite(ratios).all(), "it divides by a scale that is zero, or nearly")
+    largest = np.abs(ratios).max()
+    require(
+        largest < limit, f"its scales are {largest:.3g} times apart, and {limit:.3g} is the limit"
+    )
+    return ratios
+
+
+def multiplier(ratio: npt.ArrayLike) -> Multiplier:
+    return to_multiplier(checked(ratio))
+
+
+def rescale(x: Term, by: Multiplier, step: prims.Rescale) -> Term:
+    factors = x.constant(by.factor, _FACTOR_TYPES[step.rounding])
+    return x.apply(step, factors, x.constant(by.shift, DType.INT32))
+
+
+def scale(
+    x: Term,
+    by: Multiplier,
+    output: Value | None = None,
+    *,
+    x_zero: int = 0,
+    reach: float | Array | None = None,
+) -> Term:
+    """TFLite's MultiplyByQuantizedMultiplier of `x - x_zero`, as int32 or as codes of `output`.
+
+    For a ratio of 1 or more the kernel first shifts left, in 32 bits. Where `reach`, a bound on
+    the operand's size, cannot rule out that this wraps, the shift is a step of its own.
+    """
+    left = np.maximum(31 - by.shift, 0)
+    reach = 2.0**x.dtype.bits if reach is None else reach
+    if np.any((left > 0) & (reach * 2.0**left >= 2**31)):
+        x, x_zero = x.centred(x_zero) << left, 0
+        by = Multiplier(by.factor, by.shift + left)
+    to, zero = (output.dtype, output.zero_point) if output else (DType.INT32, 0)
+    return rescale(x, by, prims.Rescale(Rounding.DOUBLE, to, x_zero, zero))
+
+
+def to_codes(steps: Term, output: Value) -> Term:
+    """Steps from real zero, in int32, as codes of `output`."""
+    return steps.offset(output.zero_point).saturate(output.dtype)
+
+
+def activate(codes: Term, clamp: ops.Clamp, output: Value) -> Term:
+    """`clamp`, on codes that have the scale and zero point of `output`."""
+    if clamp == ops.UNCLAMPED:
+        return codes
+    require(output.scale > 0, "its output has a scale of zero")
+    steps = round_half_away(np.array([clamp.low, clamp.high], np.float32) / output.scale)
+    low, high = np.clip(steps + output.zero_point, output.dtype.lowest, output.dtype.highest)
+    return codes.clip(int(low), int(high))

@@ -1,0 +1,66 @@
+"""Tables of real functions, filled as TFLite's kernels fill them.
+
+The order and the precision of each step matter, as the entries are rounded from their results.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from requant.numerics.dtypes import Array, DType
+from requant.numerics.rounding import round_half_away
+
+RealFunction = Callable[[Array], Array]
+
+STEPS = 512
+"""The steps of an interpolated table, which has one entry more."""
+
+
+def all_codes(dtype: DType) -> Array:
+    return np.arange(dtype.lowest, dtype.highest + 1).astype(dtype.numpy)
+
+
+def truncate(x: Array) -> Array:
+    """C's cast to int32 as x86-64 performs it: whatever does not fit becomes the lowest value."""
+    return np.where(np.abs(x) < 2.0**31, x, -(2.0**31)).astype(np.int32)
+
+
+def interpolated_table(
+    function: RealFunction, first: np.floating, last: np.floating, output_scale: np.floating
+) -> Array:
+    """513 int16 samples from `first` to `last`, computed in the precision of those three.
+
+    Each is moved against half of the error that interpolation makes in the middle of its step.
+    TFLite's LUTPopulate for int16.
+    """
+    step = (last - first) / STEPS
+    gain = 2**16 / (output_scale * 32767 + output_scale * 32768)
+    starts = first + np.arange(STEPS + 1).astype(step.dtype) * step
+    samples = function(starts) * gain
+    entries = round_half_away(samples[:-1])
+    interpolated = round_half_away((samples[1:] + entries) / 2)
+    middles = round_half_away(function(starts[:-1] + step / 2) * gain)
+    entries -= round_half_away((interpolated - middles) / 2)
+    table = np.append(entries, round_half_away(function(np.array([last])) * gain))
+    return truncate(np.clip(table, -32768, 32767)).astype(np.int16)
+
+
+def expand(table: Array) -> Array:
+    """What TFLite's LUTLookup reads from an interpolated table, for every int16 code.
+
+    It holds a step's rise in int16, so a jump of over half the range wraps.
+    """
+    rises = np.diff(table).astype(np.int32)
+    within = (np.outer(rises, np.arange(128)) + 64) >> 7
+    return np.asarray(table[:-1, None] + within).astype(np.int16).ravel()
+
+
+def sigmoid_table() -> Array:
+    """The 256 samples, 1/24 apart and in 65,536ths, behind TFLite's int16 logistic and tanh.
+
+    These too are moved against half of the error of interpolation. The last is the highest code.
+    """
+    halves = 2**16 / (1 + np.exp(-np.arange(511) / 48))
+    starts, middles, ends = halves[:-1:2], halves[1::2], halves[2::2]
+    entries = np.round(starts + (middles - (starts + ends) / 2) / 2)
+    return np.append(entries, 2**16 - 1).astype(np.int32)
