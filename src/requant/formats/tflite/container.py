@@ -1,0 +1,111 @@
+"""The bytes of a .tflite file: a flatbuffer, buffers that follow it, and a zip of attachments."""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import flatbuffers
+import numpy as np
+
+from requant.errors import ModelError
+from requant.formats.tflite import FILE_IDENTIFIER
+from requant.formats.tflite.schema import MalformedError, Table, listed, require, tfl
+from requant.ir import Array
+from requant.limits import MAX_FILE_BYTES, MAX_NODES
+
+_ALIGNMENT = 16  # TFLite Micro and XNNPACK read weights in place, with vector loads
+_MAX_TABLES = 20 * MAX_NODES
+_MAX_ATTACHED_BYTES = 2**28
+
+# Flatbuffers has no verifier in Python: a bad offset surfaces as any of these.
+_BAD_OFFSET = (struct.error, IndexError, OverflowError, TypeError, ValueError)
+_BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, *_BAD_OFFSET)
+
+
+def unpack(data: bytes) -> Table:
+    """The file's ModelT, with the bytes that lie after the flatbuffer put in their tables."""
+    try:
+        root = tfl.Model.GetRootAs(data)
+        _check_size(root)
+        file = tfl.ModelT.InitFromObj(root)
+    except _BAD_OFFSET:
+        raise MalformedError("it is cut off or damaged") from None
+    for buffer in listed(file.buffers):
+        if buffer.offset > 1:
+            buffer.data = _outside(data, buffer.offset, buffer.size)
+    for subgraph in listed(file.subgraphs):
+        for operator in listed(subgraph.operators):
+            offset, size = operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize
+            if offset > 1:
+                operator.customOptions = _outside(data, offset, size)
+                operator.largeCustomOptionsOffset = operator.largeCustomOptionsSize = 0
+    return file
+
+
+def _check_size(root: Table) -> None:
+    """Tables may be shared, so a small file can unpack to very many."""
+    tables = root.SubgraphsLength() + root.BuffersLength()
+    for index in range(root.SubgraphsLength()):
+        subgraph = root.Subgraphs(index)
+        tables += subgraph.TensorsLength() + subgraph.OperatorsLength()
+        require(tables <= _MAX_TABLES, f"it lists over {_MAX_TABLES:,} tensors and operators")
+
+
+def _outside(data: bytes, offset: int, size: int) -> Array:
+    require(offset + size <= len(data), "it is cut off before the end of its weights")
+    return np.frombuffer(data, np.uint8, size, offset)
+
+
+def read_attachments(data: bytes) -> dict[str, bytes]:
+    """The files, such as labels, that the metadata tools append to a model as a zip archive."""
+    stream = io.BytesIO(data)
+    try:
+        if not zipfile.is_zipfile(stream):
+            return {}
+        with zipfile.ZipFile(stream) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            require(size <= _MAX_ATTACHED_BYTES, "its attached files are over the limit of 256 MB")
+            return {member.filename: _extract(archive, member) for member in archive.infolist()}
+    except _BAD_ZIP:
+        raise MalformedError("the archive of files attached to it is damaged") from None
+
+
+def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    with archive.open(member) as file:
+        return file.read(member.file_size + 1)  # bounded, should the stated size be a lie
+
+
+class AlignedBuffer:
+    """Stands in for the schema's BufferT, which ignores the alignment that the schema asks for."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def Pack(self, builder: Any) -> int:  # noqa: N802 (the object API calls it so)
+        vector = None
+        if self.data:
+            builder.Prep(_ALIGNMENT, len(self.data))
+            vector = builder.CreateByteVector(self.data)
+        tfl.BufferStart(builder)
+        if vector is not None:
+            tfl.BufferAddData(builder, vector)
+        return int(tfl.BufferEnd(builder))
+
+
+def pack(file: Table, attachments: Mapping[str, bytes]) -> bytes:
+    size = sum(len(buffer.data) for buffer in file.buffers)
+    try:
+        builder = flatbuffers.Builder(min(size + 2**16, MAX_FILE_BYTES))
+        builder.Finish(file.Pack(builder), FILE_IDENTIFIER)
+    except flatbuffers.builder.BuilderSizeError:
+        raise ModelError("The model is over TFLite's limit of 2 GB. Split it.") from None
+    stream = io.BytesIO(builder.Output())
+    if attachments:
+        stream.seek(0, io.SEEK_END)
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, data in attachments.items():
+                archive.writestr(zipfile.ZipInfo(name), data)  # uncompressed, and with a fixed date
+    return stream.getvalue()

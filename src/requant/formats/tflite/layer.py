@@ -1,0 +1,80 @@
+"""One operator of a file, as the functions that read it see it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
+from requant.formats.tflite.schema import Table, require, tfl
+from requant.ir import Array, Builder, Op, TensorType, Value
+from requant.numerics.windows import Pair
+from requant.ops import Clamp
+
+
+class InexpressibleError(Exception):
+    """No operator of ours means exactly this, so the layer is carried along as it is."""
+
+
+def only_if(condition: object) -> None:
+    if not condition:
+        raise InexpressibleError
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An optional operand that is left out is None."""
+
+    b: Builder
+    operator: Table
+    operands: Sequence[Value | None]
+    names: Sequence[str]
+    types: Sequence[TensorType]
+    """The results' names and types, as the file declares them."""
+
+    def options(self, table: str) -> Table:
+        kind = getattr(tfl, f"{table}OptionsT")
+        stored = self.operator.builtinOptions
+        return stored if isinstance(stored, kind) else kind()
+
+    def activation(self, code: int) -> Clamp:
+        only_if(0 <= code < len(FUSED_ACTIVATIONS))
+        return FUSED_ACTIVATIONS[code]
+
+    def operand(self, index: int) -> Value:
+        value = self.operands[index] if index < len(self.operands) else None
+        require(value, f"it lacks operand {index}")
+        assert value is not None
+        return value
+
+    def operands_from(self, index: int) -> list[Value]:
+        return [value for value in self.operands[index:] if value is not None]
+
+    def constant(self, index: int) -> Array:
+        only_if(self.operand(index).is_constant)
+        return self.operand(index).array
+
+    def integers(self, index: int) -> tuple[int, ...]:
+        require(self.operand(index).dtype.is_integer, f"operand {index} must hold integers")
+        return tuple(self.constant(index).ravel().tolist())
+
+    def integer(self, index: int) -> int:
+        values = self.integers(index)
+        require(len(values) == 1, f"operand {index} must hold one integer")
+        return values[0]
+
+    def pairs(self, index: int) -> tuple[Pair, ...]:
+        values = self.integers(index)
+        require(len(values) % 2 == 0, f"operand {index} must hold pairs")
+        return tuple(zip(values[0::2], values[1::2], strict=True))
+
+    def finish(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
+        """Apply the operator that gives the layer's results."""
+        return self.b.add_many(op, *inputs, like=self.types, names=self.names)
+
+    def fold(self, data: Array) -> tuple[Value, ...]:
+        """Let a constant be the layer's result."""
+        (type,), (name,) = self.types, self.names
+        return (self.b.constant(data, type.dtype, type.quantization, name=name),)
+
+
+def from_front(axis: int, rank: int) -> int:
+    return axis + rank if axis < 0 else axis

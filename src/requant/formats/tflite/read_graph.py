@@ -1,0 +1,200 @@
+"""From a TFLite subgraph to a graph."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from requant.errors import ModelError
+from requant.formats.tflite.carried import Carried
+from requant.formats.tflite.layer import InexpressibleError, Layer
+from requant.formats.tflite.read_operators import READERS
+from requant.formats.tflite.schema import (
+    ABSENT,
+    MalformedError,
+    Table,
+    listed,
+    operator_name,
+    require,
+    text,
+)
+from requant.formats.tflite.tensors import read_contents, read_type, stored_bytes
+from requant.ir import Array, Builder, DType, Graph, Node, Shape, TensorType, Value
+from requant.limits import MAX_RANK
+from requant.ops import Dequantize, FakeQuant, Opaque
+from requant.passes.batch import with_batch
+from requant.passes.constants import fold
+
+_SEVERAL_RESULTS = ("SPLIT", "SPLIT_V", "UNPACK")
+
+
+@dataclass(frozen=True)
+class Region:
+    """The part of a subgraph to read. Ports map names to tensor indices."""
+
+    file: Table
+    subgraph: Table
+    inputs: Mapping[str, int]
+    operators: Sequence[Table]
+    outputs: Mapping[str, int]
+
+    def tensor(self, index: int) -> Table:
+        return self.subgraph.tensors[index]
+
+    def name(self, index: int) -> str:
+        return text(self.tensor(index).name) or f"tensor_{index}"
+
+    def layer(self, operator: Table) -> str:
+        """TFLite's operators have no names, so they go by their first result's."""
+        results = listed(operator.outputs)
+        return self.name(results[0]) if results else str(self.kind(operator)).lower()
+
+    def kind(self, operator: Table) -> str | None:
+        return operator_name(self.file.operatorCodes[operator.opcodeIndex])
+
+
+def read_graph(region: Region, shapes: Mapping[str, Shape], batch: int) -> Graph:
+    """`shapes` has each input's shape. `batch` is the length of the dimensions that are open."""
+    return _GraphReader(region, batch).read(shapes)
+
+
+def open_axes(tensor: Table) -> list[int]:
+    signature = listed(tensor.shapeSignature)
+    fits = len(signature) == len(listed(tensor.shape))
+    return [axis for axis, length in enumerate(signature) if length < 0 and fits]
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except MalformedError as error:
+        raise MalformedError(f"{place}: {error}") from None
+
+
+class _GraphReader:
+    def __init__(self, region: Region, batch: int) -> None:
+        self.region, self.batch = region, batch
+        self.b = Builder(map(region.name, range(len(listed(region.subgraph.tensors)))))
+        self.values: dict[int, Value] = {}
+        self.shapeless: set[int] = set()  # tensors whose shape is known only when the model runs
+        self.known: dict[Value, Value] = {}  # results of shape arithmetic, as constants
+
+    def read(self, shapes: Mapping[str, Shape]) -> Graph:
+        region = self.region
+        for port, index in region.inputs.items():
+            type = replace(self._type(index), shape=shapes[port])
+            self.values[index] = self.b.input(region.name(index), type, port)
+        for operator in region.operators:
+            self.b.layer = region.layer(operator)
+            with _at(self.b.layer):
+                self._read_operator(operator)
+        outputs = {port: self._value(index) for port, index in region.outputs.items()}
+        return self.b.finish(outputs, name=text(region.subgraph.name) or "main")
+
+    def _read_operator(self, operator: Table) -> None:
+        first = len(self.b.nodes)
+        results = self._translate(operator)
+        if results is None:
+            del self.b.nodes[first:]
+            results = self._carry(operator)
+        else:
+            results = self._fold_shape_arithmetic(first, results)
+        for index, value in zip(listed(operator.outputs), results, strict=True):
+            self.values.setdefault(index, value)  # a cut may have made it an input
+
+    def _translate(self, operator: Table) -> Sequence[Value] | None:
+        """The results as our operators compute them, or None where they cannot."""
+        kind = self.region.kind(operator)
+        inputs, outputs = listed(operator.inputs), listed(operator.outputs)
+        present = [index for index in inputs + outputs if index != ABSENT]
+        if kind not in READERS or not all(map(self._is_ordinary, present)):
+            return None
+        if not outputs or (len(outputs) > 1 and kind not in _SEVERAL_RESULTS):
+            return None
+        operands = [None if index == ABSENT else self._value(index) for index in inputs]
+        names, types = list(map(self.region.name, outputs)), list(map(self._type, outputs))
+        with suppress(InexpressibleError):
+            return READERS[kind](Layer(self.b, operator, operands, names, types))
+        return None
+
+    def _is_ordinary(self, index: int) -> bool:
+        is_state = self.region.tensor(index).isVariable
+        return not (is_state or index in self.shapeless or self._type(index).dtype is DType.FOREIGN)
+
+    def _fold_shape_arithmetic(self, first: int, results: Sequence[Value]) -> list[Value]:
+        """Shapes are attributes here, so what computes them is evaluated straight away."""
+        for node in self.b.nodes[first:]:
+            inputs = tuple(self.known.get(value, value) for value in node.inputs)
+            if all(_may_be_shape(value, node) for value in node.outputs):
+                arrays = fold(replace(node, inputs=inputs)) or ()
+                for value, data in zip(node.outputs, arrays, strict=False):
+                    self.known[value] = Value(value.name, value.type, data=data)
+        return [self.known.get(value, value) for value in results]
+
+    def _carry(self, operator: Table) -> Sequence[Value]:
+        region, outputs = self.region, listed(operator.outputs)
+        computed = tuple(i for i in listed(operator.inputs) if i != ABSENT and not self._is_own(i))
+        operands = list(map(self._value, computed))
+        for index, value in zip(computed, operands, strict=True):
+            self._check_unresized(index, value, operator)
+        types = list(map(self._type, outputs))
+        carried = Carried(region.file, region.subgraph, operator, computed)
+        op = Opaque(
+            str(region.kind(operator)),
+            tuple(value.shape for value in operands),
+            tuple(map(self._declared_shape, outputs)),
+            carried,
+        )
+        is_custom = bool(carried.code.customCode)
+        for index, type in zip(outputs, types, strict=True):
+            if any(open_axes(region.tensor(index))) or (is_custom and not type.shape):
+                self.shapeless.add(index)
+        return self.b.add_many(op, *operands, like=types, names=list(map(region.name, outputs)))
+
+    def _is_own(self, index: int) -> bool:
+        """Whether an operand travels inside its operator, being stored in the file or state."""
+        if index in self.region.inputs.values():
+            return False
+        is_state = self.region.tensor(index).isVariable and index not in self.values
+        return is_state or self._stored(index) is not None
+
+    def _check_unresized(self, index: int, value: Value, operator: Table) -> None:
+        declared = self._declared_shape(index)
+        if value.shape != declared and self.region.tensor(index).shape is not None:
+            raise ModelError(
+                f"{self.b.layer}: requant has no shape rule for {self.region.kind(operator)}, so"
+                f" its input must stay {list(declared)} and cannot be {list(value.shape)}.\n"
+                "Export the model at the shape that you need, or end it earlier with --outputs."
+            )
+
+    def _declared_shape(self, index: int) -> Shape:
+        shape = self._type(index).shape
+        is_batch = shape[:1] == (1,) and 0 in open_axes(self.region.tensor(index))
+        return with_batch(shape, self.batch) if is_batch else shape
+
+    def _type(self, index: int) -> TensorType:
+        with _at(self.region.name(index)):
+            return read_type(self.region.tensor(index))
+
+    def _stored(self, index: int) -> Array | None:
+        with _at(self.region.name(index)):
+            return stored_bytes(self.region.file, self.region.tensor(index))
+
+    def _value(self, index: int) -> Value:
+        if index not in self.values:
+            name, type, stored = self.region.name(index), self._type(index), self._stored(index)
+            with _at(name):
+                require(stored is not None or not type.size, "it is read, but nothing computes it")
+                require(type.dtype is not DType.FOREIGN, "requant cannot hold its type")
+                stored = np.zeros(0, np.uint8) if stored is None else stored
+                data = read_contents(self.region.tensor(index), type, stored)
+            self.values[index] = self.b.constant(data, type.dtype, type.quantization, name=name)
+        return self.values[index]
+
+
+def _may_be_shape(value: Value, node: Node) -> bool:
+    """Lengths are few, and may pass through floats to be scaled. Stored weights stay as stored."""
+    is_conversion = isinstance(node.op, Dequantize | FakeQuant)
+    return value.type.size <= 2 * MAX_RANK and not (value.is_quantized or is_conversion)

@@ -1,0 +1,75 @@
+"""Tensors as TFLite stores them: types, scales, and dense, packed or sparse contents."""
+
+import numpy as np
+
+from requant.formats.tflite.schema import DTYPES, TYPE_CODES, Table, entry, listed, require, tfl
+from requant.formats.tflite.sparsity import densify
+from requant.ir import Array, DType, Quantization, Shape, TensorType, Value
+
+
+def read_type(tensor: Table) -> TensorType:
+    dtype = DTYPES.get(tensor.type, DType.FOREIGN)
+    shape = tuple(listed(tensor.shape))
+    if tensor.quantization is not None and tensor.quantization.detailsType:
+        return TensorType(DType.FOREIGN, shape)  # scaled by blocks, or in a way of its own
+    quantization = _read_quantization(tensor.quantization, shape) if dtype.is_integer else None
+    type = TensorType(dtype, shape, quantization)
+    require(not (flaw := type.flaw()), str(flaw))
+    return type
+
+
+def _read_quantization(stored: Table, shape: Shape) -> Quantization | None:
+    scales = listed(stored.scale) if stored else []
+    if not scales:
+        return None
+    zero_points = listed(stored.zeroPoint) or [0]
+    if len(scales) == 1:
+        return Quantization.per_tensor(scales[0], zero_points[0])
+    require(len(zero_points) in (1, len(scales)), "its scales and zero points differ in number")
+    # Old converters give a depthwise bias the axis of its weights.
+    axis = 0 if len(shape) == 1 else stored.quantizedDimension
+    return Quantization.per_channel(scales, axis, zero_points)
+
+
+def stored_bytes(file: Table, tensor: Table) -> Array | None:
+    """The contents of a constant, undecoded. None if the tensor is no constant."""
+    require(not tensor.externalBuffer, "its weights lie in another file")
+    data = entry(file.buffers, tensor.buffer, "buffer").data if tensor.buffer else None
+    return None if data is None or not len(data) else data
+
+
+def read_contents(tensor: Table, type: TensorType, stored: Array) -> Array:
+    if type.dtype is DType.INT4:
+        nibbles = np.stack([stored << 4, stored], axis=1)  # the low nibble comes first
+        values = nibbles.view(np.int8).ravel() >> 4
+    else:
+        whole = len(stored) // type.dtype.numpy.itemsize
+        values = stored != 0 if type.dtype is DType.BOOL else stored
+        values = np.frombuffer(values, type.dtype.numpy, whole)
+    if tensor.sparsity is not None:
+        return densify(values, tensor.sparsity, type.shape)
+    require(len(values) >= type.size, f"it is {type} but holds only {len(stored)} bytes")
+    return np.require(values[: type.size], requirements="A").reshape(type.shape)
+
+
+def write_tensor(name: str, type: TensorType, probed: Shape | None = None) -> Table:
+    """`probed` is the shape at another batch size; the lengths that differ are marked open."""
+    tensor = tfl.TensorT(name=name, shape=list(type.shape), hasRank=True)
+    tensor.type = TYPE_CODES.get(type.dtype, tfl.TensorType.VARIANT)
+    if probed not in (None, type.shape):
+        lengths = zip(type.shape, probed or (), strict=True)
+        tensor.shapeSignature = [one if one == other else -1 for one, other in lengths]
+    if quantization := type.quantization:
+        tensor.quantization = tfl.QuantizationParametersT(
+            scale=np.array(quantization.scales, np.float32),
+            zeroPoint=np.array(quantization.zero_points, np.int64),
+            quantizedDimension=quantization.axis or 0,
+        )
+    return tensor
+
+
+def write_contents(constant: Value) -> bytes:
+    if constant.dtype is not DType.INT4:
+        return constant.array.tobytes()
+    nibbles = np.pad(constant.array.ravel(), (0, constant.array.size % 2)).view(np.uint8) & 0xF
+    return bytes((nibbles[0::2] | nibbles[1::2] << 4).tobytes())

@@ -1,0 +1,248 @@
+"""From our operators to TFLite's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from requant import ops
+from requant.formats.tflite.builtins import FUSED_ACTIVATIONS, builtin_for
+from requant.formats.tflite.carried import Carried
+from requant.formats.tflite.draft import Operand, SubgraphDraft, integers
+from requant.formats.tflite.respell import padding_mode
+from requant.formats.tflite.schema import ABSENT, TYPE_CODES, Table, listed, tfl
+from requant.formats.tflite.versions import has_narrow_bias, traits_of
+from requant.ir import DType, Node, Op, Quantization, Registry, TensorType, Value
+from requant.ops import Span
+
+
+class UnspellableError(Exception):
+    """TFLite cannot say what the node means. The argument says why."""
+
+
+Writer = Callable[[Node, SubgraphDraft], None]
+WRITERS: Registry[Writer] = Registry()
+
+
+def _emit(
+    builtin: str, operands: Sequence[Operand], node: Node, out: SubgraphDraft, options: Table = None
+) -> None:
+    out.add(builtin, operands, node.outputs, options, traits_of(node))
+
+
+@WRITERS.register(Op)
+def _from_row(node: Node, out: SubgraphDraft) -> None:
+    row = builtin_for(node.op)
+    if row is None:
+        raise UnspellableError("TFLite has no such operator")
+    operands: list[Operand] = list(node.inputs)
+    if row.operand:
+        operands.insert(1, getattr(node.op, row.operand))
+    options = getattr(tfl, f"{row.options}OptionsT")() if row.options else None
+    for name, field in row.fields.items():
+        setattr(options, field, _to_field(getattr(node.op, name)))
+    if isinstance(node.op, ops.Add | ops.Sub) and options and node.input.dtype is DType.INT16:
+        options.potScaleInt16 = False  # or powers of two would take a kernel that only shifts
+    has_fill = isinstance(node.op, ops.Pad) and len(node.inputs) == 2
+    _emit("PADV2" if has_fill else row.name, operands, node, out, options)
+
+
+def _to_field(attribute: object) -> object:
+    match attribute:
+        case ops.Clamp():
+            return FUSED_ACTIVATIONS.index(attribute)
+        case DType():
+            return TYPE_CODES[attribute]
+    return attribute
+
+
+def _window_fields(node: Node) -> dict[str, Any]:
+    mode = padding_mode(node)
+    if mode is None:
+        raise UnspellableError("its padding is neither SAME nor VALID")
+    return {
+        "padding": getattr(tfl.Padding, mode),
+        "strideH": node.op.window.stride[0],
+        "strideW": node.op.window.stride[1],
+        "fusedActivationFunction": _to_field(node.op.activation),
+    }
+
+
+def _convolution_fields(node: Node) -> dict[str, Any]:
+    rows, columns = node.op.window.dilation
+    return {**_window_fields(node), "dilationHFactor": rows, "dilationWFactor": columns}
+
+
+def _bias_type(node: Node) -> int:
+    """The default, which spells no type at all, suits all but int32 biases in 16x8."""
+    return TYPE_CODES[DType.INT32] if has_narrow_bias(node) else 0
+
+
+def _with_bias(node: Node) -> Sequence[Value]:
+    """The operands of a convolution, whose kernels insist on a bias."""
+    if len(node.inputs) == 3:
+        return node.inputs
+    (x, weights), dtype, grid = node.inputs, DType.FLOAT32, None
+    if x.is_quantized and weights.is_quantized:
+        dtype = DType.INT64 if x.dtype is DType.INT16 else DType.INT32
+        scales = x.scale * np.array(weights.quantization.scales)
+        is_shared = len(scales) == 1
+        grid = (
+            Quantization.per_tensor(scales[0]) if is_shared else Quantization.per_channel(scales, 0)
+        )
+    zeros = np.zeros(node.output.shape[-1], dtype.numpy)
+    return x, weights, Value("", TensorType(dtype, zeros.shape, grid), data=zeros)
+
+
+@WRITERS.register(ops.Conv2D)
+def _convolution(node: Node, out: SubgraphDraft) -> None:
+    options = tfl.Conv2DOptionsT(**_convolution_fields(node), quantizedBiasType=_bias_type(node))
+    _emit("CONV_2D", _with_bias(node), node, out, options)
+
+
+@WRITERS.register(ops.DepthwiseConv2D)
+def _depthwise_convolution(node: Node, out: SubgraphDraft) -> None:
+    multiplier = node.output.shape[3] // node.input.shape[3]
+    options = tfl.DepthwiseConv2DOptionsT(**_convolution_fields(node), depthMultiplier=multiplier)
+    _emit("DEPTHWISE_CONV_2D", _with_bias(node), node, out, options)
+
+
+@WRITERS.register(ops.TransposeConv2D)
+def _transposed_convolution(node: Node, out: SubgraphDraft) -> None:
+    if node.op.window.dilation != (1, 1):
+        raise UnspellableError("it is dilated, and its weights are not constant")
+    x, weights, *bias = node.inputs
+    options = tfl.TransposeConvOptionsT(**_window_fields(node), quantizedBiasType=_bias_type(node))
+    _emit("TRANSPOSE_CONV", [_result_shape(node, out), weights, x, *bias], node, out, options)
+
+
+@WRITERS.register(ops.FullyConnected)
+def _fully_connected(node: Node, out: SubgraphDraft) -> None:
+    x, weights, bias = (*node.inputs, None)[:3]
+    options = tfl.FullyConnectedOptionsT(
+        fusedActivationFunction=_to_field(node.op.activation),
+        keepNumDims=node.op.keep_dims,
+        asymmetricQuantizeInputs=node.input.dtype.is_float and node.inputs[1].is_quantized,
+        quantizedBiasType=_bias_type(node),
+    )
+    _emit("FULLY_CONNECTED", [x, weights, bias], node, out, options)
+
+
+@WRITERS.register(ops.Pool)
+def _pool(node: Node, out: SubgraphDraft) -> None:
+    rows, columns = node.op.window.kernel
+    options = tfl.Pool2DOptionsT(**_window_fields(node), filterHeight=rows, filterWidth=columns)
+    builtin = "MAX_POOL_2D" if isinstance(node.op, ops.MaxPool) else "AVERAGE_POOL_2D"
+    _emit(builtin, node.inputs, node, out, options)
+
+
+@WRITERS.register(ops.Reshape)
+def _reshape(node: Node, out: SubgraphDraft) -> None:
+    to = node.op.to if out.open_axes(node.output) else node.output.shape
+    _emit("RESHAPE", [node.input, to], node, out)
+
+
+@WRITERS.register(ops.Split)
+def _split(node: Node, out: SubgraphDraft) -> None:
+    axis, lengths = node.op.axis, node.op.lengths
+    if len(set(lengths)) == 1:
+        _emit("SPLIT", [axis, node.input], node, out, tfl.SplitOptionsT(len(lengths)))
+    else:
+        _emit("SPLIT_V", [node.input, lengths, axis], node, out, tfl.SplitVOptionsT(len(lengths)))
+
+
+@WRITERS.register(ops.Slice)
+def _slice(node: Node, out: SubgraphDraft) -> None:
+    x, spans = node.input, node.op.spans
+    picks = [span.indices(length) for span, length in zip(spans, x.shape, strict=True)]
+    open_axes = out.open_axes(x)
+    if not open_axes and all(pick.step == 1 for pick in picks):
+        _emit("SLICE", [x, [pick.start for pick in picks], node.output.shape], node, out)
+        return
+    # Along an open axis the bounds must stay relative to its ends.
+    spans = [spans[axis] if axis in open_axes else _absolute(p) for axis, p in enumerate(picks)]
+    starts, stops, steps = zip(*spans, strict=True)
+    options = tfl.StridedSliceOptionsT(beginMask=_mask(starts), endMask=_mask(stops))
+    _emit("STRIDED_SLICE", [x, _bounds(starts), _bounds(stops), steps], node, out, options)
+
+
+def _absolute(pick: range) -> Span:
+    if not pick:
+        return Span(0, 0)
+    step = pick.step if len(pick) > 1 else 1
+    stop = pick[-1] + (1 if step > 0 else -1)
+    return Span(pick.start, None if stop < 0 else stop, step)
+
+
+def _mask(bounds: Sequence[int | None]) -> int:
+    return sum(1 << axis for axis, bound in enumerate(bounds) if bound is None)
+
+
+def _bounds(bounds: Sequence[int | None]) -> list[int]:
+    return [min(max(bound or 0, DType.INT32.lowest), DType.INT32.highest) for bound in bounds]
+
+
+@WRITERS.register(ops.Broadcast)
+def _broadcast(node: Node, out: SubgraphDraft) -> None:
+    _emit("BROADCAST_TO", [node.input, _result_shape(node, out)], node, out)
+
+
+def _result_shape(node: Node, out: SubgraphDraft) -> Operand:
+    """The result's shape as an operand. Its open lengths are the input's, when the model runs."""
+    x, lengths = node.input, list[Operand](node.output.shape)
+    if not out.open_axes(node.output):
+        return node.output.shape
+    measured, shape = integers((x.rank,)), integers((len(lengths),))
+    out.add("SHAPE", [x], [measured], tfl.ShapeOptionsT(TYPE_CODES[DType.INT32]))
+    for axis in out.open_axes(node.output):
+        start, length = axis + x.rank - len(lengths), integers(())
+        bounds = [[start], [start + 1], [1]]
+        options = tfl.StridedSliceOptionsT(shrinkAxisMask=1)
+        out.add("STRIDED_SLICE", [measured, *bounds], [length], options)
+        lengths[axis] = length
+    out.add("PACK", lengths, [shape], tfl.PackOptionsT(len(lengths)))
+    return shape
+
+
+@WRITERS.register(ops.BatchShuffle)
+def _batch_shuffle(node: Node, out: SubgraphDraft) -> None:
+    builtin = "SPACE_TO_BATCH_ND" if isinstance(node.op, ops.SpaceToBatch) else "BATCH_TO_SPACE_ND"
+    _emit(builtin, [node.input, node.op.block, node.op.margins], node, out)
+
+
+@WRITERS.register(ops.Select)
+def _select(node: Node, out: SubgraphDraft) -> None:
+    if_true, if_false, condition = node.inputs
+    _emit("SELECT_V2", [condition, if_true, if_false], node, out)
+
+
+@WRITERS.register(ops.Cast)
+def _cast(node: Node, out: SubgraphDraft) -> None:
+    _emit("CAST", node.inputs, node, out)
+
+
+@WRITERS.register(ops.Opaque)
+def _opaque(node: Node, out: SubgraphDraft) -> None:
+    carried = node.op.payload
+    if not isinstance(carried, Carried):
+        raise UnspellableError("TFLite has no such operator")
+    file, tensors, source = carried.file, carried.subgraph.tensors, carried.operator
+    results = listed(source.outputs)
+    values = dict(zip([*carried.computed, *results], node.inputs + node.outputs, strict=True))
+
+    def place(index: int) -> int:
+        if index not in values:
+            return ABSENT if index == ABSENT else out.copied_index(file, tensors[index])
+        placed = out.index(values[index])
+        if values[index].dtype is DType.FOREIGN:
+            out.tensors[placed].type = tensors[index].type
+            out.tensors[placed].variantTensors = tensors[index].variantTensors
+        return placed
+
+    operator = out.file.copy_operator(file, source)
+    operator.inputs = list(map(place, listed(source.inputs)))
+    operator.outputs = list(map(place, results))
+    operator.intermediates = list(map(place, listed(source.intermediates))) or None
+    for index, placed in zip(results, operator.outputs, strict=True):
+        out.tensors[placed].shapeSignature = tensors[index].shapeSignature
+    out.operators.append(operator)
