@@ -7,6 +7,14 @@ from requant.lowering.arithmetic import (
     TOSA,
     Arithmetic,
 )
-from requant.lowering.driver import lower
+from requant.lowering.driver import is_left_to_litert, lower
 
-__all__ = ["ARITHMETICS", "LITERT_REFERENCE", "TFLITE_MICRO", "TOSA", "Arithmetic", "lower"]
+__all__ = [
+    "ARITHMETICS",
+    "LITERT_REFERENCE",
+    "TFLITE_MICRO",
+    "TOSA",
+    "Arithmetic",
+    "is_left_to_litert",
+    "lower",
+]

@@ -10,6 +10,7 @@ from requant.lowering.integers import relate
 from requant.lowering.registry import on_codes, require, require_codes
 from requant.lowering.scaling import activate, multiplier, scale, to_codes
 from requant.lowering.term import Term
+from requant.numerics.tables import Real
 
 
 @on_codes.register(ops.Add, ops.Sub)
@@ -36,7 +37,7 @@ def squared_difference(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
 
 def _align(
     node: Node, a: Term, b: Term, headroom: int, precision: Precision
-) -> tuple[Term, Term, np.floating]:
+) -> tuple[Term, Term, Real]:
     """Both operands in steps of 2**-headroom of a common scale, and that: twice the larger one."""
     left, right = node.inputs
     common = 2 * precision(max(left.scale, right.scale))
@@ -45,7 +46,7 @@ def _align(
     return a, b, common
 
 
-def _widen(x: Term, source: Value, headroom: int, ratio: float | np.floating) -> Term:
+def _widen(x: Term, source: Value, headroom: int, ratio: float | Real) -> Term:
     """Steps from real zero, times 2**headroom, times `ratio`."""
     steps, by = x.centred(source.zero_point), multiplier(ratio)
     remaining = headroom + 30 - int(by.shift)

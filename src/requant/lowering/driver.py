@@ -6,7 +6,7 @@ import numpy as np
 
 from requant import ops, prims
 from requant.errors import Refusal, UnsupportedError
-from requant.ir import DType, Graph, Node, Rewriter, Value, rebuild
+from requant.ir import DType, Graph, Node, Op, Rewriter, Value, rebuild
 
 # Importing these enters their lowerings.
 from requant.lowering import (  # noqa: F401
@@ -34,7 +34,7 @@ def lower(graph: Graph, arithmetic: Arithmetic) -> Graph:
     refusals = []
 
     def visit(source: Node, b: Rewriter) -> Sequence[Value]:
-        if not _stays(source):
+        if not is_left_to_litert(source) and not _is_only_a_primitive(source.op):
             node = Node(source.op, tuple(map(b.mapped, source.inputs)), source.outputs, b.layer)
             try:
                 return _lower_node(node, b, arithmetic)
@@ -52,10 +52,13 @@ def lower(graph: Graph, arithmetic: Arithmetic) -> Graph:
     return lowered
 
 
-def _stays(node: Node) -> bool:
+def _is_only_a_primitive(op: Op) -> bool:
+    return prims.is_primitive(op) and not isinstance(op, prims.SHARED_WITH_OPERATORS)
+
+
+def is_left_to_litert(node: Node) -> bool:
+    """Whether an operator is opaque or computes in float, and so has no lowering."""
     if isinstance(node.op, ops.Opaque):
-        return True
-    if prims.is_primitive(node.op) and not isinstance(node.op, prims.SHARED_WITH_OPERATORS):
         return True
     floats = [value.dtype.is_float for value in node.inputs + node.outputs]
     return all(floats) if isinstance(node.op, ops.Quantize | ops.Dequantize) else any(floats)

@@ -12,7 +12,7 @@ HIGHEST = 2**31 - 1
 
 
 def fixed(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - integer_bits))
+    return round(math.ldexp(real, 31 - integer_bits))
 
 
 def shift_ties_away(x: Term, amount: Term | int) -> Term:

@@ -1,6 +1,5 @@
 """Softmax and its kin: a sum along the last axis, and a fixed-point function of that sum."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from requant.lowering.scaling import multiplier, scale
 from requant.lowering.term import Term
 from requant.numerics import libm
 from requant.numerics.rounding import to_multiplier
-from requant.numerics.tables import interpolated_table
+from requant.numerics.tables import Real, interpolated_table
 from requant.prims import Fold
 
 
@@ -80,7 +79,7 @@ def softmax(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     return shares.offset(to.lowest).saturate(to)
 
 
-def _softmax_int16(x: Term, real_step: np.floating, arithmetic: Arithmetic) -> Term:
+def _softmax_int16(x: Term, real_step: Real, arithmetic: Arithmetic) -> Term:
     exponentials, reciprocals = _softmax_tables(arithmetic.softmax_table_precision)
     by = multiplier(np.float64(real_step) / (10 / 65535))
     exponents = scale(_below_maximum(x), by, reach=65535) + 32767
@@ -92,7 +91,6 @@ def _softmax_int16(x: Term, real_step: np.floating, arithmetic: Arithmetic) -> T
     return (powers * inverse).shift_ties_up(31 - zeros).clip(0, 32767).to(DType.INT16)
 
 
-@cache
 def _softmax_tables(real: Precision) -> tuple[Array, Array]:
     """exp(x) from -10 to 0, and 1 / (1 + x) from 0 to 1."""
     exp = libm.exp if real is np.float32 else np.exp

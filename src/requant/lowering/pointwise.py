@@ -146,8 +146,10 @@ def elu(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
 def gelu(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     def function(v: Array) -> Array:
         if node.op.approximate:
-            return 0.5 * v * (1 + libm.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v)))
-        return 0.5 * v * libm.erfc(v * -math.sqrt(1 / 2))
+            gate = 1 + libm.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))
+        else:
+            gate = libm.erfc(v * -math.sqrt(1 / 2))
+        return np.asarray(0.5 * v * gate)
 
     return from_float(node, arithmetic, x, function)
 

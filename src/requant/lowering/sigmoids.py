@@ -84,5 +84,5 @@ def _interpolate(x: Term, bits: int, beyond: int) -> Term:
     table = sigmoid_table()
     starts, rises = np.append(table[:-1] << bits, beyond), np.append(np.diff(table), 0)
     index = ((x >> bits).clip(0, 255) - 128).to(DType.INT8)
-    rise = index.look_up(rises.astype(np.int32)) * (x & (2**bits - 1))
+    rise = index.look_up(rises.astype(np.int32)) * (x & ((1 << bits) - 1))
     return index.look_up(starts.astype(np.int32)) + rise

@@ -4,12 +4,14 @@ The order and the precision of each step matter, as the entries are rounded from
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from requant.numerics.dtypes import Array, DType
 from requant.numerics.rounding import round_half_away
 
+Real = np.floating[Any]
 RealFunction = Callable[[Array], Array]
 
 STEPS = 512
@@ -26,7 +28,7 @@ def truncate(x: Array) -> Array:
 
 
 def interpolated_table(
-    function: RealFunction, first: np.floating, last: np.floating, output_scale: np.floating
+    function: RealFunction, first: Real, last: Real, output_scale: Real
 ) -> Array:
     """513 int16 samples from `first` to `last`, computed in the precision of those three.
 

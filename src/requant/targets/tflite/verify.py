@@ -1,0 +1,86 @@
+"""Holding the executor against the real runtimes on a .tflite, value for value."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from requant.execute import Runner
+from requant.files import read_file
+from requant.formats.options import ReadOptions
+from requant.formats.tflite import read_tflite, write_tflite
+from requant.ir import Batch, Graph, Model, Node
+from requant.lowering import is_left_to_litert
+from requant.targets.base import Check, Feed
+from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE, RuntimeFailedError, TFLiteJudge
+
+
+def verify_tflite(path: Path, feed: Feed) -> list[Check]:
+    """A check for each runtime and each graph that a signature leads to."""
+    data = read_file(path)
+    model = read_tflite(data, str(path), ReadOptions())
+    keys = {signature.graph: signature.key for signature in model.signatures}
+    checks = []
+    for index, graph in enumerate(model.graphs):
+        batch = feed(graph.input_types)
+        for judge in (LITERT_JUDGE, MICRO_JUDGE):
+            check = _check(judge, data, graph, batch, keys.get(index) if index else None)
+            if len(model.graphs) > 1:
+                check = replace(check, runtime=f"{check.runtime}, {keys.get(index, graph.name)}")
+            checks.append(check)
+    return checks
+
+
+def _check(
+    judge: TFLiteJudge, data: bytes, graph: Graph, batch: Batch, signature: str | None
+) -> Check:
+    if not judge.is_installed:
+        return Check(judge.name, "skipped", f"the package {judge.package} is not installed")
+    if graph.nodes and all(map(is_left_to_litert, graph.nodes)):
+        return Check(judge.name, "skipped", "the model has no integer layer to predict")
+    if signature is not None and not judge.has_signatures:
+        data, signature = write_tflite(Model((graph,))), None
+    try:
+        theirs = judge.run(data, graph, batch, signature)
+    except RuntimeFailedError as failure:
+        return Check(judge.name, "skipped", f"it cannot run the model: {failure}")
+    ours = Runner(graph, judge.arithmetic).run(batch)
+    check = Check.exact(judge.name, ours, theirs)
+    if check.status == "passed":
+        return check
+    sample = min(_differing_samples(ours, theirs))
+    return _locate(
+        check, judge, graph, {port: each[[sample]] for port, each in batch.items()}, sample
+    )
+
+
+def _differing_samples(ours: Batch, theirs: Batch) -> list[int]:
+    gaps = {port: (ours[port] - theirs[port].astype(np.float64)) != 0 for port in ours}
+    return [int(np.argwhere(gap)[0, 0]) for gap in gaps.values() if gap.any()]
+
+
+def _locate(check: Check, judge: TFLiteJudge, graph: Graph, batch: Batch, sample: int) -> Check:
+    """`check`, saying where the two first part on a sample."""
+    try:
+        node = _first_difference(judge, graph, batch)
+    except RuntimeFailedError as failure:
+        return replace(
+            check, detail=f"sample {sample} differs; its layers cannot be read: {failure}"
+        )
+    if node is None:
+        detail = "no layer differs once the file is written again: try `requant convert` on it"
+        return replace(check, detail=f"sample {sample} differs, but {detail}")
+    detail = f"sample {sample} first differs at {node.layer} ({node.op.name})"
+    if is_left_to_litert(node) and judge is not LITERT_JUDGE:
+        return replace(check, status="skipped", detail=f"{detail}, which requant leaves to LiteRT")
+    return replace(check, detail=detail)
+
+
+def _first_difference(judge: TFLiteJudge, graph: Graph, batch: Batch) -> Node | None:
+    tapped = graph.with_outputs({each.name: each for node in graph.nodes for each in node.outputs})
+    theirs = judge.run(write_tflite(Model((tapped,))), tapped, batch)
+    ours = Runner(tapped, judge.arithmetic).run(batch)
+    for node in tapped.nodes:
+        if any(not np.array_equal(ours[each.name], theirs[each.name]) for each in node.outputs):
+            return node
+    return None
