@@ -14,9 +14,8 @@ from requant.ir import Array, DType, Op, expect
 from requant.numerics.windows import Window
 from requant.targets.hexagon.graph import Padding, as_4d
 from requant.targets.hexagon.operands import Operands, Results
-from requant.targets.hexagon.ranges import STEPS, Range
+from requant.targets.hexagon.ranges import SIGNED_UNIT, STEPS, UNIT, Range
 
-UNIT, SIGNED_UNIT = Range(0, 1), Range(-1, 1)
 _TANH = Range.around(1 / 127, 127)
 
 

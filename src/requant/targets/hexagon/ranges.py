@@ -62,6 +62,9 @@ class Range(NamedTuple):
         return Range(high * (below + 1) / (below + 1 - STEPS), high)
 
 
+UNIT, SIGNED_UNIT = Range(0.0, 1.0), Range(-1.0, 1.0)
+
+
 def unsigned(codes: Array) -> Array:
     """The uint8 twins of int8 codes, 128 higher."""
     return codes.view(np.uint8) ^ np.uint8(0x80) if codes.dtype == np.int8 else codes

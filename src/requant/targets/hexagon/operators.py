@@ -1,0 +1,320 @@
+"""The library's nodes for each operator that has got past the traps.
+
+An entry leaves its result in whatever range and shape the library gives. The caller adds the
+requantize or the reshape that is then needed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from requant import ops
+from requant.execute import Runner
+from requant.ir import Array, Builder, DType, Node, Registry, Shape, TensorType, Value
+from requant.lowering import ARITHMETICS
+from requant.numerics.windows import Pair
+from requant.ops.shapes import with_length
+from requant.targets.hexagon.emitter import Emitter, Operand, Tensor, extent
+from requant.targets.hexagon.filters import filters_of
+from requant.targets.hexagon.forms import is_implied, padding_mode
+from requant.targets.hexagon.graph import BOUND, RANK, Padding, as_4d
+from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, Range, unsigned
+
+LIKE = "litert-reference"
+
+OPERATORS: Registry[Callable[[Node, Emitter], Tensor | list[Tensor]]] = Registry()
+
+_NAMES: dict[type, str] = {
+    ops.Add: "QuantizedAdd_8p8to8",
+    ops.Sub: "QuantizedSub_8p8to8",
+    ops.Minimum: "QuantizedMinimum_8",
+    ops.Maximum: "QuantizedMaximum_8",
+    ops.MaxPool: "QuantizedMaxPool_8",
+    ops.AveragePool: "QuantizedAvgPool_8",
+    ops.ReduceMin: "QuantizedMin_8",
+    ops.ReduceMax: "QuantizedMax_8",
+    ops.ArgMin: "ArgMin_8",
+    ops.ArgMax: "ArgMax_8toInt32",
+    ops.ResizeBilinear: "QuantizedResizeBilinear_8",
+    ops.ResizeNearest: "ResizeNearestNeighbor_8",
+    ops.SpaceToDepth: "SpaceToDepth_8",
+    ops.DepthToSpace: "DepthToSpace_8",
+    ops.SpaceToBatch: "SpaceToBatchND_8",
+    ops.BatchToSpace: "BatchToSpaceND_8",
+}
+
+
+def _name(node: Node) -> str:
+    return _NAMES[type(node.op)]
+
+
+def _axis(axis: int, x: Value) -> int:
+    return axis + RANK - x.rank
+
+
+def _amounts(op: ops.Padding) -> Sequence[Pair]:
+    return (((0, 0),) * RANK + op.amounts)[-RANK:]
+
+
+def _padding(node: Node) -> Padding:
+    mode = padding_mode(node.op.window, node.input.shape)
+    assert mode is not None
+    return mode
+
+
+def _move(
+    e: Emitter,
+    op: str,
+    x: Tensor,
+    *attributes: Operand,
+    shape: Shape,
+    padding: Padding = Padding.NA,
+) -> Tensor:
+    """The commonest form: the data, attributes, and then a range that passes through."""
+    return e.add(op, x, *attributes, x.range, shape=shape, range=x.range, padding=padding)
+
+
+def _supernode(
+    node: Node,
+    e: Emitter,
+    op: str,
+    arrange: Callable[[Array], Array],
+    padding: Padding,
+    pads: Operand = None,
+) -> Tensor:
+    x, filters, output = e.tensor(node.input), filters_of(node), Range.of(node.output.type)
+    product = (x, e.constant(arrange(filters.codes)), x.range, filters.range)
+    geometry = (pads, extent(node.op.window.stride))
+    finish = (e.constant(filters.bias), filters.bias_range, output, filters.channel_scales)
+    shape = node.output.shape
+    return e.add(op, *product, *geometry, *finish, shape=shape, range=output, padding=padding)
+
+
+@OPERATORS.register(ops.Conv2D)
+def convolution(node: Node, e: Emitter) -> Tensor:
+    def arrange(weights: Array) -> Array:
+        return weights.transpose(1, 2, 3, 0)
+
+    return _supernode(node, e, "Supernode_8x8p32to8", arrange, _padding(node))
+
+
+@OPERATORS.register(ops.DepthwiseConv2D)
+def depthwise_convolution(node: Node, e: Emitter) -> Tensor:
+    def arrange(weights: Array) -> Array:
+        return weights.reshape(*weights.shape[1:], 1)
+
+    return _supernode(node, e, "DepthwiseSupernode_8x8p32to8", arrange, _padding(node))
+
+
+@OPERATORS.register(ops.TransposeConv2D)
+def transposed_convolution(node: Node, e: Emitter) -> Tensor:
+    """With a stride, the library takes the trailing padding from the size of the result."""
+    pads = [(before, before) for before, _ in node.op.window.padding]
+    return _supernode(node, e, "QuantizedTransposeConv2d_8x8p32to8", np.asarray, Padding.NA, pads)
+
+
+@OPERATORS.register(ops.Add, ops.Sub)
+def add(node: Node, e: Emitter) -> Tensor:
+    """Given no output range, the library would choose one from the data that it has seen."""
+    (a, b), output = map(e.tensor, node.inputs), Range.of(node.output.type)
+    return e.add(_name(node), a, b, a.range, b.range, output, shape=node.output.shape, range=output)
+
+
+@OPERATORS.register(ops.Mul)
+def multiply(node: Node, e: Emitter) -> Tensor:
+    (a, b), output, shape = (
+        map(e.tensor, node.inputs),
+        Range.of(node.output.type),
+        node.output.shape,
+    )
+    factors = (a, b, a.range, b.range)
+    wide = e.add("QuantizedMul_8x8to32", *factors, shape=shape, range=None, dtype=DType.INT32)
+    return e.add("Requantize_32to8", wide, wide.range, output, shape=shape, range=output)
+
+
+@OPERATORS.register(ops.Minimum, ops.Maximum)
+def extreme(node: Node, e: Emitter) -> Tensor:
+    """The operands are requantized first, as the kernel's own multiplier overflows from 8."""
+    output = Range.of(node.output.type)
+    a, b = (e.requantized(e.tensor(operand), output) for operand in node.inputs)
+    return e.add(_name(node), a, b, output, output, output, shape=node.output.shape, range=output)
+
+
+@OPERATORS.register(ops.Pool)
+def pool(node: Node, e: Emitter) -> Tensor:
+    """An average may come in a narrower range, which is known only as it runs."""
+    x, window = e.tensor(node.input), node.op.window
+    operands = (x, x.range, extent(window.kernel), extent(window.stride))
+    range = x.range if isinstance(node.op, ops.MaxPool) else None
+    return e.add(
+        _name(node), *operands, shape=node.output.shape, range=range, padding=_padding(node)
+    )
+
+
+def _reduced(node: Node) -> tuple[list[int], Shape]:
+    """The axes that a reduction collapses, and the shape that keeps them."""
+    axes = [_axis(axis, node.input) for axis in node.op.axes]
+    axes = [axis for axis in axes if axis >= 0]
+    return axes, ops.Reduction(tuple(axes), keep_dims=True).shape(as_4d(node.input.shape))
+
+
+@OPERATORS.register(ops.Mean, ops.Sum)
+def mean(node: Node, e: Emitter) -> Tensor:
+    """A sum has the codes of a mean with a finer scale."""
+    x, y, (axes, shape) = e.tensor(node.input), node.output, _reduced(node)
+    count = node.input.type.size // y.type.size if isinstance(node.op, ops.Sum) else 1
+    range = Range.around(y.scale / count, y.zero_point, y.dtype)
+    return e.add("QuantizedMean_8", x, x.range, axes, range, shape=shape, range=Range.of(y.type))
+
+
+@OPERATORS.register(ops.ReduceMin, ops.ReduceMax)
+def reduce(node: Node, e: Emitter) -> Tensor:
+    x, (axes, shape) = e.tensor(node.input), _reduced(node)
+    return e.add(_name(node), x, x.range, axes, shape=shape, range=x.range)
+
+
+@OPERATORS.register(ops.ArgExtreme)
+def arg_extreme(node: Node, e: Emitter) -> Tensor:
+    x, axis = e.tensor(node.input), _axis(node.op.axis, node.input)
+    return e.indices(_name(node), x, axis, x.range, shape=with_length(x.shape, axis, 1))
+
+
+@OPERATORS.register(ops.Softmax)
+def softmax(node: Node, e: Emitter) -> Tensor:
+    x = e.tensor(node.input)
+    return e.add("QuantizedSoftmax_8", x, x.range, float(node.op.beta), shape=x.shape, range=UNIT)
+
+
+@OPERATORS.register(ops.L2Normalize)
+def l2_normalize(node: Node, e: Emitter) -> Tensor:
+    """The vector kernel, L2Normalize_8, gets some rows wrong."""
+    x = e.tensor(node.input)
+    return e.add("L2Normalize_8_ref", x, x.range, shape=x.shape, range=SIGNED_UNIT)
+
+
+@OPERATORS.register(ops.Pointwise)
+def look_up(node: Node, e: Emitter) -> Tensor:
+    """A table is exact, where the library's own tanh is two codes off and hard swish is missing."""
+    dtype = node.input.dtype
+    codes = np.arange(dtype.lowest, dtype.highest + 1, dtype=dtype.numpy)
+    b = Builder()
+    b.layer = node.layer
+    x = b.input("x", replace(node.input.type, shape=codes.shape))
+    graph = b.finish({"y": b.add(node.op, x, like=node.output.type)})
+    (table,) = Runner(graph, ARITHMETICS[LIKE], engine="numpy").run({"x": codes[None]})["y"]
+    return e.looked_up(e.tensor(node.input), unsigned(table), Range.of(node.output.type))
+
+
+@OPERATORS.register(ops.Clamp)
+def clamp(node: Node, e: Emitter) -> Tensor:
+    """The library's ReLUs keep their input's range, so a change of scale comes first."""
+    op: ops.Clamp = node.op
+    if op.low != 0 and not is_implied(op, node.output):
+        return look_up(node, e)
+    x = e.requantized(e.tensor(node.input), Range.of(node.output.type))
+    if is_implied(op, node.output):
+        return x
+    if op == ops.RELU:
+        return e.add("QuantizedRelu_8", x, x.range, shape=x.shape, range=x.range)
+    return e.add("QuantizedReluX_8", x, x.range, float(op.high), shape=x.shape, range=x.range)
+
+
+@OPERATORS.register(ops.Quantize, ops.Reshape)
+def relabel(node: Node, e: Emitter) -> Tensor:
+    return e.tensor(node.input)
+
+
+@OPERATORS.register(ops.Concat)
+def concat(node: Node, e: Emitter) -> Tensor:
+    """Requantizing the parts rounds once; the library's union of their ranges would round twice."""
+    output = Range.of(node.output.type)
+    parts = [e.requantized(e.tensor(part), output) for part in node.inputs]
+    bounds = [end for end in output for _ in parts]
+    axis, shape = _axis(node.op.axis, node.output), node.output.shape
+    return e.add("QuantizedConcat_8", axis, *parts, *bounds, shape=shape, range=output)
+
+
+@OPERATORS.register(ops.Split)
+def split(node: Node, e: Emitter) -> list[Tensor]:
+    x, shape = e.tensor(node.input), as_4d(node.outputs[0].shape)
+    results = [TensorType(DType.UINT8, shape)] * len(node.outputs) + [BOUND, BOUND]
+    *parts, _, _ = e.append(
+        "QuantizedSplit_8", [_axis(node.op.axis, node.input), x, x.range], results
+    )
+    return [Tensor(part, shape, x.range) for part in parts]
+
+
+@OPERATORS.register(ops.Slice)
+def slice_(node: Node, e: Emitter) -> Tensor:
+    x, shape = e.tensor(node.input), as_4d(node.output.shape)
+    spans = ((ops.Span(),) * RANK + node.op.spans)[-RANK:]
+    picks = [span.indices(length) for span, length in zip(spans, x.shape, strict=True)]
+    starts, steps = [pick.start for pick in picks], [pick.step for pick in picks]
+    if set(steps) == {1}:
+        return _move(e, "QuantizedSlice_8", x, starts, shape, shape=shape)
+    # A backward slice that reaches index 0 would stop at -1, which means the last index.
+    stops = [max(pick.stop, 0) for pick in picks]
+    open_stops = sum(1 << axis for axis, pick in enumerate(picks) if pick.stop < 0)
+    bounds = (starts, stops, steps, 0, open_stops, 0)
+    return _move(e, "QuantizedStridedSlice_8", x, *bounds, shape=shape)
+
+
+@OPERATORS.register(ops.Pad)
+def pad(node: Node, e: Emitter) -> Tensor:
+    x = e.tensor(node.input)
+    fill = ops.real_values(node.inputs[1]).item() if len(node.inputs) > 1 else 0.0
+    ends = Range.of(node.input.type)
+    operands = (x, x.range, _amounts(node.op), min(max(fill, ends.low), ends.high) or None)
+    return e.add("QuantizedPad_8", *operands, shape=node.output.shape, range=x.range)
+
+
+@OPERATORS.register(ops.MirrorPad)
+def mirror_pad(node: Node, e: Emitter) -> Tensor:
+    mode = Padding.MIRROR_SYMMETRIC if node.op.repeat_edge else Padding.MIRROR_REFLECT
+    x, shape = e.tensor(node.input), node.output.shape
+    return _move(e, "MirrorPad_8", x, _amounts(node.op), shape=shape, padding=mode)
+
+
+@OPERATORS.register(ops.Transpose)
+def transpose(node: Node, e: Emitter) -> Tensor:
+    x = node.input
+    order = [*range(RANK - x.rank), *(_axis(axis, x) for axis in node.op.order)]
+    return _move(e, "Transpose_8", e.tensor(x), order, shape=node.output.shape)
+
+
+@OPERATORS.register(ops.Tile, ops.Broadcast)
+def tile(node: Node, e: Emitter) -> Tensor:
+    x, shape = e.tensor(node.input), as_4d(node.output.shape)
+    repeats = [whole // part for whole, part in zip(shape, x.shape, strict=True)]
+    return _move(e, "QuantizedTile_8", x, repeats, shape=shape)
+
+
+@OPERATORS.register(ops.Gather)
+def gather(node: Node, e: Emitter) -> Tensor:
+    """The library drops leading ones from shapes, which does no harm once the axis is the third."""
+    x, indices = node.inputs
+    axis: int = node.op.axis
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    table = e.reshaped(e.tensor(x), (1, outer, x.shape[axis], inner))
+    operands = (indices.array.astype(np.int32).ravel(), table, table.range, 2, 1)
+    return e.add("Gather_8", *operands, shape=(outer, indices.type.size, inner), range=table.range)
+
+
+@OPERATORS.register(ops.DepthShuffle)
+def depth_shuffle(node: Node, e: Emitter) -> Tensor:
+    return _move(e, _name(node), e.tensor(node.input), node.op.block, shape=node.output.shape)
+
+
+@OPERATORS.register(ops.BatchShuffle)
+def batch_shuffle(node: Node, e: Emitter) -> Tensor:
+    x, op = e.tensor(node.input), node.op
+    return _move(e, _name(node), x, op.block, op.margins, shape=node.output.shape)
+
+
+@OPERATORS.register(ops.Resize)
+def resize(node: Node, e: Emitter) -> Tensor:
+    x = e.tensor(node.input)
+    operands = (x, node.op.size, x.range, int(node.op.align_corners))
+    return e.add(_name(node), *operands, shape=node.output.shape, range=x.range)

@@ -1,0 +1,274 @@
+"""Rewrites of an integer layer into forms that the library computes correctly.
+
+All are exact, but for those that warn and the last three, which round once more.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from requant import diagnostics, ops
+from requant.ir import Array, DType, Node, Op, Quantization, Rewriter, Value
+from requant.numerics.rounding import round_half_away
+from requant.numerics.windows import Pair, Window
+from requant.passes.layout import reshaped
+from requant.passes.layout.rearranging import cheaply_transposed
+from requant.targets.hexagon.filters import bias_codes, least_scales
+from requant.targets.hexagon.forms import least_result_scale
+from requant.targets.hexagon.graph import RANK
+from requant.targets.hexagon.ranges import Range
+
+DEPTH_CHUNK = 32
+_MAX_DENSE_WEIGHTS = 2**24
+_ALL = ops.Span()
+
+
+def _redo(node: Node, b: Rewriter, op: Op, *leading: Value) -> Value:
+    """The layer again, as `op`, with its first operands replaced."""
+    return b.add(op, *leading, *node.inputs[len(leading) :], like=node.output.type)
+
+
+def _with_window(node: Node, **changes: object) -> Op:
+    op: Op = replace(node.op, window=replace(node.op.window, **changes))
+    return op
+
+
+def _weights(node: Node, b: Rewriter, codes: Array, axis: int | None = None) -> Value:
+    """New codes for the layer's weights, whose channels now lie along `axis`, if that is given."""
+    weights = node.inputs[1]
+    grid = weights.quantization
+    if grid.axis is not None and axis is not None:
+        grid = replace(grid, axis=axis)
+    return b.constant(codes, weights.dtype, grid)
+
+
+def _grown_weights(node: Node, b: Rewriter, rows: Pair, columns: Pair) -> Value:
+    weights = node.inputs[1]
+    amounts = ((0, 0), rows, columns, (0, 0))
+    return _weights(node, b, np.pad(weights.array, amounts, constant_values=weights.zero_point))
+
+
+def _spatial_slice(b: Rewriter, x: Value, rows: ops.Span, columns: ops.Span) -> Value:
+    return b.add(ops.Slice((_ALL, rows, columns, _ALL)), x)
+
+
+def separate_activation(node: Node, b: Rewriter) -> Value:
+    return b.add(node.op.activation, _redo(node, b, replace(node.op, activation=ops.UNCLAMPED)))
+
+
+def raise_weight_scales(node: Node, b: Rewriter) -> Value:
+    """Unlike a bare floor on the scales, this keeps each channel's real weights and bias."""
+    x, weights = node.inputs[:2]
+    old, scales = weights.quantization, least_scales(node, offset_limit=2**30)
+    grid = replace(old, scales=tuple(scales.tolist()))
+    shrinkage = np.array(old.scales) / scales
+    diagnostics.warn(
+        f"{node.layer}: {np.count_nonzero(shrinkage < 1)} of {len(scales)} weight scales are too "
+        "small for Hexagon NN. They were raised, and their weights rounded again."
+    )
+    codes = grid.quantize(old.dequantize(weights.array), weights.dtype)
+    bias_grid = Quantization.per_channel(
+        np.broadcast_to(x.scale * scales, node.output.shape[-1:]), 0
+    )
+    bias = b.constant(round_half_away(bias_codes(node) * shrinkage), DType.INT32, bias_grid)
+    return _redo(node, b, node.op, x, b.constant(codes, weights.dtype, grid), bias)
+
+
+def coarsen_result(node: Node, b: Rewriter) -> Value:
+    y = node.output
+    grid = Quantization.per_tensor(1.001 * least_result_scale(node), y.zero_point)
+    diagnostics.warn(
+        f"{node.layer}: Hexagon NN cannot reach the scale {y.scale:.3g} from these operands. "
+        f"The layer is computed at {grid.scale:.3g} and requantized."
+    )
+    coarse = b.add(node.op, *node.inputs, like=replace(y.type, quantization=grid))
+    return b.add(ops.Quantize(), coarse, like=y.type)
+
+
+def dense_to_convolution(node: Node, b: Rewriter) -> Value:
+    weights = node.inputs[1]
+    x = reshaped(b, node.input, (1, 1, -1, weights.shape[1]))
+    op = ops.Conv2D(Window((1, 1)), activation=node.op.activation)
+    filters = _weights(node, b, weights.array[:, None, None])
+    return b.add(ops.Reshape(node.output.shape), _redo(node, b, op, x, filters))
+
+
+def mix_all_channels(node: Node, b: Rewriter) -> Value | None:
+    """A plain convolution, with zeros for the weights that join different groups."""
+    x, weights = node.inputs[:2]
+    filters = weights.array.swapaxes(0, node.op.channel_axis)
+    count, height, width, depth = filters.shape
+    groups = x.shape[3] // depth
+    if filters.size * groups > _MAX_DENSE_WEIGHTS:
+        return None
+    dense = np.full((count, height, width, groups, depth), weights.zero_point, filters.dtype)
+    dense[np.arange(count), :, :, np.arange(count) // (count // groups)] = filters
+    op = ops.Conv2D(node.op.window, activation=node.op.activation)
+    return _redo(node, b, op, x, _weights(node, b, dense.reshape(count, height, width, -1), axis=0))
+
+
+def take_every_step(node: Node, b: Rewriter) -> Value | None:
+    """Slide by one pixel, and keep the results that the stride would have."""
+    rows, columns = (ops.Span(step=stride) for stride in node.op.window.stride)
+    if node.op.window.stride == (1, 1):
+        return None
+    return _spatial_slice(b, _redo(node, b, _with_window(node, stride=(1, 1))), rows, columns)
+
+
+def fold_dilation_into_batch(node: Node, b: Rewriter) -> Value:
+    window: Window = node.op.window
+    pads, crops = [], []
+    for length, (before, after), dilation in zip(
+        node.input.shape[1:3], window.padding, window.dilation, strict=True
+    ):
+        excess = -(length + before + after) % dilation
+        pads.append((before, after + excess))
+        crops.append((0, excess))
+    x = b.add(ops.SpaceToBatch(window.dilation, tuple(pads)), node.input)
+    y = _redo(node, b, replace(node.op, window=Window(window.kernel)), x)
+    return b.add(ops.BatchToSpace(window.dilation, tuple(crops)), y)
+
+
+def grow_kernel(node: Node, b: Rewriter, kernel: Pair) -> Value:
+    """Surround the weights with zeros. The odd one goes first, so that SAME padding stays SAME."""
+    window: Window = node.op.window
+    extras = [new - old for new, old in zip(kernel, window.kernel, strict=True)]
+    rows, columns = ((extra - extra // 2, extra // 2) for extra in extras)
+    padding = tuple(map(tuple, np.add(window.padding, (rows, columns)).tolist()))
+    op = _with_window(node, kernel=kernel, padding=padding)
+    return _redo(node, b, op, node.input, _grown_weights(node, b, rows, columns))
+
+
+def pad_first(node: Node, b: Rewriter) -> Value:
+    """Zeros add nothing to a convolution, and the lowest code adds nothing to a maximum."""
+    x, window = node.input, node.op.window
+    is_maximum = isinstance(node.op, ops.MaxPool)
+    fill = [b.constant(x.dtype.lowest, x.dtype, x.quantization)] if is_maximum else []
+    padded = b.add(ops.Pad(((0, 0), *window.padding, (0, 0))), x, *fill)
+    return _redo(node, b, replace(node.op, window=window.valid()), padded)
+
+
+def split_channels(node: Node, b: Rewriter) -> Value:
+    depth = node.output.shape[3]
+    starts = range(0, depth, DEPTH_CHUNK)
+    lengths = tuple(min(DEPTH_CHUNK, depth - start) for start in starts)
+    parts = []
+    for start, x in zip(starts, b.add_many(ops.Split(3, lengths), node.input), strict=True):
+        chunk = slice(start, start + DEPTH_CHUNK)
+        constants = [_some_channels(b, constant, chunk) for constant in node.inputs[1:]]
+        parts.append(_redo(node, b, node.op, x, *constants))
+    return b.add(ops.Concat(3), *parts)
+
+
+def _some_channels(b: Rewriter, constant: Value, chunk: slice) -> Value:
+    grid = constant.type.quantization
+    if grid is not None and grid.axis is not None:
+        grid = replace(grid, scales=grid.scales[chunk], zero_points=grid.zero_points[chunk])
+    return b.constant(constant.array[..., chunk], constant.dtype, grid)
+
+
+def transposed_to_convolution(node: Node, b: Rewriter) -> Value | None:
+    """Without a stride, it is a convolution with the kernel turned round."""
+    window: Window = node.op.window
+    axes = zip(window.padding, window.reach, node.input.shape[1:3], node.op.size, strict=True)
+    rows, columns = (
+        (reach - 1 - cut, size + cut - length) for (cut, _), reach, length, size in axes
+    )
+    turned = replace(window, padding=(rows, columns))
+    if not turned.is_sound:
+        return None
+    weights = _weights(node, b, node.inputs[1].array[:, ::-1, ::-1])
+    return _redo(node, b, ops.Conv2D(turned, activation=node.op.activation), node.input, weights)
+
+
+def unreached(node: Node) -> Pair:
+    """How many rows and columns of a transposed convolution's result lie beyond its kernel."""
+    window: Window = node.op.window
+    axes = zip(
+        node.input.shape[1:3],
+        window.kernel,
+        window.stride,
+        window.padding,
+        node.op.size,
+        strict=True,
+    )
+    rows, columns = (
+        max(cut + size - (length - 1) * stride - kernel, 0)
+        for length, kernel, stride, (cut, _), size in axes
+    )
+    return rows, columns
+
+
+def extend_kernel(node: Node, b: Rewriter) -> Value:
+    rows, columns = unreached(node)
+    weights = _grown_weights(node, b, (0, rows), (0, columns))
+    return _redo(node, b, _with_window(node, kernel=weights.shape[1:3]), node.input, weights)
+
+
+def split_by_slices(node: Node, b: Rewriter) -> list[Value]:
+    parts, start = [], 0
+    for length, part in zip(node.op.lengths, node.outputs, strict=True):
+        spans = [_ALL] * part.rank
+        spans[node.op.axis] = ops.Span(start, start + length)
+        parts.append(b.add(ops.Slice(tuple(spans)), node.input, like=part.type))
+        start += length
+    return parts
+
+
+def broadcast_first(node: Node, b: Rewriter) -> Value:
+    shape = node.output.shape
+    whole = [x if x.shape == shape else b.add(ops.Broadcast(shape), x) for x in node.inputs]
+    return _redo(node, b, node.op, *whole)
+
+
+def merge_axes(node: Node, b: Rewriter) -> Value | None:
+    y = cheaply_transposed(b, node.input, node.op.order)
+    reshape = y.producer if y.producer and isinstance(y.producer.op, ops.Reshape) else None
+    moved = (reshape.input if reshape else y).producer
+    if moved and isinstance(moved.op, ops.Transpose) and moved.output.rank > RANK:
+        return None
+    return b.add(ops.Quantize(), y, like=node.output.type)
+
+
+def gather_pixels(node: Node, b: Rewriter) -> Value:
+    """Nearest pixels by index, unless the library's own choice of them is the same."""
+    op: ops.ResizeNearest = node.op
+    plain, x = ops.ResizeNearest(op.size), node.input
+    axes = list(zip(x.shape[1:3], op.size, strict=True))
+    if all(np.array_equal(op.sources(*axis), plain.sources(*axis)) for axis in axes):
+        return _redo(node, b, plain)
+    rows, columns = (b.constant(op.sources(*axis)) for axis in axes)
+    return b.add(ops.Gather(2), b.add(ops.Gather(1), x, rows), columns, like=node.output.type)
+
+
+def resize_twice_as_fine(node: Node, b: Rewriter) -> Value | None:
+    """Enlarging by a whole factor f, output pixel i has its centre at (2i + 1 - f) / 2f.
+
+    Those are the odd or the even pixels of a plain enlargement by 2f, once the edge is repeated.
+    """
+    x, (height, width) = node.input, node.op.size
+    (rows, row_rest), (columns, column_rest) = divmod(height, x.shape[1]), divmod(width, x.shape[2])
+    if row_rest or column_rest or node.op.align_corners:
+        return None
+    edged = b.add(ops.MirrorPad(((0, 0), (1, 0), (1, 0), (0, 0)), repeat_edge=True), x)
+    size = (2 * (height + rows), 2 * (width + columns))
+    fine = b.add(ops.ResizeBilinear(size), edged, like=node.output.type)
+    spans = (ops.Span(f + 1, f + 1 + 2 * n, 2) for f, n in ((rows, height), (columns, width)))
+    return _spatial_slice(b, fine, *spans)
+
+
+def subtract_and_square(node: Node, b: Rewriter) -> Value:
+    y = node.output
+    (a_low, a_high), (b_low, b_high) = (Range.of(operand.type) for operand in node.inputs)
+    widest = min(max(a_high - b_low, b_high - a_low), math.sqrt(Range.of(y.type).high))
+    grid = Quantization.per_tensor(max(widest, y.scale) / 127, y.dtype.lowest + 128)
+    difference = b.add(ops.Sub(), *node.inputs, like=replace(y.type, quantization=grid))
+    return b.add(ops.Square(), difference, like=y.type)
+
+
+def add_both_halves(node: Node, b: Rewriter) -> Value:
+    """A PReLU is the positive part, plus the negative part times the slopes."""
+    (x, slopes), y = node.inputs, node.output.type
+    sloped = b.add(ops.Mul(), b.add(ops.Clamp(high=0.0), x), slopes, like=y)
+    return b.add(ops.Add(), b.add(ops.RELU, x, like=y), sloped, like=y)
