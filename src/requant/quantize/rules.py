@@ -25,6 +25,7 @@ def independent(layer: Layer) -> Iterator[Constraint]:
     yield from ()
 
 
+@RULES.register(ops.Compare)
 def couple_all(layer: Layer) -> Iterator[Constraint]:
     """Operands and results have one scale, wide enough for the ranges of them all."""
     first, *others = layer.results + layer.operands
@@ -32,7 +33,7 @@ def couple_all(layer: Layer) -> Iterator[Constraint]:
         yield Couple(first, other, why=f"{layer.title} cannot rescale")
 
 
-@RULES.register(ops.Movement, ops.Pool, ops.Resize, ops.Select)
+@RULES.register(ops.Movement, ops.Pool, ops.Resize, ops.Select, ops.Clamp)
 @RULES.register(ops.Minimum, ops.Maximum, ops.ReduceMin, ops.ReduceMax)
 def share_scale(layer: Layer) -> Iterator[Constraint]:
     """As `couple_all`, for a kernel whose results lie among its operands' values.
@@ -43,7 +44,7 @@ def share_scale(layer: Layer) -> Iterator[Constraint]:
 
 
 @RULES.register(ops.Add, ops.Sub, ops.Mean, ops.Sum)
-@RULES.register(ops.Clamp, ops.Abs, ops.LeakyRelu, ops.HardSwish)
+@RULES.register(ops.Abs, ops.LeakyRelu, ops.HardSwish)
 def rescale_each(layer: Layer) -> Iterator[Constraint]:
     """The kernel rescales each operand to the result."""
     for operand in layer.operands:

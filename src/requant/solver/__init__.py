@@ -15,6 +15,9 @@ from requant.solver.constraints import (
     Salience,
     Spread,
 )
+from requant.solver.failures import ConflictError, UnknownRangeError
+from requant.solver.interval import Interval
+from requant.solver.solution import Cluster, Solution, solve
 
 __all__ = [
     "FLOAT",
@@ -22,14 +25,20 @@ __all__ = [
     "Anchor",
     "Candidate",
     "Cap",
+    "Cluster",
+    "ConflictError",
     "Constraint",
     "Couple",
     "Fixed",
     "Floor",
+    "Interval",
     "Link",
     "Product",
     "Range",
     "Salience",
     "Scheme",
+    "Solution",
     "Spread",
+    "UnknownRangeError",
+    "solve",
 ]

@@ -32,6 +32,7 @@ class Candidate:
     scheme: Scheme
     narrow: bool = False
     power_of_two: bool = False
+    per_channel: bool = False
 
     @property
     def lowest(self) -> int:

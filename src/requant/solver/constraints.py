@@ -1,15 +1,18 @@
 """What can be said about anchors. Each statement is data, and carries its reason.
 
-A reason is a clause that can follow a colon: "the kernel writes probabilities in 256ths".
+A reason is a clause that can stand alone: "the kernel writes probabilities in 256ths".
 """
 
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from requant.numerics.dtypes import Array, DType
 from requant.numerics.quantization import Quantization
 from requant.solver.candidates import Candidate
+from requant.solver.interval import Interval
 
 
 class Anchor(NamedTuple):
@@ -20,7 +23,7 @@ class Anchor(NamedTuple):
     operand: int = 0
 
     def __str__(self) -> str:
-        return f"{self.tensor}, as {self.reader} reads it" if self.reader else self.tensor
+        return f"{self.tensor} (read by {self.reader})" if self.reader else self.tensor
 
 
 class Salience(IntEnum):
@@ -38,6 +41,19 @@ class Constraint:
     anchor: Anchor
     why: str = field(kw_only=True)
 
+    @property
+    def anchors(self) -> tuple[Anchor, ...]:
+        """Its own anchor, then the others that it mentions."""
+        return (self.anchor,)
+
+    @property
+    def claim(self) -> str:
+        """What it says of its anchor, in a few words."""
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return f"{self.claim} ({self.why})"
+
 
 @dataclass(frozen=True, eq=False)
 class Allow(Constraint):
@@ -45,6 +61,10 @@ class Allow(Constraint):
 
     candidates: frozenset[Candidate]
     element: DType = DType.FLOAT32
+
+    @property
+    def claim(self) -> str:
+        return f"from {self.element} to {' or '.join(sorted(map(str, self.candidates)))}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +79,16 @@ class Range(Constraint):
     salience: Salience = Salience.STATISTICS
     axis: int | None = None
 
+    @property
+    def ends(self) -> Interval:
+        if self.axis is None:
+            return Interval(float(self.low), float(self.high))
+        return Interval(float(np.min(self.low)), float(np.max(self.high)))
+
+    @property
+    def claim(self) -> str:
+        return f"range {self.ends}"
+
 
 @dataclass(frozen=True, eq=False)
 class Cap(Constraint):
@@ -66,6 +96,10 @@ class Cap(Constraint):
 
     low: float
     high: float
+
+    @property
+    def claim(self) -> str:
+        return f"within {Interval(self.low, self.high)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +109,10 @@ class Fixed(Constraint):
     quantization: Quantization
     salience: Salience = Salience.REQUIRED
 
+    @property
+    def claim(self) -> str:
+        return str(self.quantization)
+
 
 @dataclass(frozen=True, eq=False)
 class Couple(Constraint):
@@ -82,17 +120,34 @@ class Couple(Constraint):
 
     other: Anchor
 
+    @property
+    def anchors(self) -> tuple[Anchor, ...]:
+        return self.anchor, self.other
+
+    @property
+    def claim(self) -> str:
+        return f"coupled to {self.other.tensor}"
+
 
 @dataclass(frozen=True, eq=False)
 class Link(Constraint):
     """The anchor reads the values of `source`.
 
     The two are coupled if their facts allow it. If not, or if `apart` asks for it, a conversion
-    falls between them.
+    falls between them. Where two links exclude each other, that of the lower `position` holds.
     """
 
     source: Anchor
+    position: int = 0
     apart: bool = False
+
+    @property
+    def anchors(self) -> tuple[Anchor, ...]:
+        return self.anchor, self.source
+
+    @property
+    def claim(self) -> str:
+        return f"the values of {self.source}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +155,14 @@ class Product(Constraint):
     """The anchor's scale is the product of the solved scales of `factors`, channel by channel."""
 
     factors: tuple[Anchor, ...]
+
+    @property
+    def anchors(self) -> tuple[Anchor, ...]:
+        return self.anchor, *self.factors
+
+    @property
+    def claim(self) -> str:
+        return f"the product of the scales of {' and '.join(a.tensor for a in self.factors)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,9 +173,24 @@ class Floor(Constraint):
     times: tuple[Anchor, ...] = ()
     over: tuple[Anchor, ...] = ()
 
+    @property
+    def anchors(self) -> tuple[Anchor, ...]:
+        return self.anchor, *self.times, *self.over
+
+    @property
+    def claim(self) -> str:
+        terms = [f"a scale of at least {np.max(self.least):.3g}"]
+        terms += (f"times that of {anchor.tensor}" for anchor in self.times)
+        terms += (f"over that of {anchor.tensor}" for anchor in self.over)
+        return " ".join(terms)
+
 
 @dataclass(frozen=True, eq=False)
 class Spread(Constraint):
     """No channel's scale is under `ratio` times the largest."""
 
     ratio: float
+
+    @property
+    def claim(self) -> str:
+        return f"no scale under {self.ratio:.3g} of the largest"

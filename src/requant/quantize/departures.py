@@ -1,0 +1,111 @@
+"""Telling the user where the solution departs from what was asked for, or trained."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from requant import ops
+from requant.diagnostics import note, warn
+from requant.ir import Node, Quantization
+from requant.quantize.assignment import IN_FLOAT, Assignment, assign_types
+from requant.quantize.heads import warn_of_lost_parts
+from requant.quantize.layers import layer_name, operand_anchor
+from requant.quantize.problem import Problem
+from requant.quantize.trained import span, trained_grid
+from requant.solver import FLOAT, Anchor, Cluster, Fixed, Range, Salience, Solution
+
+
+def report_departures(problem: Problem, solution: Solution) -> None:
+    for (outcome, in_float), layers in _retyped(assign_types(problem), solution).items():
+        (warn if in_float else note)(f"{outcome}: {', '.join(dict.fromkeys(layers))}.")
+    for message in (*_changed_grids(problem, solution), *_overridden(problem, solution)):
+        warn(message)
+    for message in _requantized(solution):
+        note(message)
+    warn_of_lost_parts(problem, solution)
+
+
+def _retyped(
+    assignments: Mapping[Node, Assignment], solution: Solution
+) -> dict[tuple[str, bool], list[str]]:
+    """The layers that lack the types asked for: by outcome, and whether that is float."""
+    outcomes: dict[tuple[str, bool], list[str]] = {}
+    for node, assignment in assignments.items():
+        layer, obstacle = assignment.layer, assignment.obstacle
+        in_float = solution[(layer.results + layer.operands)[0]].candidate == FLOAT
+        if assignment.wanted == IN_FLOAT:
+            outcome, in_float = "Left in float, as asked", False
+        elif in_float:
+            outcome = (
+                f"{node.op.name} stays in float ({obstacle or 'it lies between float layers'})"
+            )
+        elif obstacle and layer.types.activations is assignment.wanted.activations:
+            outcome = f"{node.op.name} keeps {layer.types.weights} weights ({obstacle})"
+        elif obstacle:
+            outcome = f"{node.op.name} computes in {layer.types.activations} ({obstacle})"
+        else:
+            continue
+        outcomes.setdefault((outcome, in_float), []).append(node.layer)
+    return outcomes
+
+
+def _changed_grids(problem: Problem, solution: Solution) -> Iterator[str]:
+    for anchor, trained in _trained_anchors(problem):
+        cluster = solution[anchor]
+        if cluster.quantization and (change := _change(trained.grid, cluster.quantization)):
+            why = _causes(cluster, Salience.TRAINED) or (
+                f"{problem.description.name} cannot hold its grid in {cluster.candidate} "
+                "under these options"
+            )
+            yield f"{anchor.tensor}: its trained range ({span(trained)}) changed, {change}: {why}."
+
+
+def _trained_anchors(problem: Problem) -> Iterator[tuple[Anchor, ops.FakeQuant]]:
+    for node in problem.graph.nodes:
+        if trained := trained_grid(node):
+            is_result = node.output.dtype.is_float
+            yield Anchor(layer_name(node)) if is_result else operand_anchor(node, 0), trained
+        for index, value in enumerate(node.inputs):
+            if value.name in problem.trained:
+                yield operand_anchor(node, index), problem.trained[value.name]
+
+
+def _change(trained: Quantization, solved: Quantization) -> str | None:
+    """How the steps differ. A zero point may move freely: it only renumbers the codes."""
+    old, new = np.array(trained.scales), np.array(solved.scales)
+    if old.size == new.size == 1:
+        return None if old == new else f"from scale {trained.scale:.6g} to {solved.scale:.6g}"
+    if old.size != new.size and min(old.size, new.size) > 1:
+        return "to scales along another axis"
+    changed = old != new
+    return f"in {changed.sum()} of {changed.size} channels" if changed.any() else None
+
+
+def _overridden(problem: Problem, solution: Solution) -> Iterator[str]:
+    """What a recipe demanded in vain."""
+    for fact in problem.facts:
+        if isinstance(fact, Range | Fixed) and fact.salience is Salience.RECIPE:
+            cluster = solution[fact.anchor]
+            if cluster.quantization is None:
+                yield f"{fact.anchor}: it stays in float, so it cannot have {fact}."
+            elif why := _causes(cluster, Salience.RECIPE):
+                yield f"{fact.anchor}: it has {cluster.quantization} instead of {fact}: {why}."
+
+
+def _causes(cluster: Cluster, salience: Salience) -> str:
+    """Why a fact of this salience did not decide a cluster."""
+    above = [fact for fact in cluster.deciders if fact.salience > salience]
+    return _join(each.why for each in (*above, *cluster.raised_by))
+
+
+def _requantized(solution: Solution) -> Iterator[str]:
+    """Where a trained tensor has to meet another scale."""
+    for link, why in solution.conversions.items():
+        before, after = solution[link.source], solution[link.anchor]
+        old, new = before.quantization, after.quantization
+        if old and new and Salience.TRAINED in (before.salience, after.salience):
+            yield f"{link.anchor} is requantized from {old} to {new}: {why}."
+
+
+def _join(reasons: Iterable[str]) -> str:
+    return "; ".join(sorted(set(reasons)))

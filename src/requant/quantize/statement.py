@@ -1,0 +1,164 @@
+"""Stating a problem as constraints, and solving them."""
+
+from collections.abc import Iterator
+
+from requant import ops
+from requant.ir import DType, Node, Value
+from requant.quantize.assignment import Assignment, assign_types
+from requant.quantize.layers import Layer, port_anchor
+from requant.quantize.problem import Problem
+from requant.quantize.relevance import relevance_caps
+from requant.quantize.rules import couple_all, independent, share_scale
+from requant.quantize.trained import span, store, trained_grid
+from requant.quantize.weights import weight_constraints
+from requant.solver import (
+    FLOAT,
+    Allow,
+    Anchor,
+    Candidate,
+    Cap,
+    Constraint,
+    Fixed,
+    Link,
+    Range,
+    Salience,
+    Solution,
+    solve,
+)
+
+_TRAINED = "it was trained on this grid"
+
+
+def solve_problem(problem: Problem) -> Solution:
+    """It is pure, and reports nothing, so it can be run again and again."""
+    constraints = list(state_constraints(problem))
+    preferred = [*problem.candidates.values(), FLOAT]
+    others = {c for each in constraints if isinstance(each, Allow) for c in each.candidates}
+    return solve(constraints, preferred + list(others.difference(preferred)))
+
+
+def state_constraints(problem: Problem) -> Iterator[Constraint]:
+    assignments = assign_types(problem)
+    yield from _inputs(problem)
+    for position, assignment in enumerate(assignments.values()):
+        yield from _operands(problem, assignment, position)
+        yield from _results(problem, assignment)
+    yield from _outputs(problem, len(assignments))
+    yield from relevance_caps(problem, assignments)
+    yield from problem.facts
+
+
+def _inputs(problem: Problem) -> Iterator[Constraint]:
+    fixed = {fact.anchor for fact in problem.facts if isinstance(fact, Fixed)}
+    for value in problem.graph.inputs.values():
+        if value.dtype.is_float:
+            anchor, allowed = Anchor(value.name), _for_port(problem, problem.options.input_type)
+            yield Allow(
+                anchor, frozenset(allowed[:1] if anchor in fixed else allowed), why="it is an input"
+            )
+            yield _observed_range(problem, value, anchor)
+
+
+def _outputs(problem: Problem, position: int) -> Iterator[Constraint]:
+    allowed = frozenset(_for_port(problem, problem.options.output_type))
+    for port, value in problem.graph.outputs.items():
+        if value.dtype.is_float and not value.is_constant:
+            anchor = port_anchor(port, value.name)
+            yield Allow(anchor, allowed, why="it is an output")
+            yield Link(anchor, Anchor(value.name), position, why="it is an output")
+
+
+def _for_port(problem: Problem, asked: DType | None) -> list[Candidate]:
+    """The types that the integer graph may have at a port. A later pass bridges what remains."""
+    integers = list(problem.candidates.values())
+    if asked is DType.FLOAT32:
+        return [*integers, FLOAT]
+    return [each for each in integers if asked and each.dtype.bits == asked.bits] or integers
+
+
+def _operands(problem: Problem, assignment: Assignment, position: int) -> Iterator[Constraint]:
+    layer, node = assignment.layer, assignment.layer.node
+    has_weights = isinstance(node.op, ops.Weighted) and layer.candidate != FLOAT
+    for index, value in enumerate(node.inputs[:1] if has_weights else node.inputs):
+        if not value.dtype.is_float:
+            continue
+        anchor = layer.operand(index)
+        if value.is_constant:
+            yield from _constant(problem, assignment, index)
+        else:
+            yield _allow(assignment, anchor)
+            yield Link(anchor, Anchor(value.name), position, why=f"{layer.title} reads it")
+    if has_weights:
+        yield from weight_constraints(problem, layer)
+
+
+def _constant(problem: Problem, assignment: Assignment, index: int) -> Iterator[Constraint]:
+    """Each reader of a constant gets a copy that suits it."""
+    layer = assignment.layer
+    anchor, value, candidate = layer.operand(index), layer.node.inputs[index], layer.candidate
+    dtype = problem.description.constant_type(layer.node, index, layer.types)
+    if dtype is layer.types.activations:
+        yield _allow(assignment, anchor)
+    else:
+        candidate = problem.candidates[dtype]
+        yield Allow(anchor, frozenset([candidate]), why=f"{layer.title} needs it as {dtype}")
+    yield Range(anchor, *problem.observed(value), why="its values span this")
+    trained = problem.trained.get(value.name)
+    if trained and candidate != FLOAT and not _follows(problem, layer.node):
+        yield _keep(trained, anchor, candidate)
+
+
+def _results(problem: Problem, assignment: Assignment) -> Iterator[Constraint]:
+    layer, node = assignment.layer, assignment.layer.node
+    for anchor in layer.results:
+        yield _allow(assignment, anchor)
+    if trained := trained_grid(node):
+        yield from _trained_layer(layer, trained)
+        return
+    in_float = layer.candidate == FLOAT
+    if not in_float:
+        yield from (problem.description.rules.find(node.op) or independent)(layer)
+    for value in node.outputs:
+        if not value.dtype.is_float:
+            continue
+        anchor = Anchor(value.name)
+        if in_float or not _follows(problem, node):
+            yield _observed_range(problem, value, anchor)
+        elif seen := problem.statistics.get(value.name):
+            yield Cap(anchor, seen.low, seen.high, why=seen.origin)
+        clamp = node.op if isinstance(node.op, ops.Clamp) else getattr(node.op, "activation", None)
+        if clamp and clamp != ops.UNCLAMPED and value.name in problem.statistics:
+            yield Cap(anchor, clamp.low, clamp.high, why=f"{layer.title} clamps it")
+
+
+def _trained_layer(layer: Layer, trained: ops.FakeQuant) -> Iterator[Constraint]:
+    anchor = (layer.results + layer.operands)[0]
+    yield from couple_all(layer)
+    yield _keep(trained, anchor, layer.candidate)
+    yield Cap(anchor, *span(trained), why=_TRAINED)
+
+
+def _keep(trained: ops.FakeQuant, anchor: Anchor, candidate: Candidate) -> Constraint:
+    """The trained grid or, where the type cannot hold that, its range."""
+    if stored := store(trained, candidate):
+        return Fixed(anchor, stored.grid, Salience.TRAINED, why=_TRAINED)
+    return Range(anchor, *span(trained), Salience.TRAINED, why="it was trained in this range")
+
+
+def _follows(problem: Problem, node: Node) -> bool:
+    return problem.description.rules.find(node.op) is share_scale
+
+
+def _allow(assignment: Assignment, anchor: Anchor) -> Allow:
+    layer = assignment.layer
+    if len(assignment.allowed) > 1:
+        why = f"{layer.title} takes the type of its neighbours"
+    else:
+        because = f", as {assignment.obstacle}" if assignment.obstacle else ""
+        why = f"{layer.title} computes in {layer.types.activations}{because}"
+    return Allow(anchor, assignment.allowed, why=why)
+
+
+def _observed_range(problem: Problem, value: Value, anchor: Anchor) -> Range:
+    seen = problem.statistics.get(value.name)
+    return Range(anchor, *problem.observed(value), why=seen.origin if seen else "it had no samples")

@@ -1,0 +1,87 @@
+"""Which links hold, so that their groups share a type, and which a conversion must bridge."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from requant.solver.candidates import FLOAT, Candidate
+from requant.solver.constraints import Anchor, Link
+from requant.solver.groups import Group, Partition
+from requant.solver.interval import Interval
+
+_STEP = 1 / 255
+"""By this share of its width, a pinned range may fall short: 255/256 stands for 1."""
+
+
+@dataclass(eq=False)
+class Share:
+    """Groups that have agreed on one type."""
+
+    groups: list[Group]
+    candidates: tuple[Candidate, ...]
+    need: Interval
+    pin: Group | None
+    """The member whose decided range or scale the others take."""
+
+    @classmethod
+    def of(cls, group: Group) -> "Share":
+        return cls([group], group.candidates, group.need, group if group.is_pinned else None)
+
+    def common(self, other: "Share") -> tuple[Candidate, ...]:
+        return tuple(each for each in self.candidates if each in other.candidates)
+
+    def objection(self, other: "Share") -> str | None:
+        """Why the two cannot be one, if they cannot."""
+        if not (common := self.common(other)):
+            return f"one is {self.candidates[0]} and the other {other.candidates[0]}"
+        if common == (FLOAT,):
+            return None
+        if self.pin and other.pin:
+            return None if _agree(self.pin, other.pin) else "each has a scale of its own to keep"
+        for pin, need in ((self.pin, other.need), (other.pin, self.need)):
+            if pin and not _has_room(pin.need, need):
+                return f"one must keep to {pin.need}, and the other needs {need}"
+        return None
+
+    def absorb(self, other: "Share") -> None:
+        self.groups += other.groups
+        self.candidates = self.common(other)
+        self.need = Interval.hull((self.need, other.need))
+        self.pin = self.pin or other.pin
+
+
+def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link, str]]:
+    """The shares, and why each link that needs a conversion does."""
+    shares = {group: Share.of(group) for group in dict.fromkeys(groups.values())}
+    partition: Partition[Group] = Partition()
+    conversions = {}
+
+    def urgency(link: Link) -> tuple[bool, bool, int, int, Anchor, Anchor]:
+        # Float spreads last, a pinned reader is served first, and a wide type beats a narrow one.
+        reader = shares[groups[link.anchor]]
+        common = reader.common(shares[groups[link.source]])
+        bits = max((each.dtype.bits for each in common if each != FLOAT), default=0)
+        return bits == 0, reader.pin is None, link.position, -bits, link.anchor, link.source
+
+    links = sorted((link for group in shares for link in group.links), key=urgency)
+    for link in links:
+        source, reader = (partition.find(groups[end]) for end in (link.source, link.anchor))
+        if source is reader:
+            continue
+        if objection := link.why if link.apart else shares[source].objection(shares[reader]):
+            conversions[link] = objection
+            continue
+        absorbed, kept = sorted((source, reader), key=lambda group: len(shares[group].groups))
+        partition.join(kept, absorbed)
+        shares[kept].absorb(shares.pop(absorbed))
+    return list(shares.values()), conversions
+
+
+def _agree(a: Group, b: Group) -> bool:
+    if a.fixed and b.fixed:
+        return a.fixed.quantization == b.fixed.quantization
+    return not a.fixed and not b.fixed and a.need == b.need
+
+
+def _has_room(pinned: Interval, need: Interval) -> bool:
+    with_zero = Interval.hull((pinned, Interval(0, 0)))
+    return with_zero.holds(need, slack=_STEP * pinned.width)

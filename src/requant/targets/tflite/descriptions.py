@@ -1,0 +1,77 @@
+"""What LiteRT and TFLite Micro ask of scales."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
+
+from requant import ops
+from requant.ir import DType, Node, Registry
+from requant.quantize.description import Description
+from requant.quantize.layers import Layer, LayerTypes
+from requant.quantize.rules import RULES, ScaleRule, couple_all, fixed_result, rescale_each
+from requant.solver import Constraint, Floor
+
+TFLITE_RULES: Registry[ScaleRule] = Registry(RULES)
+
+_Q15 = (2.0**-15, 0)
+_probabilities = fixed_result({DType.INT8: (1 / 256, -128), DType.INT16: _Q15})
+_unit_values = fixed_result({DType.INT8: (1 / 128, 0), DType.INT16: _Q15})
+
+TFLITE_RULES.register(ops.Logistic)(_probabilities)
+TFLITE_RULES.register(ops.Tanh, ops.L2Normalize)(_unit_values)
+
+_LEAST_EXPONENT_STEP = 2.0**-24
+"""The softmax kernels hold beta times the scale with 26 fraction bits, and abort if it vanishes."""
+
+
+@TFLITE_RULES.register(ops.Softmax)
+def _softmax(layer: Layer) -> Iterator[Constraint]:
+    yield from _probabilities(layer)
+    yield _exponent_floor(layer, layer.node.op.beta)
+
+
+@TFLITE_RULES.register(ops.LogSoftmax)
+def _log_softmax(layer: Layer) -> Iterator[Constraint]:
+    yield from fixed_result({DType.INT8: (1 / 16, 127)})(layer)
+    yield _exponent_floor(layer, beta=1.0)
+
+
+def _exponent_floor(layer: Layer, beta: float) -> Floor:
+    least = _LEAST_EXPONENT_STEP / (abs(beta) or 1)
+    return Floor(layer.operand(0), least, why=f"{layer.title} cannot resolve smaller steps")
+
+
+@TFLITE_RULES.register(ops.Sum)
+def _sum(layer: Layer) -> Iterator[Constraint]:
+    yield from couple_all(layer) if layer.types.activations is DType.INT16 else rescale_each(layer)
+
+
+LITERT_DESCRIPTION = Description(
+    name="litert",
+    like="litert-reference",
+    legalize=LITERT_KERNELS.legalize,
+    declines=lambda node, types: LITERT_KERNELS.declines(node, *types),
+    rules=TFLITE_RULES,
+    weights=(DType.INT8, DType.INT4),
+)
+
+
+def _micro_takes_channel_scales(node: Node, types: LayerTypes) -> bool:
+    return not (isinstance(node.op, ops.FullyConnected) and types.weights is DType.INT4)
+
+
+def _micro_constant_type(node: Node, index: int, types: LayerTypes) -> DType:
+    is_slopes = isinstance(node.op, ops.Prelu) and index == 1
+    return DType.INT8 if is_slopes and not types.activations.is_float else types.activations
+
+
+MICRO_DESCRIPTION = replace(
+    LITERT_DESCRIPTION,
+    name="tflite-micro",
+    like="tflite-micro",
+    legalize=MICRO_KERNELS.legalize,
+    declines=lambda node, types: MICRO_KERNELS.declines(node, *types),
+    per_channel=_micro_takes_channel_scales,
+    constant_type=_micro_constant_type,
+)
