@@ -4,7 +4,7 @@ from requant.passes.layout.any_batch import for_any_batch
 from requant.passes.layout.orders import TO_NCHW, TO_NHWC
 from requant.passes.layout.ports import picture_ports, settle_layout, transpose_ports
 from requant.passes.layout.propagation import propagate_layout
-from requant.passes.layout.rearranging import reshaped, transposed
+from requant.passes.layout.rearranging import reshaped, stored_weights, transposed
 
 __all__ = [
     "TO_NCHW",
@@ -14,6 +14,7 @@ __all__ = [
     "propagate_layout",
     "reshaped",
     "settle_layout",
+    "stored_weights",
     "transpose_ports",
     "transposed",
 ]

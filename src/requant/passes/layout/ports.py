@@ -65,6 +65,4 @@ def transpose_ports(
 
 def _works_on_pictures(node: Node) -> bool:
     convolutions = ops.Conv2D | ops.DepthwiseConv2D | ops.TransposeConv2D
-    if isinstance(node.op, ops.Reduction):
-        return node.input.rank == 4 and node.op.axes == (1, 2) and node.op.keep_dims
     return isinstance(node.op, convolutions | ops.Pool | ops.Resize | ops.DepthShuffle)

@@ -1,0 +1,168 @@
+"""Functions of one value. Those that are composed keep each step within a narrow range."""
+
+import math
+
+import numpy as np
+
+from requant import ops
+from requant.formats.onnx.call import NUMBERS, Call, known_number, reads
+from requant.formats.onnx.curves import Erf
+from requant.ir import Value
+
+_PLAIN = {
+    "Exp": ops.Exp(),
+    "Log": ops.Log(),
+    "Sqrt": ops.Sqrt(),
+    "Sigmoid": ops.Logistic(),
+    "Tanh": ops.Tanh(),
+    "HardSwish": ops.HardSwish(),
+    "Relu": ops.RELU,
+    "Erf": Erf(),
+}
+_UNBOUNDED = 3e38  # exporters spell "no limit" as the largest float
+
+
+@reads(*_PLAIN)
+def plain(n: Call) -> Value:
+    return n.emit(_PLAIN[n.kind], n.x)
+
+
+@reads("Neg", types=NUMBERS)
+def neg(n: Call) -> Value:
+    return n.emit(ops.Neg(), n.x)
+
+
+@reads("Abs", types=NUMBERS)
+def absolute(n: Call) -> Value:
+    if n.x.dtype.is_float:
+        return n.emit(ops.Abs(), n.x)
+    return n.emit(ops.Maximum(), n.x, neg(n))
+
+
+@reads("Reciprocal")
+def reciprocal(n: Call) -> Value:
+    return n.emit(ops.Div(), 1, n.x)
+
+
+@reads("Clip", types=NUMBERS)
+def clip(n: Call) -> Value:
+    limits = [n.optional(1), n.optional(2)]
+    low, high = (
+        known_number(limit) if limit else n.attribute(name, default)
+        for limit, name, default in zip(limits, ("min", "max"), (-math.inf, math.inf), strict=True)
+    )
+    if n.x.dtype.is_float and low is not None and high is not None:
+        return clamped(n, n.x, low, high)
+    x = n.x
+    for op, limit in zip((ops.Maximum(), ops.Minimum()), limits, strict=True):
+        x = n.emit(op, x, limit) if limit else x
+    return x
+
+
+def clamped(n: Call, x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+    low = -math.inf if low < -_UNBOUNDED else min(low, high)
+    clamp = ops.Clamp(float(low), math.inf if high > _UNBOUNDED else float(high))
+    return x if clamp == ops.UNCLAMPED else n.emit(clamp, x)
+
+
+@reads("LeakyRelu")
+def leaky_relu(n: Call) -> Value:
+    return n.emit(ops.LeakyRelu(n.attribute("alpha", 0.01)), n.x)
+
+
+@reads("PRelu")
+def prelu(n: Call) -> Value:
+    slopes = n.operand(1)
+    if n.opset < 7 and slopes.rank == 1:
+        slopes = n.reshape(slopes, (-1, *[1] * (n.x.rank - 2)))
+    if slopes.is_constant and slopes.type.size == 1:
+        return n.emit(ops.LeakyRelu(slopes.array.item()), n.x)
+    return n.emit(ops.Prelu(), n.x, slopes)
+
+
+@reads("HardSigmoid")
+def hard_sigmoid(n: Call) -> Value:
+    # Every target fuses ReLU6 into the layer before, and the factor and offset fold into it too.
+    slope, offset = n.attribute("alpha", 0.2), n.attribute("beta", 0.5)
+    line = n.scaled(n.x, np.float32(6 * slope), 6 * offset)
+    return n.scaled(n.emit(ops.RELU6, line), 1 / 6)
+
+
+@reads("Gelu")
+def gelu(n: Call) -> Value:
+    return n.emit(ops.Gelu(n.choice("approximate", "none", ("none", "tanh")) == "tanh"), n.x)
+
+
+@reads("Elu")
+def elu(n: Call) -> Value:
+    return _elu(n, n.x, n.attribute("alpha", 1.0))
+
+
+@reads("Selu")
+def selu(n: Call) -> Value:
+    curve = _elu(n, n.x, n.attribute("alpha", 1.67326319217681884765625))
+    return n.scaled(curve, n.attribute("gamma", 1.05070102214813232421875))
+
+
+@reads("Celu")
+def celu(n: Call) -> Value:
+    alpha = n.attribute("alpha", 1.0)
+    if alpha > 0:
+        return n.scaled(n.emit(ops.Elu(), n.scaled(n.x, 1 / alpha)), alpha)
+    below = n.emit(ops.Exp(), n.scaled(clamped(n, n.x, high=0), 1 / alpha))
+    return n.emit(ops.Add(), n.emit(ops.RELU, n.x), n.scaled(below, alpha, -alpha))
+
+
+def _elu(n: Call, x: Value, alpha: float) -> Value:
+    curve = n.emit(ops.Elu(), x)
+    return curve if alpha == 1 else n.emit(ops.LeakyRelu(alpha), curve)
+
+
+@reads("Swish")
+def swish(n: Call) -> Value:
+    gate = n.emit(ops.Logistic(), n.scaled(n.x, n.attribute("alpha", 1.0)))
+    return n.emit(ops.Mul(), n.x, gate)
+
+
+@reads("Softplus")
+def softplus(n: Call) -> Value:
+    # log(1 + e^x) = relu(x) - log(sigmoid(|x|)), and the logarithm sees only 0.5 to 1.
+    bend = n.emit(ops.Log(), n.emit(ops.Logistic(), n.emit(ops.Abs(), n.x)))
+    return n.emit(ops.Sub(), n.emit(ops.RELU, n.x), bend)
+
+
+@reads("Mish")
+def mish(n: Call) -> Value:
+    # tanh(softplus(x)) = r (2 - r) / (1 + (1 - r)^2) for r = sigmoid(x), which is exact near 0.
+    r = n.emit(ops.Logistic(), n.x)
+    rise = n.emit(ops.Mul(), r, n.emit(ops.Sub(), 2, r))
+    return n.emit(ops.Mul(), n.x, n.emit(ops.Div(), rise, n.emit(ops.Sub(), 2, rise)))
+
+
+@reads("Softsign")
+def softsign(n: Call) -> Value:
+    return n.emit(ops.Div(), n.x, n.scaled(n.emit(ops.Abs(), n.x), 1, 1))
+
+
+@reads("ThresholdedRelu")
+def thresholded_relu(n: Call) -> Value:
+    passes = n.emit(ops.Compare(ops.Relation.GREATER), n.x, n.attribute("alpha", 1.0))
+    return n.emit(ops.Select(), n.x, 0, passes)
+
+
+@reads("Shrink")
+def shrink(n: Call) -> Value:
+    limit, bias = n.attribute("lambd", 0.5), n.attribute("bias", 0.0)
+    above = n.emit(ops.Compare(ops.Relation.GREATER), n.x, limit)
+    below = n.emit(ops.Compare(ops.Relation.LESS), n.x, -limit)
+    upper = n.emit(ops.Select(), n.scaled(n.x, 1, -bias), 0, above)
+    return n.emit(ops.Select(), n.scaled(n.x, 1, bias), upper, below)
+
+
+@reads("Sign", types=NUMBERS)
+def sign(n: Call) -> Value:
+    above, below = (
+        n.emit(ops.Cast(n.x.dtype), n.emit(ops.Compare(relation), n.x, 0))
+        for relation in (ops.Relation.GREATER, ops.Relation.LESS)
+    )
+    return n.emit(ops.Sub(), above, below)

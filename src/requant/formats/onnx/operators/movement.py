@@ -1,0 +1,199 @@
+"""Operators that only move values."""
+
+import math
+
+import numpy as np
+
+from requant import ops
+from requant.formats.onnx.call import ANY_TYPE, Call, from_front, known_number, reads
+from requant.formats.onnx.operators.sliding import as_picture, from_picture
+from requant.formats.onnx.tensors import Declined
+from requant.ir import DType, Value, expect
+from requant.limits import MAX_TENSOR_ELEMENTS
+from requant.numerics.windows import Pair
+from requant.passes.layout import stored_weights
+
+
+@reads("Identity", types=ANY_TYPE)
+def identity(n: Call) -> Value:
+    return n.x
+
+
+@reads("Dropout")
+def dropout(n: Call) -> list[Value]:
+    drops_nothing = n.optional(1) and not n.constant(1).item() if n.optional(2) else True
+    if not drops_nothing and n.constant(2).item():
+        raise Declined("it is in training mode")
+    has_mask = len(n.node.output) > 1
+    return [n.x, n.filled(n.x.shape, True, DType.BOOL)] if has_mask else [n.x]
+
+
+@reads("Reshape", types=ANY_TYPE)
+def reshape(n: Call) -> Value:
+    shape = n.integers("shape", 1) or []
+    if not n.attribute("allowzero"):
+        shape = [length or n.x.shape[axis] for axis, length in enumerate(shape)]
+    return n.reshape(n.x, shape)
+
+
+@reads("Flatten", types=ANY_TYPE)
+def flatten(n: Call) -> Value:
+    axis, shape = n.attribute("axis", 1), n.x.shape
+    return n.reshape(n.x, (math.prod(shape[:axis]), math.prod(shape[axis:])))
+
+
+@reads("Squeeze", types=ANY_TYPE)
+def squeeze(n: Call) -> Value:
+    shape = n.x.shape
+    stated = n.integers("axes", 1) or [axis for axis, length in enumerate(shape) if length == 1]
+    axes = {from_front(axis, len(shape)) for axis in stated}
+    return n.reshape(n.x, (length for axis, length in enumerate(shape) if axis not in axes))
+
+
+@reads("Unsqueeze", types=ANY_TYPE)
+def unsqueeze(n: Call) -> Value:
+    stated, shape = n.integers("axes", 1) or [], list(n.x.shape)
+    for axis in sorted(from_front(axis, n.x.rank + len(stated)) for axis in stated):
+        shape.insert(axis, 1)
+    return n.reshape(n.x, shape)
+
+
+@reads("Transpose", types=ANY_TYPE)
+def transpose(n: Call) -> Value:
+    return n.transpose(n.x, n.attribute("perm") or reversed(range(n.x.rank)))
+
+
+@reads("Concat", types=ANY_TYPE)
+def concat(n: Call) -> Value:
+    parts = [x for x in n.all_operands if x.type.size] or n.all_operands
+    expect(len({x.dtype for x in parts}) == 1, "its inputs differ in type")
+    return parts[0] if len(parts) == 1 else n.emit(ops.Concat(n.axis(1, parts[0].rank)), *parts)
+
+
+@reads("Split", types=ANY_TYPE)
+def split(n: Call) -> list[Value]:
+    axis, count = n.axis(0), len(n.node.output)
+    total = n.x.shape[axis]
+    each = -(-total // count)
+    lengths = n.integers("split", 1) or [min(each, max(total - i * each, 0)) for i in range(count)]
+    expect(len(lengths) == count, "it needs a length for each output")
+    return list(n.b.fold(ops.Split(axis, tuple(lengths)), n.x))
+
+
+@reads("Slice", types=ANY_TYPE)
+def slicing(n: Call) -> Value:
+    starts, ends = n.integers("starts", 1) or [], n.integers("ends", 2) or []
+    axes = n.integers("axes", 3) or range(len(starts))
+    steps = n.integers("steps", 4) or [1] * len(starts)
+    spans = [ops.Span()] * n.x.rank
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        axis = from_front(axis, n.x.rank)
+        spans[axis] = _span(start, end, step, n.x.shape[axis])
+    return n.x if set(spans) <= {ops.Span()} else n.emit(ops.Slice(tuple(spans)), n.x)
+
+
+def _span(start: int, end: int, step: int, length: int) -> ops.Span:
+    """A span that means "to the end" says so, and then holds for any batch."""
+    step = min(max(step, -MAX_TENSOR_ELEMENTS), MAX_TENSOR_ELEMENTS)
+    if step < 0:
+        return ops.Span(min(max(start, -length), length), None if end < -length else end, step)
+    is_endless = end == length or end >= MAX_TENSOR_ELEMENTS
+    return ops.Span(start or None, None if is_endless else end, step)
+
+
+@reads("Gather", types=ANY_TYPE)
+def gather(n: Call) -> Value:
+    x, indices, axis = n.x, n.operand(1), n.axis(0)
+    length = x.shape[axis]
+    expect(indices.dtype.is_integer, "its indices must be integers")
+    if not indices.is_constant:
+        # A table is spared the three operators that would count negative indices from its end.
+        indices = indices if stored_weights(x) else _wrapped(n, indices, length)
+        return n.emit(ops.Gather(axis), x, indices)
+    stated = indices.array
+    expect(np.all((-length <= stated) & (stated < length)), "an index lies outside its input")
+    if stated.size != 1:
+        return n.pick(x, axis, stated % max(length, 1))
+    index = stated.item() % length
+    shape = ops.Gather(axis).shape(x.shape, stated.shape)
+    return n.reshape(n.cut(x, axis, ops.Span(index, index + 1)), shape)
+
+
+def _wrapped(n: Call, indices: Value, length: int) -> Value:
+    is_negative = n.emit(ops.Compare(ops.Relation.LESS), indices, 0)
+    return n.emit(ops.Select(), n.emit(ops.Add(), indices, length), indices, is_negative)
+
+
+@reads("Tile", types=ANY_TYPE)
+def tile(n: Call) -> Value:
+    return n.emit(ops.Tile(tuple(n.integers("repeats", 1) or ())), n.x)
+
+
+@reads("Expand", types=ANY_TYPE)
+def expand(n: Call) -> Value:
+    shape = ops.Broadcast(tuple(n.integers("shape", 1) or ())).shape(n.x.shape)
+    x = n.reshape(n.x, (1,) * (len(shape) - n.x.rank) + n.x.shape)
+    # Naming only the axes that grow leaves an open batch open.
+    to = tuple(1 if new == old else new for new, old in zip(shape, x.shape, strict=True))
+    return x if shape == x.shape else n.emit(ops.Broadcast(to), x)
+
+
+@reads("Pad", types=ANY_TYPE)
+def pad(n: Call) -> Value:
+    mode = n.choice("mode", "constant", ("constant", "reflect", "edge", "wrap"))
+    pads, axes = n.integers("pads", 1) or [], n.integers("axes", 3) or range(n.x.rank)
+    expect(len(pads) == 2 * len(axes), "it needs two amounts for each axis")
+    x, amounts = n.x, [(0, 0)] * n.x.rank
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        axis = from_front(axis, x.rank)
+        amounts[axis] = max(before, 0), max(after, 0)
+        if min(before, after) < 0:
+            x = n.cut(x, axis, ops.Span(max(-before, 0), min(after, 0) or None))
+    if not any(map(any, amounts)):
+        return x
+    if mode != "constant":
+        return _padded_with_itself(n, x, tuple(amounts), mode)
+    fill = n.optional(2)
+    if fill is None or not fill.type.size:
+        fill = n.b.constant(n.attribute("value", 0), x.dtype)
+    return n.emit(ops.Pad(tuple(amounts)), x, *([] if known_number(fill) == 0 else [fill]))
+
+
+def _padded_with_itself(n: Call, x: Value, amounts: tuple[Pair, ...], mode: str) -> Value:
+    widths = [max(pair) for pair in amounts]
+    if mode == "edge" and max(widths) == 1:
+        return n.emit(ops.MirrorPad(amounts, repeat_edge=True), x)
+    if mode == "reflect" and all(map(int.__lt__, widths, x.shape)):
+        return n.emit(ops.MirrorPad(amounts), x)
+    for axis, pair in enumerate(amounts):
+        if any(pair):
+            n.b.allot(DType.INT64, (x.shape[axis] + sum(pair),))
+            indices = np.pad(np.arange(x.shape[axis]), pair, mode)  # type: ignore[call-overload]
+            x = n.pick(x, axis, indices)
+    return x
+
+
+@reads("Trilu", types=ANY_TYPE)
+def triangle(n: Call) -> Value:
+    expect(n.x.rank >= 2, "it needs matrices")
+    rows, columns = n.x.shape[-2:]
+    offset = min(max((n.integers("k", 1) or [0])[0], -rows), columns)
+    n.b.allot(DType.BOOL, (rows, columns))
+    is_upper = n.attribute("upper", 1)
+    lower = np.tri(rows, columns, offset - 1 if is_upper else offset, bool)
+    return n.emit(ops.Select(), n.x, 0, n.b.constant(~lower if is_upper else lower))
+
+
+@reads("SpaceToDepth", types=ANY_TYPE)
+def space_to_depth(n: Call) -> Value:
+    return from_picture(n, n.emit(ops.SpaceToDepth(n.attribute("blocksize")), as_picture(n, n.x)))
+
+
+@reads("DepthToSpace", types=ANY_TYPE)
+def depth_to_space(n: Call) -> Value:
+    block, x = n.attribute("blocksize"), as_picture(n, n.x)
+    if n.choice("mode", "DCR", ("DCR", "CRD")) == "CRD":
+        # PyTorch's pixel shuffle keeps each block's values together, and TFLite each channel's.
+        blocks = n.reshape(x, (math.prod(x.shape[:3]), -1, block * block))
+        x = n.reshape(n.transpose(blocks, (0, 2, 1)), x.shape)
+    return from_picture(n, n.emit(ops.DepthToSpace(block), x))

@@ -1,0 +1,35 @@
+"""The steps from an ONNX file to a model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from requant.errors import ModelError, UnsupportedError
+from requant.formats.onnx.interface import Interface
+from requant.formats.onnx.patterns import recover_patterns
+from requant.formats.onnx.source import Source
+from requant.formats.onnx.translation import Translation
+from requant.formats.options import ReadOptions
+from requant.ir import Graph, Model, Signature
+from requant.passes.layout import for_any_batch, settle_layout
+
+
+def read(path: Path, options: ReadOptions) -> Model:
+    source = Source.load(path)
+    try:
+        graph = settle_layout(_read_graph(source, options), keep_layout=options.keep_layout)
+    except UnsupportedError:
+        raise
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from None
+    signature = Signature("serving_default", 0, tuple(graph.inputs), tuple(graph.outputs))
+    return Model((graph,), (signature,), source=str(path))
+
+
+def _read_graph(source: Source, options: ReadOptions) -> Graph:
+    interface = Interface(source, options)
+
+    def at_batch(size: int) -> Graph:
+        graph = Translation(source, interface.input_types(size)).graph(interface.outputs)
+        return recover_patterns(replace(graph, open_batch=interface.open_batch))
+
+    return for_any_batch(at_batch) if interface.open_batch else at_batch(1)
