@@ -1,1 +1,7 @@
-"""Graph rewrites that do not depend on a target."""
+"""Graph rewrites. A pass takes a graph and returns a new one."""
+
+from requant.passes.io_types import set_io_types
+from requant.passes.signedness import to_signed
+from requant.passes.simplification import simplify
+
+__all__ = ["set_io_types", "simplify", "to_signed"]

@@ -2,8 +2,36 @@
 
 import numpy as np
 
-from requant.ir import Array, Node
-from requant.ops import Dequantize, FakeQuant, Movement, Opaque, real_values
+from requant.ir import Array, Node, Op, Rewriter, Value, rewrite
+from requant.ops import (
+    BatchMatMul,
+    Dequantize,
+    FakeQuant,
+    Movement,
+    Opaque,
+    Weighted,
+    real_values,
+)
+
+_MOST_VALUES_GAINED = 2**22  # beyond this, a broadcast is better done when the model runs
+
+
+@rewrite(Op)
+def fold_constants(node: Node, b: Rewriter) -> list[Value] | None:
+    gained = sum(v.type.size for v in node.outputs) - sum(v.type.size for v in node.inputs)
+    if gained > _MOST_VALUES_GAINED or (arrays := fold(node)) is None:
+        return None
+    pairs = zip(arrays, node.outputs, strict=True)
+    return [b.constant(data, value.dtype, value.type.quantization) for data, value in pairs]
+
+
+@rewrite(Weighted, BatchMatMul)
+def widen_hybrid_weights(node: Node, b: Rewriter) -> Value | None:
+    """A float layer may store its weights as integers, to save space."""
+    x, weights, *bias = node.inputs
+    if not (x.dtype.is_float and weights.is_constant and weights.is_quantized):
+        return None
+    return b.add(node.op, x, b.constant(real_values(weights), name=weights.name), *bias)
 
 
 def fold(node: Node) -> list[Array] | None:
@@ -25,7 +53,7 @@ def fold(node: Node) -> list[Array] | None:
         with np.errstate(all="ignore"):
             results = node.op.results(*operands)
             pairs = zip(results, node.outputs, strict=True)
-            return [np.asarray(data, value.dtype.numpy) for data, value in pairs]
+            return [np.asarray(data, value.dtype.numpy, order="C") for data, value in pairs]
     except IndexError:  # the runtime will complain, should it get this far
         return None
 

@@ -98,18 +98,17 @@ class FileDraft:
 
 class SubgraphDraft:
     def __init__(
-        self, file: FileDraft, names: Mapping[Value, str], probed: Mapping[Value, Shape]
+        self, file: FileDraft, names: Mapping[Value, str], open_shapes: Mapping[str, Shape]
     ) -> None:
-        """`names` has the names of the graph's values, and `probed` their shapes in a batch."""
+        """`names` has the names of the graph's values, and `open_shapes` the shapes that vary."""
         self.file = file
         self.tensors: list[Table] = []
         self.operators: list[Table] = []
-        self._names, self._probed = names, probed
+        self._names, self._open_shapes = names, open_shapes
         self._indices: dict[object, int] = {}
 
     def open_axes(self, value: Value) -> list[int]:
-        lengths = zip(value.shape, self._probed.get(value, value.shape), strict=True)
-        return [axis for axis, (one, other) in enumerate(lengths) if one != other]
+        return [axis for axis, n in enumerate(self._open_shapes.get(value.name, ())) if n == -1]
 
     def index(self, operand: Operand) -> int:
         if operand is None:
@@ -122,7 +121,7 @@ class SubgraphDraft:
             return self._indices[key]
         if operand not in self._indices:
             name = self._names.get(operand, f"requant/{len(self.tensors)}")
-            tensor = write_tensor(name, operand.type, self._probed.get(operand))
+            tensor = write_tensor(name, operand.type, self._open_shapes.get(operand.name))
             if operand.is_constant:
                 tensor.buffer = self.file.buffer(write_contents(operand))
             self._enter(operand, tensor)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from requant.diagnostics import note
 from requant.errors import ModelError, Refusal, UnsupportedError, UsageError, suggest
-from requant.formats.open_batch import read_with_open_batch
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import is_tflite
 from requant.formats.tflite.carried import bodies_of
@@ -25,7 +24,7 @@ from requant.formats.tflite.schema import (
 )
 from requant.formats.tflite.tensors import stored_bytes
 from requant.ir import Graph, Model, Shape, Signature
-from requant.passes.batch import with_batch
+from requant.passes.batch import for_any_batch, with_batch
 
 
 def read_model(data: bytes, source: str, options: ReadOptions) -> Model:
@@ -197,11 +196,11 @@ def _read_region(region: Region, given: Mapping[str, Shape]) -> Graph:
 
     def read_at(batch: int) -> Graph:
         resized = shapes | {port: with_batch(shapes[port], batch) for port in open_ports}
-        if not open_ports:
-            batch = next((shape[0] for shape in shapes.values() if shape), 1)
-        return read_graph(region, resized, batch)
+        return replace(read_graph(region, resized, batch), open_batch=frozenset(open_ports))
 
-    return read_with_open_batch(read_at, open_ports)
+    if open_ports:
+        return for_any_batch(read_at, sizes=(1, 3))  # 1 is the size that the file vouches for
+    return read_at(next((shape[0] for shape in shapes.values() if shape), 1))
 
 
 def _stored_shape(port: str, tensor: Table) -> Shape:

@@ -52,13 +52,10 @@ def read_contents(tensor: Table, type: TensorType, stored: Array) -> Array:
     return np.require(values[: type.size], requirements="A").reshape(type.shape)
 
 
-def write_tensor(name: str, type: TensorType, probed: Shape | None = None) -> Table:
-    """`probed` is the shape at another batch size; the lengths that differ are marked open."""
+def write_tensor(name: str, type: TensorType, open_shape: Shape | None) -> Table:
     tensor = tfl.TensorT(name=name, shape=list(type.shape), hasRank=True)
     tensor.type = TYPE_CODES.get(type.dtype, tfl.TensorType.VARIANT)
-    if probed not in (None, type.shape):
-        lengths = zip(type.shape, probed or (), strict=True)
-        tensor.shapeSignature = [one if one == other else -1 for one, other in lengths]
+    tensor.shapeSignature = open_shape and list(open_shape)
     if quantization := type.quantization:
         tensor.quantization = tfl.QuantizationParametersT(
             scale=np.array(quantization.scales, np.float32),

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from requant.diagnostics import warn
 from requant.errors import Refusal, UnsupportedError
 from requant.formats.tflite.container import pack
 from requant.formats.tflite.draft import FileDraft, SubgraphDraft
@@ -11,7 +10,7 @@ from requant.formats.tflite.schema import Table, tfl
 from requant.formats.tflite.write_operators import WRITERS, UnspellableError
 from requant.ir import Graph, Model, Rewriter, Signature, Value, apply_rules
 from requant.ops import Reshape
-from requant.passes.batch import probe_shapes
+from requant.passes.batch import keeping_batch_open, open_shapes
 
 
 def write_model(model: Model) -> bytes:
@@ -19,7 +18,7 @@ def write_model(model: Model) -> bytes:
     draft.subgraphs += [None] * len(model.graphs)  # the bodies of control flow come after these
     signed = {signature.graph for signature in model.signatures}
     for index, graph in enumerate(model.graphs):
-        spelled = apply_rules(graph, (*SPELLING_RULES, quantize_and_dequantize))
+        spelled = keeping_batch_open(graph, _spell)
         draft.subgraphs[index] = _write_graph(spelled, draft, index in signed, refusals)
     if refusals:
         advice = "Leave them out with --inputs and --outputs, or write another format."
@@ -33,12 +32,8 @@ def write_model(model: Model) -> bytes:
 
 
 def _write_graph(graph: Graph, file: FileDraft, is_signed: bool, refusals: list[Refusal]) -> Table:
-    graph = _with_own_outputs(graph)
-    probed = probe_shapes(graph) if graph.open_batch else {}
-    if probed is None:
-        warn("The open batch dimension is now fixed at 1, as the graph holds at no other size.")
     ports = {} if is_signed else {v: p for p, v in (*graph.inputs.items(), *graph.outputs.items())}
-    out = SubgraphDraft(file, _tensor_names(graph, ports), probed or {})
+    out = SubgraphDraft(file, _tensor_names(graph, ports), open_shapes(graph))
     inputs = list(map(out.index, graph.inputs.values()))
     for node in graph.nodes:
         writer = WRITERS.find(node.op)
@@ -51,19 +46,18 @@ def _write_graph(graph: Graph, file: FileDraft, is_signed: bool, refusals: list[
     return tfl.SubGraphT(out.tensors, inputs, outputs, out.operators, graph.name)
 
 
+def _spell(graph: Graph) -> Graph:
+    return _with_own_outputs(apply_rules(graph, (*SPELLING_RULES, quantize_and_dequantize)))
+
+
 def _with_own_outputs(graph: Graph) -> Graph:
     """Runtimes want each output in a tensor of its own, which an operator writes."""
     b, outputs, taken = Rewriter(graph), {}, set()
     b.inputs, b.nodes = dict(graph.inputs), list(graph.nodes)
-    probed: Mapping[Value, tuple[int, ...]] | None = None
     for port, value in graph.outputs.items():
-        if value.producer is None or value in taken:
-            probed = probed or probe_shapes(graph) or {}
-            lengths = zip(value.shape, probed.get(value, value.shape), strict=True)
-            copy = Reshape(tuple(one if one == other else -1 for one, other in lengths))
-            value = b.add(copy, value, name=port)
+        is_own = value.producer and value not in taken
+        outputs[port] = value if is_own else b.add(Reshape(value.shape), value, name=port)
         taken.add(value)
-        outputs[port] = value
     return b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
 
 

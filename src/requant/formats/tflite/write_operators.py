@@ -13,7 +13,7 @@ from requant.formats.tflite.respell import padding_mode
 from requant.formats.tflite.schema import ABSENT, TYPE_CODES, Table, listed, tfl
 from requant.formats.tflite.versions import has_narrow_bias, traits_of
 from requant.ir import DType, Node, Op, Quantization, Registry, TensorType, Value
-from requant.ops import Span
+from requant.passes.movement import span_of
 
 
 class UnspellableError(Exception):
@@ -160,18 +160,10 @@ def _slice(node: Node, out: SubgraphDraft) -> None:
         _emit("SLICE", [x, [pick.start for pick in picks], node.output.shape], node, out)
         return
     # Along an open axis the bounds must stay relative to its ends.
-    spans = [spans[axis] if axis in open_axes else _absolute(p) for axis, p in enumerate(picks)]
+    spans = [spans[axis] if axis in open_axes else span_of(p) for axis, p in enumerate(picks)]
     starts, stops, steps = zip(*spans, strict=True)
     options = tfl.StridedSliceOptionsT(beginMask=_mask(starts), endMask=_mask(stops))
     _emit("STRIDED_SLICE", [x, _bounds(starts), _bounds(stops), steps], node, out, options)
-
-
-def _absolute(pick: range) -> Span:
-    if not pick:
-        return Span(0, 0)
-    step = pick.step if len(pick) > 1 else 1
-    stop = pick[-1] + (1 if step > 0 else -1)
-    return Span(pick.start, None if stop < 0 else stop, step)
 
 
 def _mask(bounds: Sequence[int | None]) -> int:

@@ -1,0 +1,113 @@
+"""Changing the types at a quantized graph's ports. The layers between them are not touched."""
+
+from dataclasses import replace
+
+from requant.errors import ModelError
+from requant.ir import Builder, DType, Graph, Node, TensorType, Value
+from requant.ops import Dequantize, Quantize
+from requant.passes.matching import made_by
+from requant.passes.signedness import BYTES, as_byte
+
+
+def set_io_types(graph: Graph, input_type: DType | None, output_type: DType | None) -> Graph:
+    """None keeps the types as they are. Ports for plain integers, such as indices, always stay."""
+    if input_type is not None:
+        graph = _retype_inputs(graph, input_type)
+    if output_type is not None:
+        graph = _retype_outputs(graph, output_type)
+    return graph
+
+
+def _must_change(port: Value, dtype: DType) -> bool:
+    return port.dtype is not dtype and (port.is_quantized or port.dtype is DType.FLOAT32)
+
+
+def _reach(port: str, dtype: DType, inner: list[TensorType]) -> TensorType:
+    """The type with `dtype` that holds the same values as one of `inner`: the widest that can."""
+    if dtype is DType.FLOAT32:
+        return TensorType(dtype, inner[0].shape)
+    family = BYTES if dtype in BYTES else (dtype,)
+    held = [type for type in inner if type.quantization]
+    if usable := [type for type in held if type.dtype in family]:
+        widest = max(usable, key=lambda type: type.quantization.scales if type.quantization else ())
+        return as_byte(widest, dtype) if dtype in BYTES else widest
+    advice = (
+        f"Ask for {held[0].dtype} or float32" if held else "Quantize the model, or keep float32"
+    )
+    found = (held or inner)[0].dtype
+    raise ModelError(f"{port} cannot be {dtype}: the model computes there in {found}.\n{advice}.")
+
+
+def _convert(b: Builder, x: Value, type: TensorType, name: str) -> Value:
+    if x.type == type:
+        return x
+    if (x.dtype, type.dtype) == (DType.UINT8, DType.INT16):  # no kernel does it in one step
+        x = b.add(Quantize(), x, like=as_byte(x.type, DType.INT8))
+    return b.add(Quantize() if type.quantization else Dequantize(), x, like=type, name=name)
+
+
+def _is_boundary(node: Node) -> bool:
+    """Whether a node only changes how values are held. A requantize may also clip them."""
+    if not isinstance(node.op, Quantize | Dequantize):
+        return False
+    x, result = node.input, node.output
+    if x.dtype in BYTES and result.dtype in BYTES:
+        return as_byte(x.type, result.dtype) == result.type
+    return DType.FLOAT32 in (x.dtype, result.dtype) and (x.is_quantized or result.is_quantized)
+
+
+def _copy(b: Builder, node: Node, mapped: dict[Value, Value], names: list[str]) -> None:
+    b.layer = node.layer
+    inputs = (mapped.get(value, value) for value in node.inputs)
+    results = b.add_many(node.op, *inputs, like=[v.type for v in node.outputs], names=names)
+    mapped.update(zip(node.outputs, results, strict=True))
+
+
+def _retype_inputs(graph: Graph, dtype: DType) -> Graph:
+    b, mapped, bypassed = Builder(graph.by_name), dict[Value, Value](), set[Node]()
+    for port, old in graph.inputs.items():
+        if not _must_change(old, dtype):
+            b.inputs[port] = old
+            continue
+        b.layer = old.name
+        boundary = [node for node in graph.users[old] if _is_boundary(node)]
+        type = _reach(port, dtype, [*(node.output.type for node in boundary), old.type])
+        new = b.input(old.name, type, port)
+        mapped[old] = _convert(b, new, old.type, f"{old.name}/{old.dtype}")
+        for node in boundary:
+            mapped[node.output] = _convert(b, new, node.output.type, node.output.name)
+        bypassed.update(boundary)
+    for node in graph.nodes:
+        if node not in bypassed:
+            _copy(b, node, mapped, [value.name for value in node.outputs])
+    outputs = {port: mapped.get(value, value) for port, value in graph.outputs.items()}
+    return b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
+
+
+def _retype_outputs(graph: Graph, dtype: DType) -> Graph:
+    """The tensor at a port keeps its name, so the one that it is now made from gets another."""
+    changing = {v: port for port, v in graph.outputs.items() if _must_change(v, dtype)}
+    sources = {value: _inside_boundary(value) for value in changing}
+    types = {v: _reach(port, dtype, [sources[v].type, v.type]) for v, port in changing.items()}
+    names = {value: f"{value.name}/{value.dtype}" for value in changing if value.producer}
+    ports = set(graph.outputs.values())
+    for value, source in sources.items():
+        if source.type == types[value] and source.producer and source not in ports:
+            names[source] = value.name
+
+    b, mapped = Builder(graph.by_name), dict[Value, Value]()
+    b.inputs = dict(graph.inputs)
+    for node in graph.nodes:
+        _copy(b, node, mapped, [names.get(value, value.name) for value in node.outputs])
+    outputs = {}
+    for port, value in graph.outputs.items():
+        outputs[port] = mapped.get(source := sources.get(value, value), source)
+        if value in changing:
+            b.layer, name = value.name, value.name if value.producer else f"{value.name}/{dtype}"
+            outputs[port] = _convert(b, outputs[port], types[value], name)
+    return replace(graph, nodes=tuple(b.nodes)).with_outputs(outputs)
+
+
+def _inside_boundary(value: Value) -> Value:
+    conversion = made_by(value, Quantize, Dequantize)
+    return conversion.input if conversion and _is_boundary(conversion) else value

@@ -1,0 +1,34 @@
+"""Small questions that rewrite rules ask about a node's surroundings."""
+
+from requant.ir import DType, Node, Op, Rewriter, Value
+
+
+def is_float(node: Node) -> bool:
+    return all(value.dtype is DType.FLOAT32 for value in node.inputs + node.outputs)
+
+
+def made_by(value: Value, *ops: type[Op]) -> Node | None:
+    """The node that computes `value`, if its operator is one of `ops`."""
+    producer = value.producer
+    return producer if producer and isinstance(producer.op, ops) else None
+
+
+def fusable(value: Value, b: Rewriter, *ops: type[Op]) -> Node | None:
+    """As `made_by`, for a float node that has no other reader, and so can be replaced."""
+    producer = made_by(value, *ops)
+    return producer if producer and b.is_used_once(value) and is_float(producer) else None
+
+
+def scalar(value: Value) -> float | None:
+    """The number that fills a float constant, if one does."""
+    if value.data is None or not value.dtype.is_float or not value.data.size:
+        return None
+    first = value.data.flat[0]
+    return float(first) if (value.data == first).all() else None
+
+
+def variable_and_constant(node: Node) -> tuple[Value, Value] | None:
+    """A binary node's operands, where one is a constant that does not enlarge the other."""
+    x, constant = sorted(node.inputs, key=lambda value: value.is_constant)
+    fits = constant.is_constant and not x.is_constant and x.shape == node.output.shape
+    return (x, constant) if fits else None
