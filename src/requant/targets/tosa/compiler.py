@@ -1,0 +1,109 @@
+"""From an integer graph to a TOSA program: lower, legalize, encode, and check the limits."""
+
+from collections.abc import Iterable, Iterator
+
+from requant import diagnostics, ops, prims
+from requant.errors import Refusal, UnsupportedError
+from requant.formats.tosa import Program, encode
+from requant.formats.tosa.profile import level_breach, profile_breach
+from requant.ir import DType, Graph, Node, Value
+from requant.lowering import TOSA, lower
+from requant.prims import Fold
+from requant.prims.bounds import Bounds, Interval, unwrapped_bounds, value_bounds
+from requant.targets.tosa.legalize import legalize
+
+_HEADLINE = "TOSA's integer profile cannot express these layers:"
+_INT48 = Interval(-(2**47), 2**47 - 1)
+
+
+def compile_graph(graph: Graph) -> Program:
+    """It computes exactly what `graph` does in the arithmetic `tosa`."""
+    _require_integer_ports(graph)
+    sources = {node.layer: node.op.name for node in graph.nodes}
+    lowered = lower(graph, TOSA)
+    _refuse(sources, ((node.layer, _foreign(node)) for node in lowered.nodes))
+    legal = legalize(lowered)
+    program = encode(legal)
+    _refuse(sources, _breaches(legal, program))
+    return program
+
+
+def refusals(graph: Graph) -> tuple[Refusal, ...]:
+    try:
+        with diagnostics.collect_remarks():
+            compile_graph(graph)
+    except UnsupportedError as error:
+        return error.refusals
+    return ()
+
+
+def _refuse(sources: dict[str, str], reasons: Iterable[tuple[str, str | None]]) -> None:
+    """Each layer is named once, as the operator that it is in the user's model."""
+    found: dict[str, Refusal] = {}
+    for layer, reason in reasons:
+        if reason:
+            found.setdefault(layer, Refusal(layer, sources.get(layer, "output"), reason))
+    if found:
+        advice = "Quantize the float model with --target tosa, or cut these off with --outputs."
+        raise UnsupportedError(_HEADLINE, found.values(), advice)
+
+
+def _require_integer_ports(graph: Graph) -> None:
+    """TOSA has no float division to quantize with, so float ports could not be bit-exact."""
+    ports = {*graph.inputs.values(), *graph.outputs.values()}
+    foreign = [node for node in graph.nodes if _foreign(node)]
+    if foreign and all(_is_float_port(node, ports) for node in foreign):
+        codes = next(v.dtype for v in (foreign[0].input, foreign[0].output) if v.is_quantized)
+        raise UnsupportedError(
+            "TOSA's integer profile has no float inputs or outputs:",
+            [Refusal(node.layer, node.op.name, "it converts a float port") for node in foreign],
+            f"Add --input-type {codes} --output-type {codes}.",
+        )
+
+
+def _is_float_port(node: Node, ports: set[Value]) -> bool:
+    match node.op:
+        case ops.Quantize():
+            return node.input in ports and node.output.is_quantized
+        case ops.Dequantize():
+            return node.output in ports and node.input.is_quantized
+    return False
+
+
+def _foreign(node: Node) -> str | None:
+    if isinstance(node.op, ops.Opaque):
+        return "requant has no integer meaning for it"
+    if any(value.dtype.is_float for value in (*node.inputs, *node.outputs)):
+        return "it computes in float"
+    return None
+
+
+def _breaches(legal: Graph, program: Program) -> Iterator[tuple[str, str | None]]:
+    for operator in program.operators:
+        yield operator.layer, profile_breach(operator) or level_breach(operator)
+    for port, value in (*legal.inputs.items(), *legal.outputs.items()):
+        if value.dtype is DType.INT64 or value.dtype.is_float:
+            yield port, f"it is {value.dtype}, which TOSA's integer profile lacks"
+    bounds = value_bounds(legal)
+    for node in legal.nodes:
+        yield node.layer, _overflow(node, bounds)
+
+
+def _overflow(node: Node, bounds: Bounds) -> str | None:
+    """TOSA leaves a result undefined where a sum overflows.
+
+    A convolution's bound is met by some input, so that is refused. Others are only warned of.
+    """
+    reach = unwrapped_bounds(node, bounds)
+    is_sum = isinstance(node.op, prims.Reduce) and node.op.fold is Fold.SUM
+    is_wide_rescale = isinstance(node.op, prims.Rescale) and node.input.dtype is DType.INT64
+    if reach is None or not (is_sum or is_wide_rescale or isinstance(node.op, prims.Product)):
+        return None
+    bits = 48 if node.output.dtype is DType.INT64 else 32
+    if reach.within(_INT48 if bits == 48 else Interval.of_type(DType.INT32)):
+        return None
+    complaint = f"its sums can reach {reach.magnitude:,}, which overflows {bits} bits"
+    if isinstance(node.op, prims.Product) and not isinstance(node.op, prims.MatMul):
+        return complaint
+    diagnostics.warn(f"{node.layer}: {complaint}. On such inputs TOSA's result is undefined.")
+    return None

@@ -1,0 +1,15 @@
+"""Rewrites from any primitives into those that are one TOSA operator each. No code changes."""
+
+from requant.ir import Graph, apply_rules
+from requant.targets.tosa.legalize import elementwise, movement, products, rescales, tables
+from requant.targets.tosa.legalize.indices import narrow_indices
+from requant.targets.tosa.legalize.ranges import guard_ranges
+from requant.targets.tosa.legalize.signs import to_signed
+
+_RULES = (*products.RULES, *tables.RULES, *rescales.RULES, *elementwise.RULES, *movement.RULES)
+
+
+def legalize(graph: Graph) -> Graph:
+    graph = to_signed(narrow_indices(graph))
+    graph = guard_ranges(apply_rules(graph, _RULES))
+    return apply_rules(graph, (*_RULES, *products.LAST_RESORTS))

@@ -1,0 +1,53 @@
+"""How legalizations are written: as formulas over terms."""
+
+from collections.abc import Callable
+from functools import wraps
+
+from requant import ops, prims
+from requant.ir import DType, Node, Op, Rewriter, Rule, Value
+from requant.lowering.term import Term
+from requant.numerics.rounding import Rounding
+
+Legalization = Callable[..., Term | None]
+"""It takes the node and a term for each operand. It gives the same codes, or None to pass."""
+
+
+def legalization(*classes: type[Op]) -> Callable[[Legalization], Rule]:
+    def declare(function: Legalization) -> Rule:
+        @wraps(function)
+        def apply(node: Node, b: Rewriter) -> Value | None:
+            found = function(node, *(Term(b, value) for value in node.inputs))
+            return None if found is None else standing_for(node.output, found.value(), b)
+
+        return Rule(classes, apply)
+
+    return declare
+
+
+def standing_for(old: Value, new: Value, b: Rewriter) -> Value:
+    """`new`, with the scale of `old`. A value that has another already is copied."""
+    if new.type != old.type:
+        new = new if b.is_fresh(new) else b.add(ops.Reshape(new.shape), new)
+        new.type = old.type
+    return new
+
+
+def recentre(x: Term, to: DType, *, x_zero: int = 0, zero: int = 0) -> Term:
+    """A rescale by 1, which is TOSA's only way to take in unsigned codes or 48-bit sums."""
+    bits = 14 if x.dtype is DType.INT64 else 30
+    return x.apply(
+        prims.Rescale(Rounding.SINGLE, to, x_zero, zero),
+        x.constant(2**bits, DType.INT16 if x.dtype is DType.INT64 else DType.INT32),
+        x.constant(bits, DType.INT32),
+    )
+
+
+def along(x: Term, axis: int, start: int | None, stop: int | None, step: int = 1) -> Term:
+    """A slice of one axis."""
+    spans = [ops.Span()] * len(x.shape)
+    spans[axis] = ops.Span(start, stop, step)
+    return x.apply(ops.Slice(tuple(spans)))
+
+
+def concatenate(parts: list[Term], axis: int) -> Term:
+    return parts[0].apply(ops.Concat(axis), *parts[1:]) if len(parts) > 1 else parts[0]

@@ -1,0 +1,51 @@
+"""A model as a .tosa file or as MLIR text."""
+
+import numpy as np
+
+from requant import diagnostics
+from requant.execute import Runner
+from requant.formats.tosa import to_flatbuffer, to_mlir
+from requant.ir import Batch, Graph, Model, apply_rules
+from requant.lowering import TOSA, lower
+from requant.targets.base import WriteOptions
+from requant.targets.tosa.compiler import compile_graph
+from requant.targets.tosa.legalize.rescales import round_once
+
+
+def write_tosa(model: Model, options: WriteOptions) -> bytes:
+    graph = _only_graph(model)
+    program = compile_graph(graph)
+    if options.single_rounding:
+        single = apply_rules(lower(graph, TOSA), [round_once])
+        program = compile_graph(single)
+        if options.feed:
+            _report_movement(graph, single, options.feed(graph.input_types))
+    extensions = ", ".join(f"EXT-{name.upper()}" for name in program.extensions) or "none"
+    diagnostics.note(f"TOSA 1.0, profile PRO-INT, level 8K. Extensions needed: {extensions}.")
+    return to_mlir(program) if options.suffix == ".mlir" else to_flatbuffer(program)
+
+
+def _only_graph(model: Model) -> Graph:
+    graph = model.graph()
+    if left_out := [signature.key for signature in model.signatures if signature.graph]:
+        diagnostics.warn(
+            f"A TOSA file has one entry point, so these signatures are left out: "
+            f"{', '.join(left_out)}. Export each as a model of its own."
+        )
+    for port in sorted(graph.open_batch):
+        shape = ",".join(map(str, graph.inputs[port].shape[1:]))
+        diagnostics.note(
+            f"TOSA's shapes are static, so the open batch of {port} is now 1. "
+            f"For another, pass --input-shape {port}=N,{shape}."
+        )
+    return graph
+
+
+def _report_movement(double: Graph, single: Graph, batch: Batch) -> None:
+    before, after = (Runner(graph, TOSA).run(batch) for graph in (double, single))
+    for port in before:
+        gaps = np.abs(after[port].astype(np.int64) - before[port])
+        diagnostics.note(
+            f"Single rounding moves {np.count_nonzero(gaps):,} of {gaps.size:,} values of {port} "
+            f"({len(gaps)} samples), by at most {gaps.max(initial=0)} codes."
+        )
