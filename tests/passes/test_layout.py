@@ -117,12 +117,12 @@ def test_kept_ports_cost_one_transpose_each():
     assert len(transposes(new)) == 2
 
 
-def test_a_batch_that_a_reshape_fixes_is_closed_with_a_note():
+def test_a_batch_that_a_reshape_fixes_is_closed_with_a_warning():
     n = Net(1, 3, 4, 5)
     graph = n.finish(n.add(ops.Reshape((1, 40)), n.conv(n.x, 2)), open_batch=["x"])
     with collect_remarks() as remarks:
         assert propagate_layout(graph).open_batch == set()
-    assert "fixed at 1" in remarks.notes[0]
+    assert "fixed at 1" in remarks.warnings[0]
 
 
 def random_step(n, x, earlier):

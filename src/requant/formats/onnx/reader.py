@@ -10,7 +10,8 @@ from requant.formats.onnx.source import Source
 from requant.formats.onnx.translation import Translation
 from requant.formats.options import ReadOptions
 from requant.ir import Graph, Model, Signature
-from requant.passes.layout import for_any_batch, settle_layout
+from requant.passes.batch import for_any_batch
+from requant.passes.layout import settle_layout
 
 
 def read(path: Path, options: ReadOptions) -> Model:

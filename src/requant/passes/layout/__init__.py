@@ -1,6 +1,5 @@
 """Removing the transposes that a channels-first model gets round each picture operator."""
 
-from requant.passes.layout.any_batch import for_any_batch
 from requant.passes.layout.orders import TO_NCHW, TO_NHWC
 from requant.passes.layout.ports import picture_ports, settle_layout, transpose_ports
 from requant.passes.layout.propagation import propagate_layout
@@ -9,7 +8,6 @@ from requant.passes.layout.rearranging import reshaped, stored_weights, transpos
 __all__ = [
     "TO_NCHW",
     "TO_NHWC",
-    "for_any_batch",
     "picture_ports",
     "propagate_layout",
     "reshaped",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from requant import ops
 from requant.ir import Builder, Graph, Node, Op, Value, apply_rules
-from requant.passes.layout.any_batch import keeping_batch_open
+from requant.passes.batch import keeping_batch_open
 from requant.passes.layout.carriers import carry, data_operands, data_rank, is_carrier
 from requant.passes.layout.dense import absorb_transpose
 from requant.passes.layout.orders import (
