@@ -144,7 +144,7 @@ def _some(names: list[str]) -> str:
 def _graphviz(clusters: Iterable[Cluster], tensor: str) -> str:
     """Anchors are boxes, grouped by cluster; facts are notes; relations are edges."""
     lines = ["rankdir=LR", "node [shape=box]"]
-    edges = []
+    edges: list[str] = []
     for number, cluster in enumerate(clusters):
         lines.append(f"subgraph cluster_{number} {{ label={_quote(_type(cluster))}")
         for anchor in cluster.anchors:

@@ -10,7 +10,7 @@ from requant.quantize.layers import Layer, LayerTypes, layer_name
 from requant.quantize.problem import Problem
 from requant.quantize.rules import share_scale
 from requant.quantize.trained import storage_for_weights, trained_grid
-from requant.solver import FLOAT, Candidate, Fixed
+from requant.solver import FLOAT, Candidate
 
 IN_FLOAT = LayerTypes(DType.FLOAT32)
 
@@ -27,11 +27,10 @@ class Assignment:
 
 def assign_types(problem: Problem) -> dict[Node, Assignment]:
     """An assignment for each node that reads or writes real values."""
-    fixed = {fact.anchor.tensor for fact in problem.facts if isinstance(fact, Fixed)}
     assignments, refusals = {}, []
     for node in problem.graph.nodes:
         if any(value.dtype.is_float for value in node.inputs + node.outputs):
-            found = _assign(problem, node, fixed)
+            found = _assign(problem, node)
             if isinstance(found, Refusal):
                 refusals.append(found)
             else:
@@ -43,11 +42,11 @@ def assign_types(problem: Problem) -> dict[Node, Assignment]:
     return assignments
 
 
-def _assign(problem: Problem, node: Node, fixed: set[str]) -> Assignment | Refusal:
+def _assign(problem: Problem, node: Node) -> Assignment | Refusal:
     if trained_grid(node):
-        types = LayerTypes(problem.options.activations)
-        layer = Layer(node, types, _candidate(problem, types))
-        return Assignment(layer, frozenset([layer.candidate]), types)
+        plain = LayerTypes(problem.options.activations)
+        layer = Layer(node, plain, _candidate(problem, plain))
+        return Assignment(layer, frozenset([layer.candidate]), plain)
 
     wanted = _wanted(problem, node)
     viable = (each for each in _fallbacks(problem, wanted) if not _obstacle(problem, node, each))
@@ -58,7 +57,7 @@ def _assign(problem: Problem, node: Node, fixed: set[str]) -> Assignment | Refus
 
     layer = Layer(node, types, _candidate(problem, types))
     allowed = {layer.candidate}
-    is_named = layer_name(node) in problem.types or any(v.name in fixed for v in node.outputs)
+    is_named = layer_name(node) in problem.types
     if problem.description.rules.find(node.op) is share_scale and not is_named:
         allowed |= {_candidate(problem, each) for each in viable}
     return Assignment(layer, frozenset(allowed), wanted, obstacle)

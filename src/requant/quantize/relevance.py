@@ -5,11 +5,10 @@ pool's input must not set a scale; it saturates to the lowest code, which serves
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 from requant import ops
 from requant.ir import DType, Node, Value
-from requant.quantize.assignment import Assignment
 from requant.quantize.layers import Layer
 from requant.quantize.options import Effort
 from requant.quantize.problem import Problem
@@ -29,7 +28,7 @@ _GELU_FLOOR = -5.0
 """Below it GELU is within 2e-6 of zero."""
 
 
-def relevance_caps(problem: Problem, assignments: Mapping[Node, Assignment]) -> Iterator[Cap]:
+def relevance_caps(problem: Problem, layers: Sequence[Layer]) -> Iterator[Cap]:
     """A cap on each operand that is partly ignored, and on each tensor whose readers all agree."""
     graph = problem.graph
     decided = {
@@ -42,8 +41,8 @@ def relevance_caps(problem: Problem, assignments: Mapping[Node, Assignment]) -> 
     def relevant(value: Value) -> Interval:
         return decided.get(Anchor(value.name)) or Interval.hull(heeded.get(value, [Interval()]))
 
-    for node in reversed(assignments):
-        layer = assignments[node].layer
+    for layer in reversed(layers):
+        node = layer.node
         interval = _heeded_by(problem, layer, Interval.hull(map(relevant, node.outputs)))
         for index, value in enumerate(node.inputs):
             if value.dtype.is_float:

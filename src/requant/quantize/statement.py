@@ -44,19 +44,16 @@ def state_constraints(problem: Problem) -> Iterator[Constraint]:
         yield from _operands(problem, assignment, position)
         yield from _results(problem, assignment)
     yield from _outputs(problem, len(assignments))
-    yield from relevance_caps(problem, assignments)
+    yield from relevance_caps(problem, [each.layer for each in assignments.values()])
     yield from problem.facts
 
 
 def _inputs(problem: Problem) -> Iterator[Constraint]:
-    fixed = {fact.anchor for fact in problem.facts if isinstance(fact, Fixed)}
+    allowed = frozenset(_for_port(problem, problem.options.input_type))
     for value in problem.graph.inputs.values():
         if value.dtype.is_float:
-            anchor, allowed = Anchor(value.name), _for_port(problem, problem.options.input_type)
-            yield Allow(
-                anchor, frozenset(allowed[:1] if anchor in fixed else allowed), why="it is an input"
-            )
-            yield _observed_range(problem, value, anchor)
+            yield Allow(Anchor(value.name), allowed, why="it is an input")
+            yield _observed_range(problem, value, Anchor(value.name))
 
 
 def _outputs(problem: Problem, position: int) -> Iterator[Constraint]:

@@ -69,7 +69,7 @@ class Group:
         viable = tuple(c for c in self.preference if all(c in a.candidates for a in allowances))
         if not viable:
             raise self.conflict("have no type in common", allowances, "Give these layers one type.")
-        return viable
+        return viable[:1] if self.fixed else viable  # a scale means a range only in one type
 
     @cached_property
     def deciders(self) -> Sequence[Range | Fixed]:

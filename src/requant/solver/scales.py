@@ -71,12 +71,12 @@ class Grid:
         def product(anchors: Sequence[Anchor]) -> Array:
             return math.prod((grids[each].scales for each in anchors), start=np.ones(1))
 
-        before, self.scales, self.raised_by = self.scales, self.base, []
-        if self.products and not self.fixed:
-            self.scales = self._multiply(grids, [product(each.factors) for each in self.products])
         demands = [
             (each, each.least * product(each.times) / product(each.over)) for each in self.floors
         ]
+        before, self.scales, self.raised_by = self.scales, self.base, []
+        if self.products and not self.fixed:
+            self.scales = self._multiply(grids, [product(each.factors) for each in self.products])
         self._raise_to(demands)
         self._raise_to([(each, each.ratio * self.scales.max()) for each in self.spreads])
         if not self.scales.max() <= _LARGEST_SCALE:

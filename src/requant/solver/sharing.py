@@ -55,6 +55,9 @@ def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link,
     partition: Partition[Group] = Partition()
     conversions = {}
 
+    def ends(link: Link) -> tuple[Group, Group]:
+        return partition.find(groups[link.source]), partition.find(groups[link.anchor])
+
     def urgency(link: Link) -> tuple[bool, bool, int, int, Anchor, Anchor]:
         # Float spreads last, a pinned reader is served first, and a wide type beats a narrow one.
         reader = shares[groups[link.anchor]]
@@ -64,7 +67,7 @@ def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link,
 
     links = sorted((link for group in shares for link in group.links), key=urgency)
     for link in links:
-        source, reader = (partition.find(groups[end]) for end in (link.source, link.anchor))
+        source, reader = ends(link)
         if source is reader:
             continue
         if objection := link.why if link.apart else shares[source].objection(shares[reader]):
@@ -73,7 +76,9 @@ def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link,
         absorbed, kept = sorted((source, reader), key=lambda group: len(shares[group].groups))
         partition.join(kept, absorbed)
         shares[kept].absorb(shares.pop(absorbed))
-    return list(shares.values()), conversions
+    return list(shares.values()), {
+        link: why for link, why in conversions.items() if len(set(ends(link))) > 1
+    }
 
 
 def _agree(a: Group, b: Group) -> bool:
