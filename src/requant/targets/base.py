@@ -68,3 +68,5 @@ class Target:
     verify: Callable[[Path, Feed], Sequence[Check]] | None = None
     """Check a written file on each real runtime that is installed."""
     is_exact: bool = True
+    refusing: str = "declines"
+    """What it does with the layers of `refusals`, as in "it declines 3 layers"."""

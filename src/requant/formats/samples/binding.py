@@ -39,6 +39,10 @@ class Column:
         self._starts = [0, *accumulate(each.count for each in self._fitted)]
         self.rows = self._starts[-1]
 
+    @property
+    def holds_codes(self) -> bool:
+        return are_codes(self._fitted[0].piece.dtype, self.port, self._options)
+
     def _piece(self, part: Part) -> Piece:
         port = self.port
         if isinstance(part, Table):
@@ -111,7 +115,12 @@ class Samples:
         numbers = np.array(self.indices, np.int64)[:, None] * self.rows_per_run + range(
             self.rows_per_run
         )
-        return np.asarray(numbers[numbers < min(column.rows for column in self.columns.values())])
+        return np.asarray(numbers[numbers < self.row_count])
+
+    @property
+    def row_count(self) -> int:
+        """How many samples the user gave."""
+        return min(column.rows for column in self.columns.values())
 
     @property
     def labels(self) -> Array | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -98,6 +99,18 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 
+def are_codes(dtype: np.dtype[Any], port: Port, options: SampleOptions) -> bool:
+    """Whether values of this type go to the input as they are."""
+    wanted = port.type.dtype
+    return not wanted.is_float and dtype.name == wanted.numpy.name and not _normalizes(port, options)
+
+
+def _normalizes(port: Port, options: SampleOptions) -> bool:
+    """--mean and --std pass over token numbers and masks beside a picture."""
+    is_real = port.type.dtype.is_float or port.type.quantization is not None
+    return options.normalizes and (is_real or port.frame is not None)
+
+
 def fit_values(
     rows: Array, port: Port, options: SampleOptions, name: Callable[[int], str]
 ) -> Array:
@@ -106,13 +119,12 @@ def fit_values(
     axis = 1 if port.frame and port.frame.channels_first else -1
     if options.bgr and port.frame and port.frame.channels == 3:
         rows = np.flip(rows, axis)
-    is_plain_integer = not dtype.is_float and quantization is None
-    normalizes = options.normalizes and not (is_plain_integer and dtype.bits != 8)
-    if not dtype.is_float and rows.dtype.name == dtype.numpy.name and not normalizes:
+    if are_codes(rows.dtype, port, options):
         return rows.astype(dtype.numpy, copy=False)
+    is_plain_integer = not dtype.is_float and quantization is None
     with np.errstate(over="ignore", invalid="ignore"):
         real = rows if is_plain_integer else rows.astype(np.float32, copy=False)
-        if normalizes:
+        if _normalizes(port, options):
             mean = _per_channel("--mean", options.mean, 0, real, axis, port)
             real = (real - mean) / _per_channel("--std", options.std, 1, real, axis, port)
         _refuse(~np.isfinite(real), rows, name, "Remove or repair the sample")

@@ -1,0 +1,131 @@
+"""From a layer's figures to the likely cause of its error, and a cure."""
+
+import glob
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from requant.analysis.layers import LayerFigures
+from requant.units import counted
+
+SOUND_DB = 30.0
+"""A layer that keeps this much by itself is not worth a finding."""
+_SHOWN = 5
+_REFINE = "Quantize at the default effort, if this is --effort minmax or another tool's work"
+
+
+@dataclass(frozen=True)
+class Finding:
+    layer: str
+    own_sqnr_db: float
+    cause: str
+    cure: str
+    recipe: str | None = None
+    """Lines for a recipe that carry the cure out."""
+
+
+Diagnosis = tuple[str, str, str | None]
+
+
+def _drowned_part(layer: LayerFigures) -> Diagnosis | None:
+    if not (layer.joins and layer.range and _reach(layer.range) > 8 * _reach(layer.observed)):
+        return None
+    cause = (
+        f"Its values ({_span(layer.observed)}) share the range of the concatenation {layer.joins} "
+        f"({_span(layer.range)}), which leaves them {_codes(layer)}."
+    )
+    cure = "Pass --split-outputs if that concatenation is an output, or else --activations int16."
+    return cause, cure, None
+
+
+def _clipping(layer: LayerFigures) -> Diagnosis | None:
+    if layer.clipped < 0.01 or not layer.range:
+        return None
+    cause = (
+        f"{layer.clipped:.1%} of its values are clipped: they run {_span(layer.observed)}, "
+        f"and its codes cover {_span(layer.range)}."
+    )
+    cure = "Calibrate on samples like these, or set the range in a recipe."
+    return cause, cure, "range = [{:.6g}, {:.6g}]".format(*layer.observed)
+
+
+def _coarse_weights(layer: LayerFigures) -> Diagnosis | None:
+    own, rounding = layer.own_sqnr_db, layer.rounding_sqnr_db
+    if not (layer.weight_scales and own is not None and rounding and own < rounding - 3):
+        return None
+    alive = sorted(reach for reach in layer.weight_ranges if reach > 0)
+    if layer.weight_dtype == "int4":
+        return "Its 4-bit weights cause most of its error.", "Keep them in int8.", 'weights = "int8"'
+    if layer.weight_scales == 1 < len(layer.weight_ranges) and alive:
+        spread = alive[-1] / alive[len(alive) // 2]
+        cause = f"Its weights share one scale, and the widest channel is {spread:.0f} times the median."
+        return cause, f"Use per-channel weights (no --per-tensor). {_REFINE}: it evens channels out.", None
+    return "Rounding its weights causes most of its error.", f"{_REFINE}: it refits weights and biases.", None
+
+
+def _wasted_range(layer: LayerFigures) -> Diagnosis | None:
+    if not (layer.range and _reach(layer.range) > 4 * _reach(layer.observed)):
+        return None
+    cause = (
+        f"Its codes cover {_span(layer.range)}, but its values only {_span(layer.observed)}, "
+        f"which leaves them {_codes(layer)}."
+    )
+    return cause, "Calibrate on samples like these, or widen the layer.", _WIDEN
+
+
+def _uneven_channels(layer: LayerFigures) -> Diagnosis | None:
+    if layer.channel_spread < 3 or layer.is_output:
+        return None
+    cause = (
+        f"Its channels share one scale, and the widest reaches {layer.channel_spread:.0f} times as "
+        "far as the median, so most use few codes."
+    )
+    return cause, f"{_REFINE}: it evens channels out. Or widen the layer.", _WIDEN
+
+
+def _coarse_steps(layer: LayerFigures) -> Diagnosis:
+    cause = "Most of its values are small beside its largest, so its steps are coarse for them."
+    if layer.dtype == "int16":
+        return cause, "Leave the layer in float, where the target allows it.", 'activations = "float32"'
+    return cause, f"{_REFINE}: it picks ranges of least error. Or widen the layer.", _WIDEN
+
+
+_WIDEN = 'activations = "int16"'
+_SUSPECTS: tuple[Callable[[LayerFigures], Diagnosis | None], ...] = (
+    _drowned_part,
+    _clipping,
+    _coarse_weights,
+    _wasted_range,
+    _uneven_channels,
+)
+
+
+def diagnose(layers: Sequence[LayerFigures]) -> tuple[Finding, ...]:
+    """Findings for the layers that lose most by themselves, the worst first."""
+    findings = []
+    for own, layer in worst_layers(layers)[:_SHOWN]:
+        if own < SOUND_DB:
+            found = next(filter(None, (suspect(layer) for suspect in _SUSPECTS)), None)
+            cause, cure, setting = found or _coarse_steps(layer)
+            pattern = json.dumps(glob.escape(layer.layer), ensure_ascii=False)
+            recipe = setting and f"[[layer]]\nmatch = {pattern}\n{setting}"
+            findings.append(Finding(layer.name, own, cause, cure, recipe))
+    return tuple(findings)
+
+
+def worst_layers(layers: Sequence[LayerFigures]) -> list[tuple[float, LayerFigures]]:
+    measured = [(each.own_sqnr_db, each) for each in layers if each.own_sqnr_db is not None]
+    return sorted(measured, key=lambda pair: pair[0])
+
+
+def _reach(ends: tuple[float, float]) -> float:
+    return max(ends[1], 0) - min(ends[0], 0)
+
+
+def _span(ends: tuple[float, float]) -> str:
+    return "{:.3g} to {:.3g}".format(*ends)
+
+
+def _codes(layer: LayerFigures) -> str:
+    count = round((layer.codes_used or 0) * (2**16 if "16" in layer.dtype else 2**8))
+    return counted(count, "code")

@@ -1,0 +1,60 @@
+"""How a model would fare on a target, found without samples."""
+
+from dataclasses import dataclass
+
+from requant import ops
+from requant.analysis.inventory import computes_in_float
+from requant.diagnostics import collect_remarks
+from requant.errors import Refusal, RequantError, UnsupportedError
+from requant.ir import Model
+from requant.quantize.options import Effort, QuantizeOptions
+from requant.quantize.pipeline import quantize_model
+from requant.targets.base import Target
+from requant.units import counted
+
+
+@dataclass(frozen=True)
+class Fit:
+    target: str
+    verdict: str
+    refusals: tuple[Refusal, ...] = ()
+
+
+def fit_to(model: Model, target: Target) -> Fit:
+    """A float model is judged by what `quantize` would make of it in int8."""
+    try:
+        with collect_remarks():
+            integer = model if _is_quantized(model) else _trial(model, target)
+            refusals = tuple(each for graph in integer.graphs for each in target.refusals(graph))
+    except UnsupportedError as error:
+        return Fit(target.name, f"declines {_layers(error.refusals)}:", error.refusals)
+    except RequantError as error:
+        return Fit(target.name, f"declines the model: {error}")
+    if refusals:
+        return Fit(target.name, f"{target.refusing} {_layers(refusals)}:", refusals)
+    floats = tuple(
+        Refusal(node.layer, node.op.name, "it stays in float")
+        for graph in integer.graphs
+        for node in graph.nodes
+        if computes_in_float(node)
+    )
+    verdict = f"takes it, with {_layers(floats)} in float:" if floats else "takes every layer"
+    return Fit(target.name, verdict, floats)
+
+
+def _is_quantized(model: Model) -> bool:
+    """Whether it computes on codes. Q/DQ pairs around float layers only annotate."""
+    return any(
+        not isinstance(node.op, ops.Conversion) and any(v.is_quantized for v in node.outputs)
+        for graph in model.graphs
+        for node in graph.nodes
+    )
+
+
+def _trial(model: Model, target: Target) -> Model:
+    options = QuantizeOptions(effort=Effort.MINMAX)
+    return quantize_model(model, None, target.description, options, assume=(-1, 1)).model
+
+
+def _layers(refusals: tuple[Refusal, ...]) -> str:
+    return counted(len({each.layer for each in refusals}), "layer")

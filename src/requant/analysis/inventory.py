@@ -1,0 +1,80 @@
+"""What a graph holds: its ports, its operators, and what they cost."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from requant import ops, prims
+from requant.ir import Graph, Node, TensorType
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. Real values are scale * (code - zero_point)."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    scale: float | None
+    zero_point: int | None
+    open_batch: bool = False
+
+
+@dataclass(frozen=True)
+class Inventory:
+    signature: str | None
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    operators: Mapping[str, int]
+    has_codes: bool
+    float_layers: tuple[str, ...]
+    weight_bytes: int
+    macs: int
+    """Multiply-accumulates for one run."""
+
+
+def describe_ports(
+    types: Mapping[str, TensorType], open_batch: frozenset[str] = frozenset()
+) -> tuple[Port, ...]:
+    ports = []
+    for name, type in types.items():
+        grid = type.quantization
+        scale, zero = (grid.scale, grid.zero_point) if grid and grid.axis is None else (None, None)
+        ports.append(Port(name, str(type.dtype), type.shape, scale, zero, name in open_batch))
+    return tuple(ports)
+
+
+def take_inventory(graph: Graph, signature: str | None = None) -> Inventory:
+    return Inventory(
+        signature,
+        describe_ports(graph.input_types, graph.open_batch),
+        describe_ports({port: value.type for port, value in graph.outputs.items()}),
+        dict(Counter(node.op.name for node in graph.nodes).most_common()),
+        any(value.is_quantized and not value.is_constant for value in graph.values()),
+        tuple(dict.fromkeys(node.layer for node in graph.nodes if computes_in_float(node))),
+        sum(value.type.nbytes for value in graph.values() if value.is_constant),
+        sum(map(count_macs, graph.nodes)),
+    )
+
+
+def computes_in_float(node: Node) -> bool:
+    if isinstance(node.op, ops.Quantize | ops.Dequantize):
+        return False
+    return any(value.dtype.is_float for value in node.inputs + node.outputs)
+
+
+def count_macs(node: Node) -> int:
+    match node.op:
+        case ops.TransposeConv2D() | prims.TransposeConv():
+            return node.input.type.size * node.inputs[1].type.size // node.input.shape[-1]
+        case ops.BatchMatMul(transpose_a=True):
+            return node.output.type.size * node.input.shape[-2]
+        case ops.BatchMatMul() | prims.MatMul():
+            return node.output.type.size * node.input.shape[-1]
+        case ops.Weighted() | prims.Product():
+            return node.output.type.size * node.inputs[1].type.size // node.output.shape[-1]
+    return 0
+
+
+def weight_bytes(node: Node) -> int:
+    return sum(value.type.nbytes for value in node.inputs if value.is_constant)

@@ -1,0 +1,81 @@
+"""Warnings about samples that are readable, yet probably not what the model expects."""
+
+import numpy as np
+
+from requant import ops
+from requant.diagnostics import warn
+from requant.formats.samples import Samples
+from requant.ir import Array, Batch, Graph, Node
+
+_LOOKED_AT = 8
+_ALIKE = 1e-3
+_MOSTLY_SATURATED = 0.25
+_DROWNED = 0.02
+_MOSTLY_CLIPPED = 0.5
+_FEW_CODES = 4
+_CURE = "Check --mean and --std against the preprocessing that the model was trained with."
+
+
+def check_samples(graph: Graph, samples: Samples) -> None:
+    """Look at samples for a float graph."""
+    batch = samples.spread(_LOOKED_AT).read()
+    if len(samples) > 1 and all(map(_are_alike, batch.values())):
+        warn(f"The samples in {samples.origin} look nearly all alike. Use more varied ones.")
+    if first := _first_weighted(graph, batch):
+        _check_first_layer(*first)
+
+
+def check_codes(samples: Samples) -> None:
+    """Look at how real values fill the ranges of quantized inputs."""
+    for port, codes in samples.spread(_LOOKED_AT).read().items():
+        column = samples.columns[port]
+        if column.port.type.quantization and not column.holds_codes:
+            _check_codes(port, codes)
+
+
+def _are_alike(values: Array) -> bool:
+    real = values.astype(np.float32)
+    return bool(np.abs(real - real[0]).max(initial=0) <= _ALIKE * np.abs(real).max(initial=0))
+
+
+def _check_codes(port: str, codes: Array) -> None:
+    # The lowest code is often plain zero, and so is not counted.
+    clipped = np.mean(codes == np.iinfo(codes.dtype).max)
+    if clipped > _MOSTLY_CLIPPED:
+        warn(f"{clipped:.0%} of the samples' values are beyond the range of {port}. {_CURE}")
+    elif codes.size > 256 and 0 < int(codes.max()) - int(codes.min()) < _FEW_CODES:
+        warn(f"The samples span hardly any of the range of {port}. {_CURE}")
+
+
+def _first_weighted(graph: Graph, batch: Batch) -> tuple[Node, Array] | None:
+    """The first convolution of a float picture model, and a patch of its input."""
+    if len(graph.inputs) != 1:
+        return None
+    ((port, value),) = graph.inputs.items()
+    while len(graph.users[value]) == 1 and value.dtype.is_float:
+        (node,) = graph.users[value]
+        if isinstance(node.op, ops.Conv2D) and all(each.is_constant for each in node.inputs[1:]):
+            pictures = batch[port].reshape(-1, *batch[port].shape[2:])
+            step = max(pictures.shape[1] // 32, 1)
+            patch = pictures[:, ::step, ::step]
+            is_roomy = min(patch.shape[1:3]) >= max(node.op.window.reach)
+            return (node, patch) if is_roomy and node.output.dtype.is_float else None
+        if not isinstance(node.op, ops.Pad):
+            break
+        value = node.output
+    return None
+
+
+def _check_first_layer(node: Node, x: Array) -> None:
+    """Training leaves a first layer's products about as large as its bias, and under its clamp."""
+    op: ops.Conv2D = node.op
+    if x.shape[3] != node.input.shape[3]:
+        return
+    weights, *bias = map(ops.real_values, node.inputs[1:])
+    products = op.product(x, weights)
+    saturated = np.mean(products + sum(bias) >= op.activation.high)
+    span = f"The samples run from {x.min():.3g} to {x.max():.3g}"
+    if op.activation == ops.RELU6 and saturated > _MOSTLY_SATURATED:
+        warn(f"{span}, and saturate {saturated:.0%} of the first layer, {node.layer}. {_CURE}")
+    elif bias and 0 < products.std() < _DROWNED * np.median(np.abs(bias[0])):
+        warn(f"{span}, and barely move the first layer, {node.layer}. {_CURE}")

@@ -1,0 +1,102 @@
+"""The keyword arguments that the public functions share. Each is a command-line option too."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any, Literal, TypedDict
+
+from requant.errors import UsageError, suggest
+from requant.files import PathLike
+from requant.formats.options import ReadOptions
+from requant.formats.samples import Resizing, SampleOptions
+from requant.ir import Array, DType
+
+TargetName = Literal["litert", "tflite-micro", "ethos-u", "tosa", "hexagon-nn", "qnn"]
+PortType = Literal["float32", "int8", "uint8", "int16"]
+
+
+class ModelKeywords(TypedDict, total=False):
+    input_shape: Mapping[str, Sequence[int]] | None
+    inputs: Sequence[str] | None
+    outputs: Sequence[str] | None
+    keep_layout: bool | None
+
+
+class SampleKeywords(TypedDict, total=False):
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    resize: Resizing | None
+    bgr: bool | None
+    labels: PathLike | Sequence[int] | Array | None
+
+
+class WorkKeywords(ModelKeywords, SampleKeywords, total=False):
+    threads: int | None
+    scheduler: object
+    """A Dask scheduler's address, or a `distributed.Client`."""
+
+
+class ConvertKeywords(ModelKeywords, total=False):
+    target: TargetName | None
+    input_type: PortType | None
+    output_type: PortType | None
+    single_rounding: bool | None
+
+
+class QuantizeKeywords(ConvertKeywords, WorkKeywords, total=False):
+    activations: Literal["int8", "int16"] | None
+    weights: Literal["int8", "int4"] | None
+    per_tensor: bool | None
+    symmetric: bool | None
+    power_of_two: bool | None
+    effort: Literal["minmax", "default", "max"] | None
+    min_sqnr: float | None
+    recipe: PathLike | None
+    split_outputs: bool | None
+
+
+Keywords = dict[str, Any]
+
+
+def given(keywords: Mapping[str, Any], known: Any) -> Keywords:
+    """The keywords that are set, None being as good as absent. `known` is their TypedDict."""
+    for key in keywords.keys() - known.__annotations__.keys():
+        raise UsageError(f"There is no option {key!r}. {suggest(key, known.__annotations__)}")
+    set_ = {key: value for key, value in keywords.items() if value is not None}
+    if set_.get("threads", 1) < 1:
+        raise UsageError(f"--threads cannot be {set_['threads']}. Give 1 or more.")
+    return set_
+
+
+def fields_from(keywords: Keywords, dataclass: Any) -> Keywords:
+    return {field.name: keywords[field.name] for field in fields(dataclass) if field.name in keywords}
+
+
+def read_options(keywords: Keywords) -> ReadOptions:
+    shapes = {name: tuple(map(int, s)) for name, s in keywords.get("input_shape", {}).items()}
+    for name, shape in shapes.items():
+        if min(shape, default=1) < 1:
+            raise UsageError(f"--input-shape {name}: every length must be 1 or more.")
+    inputs, outputs = (_names(keywords.get(key, ())) for key in ("inputs", "outputs"))
+    return ReadOptions(shapes, inputs, outputs, keywords.get("keep_layout", False))
+
+
+def _names(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def sample_options(keywords: Keywords) -> SampleOptions:
+    return SampleOptions(**fields_from(keywords, SampleOptions))
+
+
+def dtype_of(keywords: Keywords, key: str, known: Sequence[DType]) -> DType | None:
+    if key not in keywords:
+        return None
+    name = str(getattr(keywords[key], "__name__", keywords[key]))  # np.int8 will do for "int8"
+    return DType(choice(key, name, [str(dtype) for dtype in known]))
+
+
+def choice(key: str, value: str, known: Sequence[str]) -> str:
+    if value not in known:
+        option = "--" + key.replace("_", "-")
+        raise UsageError(f"{option} cannot be {value!r}. {suggest(str(value), known)}")
+    return value

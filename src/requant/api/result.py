@@ -1,0 +1,83 @@
+"""What quantizing or converting gives: a model that is ready to save, and a summary of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from requant.analysis.inventory import Inventory, take_inventory
+from requant.analysis.outputs import OutputFigures
+from requant.files import PathLike, write_file, write_folder
+from requant.ir import Model
+from requant.targets.base import Artifact, WriteOptions
+from requant.targets.catalog import C_SUFFIXES, find_target, suffix_for
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The error against the float model, and how it was found."""
+
+    signature: str | None
+    outputs: tuple[OutputFigures, ...]
+    samples: int
+    runtime: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    target: str
+    source_bytes: int | None
+    bytes: int
+    graphs: tuple[Inventory, ...]
+    errors: tuple[Measurement, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A model for a target. Whatever takes a model takes this too."""
+
+    model: Model = field(repr=False)
+    summary: Summary
+    _artifact: Artifact = field(repr=False)
+    _written_with: WriteOptions = field(repr=False)
+
+    @property
+    def like(self) -> str:
+        """The arithmetic that an `Executor` uses for it by default."""
+        return find_target(self.summary.target).like
+
+    def save(self, path: PathLike) -> None:
+        """Write it, whole or not at all. The suffix chooses among the target's spellings."""
+        output, name = Path(path), self.summary.target
+        suffix, artifact = suffix_for(output, name), self._artifact
+        if spelling(suffix) != self._written_with.suffix:
+            options = replace(self._written_with, suffix=spelling(suffix))
+            artifact = find_target(name).write(self.model, options)
+        if isinstance(artifact, Mapping):
+            write_folder(output, artifact)
+        elif suffix in C_SUFFIXES:
+            from requant.formats.c_array import write_c_array
+
+            write_file(output, write_c_array(artifact, output.stem, suffix))
+        else:
+            write_file(output, artifact)
+
+
+def spelling(suffix: str) -> str:
+    """What the target is asked to write: a C array holds an ordinary TFLite file."""
+    return ".tflite" if suffix in C_SUFFIXES else suffix
+
+
+def size_of(artifact: Artifact) -> int:
+    return sum(map(len, artifact.values())) if isinstance(artifact, Mapping) else len(artifact)
+
+
+def signature_keys(model: Model) -> list[str | None]:
+    """The first signature of each graph."""
+    keys = {each.graph: each.key for each in reversed(model.signatures)}
+    return [keys.get(index) for index in range(len(model.graphs))]
+
+
+def inventories(model: Model) -> tuple[Inventory, ...]:
+    return tuple(map(take_inventory, model.graphs, signature_keys(model)))

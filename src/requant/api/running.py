@@ -1,0 +1,117 @@
+"""Computing what the device would output."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from requant.execute.error import real
+from requant.analysis.inventory import Port, describe_ports
+from requant.analysis.plausibility import check_codes
+from requant.analysis.programs import Like, Program
+from requant.api.keywords import (
+    ModelKeywords,
+    SampleKeywords,
+    WorkKeywords,
+    given,
+    sample_options,
+)
+from requant.api.models import ModelLike, as_program
+from requant.execute.shards import map_shards, on_cluster
+from requant.files import PathLike, check_writable
+from requant.formats.results import save_arrays
+from requant.formats.samples import Samples, SamplesLike, open_samples
+from requant.ir import Array, Batch, TensorType
+
+
+class Executor:
+    """A model made ready to run with a named runtime's arithmetic. Threads may share one.
+
+    `like` is by default "litert-reference", or the target's own for a `Result`. `threads` is by
+    default the number of cores. `signature` picks an entry point other than the first.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        like: Like | None = None,
+        threads: int | None = None,
+        *,
+        signature: str | None = None,
+        **options: Unpack[ModelKeywords],
+    ) -> None:
+        keywords = given(given(options, ModelKeywords) | {"threads": threads}, WorkKeywords)
+        self._program = as_program(model, like, signature, keywords)
+        self._run = self._program.start()
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return describe_ports(self._program.inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return describe_ports(self._program.outputs)
+
+    def run(
+        self, samples: SamplesLike, *, dequantize: bool = False, **options: Unpack[SampleKeywords]
+    ) -> dict[str, Array]:
+        """An array for each output, with samples along its first axis, as codes or real values.
+
+        An array of exactly an integer input's type is taken as codes; anything else as real values.
+        """
+        reading = sample_options(given(options, SampleKeywords))
+        opened = open_samples(samples, self._program.inputs, reading)
+        size = 8 * opened.batch_size
+        batches = (self._run(batch, index * size) for index, batch in enumerate(opened.batches(size)))
+        return _joined(_by_sample(batches, self._program, opened, dequantize))
+
+
+def run(
+    model: ModelLike,
+    samples: SamplesLike,
+    output: PathLike | None = None,
+    *,
+    like: Like | None = None,
+    signature: str | None = None,
+    dequantize: bool = False,
+    **options: Unpack[WorkKeywords],
+) -> Mapping[str, Array]:
+    """Run a model on all samples, as `Executor.run` does, but here or on a cluster.
+
+    With `output`, results stream to that .npz file, and the arrays returned are mapped from disk.
+    """
+    keywords = given(options, WorkKeywords)
+    if output is not None:
+        check_writable(Path(output))
+    program = as_program(model, like, signature, keywords)
+    opened = open_samples(samples, program.inputs, sample_options(keywords))
+    check_codes(opened)
+    with on_cluster(keywords.get("scheduler")):
+        batches = map_shards(program.start, opened, "Running", 2 * opened.batch_size)
+        results = _by_sample(batches, program, opened, dequantize)
+        return _joined(results) if output is None else save_arrays(Path(output), results)
+
+
+def _by_sample(
+    batches: Iterable[Batch], program: Program, samples: Samples, dequantize: bool
+) -> Iterator[Batch]:
+    """Fold the model's own batch axis into the samples', and drop what filled the last run."""
+    per_run, rows_left = samples.rows_per_run, samples.row_count
+
+    def folded(values: Array, type: TensorType) -> Array:
+        values = real(values, type) if dequantize else values
+        if type.shape[:1] != (per_run,):
+            return values
+        return values.reshape(len(values) * per_run, *type.shape[1:])[:rows_left]
+
+    for batch in batches:
+        yield {port: folded(batch[port], type) for port, type in program.outputs.items()}
+        rows_left -= per_run * len(next(iter(batch.values()), ()))
+
+
+def _joined(batches: Iterable[Batch]) -> dict[str, Array]:
+    first, *rest = batches
+    if not rest:
+        return first
+    return {port: np.concatenate([first[port], *(each[port] for each in rest)]) for port in first}

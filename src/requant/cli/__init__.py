@@ -1,0 +1,43 @@
+"""The command line: it parses options, calls the public function, and prints the result."""
+
+import os
+import signal
+import sys
+import warnings
+from contextlib import nullcontext
+
+from requant.cli.commands import app
+from requant.cli.terminal import complain, progress_bar, show_warning
+from requant.diagnostics import RequantWarning, show_progress
+from requant.errors import RequantError, UsageError
+
+_REFUSED, _WRONG_CALL = 1, 2
+
+
+def main() -> None:
+    # As an exception, termination too removes a half-written output.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    is_debugging = bool(os.environ.get("REQUANT_DEBUG"))
+    if not is_debugging:
+        warnings.showwarning = show_warning
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", RequantWarning)
+    try:
+        with show_progress(progress_bar) if sys.stderr.isatty() else nullcontext():
+            app(prog_name="requant")
+    except Exception as error:
+        if is_debugging:
+            raise
+        complain("error", _message(error))
+        sys.exit(_WRONG_CALL if isinstance(error, UsageError) else _REFUSED)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, RequantError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Use a smaller --input-shape, or fewer --threads."
+    return (
+        f"requant itself failed ({type(error).__name__}: {error}).\n"
+        "Please report this, with the details that REQUANT_DEBUG=1 prints."
+    )

@@ -1,0 +1,137 @@
+"""What each command prints for a person."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from requant.cli.terminal import table
+from requant.units import abbreviated, counted, decibels, percent
+
+if TYPE_CHECKING:
+    from requant import Comparison, Inspection, Verification
+    from requant.analysis.fit import Fit
+    from requant.analysis.inventory import Inventory, Port
+    from requant.analysis.layers import LayerFigures
+    from requant.api.result import Summary
+    from requant.ir import Array
+
+_WORST_LISTED = 5
+_LONGEST_NAME = 60
+
+
+def summary(summary: Summary, output: Path) -> Iterator[str]:
+    before = f", from {abbreviated(summary.source_bytes, 'B')}" if summary.source_bytes else ""
+    yield f"Wrote {output} for {summary.target}: {abbreviated(summary.bytes, 'B')}{before}."
+    errors = {each.signature: each for each in summary.errors}
+    for graph in summary.graphs:
+        yield from _interface(graph, len(summary.graphs) > 1)
+        if graph.float_layers and graph.has_codes:
+            yield f"Left in float: {_some(graph.float_layers, most=20)}."
+        if error := errors.get(graph.signature):
+            samples = counted(error.samples, "calibration sample")
+            yield f"SQNR against float, on {samples} ({error.runtime}):"
+            yield from table([(each.name, f"{each.sqnr_db:.1f} dB") for each in error.outputs], [1])
+    yield from _notes(summary.notes)
+
+
+def _interface(graph: Inventory, is_one_of_several: bool) -> Iterator[str]:
+    if is_one_of_several:
+        yield f"Signature {graph.signature}:"
+    sides = (("input", graph.inputs), ("output", graph.outputs))
+    yield from table([(side, *_port(port)) for side, ports in sides for port in ports])
+
+
+def _port(port: Port) -> tuple[str, str, str]:
+    lengths = ["?" if port.open_batch and i == 0 else str(n) for i, n in enumerate(port.shape)]
+    grid = "" if port.scale is None else f"scale {port.scale:.9g}, zero point {port.zero_point}"
+    return port.name, f"{port.dtype}[{', '.join(lengths)}]", grid
+
+
+def results(arrays: Mapping[str, Array], output: Path, notes: Iterable[str]) -> Iterator[str]:
+    yield f"Wrote {output}."
+    yield from table([(name, f"{each.dtype}{list(each.shape)}") for name, each in arrays.items()])
+    yield from _notes(notes)
+
+
+def comparison(comparison: Comparison) -> Iterator[str]:
+    from requant.analysis.diagnosis import worst_layers
+
+    yield f"{comparison.verdict.capitalize()}. {comparison.headline}"
+    yield from ("", f"Outputs, on {counted(comparison.samples, 'sample')}:")
+    rows = [(o.name, decibels(o.sqnr_db), f"{o.largest_error:.3g}") for o in comparison.outputs]
+    yield from table([("name", "SQNR dB", "largest error"), *rows], [1, 2])
+    if top1 := comparison.top1:
+        which = f": {_some(str(flip.sample) for flip in top1.flipped)}" if top1.flipped else ""
+        yield f"Top-1: float {top1.float:.2%}, quantized {top1.quantized:.2%}."
+        yield f"The class changed on {counted(len(top1.flipped), 'sample')}{which}."
+    if worst := worst_layers(comparison.layers)[:_WORST_LISTED]:
+        layers = counted(len(comparison.layers), "layer")
+        yield from ("", f"Worst of {layers}, on {counted(comparison.layer_samples, 'sample')}:")
+        heading = ("name", "operator", "alone dB", "so far dB", "clipped", "codes used")
+        yield from table([heading, *(_layer(layer) for _, layer in worst)], range(2, 6))
+    for finding in comparison.findings[:2]:
+        yield from ("", f"{finding.layer}:", f"  {finding.cause}", f"  {finding.cure}")
+        if finding.recipe:
+            yield "  In a --recipe file, below the line `version = 1`:"
+            yield from (f"    {line}" for line in finding.recipe.splitlines())
+    yield from _notes(comparison.notes)
+
+
+def _layer(layer: LayerFigures) -> tuple[str, ...]:
+    name, half = layer.name, _LONGEST_NAME // 2 - 2
+    short = name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[-half:]}"
+    figures = map(decibels, (layer.own_sqnr_db, layer.sqnr_db))
+    return short, layer.operator, *figures, percent(layer.clipped), percent(layer.codes_used)
+
+
+def verification(verification: Verification) -> Iterator[str]:
+    for check in verification.checks:
+        figures = f"{check.differing:,} of {counted(check.compared, 'value')} differ"
+        figures += f", by up to {check.largest_difference:g}" if check.differing else ""
+        findings = filter(None, [figures if check.compared else "", check.detail])
+        first, *rest = "; ".join(findings).split("\n")
+        yield f"{check.status:<8}{check.runtime}: {first}"
+        yield from (f"        {line}" for line in rest)
+
+
+def verification_failure(verification: Verification, model: Path) -> str:
+    if any(check.status == "failed" for check in verification.checks):
+        return f"{model}: a runtime disagrees with requant. Trust the runtime, and report this."
+    return f"{model}: no installed runtime could run it, so nothing was verified."
+
+
+def inspection(inspection: Inspection) -> Iterator[str]:
+    size = f": {abbreviated(inspection.bytes, 'B')}" if inspection.bytes else ""
+    yield f"{inspection.source}{size}"
+    for graph in inspection.graphs:
+        yield from _interface(graph, len(inspection.graphs) > 1)
+        total = counted(sum(graph.operators.values()), "operator")
+        constants = abbreviated(graph.weight_bytes, "B")
+        yield f"{total}, {constants} of constants, {abbreviated(graph.macs)} MACs:"
+        yield from table([(str(count), name) for name, count in graph.operators.items()], [0])
+    if inspection.attachments:
+        yield f"Attached: {', '.join(inspection.attachments)}."
+    yield "Targets:"
+    for fit in inspection.targets:
+        yield from _fit(fit, None if len(inspection.targets) == 1 else 3)
+    yield from _notes(inspection.notes)
+
+
+def _fit(fit: Fit, most: int | None) -> Iterator[str]:
+    first, *rest = fit.verdict.splitlines()
+    yield f"  {fit.target:<14}{first}"
+    yield from (f"    {line}" for line in (*rest, *fit.refusals[:most]))
+    if most and len(fit.refusals) > most:
+        yield f"    and {len(fit.refusals) - most} more, which --target {fit.target} lists"
+
+
+def _notes(notes: Iterable[str]) -> Iterator[str]:
+    for note in notes:
+        yield from note.splitlines()
+
+
+def _some(names: Iterable[str], most: int = 10) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
