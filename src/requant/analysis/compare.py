@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant import ops
 from requant.analysis.diagnosis import Finding, diagnose
 from requant.analysis.layers import LayerFigures, measure_layers
 from requant.analysis.matching import match_values
@@ -89,7 +88,8 @@ def with_outputs_of(reference: GraphProgram, quantized: GraphProgram) -> GraphPr
 def _accuracy(labels: Array, classes: list[Array]) -> Accuracy:
     floats, ours = np.concatenate(classes, axis=1)[:, : len(labels)]
     flipped = tuple(
-        Flip(int(i), int(labels[i]), int(floats[i]), int(ours[i])) for i in np.flatnonzero(floats != ours)
+        Flip(int(i), int(labels[i]), int(floats[i]), int(ours[i]))
+        for i in np.flatnonzero(floats != ours)
     )
     right, shifted = (float(np.mean(floats == labels + shift)) for shift in (0, 1))
     if shifted > max(4 * right, 0.2):

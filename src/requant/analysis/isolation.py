@@ -23,12 +23,18 @@ def stretch_to(result: Value, stops: Container[Value]) -> Graph | None:
         for operand in node.inputs:
             if operand in stops:
                 inputs[operand.name] = operand
-            elif not operand.is_constant and not (operand.producer and visit(operand.producer, depth + 1)):
+            elif not operand.is_constant and not (
+                operand.producer and visit(operand.producer, depth + 1)
+            ):
                 return False
         nodes.append(node)
         return True
 
-    return Graph(inputs, tuple(nodes), {result.name: result}) if visit(result.producer, 0) and inputs else None
+    return (
+        Graph(inputs, tuple(nodes), {result.name: result})
+        if visit(result.producer, 0) and inputs
+        else None
+    )
 
 
 def original_stretch(layer: Graph, twins: Mapping[Value, Value]) -> Graph | None:
@@ -38,5 +44,7 @@ def original_stretch(layer: Graph, twins: Mapping[Value, Value]) -> Graph | None
     if twin in operands:
         return Graph({twin.name: twin}, (), {twin.name: twin})
     original = stretch_to(twin, operands)
-    is_float = original and not any(value.is_quantized for value in original.values() if not value.is_constant)
+    is_float = original and not any(
+        value.is_quantized for value in original.values() if not value.is_constant
+    )
     return original if is_float else None

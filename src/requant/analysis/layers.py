@@ -1,12 +1,11 @@
 """The error of each layer: what has accumulated by then, and what it adds by itself."""
 
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from requant import ops, prims
-from requant.execute.error import Energy, real, stored
+from requant import ops
 from requant.analysis.gains import GainFit, rescaled_values
 from requant.analysis.inventory import count_macs, weight_bytes
 from requant.analysis.isolation import original_stretch, stretch_to
@@ -15,6 +14,7 @@ from requant.analysis.outputs import feed, laid_out, pair_ports
 from requant.analysis.programs import GraphProgram
 from requant.analysis.spread import Histogram, Spread, code_range
 from requant.diagnostics import progress
+from requant.execute.error import Energy, real, stored
 from requant.formats.samples import Samples
 from requant.ir import Array, Batch, Graph, Node, Value
 
@@ -38,7 +38,7 @@ class LayerFigures:
     own_sqnr_db: float | None
     """On the float model's inputs: what this layer alone causes."""
     rounding_sqnr_db: float | None
-    """Of merely rounding its float result to its codes. The rest of its own error is the weights'."""
+    """Of merely rounding its float result to its codes. Weights cause most of the rest."""
     clipped: float
     codes_used: float | None
     range: tuple[float, float] | None
@@ -75,7 +75,9 @@ def measure_layers(
                 fit.add(wanted[value], actual[value])
             advance(size)
         gains = {value: fit.solve() for value, fit in fits.items()}
-        probes = [_Probe(value, twins, gains, quantized) for value in _results(quantized.graph, twins)]
+        probes = [
+            _Probe(value, twins, gains, quantized) for value in _results(quantized.graph, twins)
+        ]
         for batch in some.batches(size):
             wanted, actual = taps.read(batch)
             for probe in probes:
@@ -92,7 +94,9 @@ def _results(graph: Graph, twins: Mapping[Value, Value]) -> Iterator[Value]:
     """The values worth a row: not those that are about to be quantized, nor a mere dequantize."""
     for value in twins:
         users = graph.users[value]
-        is_pending = not value.is_quantized and users and all(isinstance(n.op, CONVERSIONS) for n in users)
+        is_pending = (
+            not value.is_quantized and users and all(isinstance(n.op, CONVERSIONS) for n in users)
+        )
         is_echo = value.producer is not None and isinstance(value.producer.op, ops.Dequantize)
         is_float_input = value.producer is None and not value.is_quantized
         if not (is_pending or is_echo or is_float_input):
@@ -161,7 +165,9 @@ class _Probe:
                 ops.evaluate(original, {port: each[i] for port, each in floats.items()})
                 for i in range(len(actual))
             ]
-        ideal = laid_out(np.stack([result for run in runs for result in run.values()]), self.value.shape)
+        ideal = laid_out(
+            np.stack([result for run in runs for result in run.values()]), self.value.shape
+        )
         return Energy.between(self._scaled(self.value, ideal), real(actual, self.value.type))
 
     def _scaled(self, value: Value, values: Array) -> Array:
@@ -170,7 +176,9 @@ class _Probe:
     def figures(self, graph: Graph) -> LayerFigures:
         value, twin, spread = self.value, self._twins[self.value], self._spread
         nodes = self._layer.nodes if self._layer else tuple(filter(None, [value.producer]))
-        main = next((node for node in nodes if not isinstance(node.op, CONVERSIONS)), value.producer)
+        main = next(
+            (node for node in nodes if not isinstance(node.op, CONVERSIONS)), value.producer
+        )
         main = max(nodes, key=count_macs) if any(map(count_macs, nodes)) else main
         weights = weights_of(main) if main else None
         own = self._own if self._original else self._rounding if main is None else None
@@ -192,7 +200,9 @@ class _Probe:
             is_output=value in graph.outputs.values(),
             joins=next(joins, None),
             weight_dtype=str(weights.dtype) if weights else None,
-            weight_scales=len(weights.quantization.scales) if weights and weights.is_quantized else 0,
+            weight_scales=len(weights.quantization.scales)
+            if weights and weights.is_quantized
+            else 0,
             weight_bytes=sum(map(weight_bytes, nodes)),
             macs=sum(map(count_macs, nodes)),
             histogram=spread.histogram(),
@@ -203,5 +213,3 @@ class _Probe:
 def _weight_ranges(node: Node, weights: Value) -> tuple[float, ...]:
     others = tuple(axis for axis in range(weights.rank) if axis != node.op.channel_axis)
     return tuple(np.abs(ops.real_values(weights)).max(others).tolist())
-
-

@@ -17,7 +17,9 @@ _FARTHEST = 8
 """How many float operators one quantized operator may have absorbed."""
 
 
-def match_values(reference: Graph, quantized: Graph, inputs: Mapping[str, str]) -> dict[Value, Value]:
+def match_values(
+    reference: Graph, quantized: Graph, inputs: Mapping[str, str]
+) -> dict[Value, Value]:
     """Quantized values and their float twins. `inputs` pairs the ports."""
     twins = {quantized.inputs[ours]: reference.inputs[theirs] for ours, theirs in inputs.items()}
     upstream = dict(twins)  # for every value, the nearest twin at or before it

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from requant.execute.error import Energy, real, stored
 from requant.analysis.programs import Program
 from requant.errors import ModelError
+from requant.execute.error import Energy, real, stored
 from requant.execute.shards import map_shards
 from requant.formats.samples import Samples
 from requant.ir import Array, Batch, Shape, TensorType
@@ -58,7 +58,9 @@ def pair_ports(
             for side in (reference, quantized)
         )
         raise ModelError(
-            "The models' {} differ: {} in the float one, {} in the quantized one. ".format(kind, *sides)
+            "The models' {} differ: {} in the float one, {} in the quantized one. ".format(
+                kind, *sides
+            )
             + "Compare a model with the one that it was made from."
         )
     return pairs
@@ -90,7 +92,9 @@ def tally_outputs(
     pairs = pair_ports(reference.outputs, quantized.outputs, "outputs")
     keeps_classes = samples.rows_per_run if samples.all_labels is not None else 0
     total = OutputTally()
-    for tally in map_shards(partial(_Both, reference, quantized, pairs, keeps_classes), samples, label):
+    for tally in map_shards(
+        partial(_Both, reference, quantized, pairs, keeps_classes), samples, label
+    ):
         total.merge(tally)
     return total
 

@@ -9,4 +9,20 @@ from requant.api.result import Result
 from requant.api.running import Executor, run
 from requant.ir import Model
 
-__all__ = ["Comparison","Executor","Explanation","Inspection","Model","Result","Verification","compare","convert","explain","inspect","load","quantize","run","verify"]
+__all__ = [
+    "Comparison",
+    "Executor",
+    "Explanation",
+    "Inspection",
+    "Model",
+    "Result",
+    "Verification",
+    "compare",
+    "convert",
+    "explain",
+    "inspect",
+    "load",
+    "quantize",
+    "run",
+    "verify",
+]

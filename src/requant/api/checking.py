@@ -8,11 +8,12 @@ from typing import Unpack
 
 from requant.analysis.compare import Comparison, compare_programs
 from requant.analysis.fit import Fit, fit_to
-from requant.analysis.inventory import Inventory, take_inventory
+from requant.analysis.inventory import Inventory
 from requant.analysis.plausibility import check_samples
-from requant.analysis.programs import GraphProgram, Like, Program
+from requant.analysis.programs import GraphProgram, Like
 from requant.api.feeding import DEFAULT_COUNT, make_feed
 from requant.api.keywords import (
+    Keywords,
     ModelKeywords,
     SampleKeywords,
     TargetName,
@@ -54,8 +55,12 @@ def compare(
         check_writable(Path(report))
     with collect_remarks() as remarks, on_cluster(keywords.get("scheduler")):
         source = as_model(float_model, keywords)
-        reference = GraphProgram.of(simplify(source.graph(signature)), None, keywords.get("threads"))
-        for_both = {key: keywords[key] for key in ("threads", "keep_layout") if key in keywords}
+        reference = GraphProgram.of(
+            simplify(source.graph(signature)), None, keywords.get("threads")
+        )
+        for_both: Keywords = {
+            key: keywords[key] for key in ("threads", "keep_layout") if key in keywords
+        }
         quantized = as_program(quantized_model, like, signature, for_both)
         opened = open_samples(samples, reference.inputs, sample_options(keywords))
         check_samples(reference.graph, opened)
@@ -99,7 +104,7 @@ def verify(
     check = find_target(name).verify if name else None
     if check is None:
         raise ModelError(
-            f"{model}: no runtime here can run it. verify takes .tflite, .tosa and Q/DQ .onnx files."
+            f"{model}: no runtime here can run it. Name a .tflite, .tosa or Q/DQ .onnx file."
         )
     checks = tuple(check(Path(model), make_feed(samples, given(options, SampleKeywords), count)))
     statuses = {each.status for each in checks}

@@ -16,8 +16,8 @@ DEFAULT_COUNT = 4
 def samples_by_graph(model: Model, samples: SamplesLike, keywords: Keywords) -> list[Samples]:
     """Signatures share samples by input name, unless a key is `signature/input` or a signature."""
     keys, options = signature_keys(model), sample_options(keywords)
-    if isinstance(samples, Mapping) and len(keys) > 1 and samples.keys() == set(keys):
-        sources = [read_source(samples[key]) for key in keys]
+    if isinstance(samples, Mapping) and len(keys) > 1 and all(key in samples for key in keys):
+        sources = [read_source(samples[str(key)]) for key in keys]
     else:
         shared = read_source(samples)
         sources = [_part_for(shared, key) for key in keys]

@@ -68,7 +68,9 @@ def given(keywords: Mapping[str, Any], known: Any) -> Keywords:
 
 
 def fields_from(keywords: Keywords, dataclass: Any) -> Keywords:
-    return {field.name: keywords[field.name] for field in fields(dataclass) if field.name in keywords}
+    return {
+        field.name: keywords[field.name] for field in fields(dataclass) if field.name in keywords
+    }
 
 
 def read_options(keywords: Keywords) -> ReadOptions:

@@ -35,7 +35,7 @@ from requant.execute.shards import on_cluster
 from requant.files import PathLike, check_writable
 from requant.formats.samples import Samples, SamplesLike
 from requant.ir import DType, Graph, Model
-from requant.passes import set_io_types, simplify
+from requant.passes import set_io_types, to_signed
 from requant.quantize.options import (
     ACTIVATION_TYPES,
     PORT_TYPES,
@@ -90,14 +90,16 @@ def quantize(
 def convert(
     model: ModelLike, output: PathLike | None = None, **options: Unpack[ConvertKeywords]
 ) -> Result:
-    """Give a model another format or other I/O types, keeping its scales, and save it if `output`."""
+    """Give a model another format or other I/O types, and save it if `output`. Scales stay."""
     keywords = given(options, ConvertKeywords)
     target, writing = _destination(output, keywords)
-    input_type, output_type = (dtype_of(keywords, key, PORT_TYPES) for key in ("input_type", "output_type"))
+    input_type, output_type = (
+        dtype_of(keywords, key, PORT_TYPES) for key in ("input_type", "output_type")
+    )
     with collect_remarks() as remarks:
         converted = as_model(model, keywords)
-        if not Path(converted.source).suffix == ".tflite":
-            converted = converted.map(simplify)
+        if writing.suffix == ".tflite" or DType.INT8 in (input_type, output_type):
+            converted = converted.map(to_signed)
         converted = converted.map(lambda graph: set_io_types(graph, input_type, output_type))
         artifact = target.write(converted, writing)
     result = _result(model, converted, target, artifact, writing, remarks, ())
@@ -193,5 +195,7 @@ def _result(
 ) -> Result:
     source_bytes = Path(source).stat().st_size if isinstance(source, str | os.PathLike) else None
     said = tuple(remarks.notes), tuple(remarks.warnings)
-    summary = Summary(target.name, source_bytes, size_of(artifact), inventories(model), errors, *said)
+    summary = Summary(
+        target.name, source_bytes, size_of(artifact), inventories(model), errors, *said
+    )
     return Result(model, summary, artifact, writing)

@@ -6,7 +6,6 @@ from typing import Unpack
 
 import numpy as np
 
-from requant.execute.error import real
 from requant.analysis.inventory import Port, describe_ports
 from requant.analysis.plausibility import check_codes
 from requant.analysis.programs import Like, Program
@@ -18,6 +17,7 @@ from requant.api.keywords import (
     sample_options,
 )
 from requant.api.models import ModelLike, as_program
+from requant.execute.error import real
 from requant.execute.shards import map_shards, on_cluster
 from requant.files import PathLike, check_writable
 from requant.formats.results import save_arrays
@@ -63,7 +63,9 @@ class Executor:
         reading = sample_options(given(options, SampleKeywords))
         opened = open_samples(samples, self._program.inputs, reading)
         size = 8 * opened.batch_size
-        batches = (self._run(batch, index * size) for index, batch in enumerate(opened.batches(size)))
+        batches = (
+            self._run(batch, index * size) for index, batch in enumerate(opened.batches(size))
+        )
         return _joined(_by_sample(batches, self._program, opened, dequantize))
 
 

@@ -30,7 +30,8 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Quantize a neural network for a small device, and compute exactly what the device will."""
@@ -213,7 +214,7 @@ def inspect(
     keep_layout: o.KeepLayout = False,
     json: o.Json = False,
 ) -> None:
-    """List a model's I/O, operators and costs, and what targets decline."""
+    """List a model's I/O, operators, costs and fit to each target."""
     inspection = requant.inspect(**keywords(locals()))
     _show(inspection, texts.inspection(inspection), inspection.warnings, json)
 

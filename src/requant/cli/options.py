@@ -50,7 +50,9 @@ Bgr = Annotated[bool, _flag("--bgr", "Reverse the colour channels, before --mean
 Labels = Annotated[Path | None, _path("A text or CSV file with each sample's class.")]
 Count = Annotated[int, Option(help="How many samples to try.", metavar="N")]
 
-InputShape = Annotated[list[str] | None, _text("Fix an input's shape. Repeatable.", "NAME=1,3,224,224")]
+InputShape = Annotated[
+    list[str] | None, _text("Fix an input's shape. Repeatable.", "NAME=1,3,224,224")
+]
 Inputs = Annotated[list[str] | None, _text("Start the graph at these tensors.", "NAME[,NAME...]")]
 Outputs = Annotated[list[str] | None, _text("End the graph at these tensors.", "NAME[,NAME...]")]
 KeepLayout = Annotated[bool, _flag("--keep-layout", "Keep the source's layout of pictures at I/O.")]
@@ -66,13 +68,22 @@ Like = Annotated[
 ]
 Activations = Annotated[Literal["int8", "int16"] | None, Option(help="Default: int8.")]
 Weights = Annotated[Literal["int8", "int4"] | None, Option(help="Default: int8.")]
-InputType = Annotated[_PortType | None, Option(help="Default: the activations' type; convert keeps the model's.")]
+InputType = Annotated[
+    _PortType | None, Option(help="Default: the activations' type; convert keeps the model's.")
+]
 OutputType = Annotated[_PortType | None, Option(help="As --input-type.")]
 PerTensor = Annotated[bool, _flag("--per-tensor", "One weight scale a layer, not one a channel.")]
 Symmetric = Annotated[bool, _flag("--symmetric", "Zero points of 0 wherever kernels allow.")]
 PowerOfTwo = Annotated[bool, _flag("--power-of-two", "Scales that are powers of two.")]
-SingleRounding = Annotated[bool, _flag("--single-rounding", "For TOSA hardware without the doubleround extension.")]
-SplitOutputs = Annotated[bool, _flag("--split-outputs", "Make each part of a mixed output, such as boxes and scores, an output.")]
+SingleRounding = Annotated[
+    bool, _flag("--single-rounding", "For TOSA hardware without the doubleround extension.")
+]
+SplitOutputs = Annotated[
+    bool,
+    _flag(
+        "--split-outputs", "Make each part of a mixed output, such as boxes and scores, an output."
+    ),
+]
 Effort = Annotated[
     Literal["minmax", "default", "max"] | None,
     Option(help="minmax is plain ranges and nearest rounding; the others refine."),

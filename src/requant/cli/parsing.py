@@ -13,14 +13,18 @@ def keywords(parameters: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in parameters.items()
         if key not in _ABOUT_PRINTING and value is not None and value is not False and value != []
     }
-    return {key: _PARSERS[key](key, value) if key in _PARSERS else value for key, value in given.items()}
+    return {
+        key: _PARSERS[key](key, value) if key in _PARSERS else value for key, value in given.items()
+    }
 
 
 def _numbers(key: str, text: str) -> list[float]:
     try:
         return [float(part) for part in text.strip("[]()").replace(",", " ").split() or [""]]
     except ValueError:
-        raise UsageError(f"--{key} cannot be {text!r}. Give numbers, such as 127.5 or 1,2,3.") from None
+        raise UsageError(
+            f"--{key} cannot be {text!r}. Give numbers, such as 127.5 or 1,2,3."
+        ) from None
 
 
 def _names(_key: str, lists: list[str]) -> list[str]:

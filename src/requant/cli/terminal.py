@@ -22,7 +22,9 @@ def complain(kind: str, message: str) -> None:
 
 def _write(line: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
-    print(_inert(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(
+        _inert(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
+    )
 
 
 def _inert(text: str) -> str:
@@ -51,7 +53,8 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (
-            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)
+            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i])
+            for i, cell in enumerate(row)
         )
         yield ("  " + "  ".join(padded)).rstrip()
 

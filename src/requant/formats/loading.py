@@ -3,12 +3,12 @@
 from enum import Enum
 from pathlib import Path
 
-from requant import extras
 from requant.errors import ModelError
 from requant.files import read_file
 from requant.formats.foreign import refuse_folder, refuse_foreign
 from requant.formats.options import ReadOptions
 from requant.ir import Model
+from requant.passes import simplify
 
 
 class Format(Enum):
@@ -41,6 +41,7 @@ def identify(path: Path) -> Format:
 
 
 def load_model(path: Path, options: ReadOptions | None = None) -> Model:
+    """A training framework's graph is simplified, so that it is as a converter would leave it."""
     options = options or ReadOptions()
     match identify(path):
         case Format.TFLITE:
@@ -52,11 +53,10 @@ def load_model(path: Path, options: ReadOptions | None = None) -> Model:
 
             return read_tosa(read_file(path), str(path), options)
         case Format.ONNX:
-            extras.require("onnx", extra="onnx", purpose=f"Reading {path}")
             from requant.formats.onnx import read_onnx
 
-            return read_onnx(path, options)
+            return read_onnx(path, options).map(simplify)
         case Format.GRAPHDEF:
             from requant.formats.graphdef import read_graphdef
 
-            return read_graphdef(read_file(path), str(path), options)
+            return read_graphdef(read_file(path), str(path), options).map(simplify)

@@ -39,11 +39,17 @@ def depth(layers: Sequence[LayerFigures]) -> Depth:
 
     step = DEPTH_WIDTH / len(layers)
     marks = [
-        Mark(row, round((row + 0.5) * step, 1), None if each.own_sqnr_db is None else y(each.own_sqnr_db))
+        Mark(
+            row,
+            round((row + 0.5) * step, 1),
+            None if each.own_sqnr_db is None else y(each.own_sqnr_db),
+        )
         for row, each in enumerate(layers)
     ]
     line = " ".join(f"{mark.x},{y(layers[mark.row].sqnr_db)}" for mark in marks)
-    return Depth(line, marks, [(db, y(db)) for db in range(0, top + 1, 10)], min(max(step / 2, 2), 4))
+    return Depth(
+        line, marks, [(db, y(db)) for db in range(0, top + 1, 10)], min(max(step / 2, 2), 4)
+    )
 
 
 def histogram(layer: LayerFigures) -> str:

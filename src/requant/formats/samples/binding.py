@@ -12,7 +12,7 @@ import numpy as np
 
 from requant.diagnostics import warn
 from requant.errors import SamplesError
-from requant.formats.samples.fitting import choose_port, fit_shape, fit_values
+from requant.formats.samples.fitting import are_codes, choose_port, fit_shape, fit_values
 from requant.formats.samples.labels import as_classes, read_labels
 from requant.formats.samples.options import SampleOptions
 from requant.formats.samples.pieces import Part, Piece, Source, Table

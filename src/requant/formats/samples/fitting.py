@@ -102,7 +102,9 @@ def _squeezed(shape: Shape) -> Shape:
 def are_codes(dtype: np.dtype[Any], port: Port, options: SampleOptions) -> bool:
     """Whether values of this type go to the input as they are."""
     wanted = port.type.dtype
-    return not wanted.is_float and dtype.name == wanted.numpy.name and not _normalizes(port, options)
+    return (
+        not wanted.is_float and dtype.name == wanted.numpy.name and not _normalizes(port, options)
+    )
 
 
 def _normalizes(port: Port, options: SampleOptions) -> bool:
