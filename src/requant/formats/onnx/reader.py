@@ -4,14 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from requant.errors import ModelError, UnsupportedError
+from requant.formats.onnx.erf import compose_erf
 from requant.formats.onnx.interface import Interface
-from requant.formats.onnx.patterns import recover_patterns
 from requant.formats.onnx.source import Source
 from requant.formats.onnx.translation import Translation
 from requant.formats.options import ReadOptions
-from requant.ir import Graph, Model, Signature
+from requant.ir import Graph, Model, Signature, apply_rules
 from requant.passes.batch import for_any_batch
 from requant.passes.layout import settle_layout
+from requant.passes.spelled import SPELLED_RULES
 
 
 def read(path: Path, options: ReadOptions) -> Model:
@@ -31,6 +32,7 @@ def _read_graph(source: Source, options: ReadOptions) -> Graph:
 
     def at_batch(size: int) -> Graph:
         graph = Translation(source, interface.input_types(size)).graph(interface.outputs)
-        return recover_patterns(replace(graph, open_batch=interface.open_batch))
+        graph = apply_rules(apply_rules(graph, SPELLED_RULES), [compose_erf])
+        return replace(graph, open_batch=interface.open_batch)
 
     return for_any_batch(at_batch) if interface.open_batch else at_batch(1)

@@ -1,11 +1,22 @@
 """What the onnx package knows of each operator: its attributes, and the types of its results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx
-from onnx import NodeProto, TypeProto, defs, helper, numpy_helper, shape_inference
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    TypeProto,
+    ValueInfoProto,
+    defs,
+    helper,
+    numpy_helper,
+    shape_inference,
+)
 
-from requant.formats.onnx.source import Source, domain_of
+from requant.formats.onnx.source import Source, domain_of, layer_name
 from requant.formats.onnx.tensors import Declined, element, type_code
 from requant.ir import TensorType, Value, expect
 
@@ -22,11 +33,41 @@ def check_node(node: NodeProto, source: Source) -> None:
     for attribute in node.attribute:
         if attribute.name not in declared:
             raise Declined(f"its attribute {attribute.name} is not known")
-        fits = attribute.type == declared[attribute.name].type.value and not attribute.ref_attr_name
+        wanted = AttributeProto.AttributeType.Value(declared[attribute.name].type.name)
+        fits = attribute.type == wanted and not attribute.ref_attr_name
         expect(fits, f"its attribute {attribute.name} has the wrong type")
     given = {attribute.name for attribute in node.attribute}
     for name, each in declared.items():
         expect(name in given or not each.required, f"its attribute {name} is missing")
+
+
+def definition(node: NodeProto, source: Source, operands: Sequence[Value | None]) -> GraphProto:
+    """The nodes that the standard defines an operator by, reading this node's own operands."""
+    schema = _schema(node, source)
+    assert schema is not None
+    types = [(_type_proto(x) if x else TypeProto()).SerializeToString() for x in operands]
+    text = schema.get_context_dependent_function(node.SerializeToString(), types)
+    function = FunctionProto.FromString(text)
+    expect(function.node, "its inputs do not fit its attributes")
+
+    given = {each.name: each for each in node.attribute}
+    outer = dict.fromkeys(["", *function.input], "")
+    outer |= zip(function.input, node.input, strict=False)
+    stem = "/".join([*node.output, node.op_type])
+    for inner in function.node:
+        inner.name = layer_name(node)
+        for names in inner.input, inner.output:
+            names[:] = [outer.get(name, f"{stem}/{name}") for name in names]
+        for attribute in list(inner.attribute):
+            if name := attribute.ref_attr_name:
+                own = attribute.name
+                attribute.CopyFrom(given.get(name, schema.attributes[name].default_value))
+                attribute.name = own
+    outputs = [
+        ValueInfoProto(name=f"{stem}/{inner}" if name else "")
+        for inner, name in zip(function.output, node.output, strict=False)
+    ]
+    return GraphProto(node=function.node, output=outputs)
 
 
 def result_types(
@@ -56,10 +97,7 @@ def _inferred(
     has_body = any(attribute.HasField("g") for attribute in node.attribute)
     if schema is None or domain_of(node.domain) or has_body or not has_operands:
         return {}
-    types = {
-        name: helper.make_tensor_type_proto(type_code(x.dtype), x.shape)
-        for name, x in operands.items()
-    }
+    types = {name: _type_proto(x) for name, x in operands.items()}
     settings = {
         name: numpy_helper.from_array(x.array, name)
         for name, x in operands.items()
@@ -69,6 +107,10 @@ def _inferred(
         return shape_inference.infer_node_outputs(schema, node, types, settings)
     except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
         return {}
+
+
+def _type_proto(x: Value) -> TypeProto:
+    return helper.make_tensor_type_proto(type_code(x.dtype), x.shape)
 
 
 def _fixed_type(proto: TypeProto) -> TensorType | None:

@@ -9,7 +9,7 @@ from requant import ops
 from requant.errors import ModelError, Refusal, UnsupportedError
 from requant.formats.onnx import schemas
 from requant.formats.onnx.call import Call, FoldingBuilder
-from requant.formats.onnx.operators import apply_reader, check_known
+from requant.formats.onnx.operators import WITH_BODIES, apply_reader, check_known
 from requant.formats.onnx.source import (
     EXPORT_AGAIN,
     Source,
@@ -72,15 +72,14 @@ class Translation:
                 self._unknown.update(node.output)  # A stand-in's guessed type may be the cause.
 
     def _translate_node(self, node: NodeProto, read: set[str]) -> None:
-        if node.op_type != "If":
-            check_known(node)
+        check_known(node)
         operands = [self._value(name) if name else None for name in node.input]
         opset = self._source.opsets.get(domain_of(node.domain), 0)
         call = Call(node, opset, operands, self._b, self._source.tensors)
         try:
             schemas.check_node(node, self._source)
             with np.errstate(all="ignore"):
-                results = self._branch(call) if node.op_type == "If" else apply_reader(call)
+                results = self._inline(call) if node.op_type in WITH_BODIES else apply_reader(call)
         except (ShapeError, ValueError, IndexError, ArithmeticError) as error:
             # All but the first come from NumPy, which computes on whatever constants the file has.
             raise ModelError(
@@ -93,16 +92,16 @@ class Translation:
         for name, value in zip(node.output, results, strict=False):
             self._bind(name, value)
 
-    def _branch(self, call: Call) -> list[Value]:
-        """Exporters leave conditions on shapes, which are settled by now."""
-        branch = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
-        if not isinstance(branch, GraphProto):
-            raise ShapeError("a branch is missing")
-        for tensor in branch.initializer:
+    def _inline(self, call: Call) -> Sequence[Value]:
+        if call.kind == "If":  # Exporters leave conditions on shapes, which are settled by now.
+            body = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
+        else:
+            body = schemas.definition(call.node, self._source, call.operands)
+        for tensor in body.initializer:
             self._store(tensor, self._source.tensors.decode(tensor))
-        outputs = [each.name for each in branch.output]
-        self._translate(branch, outputs)
-        return [self._value(name) for name in outputs]
+        outputs = [each.name for each in body.output]
+        self._translate(body, outputs)
+        return [self._value(name) if name else call.x for name in outputs]
 
     def _value(self, name: str) -> Value:
         if name in self._unknown:

@@ -15,6 +15,7 @@ from requant.formats.onnx.operators import (
     normalization,
     pooling,
     quantization,
+    recurrent,
     reduction,
     resize,
 )
@@ -23,6 +24,7 @@ from requant.formats.onnx.tensors import Declined
 from requant.ir import Value
 
 __all__ = [
+    "WITH_BODIES",
     "activations",
     "apply_reader",
     "arithmetic",
@@ -34,9 +36,13 @@ __all__ = [
     "normalization",
     "pooling",
     "quantization",
+    "recurrent",
     "reduction",
     "resize",
 ]
+
+WITH_BODIES = ("If", "Attention", "CenterCropPad", "RotaryEmbedding")
+"""Operators that are read as the nodes they hold, or as those that the standard defines them by."""
 
 _FOREIGN = {"com.microsoft": ("QuantizeLinear", "DequantizeLinear", "Gelu")}
 _INTEGER_PREFIXES = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "DynamicQuantize")
@@ -48,7 +54,7 @@ def check_known(node: NodeProto) -> None:
         raise Declined("of quantized models, only the QDQ format is read")
     if domain and kind not in _FOREIGN.get(domain, ()):
         raise Declined(f"operators of the domain {domain} are not supported")
-    if kind not in READERS:
+    if kind not in READERS and kind not in WITH_BODIES:
         raise Declined("requant has no such operator")
 
 

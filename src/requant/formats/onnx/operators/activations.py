@@ -6,7 +6,7 @@ import numpy as np
 
 from requant import ops
 from requant.formats.onnx.call import NUMBERS, Call, known_number, reads
-from requant.formats.onnx.curves import Erf
+from requant.formats.onnx.erf import Erf
 from requant.ir import Value
 
 _PLAIN = {
@@ -36,7 +36,7 @@ def neg(n: Call) -> Value:
 def absolute(n: Call) -> Value:
     if n.x.dtype.is_float:
         return n.emit(ops.Abs(), n.x)
-    return n.emit(ops.Maximum(), n.x, neg(n))
+    return n.emit(ops.Maximum(), n.x, n.emit(ops.Neg(), n.x))
 
 
 @reads("Reciprocal")
@@ -52,14 +52,14 @@ def clip(n: Call) -> Value:
         for limit, name, default in zip(limits, ("min", "max"), (-math.inf, math.inf), strict=True)
     )
     if n.x.dtype.is_float and low is not None and high is not None:
-        return clamped(n, n.x, low, high)
+        return _clamped(n, n.x, low, high)
     x = n.x
     for op, limit in zip((ops.Maximum(), ops.Minimum()), limits, strict=True):
         x = n.emit(op, x, limit) if limit else x
     return x
 
 
-def clamped(n: Call, x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+def _clamped(n: Call, x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
     low = -math.inf if low < -_UNBOUNDED else min(low, high)
     clamp = ops.Clamp(float(low), math.inf if high > _UNBOUNDED else float(high))
     return x if clamp == ops.UNCLAMPED else n.emit(clamp, x)
@@ -109,7 +109,7 @@ def celu(n: Call) -> Value:
     alpha = n.attribute("alpha", 1.0)
     if alpha > 0:
         return n.scaled(n.emit(ops.Elu(), n.scaled(n.x, 1 / alpha)), alpha)
-    below = n.emit(ops.Exp(), n.scaled(clamped(n, n.x, high=0), 1 / alpha))
+    below = n.emit(ops.Exp(), n.scaled(_clamped(n, n.x, high=0), 1 / alpha))
     return n.emit(ops.Add(), n.emit(ops.RELU, n.x), n.scaled(below, alpha, -alpha))
 
 

@@ -6,8 +6,7 @@ from functools import reduce
 import numpy as np
 
 from requant import ops
-from requant.formats.onnx.call import ANY_TYPE, NUMBERS, Call, known_number, reads
-from requant.formats.onnx.operators.activations import clamped
+from requant.formats.onnx.call import ANY_TYPE, NUMBERS, Call, reads
 from requant.formats.onnx.tensors import Declined, element
 from requant.ir import DType, Value, expect
 
@@ -17,6 +16,8 @@ _BINARY = {
     "Sub": ops.Sub(),
     "Mul": ops.Mul(),
     "Div": ops.Div(),
+    "Min": ops.Minimum(),
+    "Max": ops.Maximum(),
     "Equal": ops.Compare(ops.Relation.EQUAL),
     "Less": ops.Compare(ops.Relation.LESS),
     "LessOrEqual": ops.Compare(ops.Relation.LESS_EQUAL),
@@ -41,19 +42,6 @@ def binary(n: Call) -> Value:
 def mean(n: Call) -> Value:
     total = reduce(lambda a, b: n.emit(ops.Add(), a, b), _alike(n.all_operands))
     return n.scaled(total, 1 / len(n.operands))
-
-
-@reads("Min", "Max", types=NUMBERS)
-def extreme(n: Call) -> Value:
-    def of_two(a: Value, b: Value) -> Value:
-        for x, other in (a, b), (b, a):
-            if x.dtype.is_float and other.rank <= x.rank and other.is_constant:
-                limit = known_number(other)
-                if limit is not None:
-                    return clamped(n, x, limit) if n.kind == "Max" else clamped(n, x, high=limit)
-        return n.emit(ops.Maximum() if n.kind == "Max" else ops.Minimum(), a, b)
-
-    return reduce(of_two, _alike(n.all_operands))
 
 
 @reads("Pow")

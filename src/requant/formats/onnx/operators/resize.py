@@ -42,7 +42,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-_CONVENTIONS = ({}, {"half_pixel": True}, {"align_corners": True})
+_CONVENTIONS = ((False, False), (False, True), (True, False))  # align_corners, half_pixel
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
 
 
@@ -119,10 +119,10 @@ def _as_one_operator(n: Call, positions: dict[int, Array], mode: str) -> Value |
         picture, height = as_picture(n, x), x.rank - 2
         along = [positions.get(height) if x.rank == 4 else None, positions.get(x.rank - 1)]
         op = _matching_operator(picture, along, mode)
-        return op and from_picture(n, n.emit(op, picture))
+        return from_picture(n, n.emit(op, picture)) if op else None
     if x.rank == 4 and set(positions) <= {1, 2}:
         op = _matching_operator(x, [positions.get(1), positions.get(2)], mode)
-        return op and n.emit(op, x)
+        return n.emit(op, x) if op else None
     return None
 
 
@@ -131,7 +131,7 @@ def _matching_operator(x: Value, along: list[Array | None], mode: str) -> ops.Re
     rows, columns = (np.arange(k) if p is None else p for p, k in zip(along, lengths, strict=True))
     kind = ops.ResizeNearest if mode == "nearest" else ops.ResizeBilinear
     for convention in _CONVENTIONS:
-        op = kind((len(rows), len(columns)), **convention)
+        op = kind((len(rows), len(columns)), *convention)
         if _reads_at(op, lengths[0], rows) and _reads_at(op, lengths[1], columns):
             return op
     return None

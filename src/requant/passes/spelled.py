@@ -1,50 +1,41 @@
 """Recovering the operators that exporters spell out, in the forms that quantize best."""
 
 import math
+from typing import TypeGuard
 
 from requant import ops
-from requant.formats.onnx.call import known_number
-from requant.formats.onnx.curves import compose_erf, recognize_curve
-from requant.ir import Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
+from requant.ir import Node, Rewriter, Value, rewrite
 from requant.ops.shapes import broadcast
+from requant.passes.curves import recognize_gelu
 from requant.passes.layout import transposed
 from requant.passes.layout.orders import inverse, moved
+from requant.passes.matching import is_float, made_by, scalar
 
 
-def recover_patterns(graph: Graph) -> Graph:
-    rules = [
-        broadcast_implicitly,
-        keep_reduced_axes,
-        sum_to_mean,
-        recognize_curve,
-        recognize_softmax,
-        multiply_by_inverse_root,
-        centre_before_squaring,
-    ]
-    return apply_rules(apply_rules(graph, rules), [compose_erf])
-
-
-def _made_by(value: Value, kind: type[Op]) -> Node | None:
-    node = value.producer
-    return node if node and isinstance(node.op, kind) else None
+def _is_bare(node: Node | None) -> TypeGuard[Node]:
+    """Whether there is such a node, in float and with no activation fused into it."""
+    if node is None or not is_float(node):
+        return False
+    return not isinstance(node.op, ops.BinaryArithmetic) or node.op.activation == ops.UNCLAMPED
 
 
 @rewrite(ops.Binary)
 def broadcast_implicitly(node: Node, b: Rewriter) -> Value | None:
     for index, operand in enumerate(node.inputs):
-        if expansion := _made_by(operand, ops.Broadcast):
+        expansion = made_by(operand, ops.Broadcast)
+        if expansion and not operand.is_quantized:
             operands = list(node.inputs)
             operands[index] = expansion.input
             if broadcast(*(x.shape for x in operands)) == node.output.shape:
-                return b.add(node.op, *operands)
+                return b.add(node.op, *operands, like=node.output.type)
     return None
 
 
 @rewrite(ops.Reshape)
 def keep_reduced_axes(node: Node, b: Rewriter) -> Value | None:
     """A reduction whose axes a reshape puts back."""
-    reduction = _made_by(node.input, ops.Reduction)
-    if reduction is None:
+    reduction = made_by(node.input, ops.Reduction)
+    if not _is_bare(reduction):
         return None
     keeping = type(reduction.op)(reduction.op.axes, keep_dims=True)
     fits = keeping.shape(reduction.input.shape) == node.output.shape
@@ -55,8 +46,8 @@ def keep_reduced_axes(node: Node, b: Rewriter) -> Value | None:
 def sum_to_mean(node: Node, b: Rewriter) -> Value | None:
     is_product = isinstance(node.op, ops.Mul)
     for x, other in (node.inputs, node.inputs[::-1])[: 1 + is_product]:
-        total, number = _made_by(x, ops.Sum), known_number(other)
-        if total and number and x.type == node.output.type and x.dtype.is_float:
+        total, number = made_by(x, ops.Sum), scalar(other)
+        if total and number and x.type == node.output.type and _is_bare(node):
             count = total.input.type.size / x.type.size
             if math.isclose(number, 1 / count if is_product else count, rel_tol=1e-6):
                 return b.add(ops.Mean(total.op.axes, total.op.keep_dims), total.input)
@@ -66,14 +57,14 @@ def sum_to_mean(node: Node, b: Rewriter) -> Value | None:
 @rewrite(ops.Div)
 def recognize_softmax(node: Node, b: Rewriter) -> Value | None:
     powers, divisor = node.inputs
-    exp, total = _made_by(powers, ops.Exp), _made_by(divisor, ops.Sum)
-    if not exp or not total or total.input is not powers:
+    exp, total = made_by(powers, ops.Exp), made_by(divisor, ops.Sum)
+    if not exp or not total or total.input is not powers or not _is_bare(node):
         return None
     axes = total.op.axes
     if len(axes) != 1 or not total.op.keep_dims:
         return None
     x = exp.input
-    if shift := _made_by(x, ops.Sub):
+    if _is_bare(shift := made_by(x, ops.Sub)):
         scores, peak = shift.inputs
         if scores.shape == x.shape and peak.shape == divisor.shape:  # constant along the axis
             x = scores
@@ -85,20 +76,20 @@ def recognize_softmax(node: Node, b: Rewriter) -> Value | None:
 def multiply_by_inverse_root(node: Node, b: Rewriter) -> Value | None:
     """Targets have integer kernels for x * rsqrt(y) that they lack for x / sqrt(y)."""
     x, divisor = node.inputs
-    root = _made_by(divisor, ops.Sqrt)
-    if root is None:
+    root = made_by(divisor, ops.Sqrt)
+    if root is None or not _is_bare(node):
         return None
     inverse_root = b.add(ops.Rsqrt(), root.input)
-    is_reciprocal = known_number(x) == 1 and divisor.shape == node.output.shape
+    is_reciprocal = scalar(x) == 1 and divisor.shape == node.output.shape
     return inverse_root if is_reciprocal else b.add(ops.Mul(), x, inverse_root)
 
 
 @rewrite(ops.Sub)
 def centre_before_squaring(node: Node, b: Rewriter) -> Value | None:
     """A variance as mean(x^2) - mean(x)^2 is a small difference of large, rounded numbers."""
-    mean_square, squared = _made_by(node.inputs[0], ops.Mean), _base_of_square(node.inputs[1])
-    mean = squared and _made_by(squared, ops.Mean)
-    if not mean_square or not mean or mean.op != mean_square.op or not mean.input.dtype.is_float:
+    mean_square, squared = made_by(node.inputs[0], ops.Mean), _base_of_square(node.inputs[1])
+    mean = squared and made_by(squared, ops.Mean)
+    if not mean_square or not mean or mean.op != mean_square.op or not _is_bare(node):
         return None
     x = mean.input
     if _base_of_square(mean_square.input) is not x:
@@ -109,5 +100,16 @@ def centre_before_squaring(node: Node, b: Rewriter) -> Value | None:
 
 
 def _base_of_square(value: Value) -> Value | None:
-    product = _made_by(value, ops.Mul)
-    return product.input if product and product.inputs[0] is product.inputs[1] else None
+    product = made_by(value, ops.Mul, ops.Square)
+    return product.input if _is_bare(product) and len(set(product.inputs)) == 1 else None
+
+
+SPELLED_RULES = (
+    broadcast_implicitly,
+    keep_reduced_axes,
+    sum_to_mean,
+    recognize_gelu,
+    recognize_softmax,
+    multiply_by_inverse_root,
+    centre_before_squaring,
+)

@@ -1,28 +1,19 @@
-"""Recognizing activations that an exporter spelled out, by their values.
+"""Recognizing a GELU that an exporter spelled out, by its values.
 
-GELU alone has a dozen spellings. So instead of matching each, we take any short stretch of
+It has a dozen spellings. So instead of matching each, we take any short stretch of
 arithmetic that depends on a single tensor, evaluate it, and compare it with the known curves.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from requant import ops
 from requant.ir import Array, Node, Rewriter, Value, rewrite
+from requant.passes.matching import is_float
 
-
-@dataclass(frozen=True)
-class Erf(ops.Pointwise):
-    """No target has it. It lasts only until it is found to be part of a GELU, or is composed."""
-
-    def evaluate(self, x: Array) -> Array:
-        return np.asarray(np.vectorize(math.erf, otypes=[x.dtype])(x))
-
-
-_CURVES = (ops.Gelu(), ops.Gelu(approximate=True), ops.HardSwish())
+_CURVES = (ops.Gelu(), ops.Gelu(approximate=True))
 _FAR = np.geomspace(8, 1e6, 24)
 _PROBES = np.concatenate([-_FAR, np.linspace(-8, 8, 257), _FAR])
 _HEIGHTS = {curve: curve.evaluate(_PROBES) for curve in _CURVES}
@@ -31,10 +22,11 @@ _LONGEST_SPELLING = 12
 
 
 @rewrite(ops.Mul, ops.Div, ops.Add)
-def recognize_curve(node: Node, b: Rewriter) -> Value | None:
-    """A known curve, or a multiple of one: the factor may come later, or be folded elsewhere."""
+def recognize_gelu(node: Node, b: Rewriter) -> Value | None:
+    """A GELU, or a multiple of one: the factor may come later, or be folded elsewhere."""
     for x, steps in _stretches(node):
-        if x.type != node.output.type or not _is_bent(steps):
+        is_bent = any(isinstance(step.op, ops.Pointwise) for step in steps)
+        if x.type != node.output.type or not is_bent:
             continue
         heights = _evaluate(x, steps)
         factor = heights[-1] / _PROBES[-1]
@@ -45,12 +37,6 @@ def recognize_curve(node: Node, b: Rewriter) -> Value | None:
                 if len(steps) > 2:
                     return b.add(ops.Mul(), b.add(curve, x), b.constant(factor))
     return None
-
-
-def _is_bent(steps: list[Node]) -> bool:
-    return any(
-        isinstance(step.op, (Erf, ops.Tanh, ops.Clamp, *map(type, _CURVES))) for step in steps
-    )
 
 
 def _stretches(last: Node) -> Iterator[tuple[Value, list[Node]]]:
@@ -82,7 +68,7 @@ def _collect(value: Value, x: Value, nearby: set[Value], steps: list[Node]) -> b
 def _is_step(node: Node) -> bool:
     takes_numbers = all(x.type.size == 1 for x in node.inputs if x.is_constant)
     is_arithmetic = isinstance(node.op, ops.Pointwise | ops.BinaryArithmetic)
-    return is_arithmetic and takes_numbers and node.output.dtype.is_float
+    return is_arithmetic and takes_numbers and is_float(node)
 
 
 def _evaluate(x: Value, steps: list[Node]) -> Array:
@@ -94,19 +80,3 @@ def _evaluate(x: Value, steps: list[Node]) -> Array:
     return np.nan_to_num(
         np.broadcast_to(known[steps[-1].output], _PROBES.shape), posinf=0, neginf=0
     )
-
-
-# erf(x) = tanh(x * p(x^2)) within 3e-6 up to the limit, beyond which both are 1 in float32.
-_ERF_LIMIT = 4.0
-_ERF_POLYNOMIAL = (3.224579e-05, -0.00041515159, -0.00049679268, 0.10293291, 1.1283582)
-
-
-@rewrite(Erf)
-def compose_erf(node: Node, b: Rewriter) -> Value:
-    x = b.add(ops.Clamp(-_ERF_LIMIT, _ERF_LIMIT), node.input)
-    square = b.add(ops.Mul(), x, x)
-    highest, *others = _ERF_POLYNOMIAL
-    total = b.constant(highest)
-    for coefficient in others:
-        total = b.add(ops.Add(), b.add(ops.Mul(), square, total), b.constant(coefficient))
-    return b.add(ops.Tanh(), b.add(ops.Mul(), x, total))
