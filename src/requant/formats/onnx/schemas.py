@@ -1,6 +1,7 @@
 """What the onnx package knows of each operator: its attributes, and the types of its results."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import (
@@ -44,7 +45,6 @@ def check_node(node: NodeProto, source: Source) -> None:
 def definition(node: NodeProto, source: Source, operands: Sequence[Value | None]) -> GraphProto:
     """The nodes that the standard defines an operator by, reading this node's own operands."""
     schema = _schema(node, source)
-    assert schema is not None
     types = [(_type_proto(x) if x else TypeProto()).SerializeToString() for x in operands]
     text = schema.get_context_dependent_function(node.SerializeToString(), types)
     function = FunctionProto.FromString(text)
@@ -53,6 +53,9 @@ def definition(node: NodeProto, source: Source, operands: Sequence[Value | None]
     given = {each.name: each for each in node.attribute}
     outer = dict.fromkeys(["", *function.input], "")
     outer |= zip(function.input, node.input, strict=False)
+    outer |= {
+        inner: name for inner, name in zip(function.output, node.output, strict=False) if name
+    }
     stem = "/".join([*node.output, node.op_type])
     for inner in function.node:
         inner.name = layer_name(node)
@@ -63,10 +66,7 @@ def definition(node: NodeProto, source: Source, operands: Sequence[Value | None]
                 own = attribute.name
                 attribute.CopyFrom(given.get(name, schema.attributes[name].default_value))
                 attribute.name = own
-    outputs = [
-        ValueInfoProto(name=f"{stem}/{inner}" if name else "")
-        for inner, name in zip(function.output, node.output, strict=False)
-    ]
+    outputs = [ValueInfoProto(name=name) for name in node.output]
     return GraphProto(node=function.node, output=outputs)
 
 
@@ -79,7 +79,8 @@ def result_types(
     return {name: type for name, proto in found if (type := _fixed_type(proto))}
 
 
-def _schema(node: NodeProto, source: Source) -> defs.OpSchema | None:
+def _schema(node: NodeProto, source: Source) -> Any:
+    """An OpSchema or None. The package's type stubs know only half of it."""
     newest = defs.onnx_opset_version()
     # The few operators that we take from other domains are early forms of standard ones.
     opset = newest if domain_of(node.domain) else min(max(source.opsets.get("", 0), 0), newest)
