@@ -38,7 +38,11 @@ TYPED_CASES = [(case, dtype) for case in CASES for dtype in case.types]
 
 @dataclass(frozen=True)
 class Scheme:
-    """Powers of two produce the ties that tell roundings apart; random scales rarely do."""
+    """Random scales rarely tell two formulas apart.
+
+    Powers of two produce ties, which show the rounding. Short decimals produce ratios a hair from a
+    tie, which show the precision in which a kernel works out its multiplier.
+    """
 
     activations: DType = DType.INT8
     power_of_two: bool = False
@@ -46,6 +50,7 @@ class Scheme:
     per_channel: bool = True
     bias: DType | None = None
     """By default int64 for int16 activations, and int32 otherwise."""
+    decimal: bool = False
     spread: float = 1.5
     """Each range is stretched or shrunk by up to this factor."""
 
@@ -158,4 +163,6 @@ def _covering(low, high, dtype, scheme, rng, *, symmetric=False):
 
 def _scale(usual, scheme, rng):
     scale = usual * scheme.spread ** rng.uniform(-1, 1)
+    if scheme.decimal:
+        return float(f"{scale:.0e}")
     return 2 ** np.round(np.log2(scale)) if scheme.power_of_two else scale

@@ -14,14 +14,12 @@ class Arithmetic:
     name: str
     dense_in_float64: bool
     """Whether FullyConnected scales its sums in float64, and not by an integer multiplier."""
-    product_precision: Precision
-    """In which Mul, Prelu and the int16 Softmax work out their ratios of scales."""
-    sub_precision: Precision
-    """In which Sub works out its ratios of scales."""
     softmax_table_precision: Precision
     """In which the int16 Softmax fills its two tables."""
     fixed_point_sigmoids: bool
     """Whether int8 Logistic and Tanh run gemmlowp's series, and not a table filled in float."""
+    rsqrt_by_table: bool
+    """Whether the int16 Rsqrt interpolates in a table, and does not take Newton's steps."""
     elu_by_expm1: bool
     """Whether Elu calls expm1, and does not subtract 1 from exp."""
     relu6_rescales: bool
@@ -33,10 +31,9 @@ class Arithmetic:
 LITERT_REFERENCE = Arithmetic(
     "litert-reference",
     dense_in_float64=True,
-    product_precision=np.float32,
-    sub_precision=np.float64,
     softmax_table_precision=np.float64,
     fixed_point_sigmoids=False,
+    rsqrt_by_table=True,
     elu_by_expm1=True,
     relu6_rescales=True,
 )
@@ -44,10 +41,9 @@ LITERT_REFERENCE = Arithmetic(
 TFLITE_MICRO = Arithmetic(
     "tflite-micro",
     dense_in_float64=False,
-    product_precision=np.float64,
-    sub_precision=np.float32,
     softmax_table_precision=np.float32,
     fixed_point_sigmoids=True,
+    rsqrt_by_table=False,
     elu_by_expm1=False,
     relu6_rescales=False,
 )

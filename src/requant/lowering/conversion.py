@@ -1,7 +1,5 @@
 """Into codes, out of them, and from one scale to another."""
 
-import numpy as np
-
 from requant import ops
 from requant.ir import DType, Node, Value
 from requant.lowering.arithmetic import Arithmetic
@@ -20,7 +18,7 @@ def quantize(node: Node, _: Arithmetic, x: Term) -> Term:
     fits = source.dtype in _REQUANTIZABLE and output.dtype in _REQUANTIZABLE
     require(fits, f"no runtime has a kernel from {source.dtype} to {output.dtype}")
     require_one_scale(source, output)
-    by = multiplier(np.float64(source.scale) / output.scale)
+    by = multiplier(source.scale, output.scale)
     return scale(x, by, output, x_zero=source.zero_point)
 
 

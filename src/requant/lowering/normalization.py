@@ -19,7 +19,7 @@ from requant.lowering.scaling import multiplier, scale
 from requant.lowering.term import Term
 from requant.numerics import libm
 from requant.numerics.rounding import to_multiplier
-from requant.numerics.tables import Real, interpolated_table
+from requant.numerics.tables import interpolated_table
 from requant.prims import Fold
 
 
@@ -70,7 +70,7 @@ def softmax(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     require(to in (x.dtype, DType.INT16), f"no runtime has a kernel from {x.dtype} to {to}")
     beta = float(np.float32(node.op.beta))
     if x.dtype is DType.INT16:
-        return _softmax_int16(x, arithmetic.product_precision(node.input.scale) * beta, arithmetic)
+        return _softmax_int16(x, node.input.scale * beta, arithmetic)
     powers = Exponents.of(beta * node.input.scale).powers(_below_maximum(x))
     inverse, zeros = fixed_point.reciprocal(_sum_in_q12(powers))
     shift = 12 + 31 - to.bits - zeros
@@ -79,9 +79,9 @@ def softmax(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     return shares.offset(to.lowest).saturate(to)
 
 
-def _softmax_int16(x: Term, real_step: Real, arithmetic: Arithmetic) -> Term:
+def _softmax_int16(x: Term, real_step: float, arithmetic: Arithmetic) -> Term:
     exponentials, reciprocals = _softmax_tables(arithmetic.softmax_table_precision)
-    by = multiplier(np.float64(real_step) / (10 / 65535))
+    by = multiplier(real_step, 10 / 65535)
     exponents = scale(_below_maximum(x), by, reach=65535) + 32767
     powers = interpolate(exponents.saturate(DType.INT16), exponentials)
     total = powers.reduce(Fold.SUM)

@@ -26,7 +26,7 @@ def _of_steps(node: Node, x: Term, formula: Callable[[Term], Term]) -> Term:
 
 
 def _ratio(node: Node, slope: float = 1.0) -> Multiplier:
-    return multiplier(np.float32(node.input.scale) * slope / node.output.scale)
+    return multiplier(node.input.scale * float(np.float32(slope)), node.output.scale)
 
 
 @on_codes.register(ops.Clamp)
@@ -105,11 +105,11 @@ def rsqrt(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     """Zero gives the highest code. So do negative values here, at which the kernels stop."""
     source, output = node.input, node.output
     require_codes(source, output)
-    if x.dtype is DType.INT16:
+    if x.dtype is DType.INT16 and arithmetic.rsqrt_by_table:
         highest = 32767 * _output_scale(node)
         return from_float(node, arithmetic, x, lambda v: np.where(v > 0, 1 / np.sqrt(v), highest))
     extra = 20  # fraction bits between the two multiplications
-    by = multiplier(1 / np.float64(np.sqrt(np.float32(source.scale)) * output.scale))
+    by = multiplier(1, math.sqrt(source.scale) * output.scale)
     require(by.shift + extra <= 62, "its output's scale is too coarse for any result")
 
     def formula(steps: Term) -> Term:
@@ -160,8 +160,8 @@ def from_float(node: Node, arithmetic: Arithmetic, x: Term, function: tables.Rea
     reals, output_scale = _real_values(node.input), _output_scale(node)
     if x.dtype in EIGHT_BITS:
         steps = round_half_away(function(reals) * (1 / output_scale))
-        codes = x.constant(tables.truncate(steps + node.output.zero_point), DType.INT32)
-        return x.apply(prims.Lookup(), codes.saturate(x.dtype))
+        codes = np.clip(steps + node.output.zero_point, x.dtype.lowest, x.dtype.highest)
+        return x.look_up(codes.astype(x.dtype.numpy))
     table = tables.interpolated_table(function, reals[0], reals[-1], output_scale)
     return (
         interpolate(x, table).to(x.dtype) if arithmetic.narrow else x.look_up(tables.expand(table))

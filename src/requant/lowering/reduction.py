@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from requant import ops, prims
 from requant.ir import DType, Node
 from requant.lowering.arithmetic import Arithmetic
@@ -48,7 +46,7 @@ def sum_or_mean(node: Node, _: Arithmetic, x: Term) -> Term:
     require_codes(source, output)
     count = _count(node)
     total = _fold(x.to(DType.INT32), Fold.SUM, node.op.axes).offset(-count * source.zero_point)
-    by = multiplier(np.float64(source.scale) / output.scale)
+    by = multiplier(source.scale, output.scale)
     if isinstance(node.op, ops.Mean):
         # The division goes into the multiplier, which is rounded down for it.
         extra = min(count.bit_length() - 1, 62 - int(by.shift))

@@ -29,8 +29,9 @@ def checked(ratio: npt.ArrayLike, limit: float = _LARGEST_RATIO) -> Array:
     return ratios
 
 
-def multiplier(ratio: npt.ArrayLike) -> Multiplier:
-    return to_multiplier(checked(ratio))
+def multiplier(source: npt.ArrayLike, target: float = 1) -> Multiplier:
+    """What takes steps of the size `source` to steps of the size `target`."""
+    return to_multiplier(checked(np.divide(source, target)))
 
 
 def rescale(x: Term, by: Multiplier, step: prims.Rescale) -> Term:
