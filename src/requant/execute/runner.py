@@ -52,8 +52,12 @@ class Runner:
         return results
 
     def _prepare(self, stretch: Stretch) -> _Stage:
-        if stretch.is_primitive:
+        if stretch.is_primitive and self._engine == "numpy":
             return PlainRunner(stretch.graph, self._threads)
+        if stretch.is_primitive:
+            from requant.execute.native import NativeRunner  # LLVM loads on first use
+
+            return NativeRunner(stretch.graph, self._threads)
         computed = (value for value in self.graph.values() if not value.is_constant)
         has_codes = any(value.is_quantized for value in computed)
         return FloatRunner(stretch.graph, self._threads, reference=has_codes)

@@ -1,0 +1,36 @@
+"""The operations that instruction sets have intrinsics for, each beside its portable meaning."""
+
+import numpy as np
+
+from requant.execute.codegen.vectors import Vector, intrinsic, joined, vector_type
+from requant.execute.isa import InstructionSet
+from requant.execute.plan.kernels import I16, I32, interleaving
+
+
+def dot(isa: InstructionSet, sums: Vector, data: Vector, weights: Vector) -> Vector:
+    """`sums`, each lane with the products of its own word of `data` and `weights` added."""
+    builder, per_word = sums.builder, data.lanes // sums.lanes
+    if per_word == 2 and (name := isa.pairs.get(sums.lanes)):
+        pairs = intrinsic(builder, name, sums.value.type, data.value, weights.value)
+        return sums + Vector(builder, pairs, I32)
+    if per_word == 4 and (name := isa.quads.get(sums.lanes)):
+        # LLVM reads the x86 intrinsic with words for operands in every version, not with bytes.
+        as_words = isa.architecture == "x86_64"
+        operands = (each.bits_as(I32).value if as_words else each.value for each in (data, weights))
+        return Vector(
+            builder, intrinsic(builder, name, sums.value.type, sums.value, *operands), I32
+        )
+    products = data.to(sums.element) * weights.to(sums.element)
+    first, *others = (products.shuffle(range(i, data.lanes, per_word)) for i in range(per_word))
+    return sums + sum(others, first)
+
+
+def pack(isa: InstructionSet, block: Vector) -> Vector:
+    """int32 to int16, saturating. Interleaved lanes come out in the order of the channels."""
+    width = block.lanes // 2
+    if name := isa.pack.get(width):
+        halves = (half.value for half in block.halves())
+        packed = intrinsic(block.builder, name, vector_type(I16, block.lanes), *halves)
+        return Vector(block.builder, packed, I16)
+    narrow = joined([half.maximum(-(2**15)).minimum(2**15 - 1).to(I16) for half in block.halves()])
+    return narrow.shuffle(np.argsort(interleaving(width)).tolist())

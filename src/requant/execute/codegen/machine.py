@@ -1,0 +1,89 @@
+"""LLVM's back end: turning IR into object code, and loading that into this process."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from llvmlite import binding
+
+from requant.execute.codegen.cache import CodeCache
+from requant.execute.isa import InstructionSet, host_features
+
+Emit = Callable[[str], str]
+"""It gives the text of a module that defines one function, of the given name."""
+
+_lock = threading.Lock()
+_addresses: dict[str, int] = {}
+
+
+def load(identity: str, emit: Emit, isa: InstructionSet) -> int:
+    """The address of a function, which is compiled only if `identity` is new to the cache."""
+    triple = binding.get_process_triple()
+    key = "\n".join([_generator(), triple, *_processor(isa), repr(isa), identity])
+    name = "f" + hashlib.sha256(key.encode()).hexdigest()[:40]
+    with _lock:
+        if name not in _addresses:
+            code = CodeCache.default().get(name, lambda: compile_object(emit(name), isa, triple))
+            _engine().add_object_file(binding.ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+            _addresses[name] = _engine().get_function_address(name)
+            assert _addresses[name], name
+        return _addresses[name]
+
+
+def compile_object(text: str, isa: InstructionSet, triple: str) -> bytes:
+    return bytes(target_machine(triple, *_processor(isa)).emit_object(binding.parse_assembly(text)))
+
+
+def compile_assembly(text: str, isa: InstructionSet, triple: str) -> str:
+    return str(target_machine(triple, *_processor(isa)).emit_assembly(binding.parse_assembly(text)))
+
+
+def _processor(isa: InstructionSet) -> tuple[str, str]:
+    """LLVM's name for the processor, and its features."""
+    if isa.cpu is None:
+        return _host_processor()
+    return isa.cpu, ",".join(f"+{feature}" for feature in isa.features)
+
+
+@cache
+def _host_processor() -> tuple[str, str]:
+    features = (("+" if has else "-") + name for name, has in sorted(host_features().items()))
+    return binding.get_host_cpu_name(), ",".join(features)
+
+
+@cache
+def target_machine(triple: str, cpu: str, features: str) -> Any:
+    """No pass runs on the IR, which is written as it should be. Level 1 is enough for the rest."""
+    return _target(triple).create_target_machine(
+        cpu, features, opt=1, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def _target(triple: str) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple)
+
+
+@cache
+def _engine() -> Any:
+    machine = _target(binding.get_process_triple()).create_target_machine()
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+
+
+@cache
+def _generator() -> str:
+    """What tells this code generator from any other: LLVM's version, and the source itself."""
+    digest = hashlib.sha256(repr(binding.llvm_version_info).encode())
+    here = Path(__file__).parent
+    for path in (
+        *sorted(here.glob("*.py")),
+        here.parent / "isa.py",
+        here.parent / "plan/kernels.py",
+    ):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

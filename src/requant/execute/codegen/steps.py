@@ -1,0 +1,113 @@
+"""The code for a kernel's steps, on one block of channels."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from llvmlite import ir
+
+from requant.execute.codegen.code import Pointer
+from requant.execute.codegen.instructions import pack
+from requant.execute.codegen.tile import Tile
+from requant.execute.codegen.vectors import Vector
+from requant.execute.plan.kernels import F64, I16, I32, I64, Opcode, Step, interleaving
+
+_UNDER_A_HALF = math.nextafter(0.5, 0)
+
+
+def emit_steps(tile: Tile, places: Mapping[int, Pointer], core: Vector | None) -> None:
+    """`places` says where each argument is for this row."""
+    values: list[Vector] = []
+    for step in tile.kernel.steps:
+        operands = [values[operand] for operand in step.operands]
+        if step.argument is not None:
+            values.append(_access(step, tile, step.argument, places[step.argument], operands))
+        elif step.opcode is Opcode.CORE:
+            assert core is not None
+            values.append(core)
+        elif step.opcode is Opcode.PACK:
+            values.append(_pack(tile, *operands))
+        else:
+            values.append(_ARITHMETIC[step.opcode](*operands).to(step.element))
+
+
+def _access(
+    step: Step, tile: Tile, argument: int, place: Pointer, operands: list[Vector]
+) -> Vector:
+    kernel = tile.kernel
+    match step.opcode:
+        case Opcode.CONSTANT:
+            return (place + step.offset).load(kernel.tiling.block, step.element)
+        case Opcode.LOAD:
+            return tile.load(argument, place).shuffle(kernel.tiling.order).to(step.element)
+        case Opcode.LOOKUP:
+            return place.gather(*operands)
+    (value,) = operands
+    order = range(value.lanes) if value.element == I16 else np.argsort(kernel.tiling.order).tolist()
+    stored = value.to(step.element).shuffle(order[: kernel.channels])
+    place.store_strided(stored, kernel.arguments[argument].channel_stride)
+    return stored
+
+
+def _pack(tile: Tile, x: Vector) -> Vector:
+    tiling = tile.kernel.tiling
+    packed = pack(tile.isa, x)
+    return packed if tiling.interleaved else packed.shuffle(interleaving(tiling.width))
+
+
+def _multiply_high(
+    x: Vector, multipliers: Vector, nudges: Vector, leans: Vector | None = None
+) -> Vector:
+    half = x.lanes // 2
+    # Each wide lane has one of x in its low half. Its high half is never looked at.
+    evens, odds = range(x.lanes), [lane | 1 for lane in range(x.lanes)]
+    wide = x.shuffle([*evens, *odds]).bits_as(I64)
+    total = _low_half(wide) * _low_half(multipliers) + nudges
+    if leans is not None:
+        total -= wide & leans
+    return total.bits_as(I32).shuffle(2 * (i // 2 + i % 2 * half) + 1 for i in range(x.lanes))
+
+
+def _low_half(wide: Vector) -> Vector:
+    return (wide << 32) >> 32
+
+
+def _round(x: Vector) -> Vector:
+    """Adding exactly a half would round up the float just under it."""
+    return x + x.like(_UNDER_A_HALF).call("llvm.copysign", x.value)
+
+
+def _divide(a: Vector, b: Vector) -> Vector:
+    if a.is_float:
+        return a / b
+    # The two divisors that can trap, 0 and -1, give the product instead.
+    is_awkward = b.compare("==", 0) | b.compare("==", -1)
+    divisor = is_awkward.select(b.like(1), b)
+    # float64 divides int32 exactly, and unlike integer division it has vector instructions.
+    quotient = (a.to(F64) / divisor.to(F64)).to(I32) if a.element == I32 else a / divisor
+    return is_awkward.select(a * b, quotient)
+
+
+_ARITHMETIC: dict[Opcode, Callable[..., Vector]] = {
+    Opcode.CONVERT: lambda x: x,
+    Opcode.ROUND: _round,
+    Opcode.MULTIPLY_HIGH: _multiply_high,
+    Opcode.ADD: operator.add,
+    Opcode.SUBTRACT: operator.sub,
+    Opcode.MULTIPLY: operator.mul,
+    Opcode.DIVIDE: _divide,
+    Opcode.MINIMUM: Vector.minimum,
+    Opcode.MAXIMUM: Vector.maximum,
+    Opcode.AND: operator.and_,
+    Opcode.OR: operator.or_,
+    Opcode.XOR: operator.xor,
+    Opcode.SHIFT_LEFT: operator.lshift,
+    Opcode.SHIFT_RIGHT: operator.rshift,
+    Opcode.EQUAL: lambda a, b: a.compare("==", b),
+    Opcode.GREATER: lambda a, b: a.compare(">", b),
+    Opcode.GREATER_EQUAL: lambda a, b: a.compare(">=", b),
+    Opcode.SELECT: lambda a, b, condition: condition.compare("!=", 0).select(a, b),
+    Opcode.LEADING_ZEROS: lambda x: x.call("llvm.ctlz", ir.IntType(1)(0)),
+}
+"""Each result is then converted to its step's element type."""

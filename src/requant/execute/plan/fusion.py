@@ -1,0 +1,73 @@
+"""Which primitives share a kernel.
+
+A group ends in one value, which is stored. Before it come the elementwise primitives that nothing
+else reads, and at most one primitive that needs a core, such as a convolution.
+"""
+
+from dataclasses import dataclass, field
+
+from requant import ops, prims
+from requant.ir import Graph, Node, Value
+
+_MOST_NODES = 64  # bounds the time that one kernel takes to compile
+_CORES = (prims.Product, prims.Reduce, prims.WindowAverage, prims.WindowMax, ops.Gather)
+
+
+@dataclass(eq=False)
+class Group:
+    result: Value
+    core: Node | None = None
+    elementwise: list[Node] = field(default_factory=list)
+
+
+def is_fusible(node: Node) -> bool:
+    return isinstance(node.op, (prims.Elementwise, ops.Select, *_CORES))
+
+
+def fuse(graph: Graph) -> dict[Value, Group]:
+    """The groups, by their results. They grow from the outputs backwards."""
+    results = set(graph.outputs.values())
+    core_behind = _narrowing_chains(graph, results)
+    groups: dict[Value, Group] = {}
+    group_of: dict[Node, Group] = {}
+    for node in filter(is_fusible, reversed(graph.nodes)):
+        core = core_behind.get(node)
+        readers = {group_of.get(user) for user in graph.users[node.output]}
+        group = readers.pop() if len(readers) == 1 and node.output not in results else None
+        if group is None or not _can_join(group, node, core, graph):
+            group = groups[node.output] = Group(node.output)
+        group_of[node] = group
+        group.core = group.core or core
+        if node is not core:
+            group.elementwise.insert(0, node)
+    for group in groups.values():
+        if group.core and group_of[group.core] is not group:
+            group.core = None
+    return groups
+
+
+def _can_join(group: Group, node: Node, core: Node | None, graph: Graph) -> bool:
+    return (
+        node.output.shape == group.result.shape
+        and len(group.elementwise) < _MOST_NODES
+        and group.core not in graph.users[node.output]
+        and (core is None or group.core in (None, core))
+    )
+
+
+def _narrowing_chains(graph: Graph, results: set[Value]) -> dict[Node, Node]:
+    """Each core, and the primitives that bring its sums down to codes, mapped to that core.
+
+    Where two convolutions meet in an addition, one must be stored: as codes, and not as sums.
+    """
+    core_behind = {}
+    for core in graph.nodes:
+        if not isinstance(core.op, _CORES):
+            continue
+        core_behind[core], value = core, core.output
+        while len(graph.users[value]) == 1 and value not in results:
+            (user,) = graph.users[value]
+            if not isinstance(user.op, prims.Rescale if value.dtype.bits > 16 else prims.Clip):
+                break
+            core_behind[user], value = core, user.output
+    return core_behind

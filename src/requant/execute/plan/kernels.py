@@ -1,0 +1,214 @@
+"""What a kernel does, with every choice made. Equal kernels share one piece of machine code.
+
+Each kernel is the same loop nest. It covers `lines` of `length` positions, `rows` positions at a
+time, and at each position its channels, a block at a time. For such a tile a *core* may gather
+sums or extremes. Straight-line *steps* then turn them into the values that are stored.
+
+Nothing is computed in place, so where tiles or blocks do not divide evenly the last one simply
+overlaps the one before. No kernel needs a second version of its body for the remainder.
+
+A kernel holds shapes and strides, but no weight, scale or address: those are its arguments.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from requant.prims import Fold
+from requant.prims.bounds import Interval
+
+Element = np.dtype[Any]
+"""The type of a vector's lanes, or of what a buffer holds."""
+
+I8, U8, I16, I32, I64 = map(np.dtype, (np.int8, np.uint8, np.int16, np.int32, np.int64))
+F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class Axis(NamedTuple):
+    """Strides and offsets count elements."""
+
+    length: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a kernel walks over one of its arguments."""
+
+    element: Element
+    reach: Interval
+    """The first and last element that it may touch. The code generator holds it to that."""
+    line_axes: tuple[Axis, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    """A position's number is spread over these, the last running fastest; so too a line's."""
+    channel_stride: int = 0
+    block_stride: int = 0
+    """For constants that were packed a block at a time."""
+
+
+class Opcode(Enum):
+    CORE = auto()
+    LOAD = auto()
+    CONSTANT = auto()
+    LOOKUP = auto()
+    """The index counts modulo the table's length, which is a power of two."""
+    STORE = auto()
+    CONVERT = auto()
+    """As in C. A float must be in range."""
+    PACK = auto()
+    """From int32 to int16, saturating. The result's lanes are always in channel order."""
+    ROUND = auto()
+    """From a float64 that is in range to an integer, ties away."""
+    MULTIPLY_HIGH = auto()
+    """(x * multiplier + nudge) >> 32, less `lean & 2**31` inside the bracket where x is negative.
+
+    The operands are x, multiplier, nudge and an optional lean. All but x are int64 constants that
+    list the even lanes first, since vector units multiply alternate lanes to double width.
+    """
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    MINIMUM = auto()
+    MAXIMUM = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT = auto()
+    EQUAL = auto()
+    GREATER = auto()
+    GREATER_EQUAL = auto()
+    SELECT = auto()
+    LEADING_ZEROS = auto()
+
+
+@dataclass(frozen=True)
+class Step:
+    """One vector operation on the results of earlier steps. Truth values are 0 and 1."""
+
+    opcode: Opcode
+    element: Element
+    operands: tuple[int, ...] = ()
+    argument: int | None = None
+    offset: int = 0
+    """Of a constant, in bytes from the start of its block's constants."""
+    proved: Interval | None = field(default=None, repr=False, compare=False)
+    """The bounds of the result, for readers of the plan."""
+
+
+class Tap(NamedTuple):
+    """One loop of a core, and how far each turn moves through the data and the weights."""
+
+    turns: int
+    stride: int
+    weight_stride: int = 0
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Sums of products. A 32-bit word of data meets a word of weights for every channel.
+
+    A word holds one, two or four factors, depending on the element type of the two arguments.
+    """
+
+    data: int
+    weights: int
+    taps: tuple[Tap, ...]
+    unroll: int
+    """How many turns of the last loop are written out."""
+    partial: Element
+    total: Element
+    flush: int = 0
+    """Where the types differ: how many outer loops add their partial sums to the totals."""
+
+
+class Pairing(NamedTuple):
+    """Two places in the data, and the (row of the tile, pair of weights) that each use has."""
+
+    offsets: tuple[int, int]
+    uses: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """Each channel's own sum over a small window, two int16 taps at a time."""
+
+    data: int
+    weights: int
+    pairings: tuple[Pairing, ...]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Each channel's own fold over any number of taps, which may be weighted."""
+
+    data: int
+    fold: Fold
+    taps: tuple[Tap, ...]
+    element: Element
+    weights: int | None = None
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The data at a position's own index along `axis`. The kernel fails on one out of range."""
+
+    data: int
+    indices: int
+    axis: Axis
+    element: Element
+
+
+Core = Dot | Depthwise | Sweep | Pick
+
+
+@dataclass(frozen=True)
+class Tiling:
+    width: int
+    """The 32-bit lanes of a register. A block of channels fills two."""
+    rows: int = 1
+    interleaved: bool = False
+    """Whether lanes are in the order of `interleaving`, rather than in that of the channels."""
+    blocks_first: bool = False
+    """Whether the loop over blocks is the outermost, so that weights stay in the cache."""
+
+    @property
+    def block(self) -> int:
+        return 2 * self.width
+
+    @property
+    def order(self) -> list[int]:
+        """The channel of its block that each lane holds."""
+        return interleaving(self.width) if self.interleaved else list(range(self.block))
+
+    def block_starts(self, channels: int) -> list[int]:
+        last = max(channels - self.block, 0)
+        return [min(start, last) for start in range(0, channels, self.block)]
+
+
+def interleaving(width: int) -> list[int]:
+    """Channels 0-3, 8-11... in one register, and 4-7, 12-15... in the other.
+
+    x86 widens and narrows within each 128 bits, so this order costs it no shuffle.
+    """
+    return [8 * (lane // 4) + 4 * half + lane % 4 for half in (0, 1) for lane in range(width)]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    lines: int
+    length: int
+    channels: int
+    tiling: Tiling
+    arguments: tuple[Access, ...]
+    core: Core | None
+    steps: tuple[Step, ...]
+
+    @property
+    def written(self) -> set[int]:
+        """The arguments that it stores to."""
+        stores = (step for step in self.steps if step.opcode is Opcode.STORE)
+        return {step.argument for step in stores if step.argument is not None}

@@ -1,0 +1,26 @@
+"""A plan: the calls that compute one sample, and where their buffers lie."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from requant.execute.isa import InstructionSet
+from requant.execute.plan.kernels import Kernel
+from requant.execute.plan.views import Buffer, View
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A kernel, and for each of its arguments the view at whose start it points."""
+
+    kernel: Kernel
+    arguments: tuple[View, ...]
+    layer: str
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    isa: InstructionSet
+    calls: tuple[Call, ...]
+    offsets: Mapping[Buffer, int]
+    """In bytes, within the arena: the working memory of one thread."""
+    arena_bytes: int
