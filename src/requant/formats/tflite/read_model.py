@@ -7,7 +7,7 @@ from requant.diagnostics import note
 from requant.errors import ModelError, Refusal, UnsupportedError, UsageError, suggest
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import is_tflite
-from requant.formats.tflite.carried import bodies_of
+from requant.formats.tflite.carried import reachable_bodies
 from requant.formats.tflite.container import read_attachments, unpack
 from requant.formats.tflite.metadata import read_metadata
 from requant.formats.tflite.read_graph import Region, open_axes, read_graph
@@ -159,18 +159,18 @@ def _needed_operators(
 
 
 def _refuse_unknown(regions: list[Region], source: str) -> None:
-    refusals, seen, pending = [], set(), regions[::-1]
-    while pending:
-        region = pending.pop()
-        for operator in region.operators:
-            if region.kind(operator) is None:
-                code = builtin_code(region.file.operatorCodes[operator.opcodeIndex])
-                reason = "the installed LiteRT does not know it"
-                refusals.append(Refusal(region.layer(operator), f"builtin {code}", reason))
-            for body in bodies_of(region.file, operator):
-                if id(body) not in seen:
-                    seen.add(id(body))
-                    pending.append(_region(region.file, body, {}, {}))
+    file = regions[0].file
+    bodies = reachable_bodies(file, [op for region in regions for op in region.operators])
+    refusals = [
+        Refusal(
+            region.layer(operator),
+            f"builtin {builtin_code(file.operatorCodes[operator.opcodeIndex])}",
+            "the installed LiteRT does not know it",
+        )
+        for region in regions + [_region(file, body, {}, {}) for body in bodies]
+        for operator in region.operators
+        if region.kind(operator) is None
+    ]
     if refusals:
         advice = "Upgrade ai-edge-litert, or leave them out with --inputs and --outputs."
         raise UnsupportedError(f"{source} has unknown operators:", refusals, advice)

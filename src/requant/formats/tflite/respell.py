@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.formats.tflite.builtins import FUSED_ACTIVATIONS, builtin_for
+from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
 from requant.ir import DType, Node, Rewriter, TensorType, Value, rewrite
+from requant.ir.rewrite import Replacement
 from requant.numerics.windows import Pair, Window
 from requant.ops import Span
 
@@ -37,6 +38,8 @@ def _filled(b: Rewriter, real: float, like: Value) -> Value:
     grid, data = like.type.quantization, np.array(real, np.float64)
     if grid:
         data = grid.quantize(data, like.dtype)
+    elif like.dtype.is_integer:
+        data = np.array(min(max(int(real), like.dtype.lowest), like.dtype.highest))
     return b.constant(data, like.dtype, grid)
 
 
@@ -44,29 +47,43 @@ def _pad_for(window: Window) -> ops.Pad:
     return ops.Pad(((0, 0), *window.padding, (0, 0)))
 
 
-@rewrite(ops.Weighted, ops.BinaryArithmetic, ops.Pool)
-def unfuse_activation(node: Node, b: Rewriter) -> Value | None:
-    if node.op.activation in FUSED_ACTIVATIONS:
-        return None
-    unclamped = replace(node.op, activation=ops.UNCLAMPED)
-    return b.add(node.op.activation, b.add(unclamped, *node.inputs, like=node.output.type))
-
-
-def clamp_by_extremes(node: Node, b: Rewriter) -> Value:
-    """A Clamp as a maximum and a minimum, which cannot rescale."""
-    x, op = node.input, node.op
-    if x.type != node.output.type:
-        x = b.add(ops.Quantize(), x, like=node.output.type)
-    for extreme, bound in ((ops.Maximum(), op.low), (ops.Minimum(), op.high)):
+def _bounded(b: Rewriter, x: Value, clamp: ops.Clamp) -> Value:
+    """`x` clamped by a maximum and a minimum, less those that its integer type implies."""
+    for extreme, bound, side in ((ops.Maximum(), clamp.low, 0), (ops.Minimum(), clamp.high, 1)):
         if np.isfinite(bound):
-            x = b.add(extreme, x, _filled(b, bound, x))
+            limit = _filled(b, bound, x)
+            if x.dtype.is_float or limit.array != (x.dtype.lowest, x.dtype.highest)[side]:
+                x = b.add(extreme, x, limit)
     return x
 
 
+@rewrite(ops.Weighted, ops.BinaryArithmetic, ops.Pool)
+def unfuse_activation(node: Node, b: Rewriter) -> Value | None:
+    """Some kernels for plain integers ignore even the activations that TFLite can spell."""
+    clamp = node.op.activation
+    if clamp in (FUSED_ACTIVATIONS if _holds_reals(node.output) else [ops.UNCLAMPED]):
+        return None
+    unclamped = replace(node.op, activation=ops.UNCLAMPED)
+    return _bounded(b, b.add(unclamped, *node.inputs, like=node.output.type), clamp)
+
+
 @rewrite(ops.Clamp)
-def spell_clamp(node: Node, b: Rewriter) -> Value | None:
-    has_kernel = node.input.dtype.is_float or node.input.is_quantized
-    return None if has_kernel and builtin_for(node.op) else clamp_by_extremes(node, b)
+def clamp_by_extremes(node: Node, b: Rewriter) -> Value:
+    x = node.input
+    if x.type != node.output.type:  # the ReLUs rescale just as a requantize does
+        x = b.add(ops.Quantize(), x, like=node.output.type)
+    return _bounded(b, x, node.op)
+
+
+@rewrite(ops.Clamp)
+def spell_clamp(node: Node, b: Rewriter) -> Replacement | None:
+    """TFLite's other two ReLUs are missing from Micro, and from LiteRT in int16."""
+    has_kernel = _holds_reals(node.input) and node.op in (ops.RELU, ops.RELU6)
+    return None if has_kernel else clamp_by_extremes.apply(node, b)
+
+
+def _holds_reals(value: Value) -> bool:
+    return value.dtype.is_float or value.is_quantized
 
 
 @rewrite(ops.Conv2D, ops.DepthwiseConv2D)
