@@ -1,5 +1,6 @@
 """Which types each layer may compute in: those asked for, or the nearest that have a kernel."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from requant.quantize.layers import Layer, LayerTypes, layer_name
 from requant.quantize.problem import Problem
 from requant.quantize.rules import share_scale
 from requant.quantize.trained import storage_for_weights, trained_grid
-from requant.solver import FLOAT, Candidate
+from requant.solver import FLOAT, Candidate, Interval
 
 IN_FLOAT = LayerTypes(DType.FLOAT32)
 
@@ -94,6 +95,10 @@ def _obstacle(problem: Problem, node: Node, types: LayerTypes) -> str | None:
         return f"{description.name} has no {types.activations} activations"
     if types.weights not in description.weights:
         return f"{description.name} has no {types.weights} weights"
+    if (limit := description.widest_range(node, types)) < math.inf:
+        seen = Interval.hull(problem.observed(each) for each in node.inputs if each.dtype.is_float)
+        if limit < seen.width < math.inf:
+            return f"its {types.activations} kernel cannot take values from {seen}"
     return _lacks_integer_form(problem, node) or description.declines(node, types)
 
 

@@ -1,5 +1,6 @@
 """All that quantization knows of a target."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -54,6 +55,9 @@ class Description:
         types.activations
     )
     """The activation type in which a layer wants one of its constant operands."""
+
+    widest_range: Callable[[Node, LayerTypes], float] = lambda node, types: math.inf
+    """How far apart the values of a layer's operands may lie for its integer kernel."""
 
     min_channel_ratio: float = 0.0
     """The least that a channel's weight scale may be, as a share of the layer's largest."""

@@ -1,5 +1,6 @@
 """Stating a problem as constraints, and solving them."""
 
+import math
 from collections.abc import Iterator
 
 from requant import ops
@@ -27,6 +28,9 @@ from requant.solver import (
 )
 
 _TRAINED = "it was trained on this grid"
+
+_TOLERATED_WIDENING = {DType.INT8: 2, DType.INT16: 64}
+"""By how much a tensor's range may grow to spare a requantize, if other layers read it too."""
 
 
 def solve_problem(problem: Problem) -> Solution:
@@ -84,9 +88,27 @@ def _operands(problem: Problem, assignment: Assignment, position: int) -> Iterat
             yield from _constant(problem, assignment, index)
         else:
             yield _allow(assignment, anchor)
-            yield Link(anchor, Anchor(value.name), position, why=f"{layer.title} reads it")
+            apart = _deserves_own_scale(problem, layer, value)
+            why = f"{layer.title} reads it" + apart * " in a range too wide for its other readers"
+            yield Link(anchor, Anchor(value.name), position, apart, why=why)
     if has_weights:
         yield from weight_constraints(problem, layer)
+
+
+def _deserves_own_scale(problem: Problem, layer: Layer, value: Value) -> bool:
+    """Whether taking the scale of a much wider result would cost the operand's other readers."""
+    node, graph = layer.node, problem.graph
+    if len(layer.operands) < 2 or layer.candidate == FLOAT or not _follows(problem, node):
+        return False
+    others = len(graph.users[value]) - 1
+    while (maker := value.producer) and _follows(problem, maker) and len(maker.inputs) == 1:
+        others += len(maker.outputs) - 1 + (value in graph.outputs.values())
+        value = maker.input
+        others += len(graph.users[value]) - 1
+    if not others and value not in graph.outputs.values():
+        return False
+    tolerated = _TOLERATED_WIDENING[layer.types.activations] * problem.observed(value).width
+    return 0 < tolerated < problem.observed(node.output).width < math.inf
 
 
 def _constant(problem: Problem, assignment: Assignment, index: int) -> Iterator[Constraint]:

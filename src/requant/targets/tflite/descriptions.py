@@ -1,9 +1,8 @@
 """What LiteRT and TFLite Micro ask of scales."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-
-from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
 
 from requant import ops
 from requant.ir import DType, Node, Registry
@@ -11,6 +10,7 @@ from requant.quantize.description import Description
 from requant.quantize.layers import Layer, LayerTypes
 from requant.quantize.rules import RULES, ScaleRule, couple_all, fixed_result, rescale_each
 from requant.solver import Constraint, Floor
+from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
 
 TFLITE_RULES: Registry[ScaleRule] = Registry(RULES)
 
@@ -47,6 +47,12 @@ def _sum(layer: Layer) -> Iterator[Constraint]:
     yield from couple_all(layer) if layer.types.activations is DType.INT16 else rescale_each(layer)
 
 
+def _widest_range(node: Node, types: LayerTypes) -> float:
+    """Comparisons abort at a scale of 1. This keeps it at a half, whatever the options."""
+    is_comparison = isinstance(node.op, ops.Compare)
+    return types.activations.highest / 2 if is_comparison else math.inf
+
+
 LITERT_DESCRIPTION = Description(
     name="litert",
     like="litert-reference",
@@ -54,6 +60,7 @@ LITERT_DESCRIPTION = Description(
     declines=lambda node, types: LITERT_KERNELS.declines(node, *types),
     rules=TFLITE_RULES,
     weights=(DType.INT8, DType.INT4),
+    widest_range=_widest_range,
 )
 
 

@@ -1,0 +1,26 @@
+"""The targets that run a .tflite file: LiteRT and TFLite Micro."""
+
+from requant.errors import UnsupportedError
+from requant.formats.tflite import write_tflite
+from requant.ir import Model
+from requant.quantize.description import Description
+from requant.targets.base import Target, WriteOptions
+from requant.targets.tflite.descriptions import LITERT_DESCRIPTION, MICRO_DESCRIPTION
+from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS, Kernels
+from requant.targets.tflite.verify import verify_tflite
+
+
+def _target(description: Description, kernels: Kernels) -> Target:
+    name = description.name
+
+    def write(model: Model, options: WriteOptions) -> bytes:
+        if refusals := [each for graph in model.graphs for each in kernels.refusals(graph)]:
+            advice = "Quantize the float model for this target, or cut them off with --outputs."
+            raise UnsupportedError(f"{name} cannot run these layers:", refusals, advice)
+        return write_tflite(model)
+
+    return Target(name, description, description.like, kernels.refusals, write, verify_tflite)
+
+
+LITERT = _target(LITERT_DESCRIPTION, LITERT_KERNELS)
+MICRO = _target(MICRO_DESCRIPTION, MICRO_KERNELS)
