@@ -16,6 +16,7 @@ from requant.quantize.options import Effort, QuantizeOptions
 from requant.quantize.pipeline import Quantized, quantize_model
 from requant.quantize.statement import solve_problem
 from requant.targets.tflite import LITERT
+from requant.targets.tflite.kernels import LITERT_KERNELS
 
 BOTH_WIDTHS = (DType.INT8, DType.INT16)
 
@@ -80,7 +81,7 @@ class Outcome:
             else batch[port]
             for port, each in inputs.items()
         }
-        results = FloatRunner(self.graph, 1, reference=True).run(codes)
+        results = FloatRunner(LITERT_KERNELS.fit(self.graph), 1, reference=True).run(codes)
         return {
             port: each.quantization.dequantize(results[port])
             if each.is_quantized

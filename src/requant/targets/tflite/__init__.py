@@ -3,6 +3,7 @@
 from requant.errors import UnsupportedError
 from requant.formats.tflite import write_tflite
 from requant.ir import Model
+from requant.passes import to_signed
 from requant.quantize.description import Description
 from requant.targets.base import Target, WriteOptions
 from requant.targets.tflite.descriptions import LITERT_DESCRIPTION, MICRO_DESCRIPTION
@@ -10,10 +11,11 @@ from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS, Kernel
 from requant.targets.tflite.verify import verify_tflite
 
 
-def _target(description: Description, kernels: Kernels) -> Target:
+def _target(description: Description, kernels: Kernels, *, takes_uint8: bool) -> Target:
     name = description.name
 
     def write(model: Model, options: WriteOptions) -> bytes:
+        model = model.map(lambda graph: kernels.fit(graph if takes_uint8 else to_signed(graph)))
         if refusals := [each for graph in model.graphs for each in kernels.refusals(graph)]:
             advice = "Quantize the float model for this target, or cut them off with --outputs."
             raise UnsupportedError(f"{name} cannot run these layers:", refusals, advice)
@@ -22,5 +24,5 @@ def _target(description: Description, kernels: Kernels) -> Target:
     return Target(name, description, description.like, kernels.refusals, write, verify_tflite)
 
 
-LITERT = _target(LITERT_DESCRIPTION, LITERT_KERNELS)
-MICRO = _target(MICRO_DESCRIPTION, MICRO_KERNELS)
+LITERT = _target(LITERT_DESCRIPTION, LITERT_KERNELS, takes_uint8=True)
+MICRO = _target(MICRO_DESCRIPTION, MICRO_KERNELS, takes_uint8=False)

@@ -8,7 +8,7 @@ from requant import ops
 from requant.ir import DType, Node, Registry
 from requant.quantize.description import Description
 from requant.quantize.layers import Layer, LayerTypes
-from requant.quantize.rules import RULES, ScaleRule, couple_all, fixed_result, rescale_each
+from requant.quantize.rules import RULES, ScaleRule, fixed_result
 from requant.solver import Constraint, Floor
 from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
 
@@ -40,11 +40,6 @@ def _log_softmax(layer: Layer) -> Iterator[Constraint]:
 def _exponent_floor(layer: Layer, beta: float) -> Floor:
     least = _LEAST_EXPONENT_STEP / (abs(beta) or 1)
     return Floor(layer.operand(0), least, why=f"{layer.title} cannot resolve smaller steps")
-
-
-@TFLITE_RULES.register(ops.Sum)
-def _sum(layer: Layer) -> Iterator[Constraint]:
-    yield from couple_all(layer) if layer.types.activations is DType.INT16 else rescale_each(layer)
 
 
 def _widest_range(node: Node, types: LayerTypes) -> float:
