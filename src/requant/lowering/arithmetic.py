@@ -14,6 +14,8 @@ class Arithmetic:
     name: str
     dense_in_float64: bool
     """Whether FullyConnected scales its sums in float64, and not by an integer multiplier."""
+    hard_swish_precision: Precision
+    """In which HardSwish works out its ratios of scales. All other kernels use float64."""
     softmax_table_precision: Precision
     """In which the int16 Softmax fills its two tables."""
     fixed_point_sigmoids: bool
@@ -31,6 +33,7 @@ class Arithmetic:
 LITERT_REFERENCE = Arithmetic(
     "litert-reference",
     dense_in_float64=True,
+    hard_swish_precision=np.float32,
     softmax_table_precision=np.float64,
     fixed_point_sigmoids=False,
     rsqrt_by_table=True,
@@ -41,6 +44,7 @@ LITERT_REFERENCE = Arithmetic(
 TFLITE_MICRO = Arithmetic(
     "tflite-micro",
     dense_in_float64=False,
+    hard_swish_precision=np.float64,
     softmax_table_precision=np.float32,
     fixed_point_sigmoids=True,
     rsqrt_by_table=False,

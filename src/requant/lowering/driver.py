@@ -22,6 +22,7 @@ from requant.lowering import (  # noqa: F401
     sigmoids,
 )
 from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.faults import warn_of_faults
 from requant.lowering.registry import CODE_TYPES, NoMeaningError, on_codes, on_integers
 from requant.lowering.term import Term
 
@@ -72,6 +73,7 @@ def _lower_node(node: Node, b: Rewriter, arithmetic: Arithmetic) -> list[Value]:
         raise NoMeaningError(
             f"no runtime has a kernel for {'quantized' if coded else 'plain'} {x.dtype}"
         )
+    warn_of_faults(node, arithmetic)
     found = lowering(node, arithmetic, *(_term(value, b) for value in node.inputs))
     terms = [found] if isinstance(found, Term) else found
     return [_result(term, old, b) for term, old in zip(terms, node.outputs, strict=True)]

@@ -44,8 +44,8 @@ def _require_integers(*terms: Term, narrowest: int = 8) -> None:
 
 @on_integers.register(*_ARITHMETIC)
 def arithmetic(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
-    _require_integers(a, b, narrowest=32)
-    result = _ARITHMETIC[type(node.op)](a, b)
+    _require_integers(a, b, narrowest=16 if isinstance(node.op, ops.Add | ops.Mul) else 32)
+    result = _ARITHMETIC[type(node.op)](widened(a), widened(b)).to(a.dtype)
     low, high = node.op.activation.low, node.op.activation.high
     return result.clip(int(max(low, a.dtype.lowest)), int(min(high, a.dtype.highest)))
 

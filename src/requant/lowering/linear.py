@@ -27,16 +27,14 @@ def convolution(
 ) -> Term:
     require(all(each.is_constant for each in node.inputs[1:]), "its weights must be constant")
     bias = _checked_bias(node, x, bias)
-    # Only the old uint8 kernels heed a zero point of the weights, and they multiply in float32.
-    old = x.dtype is DType.UINT8
     common = {
         "x_zero": node.input.zero_point,
-        "weight_zero": _weight_zero(node.inputs[1]) if old else 0,
+        # Only the old uint8 kernels heed a zero point of the weights.
+        "weight_zero": _weight_zero(node.inputs[1]) if x.dtype is DType.UINT8 else 0,
         "accumulator": bias.dtype,
     }
     total = x.apply(_convolution_primitive(node.op, common), weights, bias)
-    ratio = _ratio(node, float32_product=old)
-    codes = _scale_sums(total, ratio, node.output, _reach(node, bias), arithmetic)
+    codes = _scale_sums(node, total, _reach(node, bias), arithmetic)
     return activate(codes, node.op.activation, node.output)
 
 
@@ -49,10 +47,9 @@ def fully_connected(
     output = node.output
     if arithmetic.dense_in_float64:
         step = prims.Rescale(Rounding.FLOAT64, output.dtype, zero=output.zero_point)
-        codes = rescale(total, to_significand(checked(_ratio(node))), step)
+        codes = rescale(total, to_significand(_ratio(node)), step)
     else:
-        ratio = _ratio(node, float32_product=not _is_per_channel(node.inputs[1]))
-        codes = _scale_sums(total, ratio, output, _reach(node, bias), arithmetic)
+        codes = _scale_sums(node, total, _reach(node, bias), arithmetic)
     return activate(codes, node.op.activation, output).reshape(output.shape)
 
 
@@ -75,8 +72,7 @@ def batch_matmul(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
         batch = node.output.shape[:-2]
         total = _stacked(a, batch).apply(product, _stacked(b, batch))
     reach = a.shape[-1] * _span(left) * _span(right)
-    ratio = _ratio(node, float32_product=True)
-    return _scale_sums(total, ratio, node.output, reach, arithmetic).reshape(node.output.shape)
+    return _scale_sums(node, total, reach, arithmetic).reshape(node.output.shape)
 
 
 def _convolution_primitive(op: ops.Weighted, common: dict[str, Any]) -> prims.Product:
@@ -135,12 +131,10 @@ def _weight_zero(weights: Value) -> int:
     return weights.zero_point
 
 
-def _ratio(node: Node, *, float32_product: bool = False) -> Array:
+def _ratio(node: Node) -> Array:
     """Input scale times weight scale over output scale, for each channel or for all."""
-    product = node.input.scale * np.squeeze(node.inputs[1].quantization.scales)
-    if float32_product:
-        product = product.astype(np.float32)
-    return np.asarray(product / np.float64(node.output.scale))
+    products = node.input.scale * np.squeeze(node.inputs[1].quantization.scales)
+    return checked(products / node.output.scale)
 
 
 def _span(factor: Value) -> float:
@@ -156,10 +150,9 @@ def _reach(node: Node, bias: Term) -> float:
     return float(depth * _span(x) * _span(weights) + largest_bias)
 
 
-def _scale_sums(
-    total: Term, ratio: Array, output: Value, reach: float, arithmetic: Arithmetic
-) -> Term:
+def _scale_sums(node: Node, total: Term, reach: float, arithmetic: Arithmetic) -> Term:
     """32-bit sums round twice. 64-bit ones take a 16-bit multiplier, and round once."""
+    ratio, output = _ratio(node), node.output
     if total.dtype is DType.INT32:
         return scale(total, multiplier(ratio), output, reach=reach)
     by = to_short_multiplier(checked(ratio, limit=2**14 - 1))

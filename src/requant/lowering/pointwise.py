@@ -65,10 +65,10 @@ def absolute(node: Node, _: Arithmetic, x: Term) -> Term:
 
 
 @on_codes.register(ops.HardSwish)
-def hard_swish(node: Node, _: Arithmetic, x: Term) -> Term:
+def hard_swish(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     """x times a gate that rises from 0 at -3 to 1 at 3, in 16-bit fixed point."""
     require_codes(node.input, node.output, types=EIGHT_BITS)
-    fine_scale = np.float32(node.input.scale) / 128
+    fine_scale = arithmetic.hard_swish_precision(node.input.scale) / 128
     to_output = to_short_multiplier(checked(fine_scale / node.output.scale, limit=1))
     to_gate = to_short_multiplier(checked(fine_scale / (3 / 32768), limit=2**15))
     require(15 <= to_output.shift <= 30, "its output's scale is too far from its input's")
