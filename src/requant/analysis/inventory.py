@@ -44,11 +44,12 @@ def describe_ports(
     return tuple(ports)
 
 
-def take_inventory(graph: Graph, signature: str | None = None) -> Inventory:
+def take_inventory(graph: Graph, ends: Graph, signature: str | None) -> Inventory:
+    """The layers of `graph`, between the ports of `ends`."""
     return Inventory(
         signature,
-        describe_ports(graph.input_types, graph.open_batch),
-        describe_ports({port: value.type for port, value in graph.outputs.items()}),
+        describe_ports(ends.input_types, ends.open_batch),
+        describe_ports({port: value.type for port, value in ends.outputs.items()}),
         dict(Counter(node.op.name for node in graph.nodes).most_common()),
         any(value.is_quantized and not value.is_constant for value in graph.values()),
         tuple(dict.fromkeys(node.layer for node in graph.nodes if computes_in_float(node))),

@@ -147,6 +147,8 @@ def _destination(output: PathLike | None, keywords: Keywords) -> tuple[Target, W
     if path is not None:
         check_writable(path, folder=not suffix)
     flags = fields_from(keywords, WriteOptions)
+    for key in flags.keys() & _TYPE_OPTIONS.keys():
+        flags[key] = str(dtype_of(keywords, key, PORT_TYPES))
     feed = make_feed(None, keywords, _MEASURED_SAMPLES)
     return find_target(name), WriteOptions(spelling(suffix), feed=feed, **flags)
 
@@ -194,8 +196,7 @@ def _result(
     errors: tuple[Measurement, ...],
 ) -> Result:
     source_bytes = Path(source).stat().st_size if isinstance(source, str | os.PathLike) else None
+    graphs = inventories(model, model.map(lambda graph: target.ports(graph, writing)))
     said = tuple(remarks.notes), tuple(remarks.warnings)
-    summary = Summary(
-        target.name, source_bytes, size_of(artifact), inventories(model), errors, *said
-    )
+    summary = Summary(target.name, source_bytes, size_of(artifact), graphs, errors, *said)
     return Result(model, summary, artifact, writing)

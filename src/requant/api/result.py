@@ -79,5 +79,7 @@ def signature_keys(model: Model) -> list[str | None]:
     return [keys.get(index) for index in range(len(model.graphs))]
 
 
-def inventories(model: Model) -> tuple[Inventory, ...]:
-    return tuple(map(take_inventory, model.graphs, signature_keys(model)))
+def inventories(model: Model, written: Model | None = None) -> tuple[Inventory, ...]:
+    """`written` has the ports of the file that the model became."""
+    ends = (written or model).graphs
+    return tuple(map(take_inventory, model.graphs, ends, signature_keys(model)))

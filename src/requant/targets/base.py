@@ -27,6 +27,9 @@ class WriteOptions:
     """The output's suffix, in lower case, for a target with several spellings."""
     keep_layout: bool = False
     single_rounding: bool = False
+    input_type: str | None = None
+    """What the user asked for, if anything. So too for `output_type`."""
+    output_type: str | None = None
     feed: Feed | None = None
     """Samples on which to measure what fitting the model to the target changed."""
 
@@ -68,5 +71,7 @@ class Target:
     verify: Callable[[Path, Feed], Sequence[Check]] | None = None
     """Check a written file on each real runtime that is installed."""
     is_exact: bool = True
+    ports: Callable[[Graph, WriteOptions], Graph] = lambda graph, options: graph
+    """A graph with the written file's ports, where their types or layouts are the target's own."""
     refusing: str = "declines"
     """What it does with the layers of `refusals`, as in "it declines 3 layers"."""

@@ -1,0 +1,162 @@
+"""Readers of the operators that compute value by value, or along axes."""
+
+from functools import reduce
+
+import numpy as np
+
+from requant import ops
+from requant.formats.graphdef.call import READERS, Call, Reader, from_front, reads
+from requant.formats.graphdef.nodes import DeclinedError
+from requant.ir import Op, Value, expect
+from requant.numerics.nudging import nudged_grid
+
+_INT64 = 9
+
+_PLAIN: dict[str, Op] = {
+    "Abs": ops.Abs(),
+    "Add": ops.Add(),
+    "AddV2": ops.Add(),
+    "Div": ops.Div(),
+    "Elu": ops.Elu(),
+    "Equal": ops.Compare(ops.Relation.EQUAL),
+    "Exp": ops.Exp(),
+    "Greater": ops.Compare(ops.Relation.GREATER),
+    "GreaterEqual": ops.Compare(ops.Relation.GREATER_EQUAL),
+    "Less": ops.Compare(ops.Relation.LESS),
+    "LessEqual": ops.Compare(ops.Relation.LESS_EQUAL),
+    "Log": ops.Log(),
+    "LogSoftmax": ops.LogSoftmax(),
+    "Maximum": ops.Maximum(),
+    "Minimum": ops.Minimum(),
+    "Mul": ops.Mul(),
+    "Neg": ops.Neg(),
+    "NotEqual": ops.Compare(ops.Relation.NOT_EQUAL),
+    "RealDiv": ops.Div(),
+    "Relu": ops.RELU,
+    "Relu6": ops.RELU6,
+    "Rsqrt": ops.Rsqrt(),
+    "Sigmoid": ops.Logistic(),
+    "Softmax": ops.Softmax(),
+    "Sqrt": ops.Sqrt(),
+    "Square": ops.Square(),
+    "SquaredDifference": ops.SquaredDifference(),
+    "Sub": ops.Sub(),
+    "Tanh": ops.Tanh(),
+}
+_REDUCTIONS = {"Max": ops.ReduceMax, "Mean": ops.Mean, "Min": ops.ReduceMin, "Sum": ops.Sum}
+_ON_CONSTANTS = {
+    "Ceil": np.ceil,
+    "Floor": np.floor,
+    "FloorDiv": np.floor_divide,
+    "FloorMod": np.mod,
+    "LogicalAnd": np.logical_and,
+    "LogicalNot": np.logical_not,
+    "LogicalOr": np.logical_or,
+    "Round": np.rint,
+}
+"""What only the arithmetic on shapes needs."""
+
+
+def _plain(op: Op) -> Reader:
+    def read(call: Call) -> Value:
+        operands = [call[0], call[1]] if isinstance(op, ops.Binary) else [call[0]]
+        expect(call[0].dtype is operands[-1].dtype, "the operands' types differ")
+        return call.add(op, *operands)
+
+    return read
+
+
+READERS.update({name: _plain(op) for name, op in _PLAIN.items()})
+
+
+@reads(*_ON_CONSTANTS)
+def _on_constants(call: Call) -> Value:
+    function = _ON_CONSTANTS[call.node.op]
+    return call.b.constant(function(*(call.constant(i, "operand") for i in range(function.nin))))
+
+
+@reads("Prod")
+def _product(call: Call) -> Value:
+    x, axes = call.constant(0, "operand"), call.integers(1, "axes")
+    return call.b.constant(x.prod(axes, keepdims=call.node.flag("keep_dims")), call[0].dtype)
+
+
+@reads(*_REDUCTIONS)
+def _reduction(call: Call) -> Value:
+    axes = sorted({from_front(axis, call[0].rank) for axis in call.integers(1, "axes")})
+    return call.add(_REDUCTIONS[call.node.op](tuple(axes), call.node.flag("keep_dims")), call[0])
+
+
+@reads("ArgMax", "ArgMin")
+def _arg_extreme(call: Call) -> Value:
+    op = ops.ArgMax if call.node.op == "ArgMax" else ops.ArgMin
+    return call.add(op(call.axis(1, call[0].rank), call.node.dtype("output_type", _INT64)), call[0])
+
+
+@reads("AddN")
+def _add_all(call: Call) -> Value:
+    return reduce(lambda a, b: call.add(ops.Add(), a, b), call.operands[1:], call[0])
+
+
+@reads("LeakyRelu")
+def _leaky_relu(call: Call) -> Value:
+    return call.add(ops.LeakyRelu(call.node.real("alpha", 0.2)), call[0])
+
+
+@reads("ClipByValue")
+def _clip(call: Call) -> Value:
+    return call.add(ops.Maximum(), call.add(ops.Minimum(), call[0], call[2]), call[1])
+
+
+@reads("Reciprocal", "Inv")
+def _reciprocal(call: Call) -> Value:
+    return call.add(ops.Div(), call.scalar(1, call[0]), call[0])
+
+
+@reads("Pow")
+def _power(call: Call) -> Value:
+    x, exponent = call[0], call.constant(1, "exponent")
+    if x.is_constant:
+        return call.b.constant(x.array**exponent, x.dtype)
+    match exponent.ravel().tolist():
+        case [1]:
+            return x
+        case [2]:
+            return call.add(ops.Square(), x)
+        case [3]:
+            return call.add(ops.Mul(), call.add(ops.Square(), x), x)
+        case [0.5]:
+            return call.add(ops.Sqrt(), x)
+        case [-0.5]:
+            return call.add(ops.Rsqrt(), x)
+    raise DeclinedError("only the exponents 1, 2, 3, 0.5 and -0.5 are supported")
+
+
+@reads("Cast")
+def _cast(call: Call) -> Value:
+    to = call.node.dtype("DstT")
+    return call[0] if to is call[0].dtype else call.add(ops.Cast(to), call[0])
+
+
+@reads("Select", "SelectV2")
+def _select(call: Call) -> Value:
+    condition = call[0]
+    if call.node.op == "Select" and condition.rank == 1:  # the old form chooses whole rows
+        condition = call.reshape(condition, (*condition.shape, *[1] * (call[1].rank - 1)))
+    return call.add(ops.Select(), call[1], call[2], condition)
+
+
+@reads("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
+def _fake_quant(call: Call) -> Value:
+    node, x = call.node, call[0]
+    if node.op.endswith("Args"):
+        low, high = np.array(node.real("min", -6.0)), np.array(node.real("max", 6.0))
+    else:
+        low, high = call.constant(1, "range"), call.constant(2, "range")
+    bits = node.integer("num_bits", 8)
+    expect(2 <= bits <= 16, f"it cannot have {bits} bits")
+    expect(np.isfinite(high - low).all() and (low <= high).all(), "its range is impossible")
+    axis = from_front(-1, x.rank) if node.op.endswith("PerChannel") else None
+    return call.add(
+        ops.FakeQuant(*nudged_grid(low, high, bits, node.flag("narrow_range"), axis)), x
+    )

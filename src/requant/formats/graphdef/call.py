@@ -1,0 +1,73 @@
+"""One node being read: its operands, and a builder that computes constants at once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant import ops
+from requant.formats.graphdef.nodes import DeclinedError, SourceNode
+from requant.ir import Array, Builder, Op, Value, expect
+from requant.passes.constants import fold
+
+
+@dataclass(frozen=True)
+class Call:
+    node: SourceNode
+    operands: Sequence[Value]
+    b: Builder
+
+    def __getitem__(self, index: int) -> Value:
+        expect(-len(self.operands) <= index < len(self.operands), "an operand is missing")
+        return self.operands[index]
+
+    def constant(self, index: int, role: str) -> Array:
+        if not self[index].is_constant:
+            raise DeclinedError(f"its {role} is not constant")
+        return self[index].array
+
+    def integers(self, index: int, role: str) -> tuple[int, ...]:
+        return tuple(map(int, self.constant(index, role).ravel()))
+
+    def pairs(self, index: int, role: str) -> tuple[tuple[int, int], ...]:
+        flat = self.integers(index, role)
+        return tuple(zip(flat[::2], flat[1::2], strict=True))
+
+    def axis(self, index: int, rank: int) -> int:
+        (axis,) = self.integers(index, "axis")
+        return from_front(axis, rank)
+
+    def scalar(self, number: float, like: Value) -> Value:
+        return self.b.constant(np.array(number), like.dtype)
+
+    def add(self, op: Op, *inputs: Value) -> Value:
+        (result,) = self.add_many(op, *inputs)
+        return result
+
+    def add_many(self, op: Op, *inputs: Value) -> Sequence[Value]:
+        results = self.b.add_many(op, *inputs)
+        arrays = fold(self.b.nodes[-1])
+        if arrays is None:
+            return results
+        self.b.nodes.pop()
+        return [self.b.constant(array) for array in arrays]
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        return self.add(ops.Reshape(tuple(shape)), x)
+
+
+def from_front(axis: int, rank: int) -> int:
+    expect(-rank <= axis < rank, f"the axis {axis} does not fit rank {rank}")
+    return axis % rank
+
+
+Reader = Callable[[Call], Value | Sequence[Value]]
+READERS: dict[str, Reader] = {}
+
+
+def reads(*names: str) -> Callable[[Reader], Reader]:
+    def enter(reader: Reader) -> Reader:
+        READERS.update(dict.fromkeys(names, reader))
+        return reader
+
+    return enter
