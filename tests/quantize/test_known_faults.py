@@ -1,5 +1,7 @@
 """The inputs on which quantizers are known to go wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -162,10 +164,12 @@ def test_a_divisor_never_rounds_to_zero(activations, sign):
     graph = b.finish([b.add(ops.Div(), b.real("a", 1, 4), b.real("b", 1, 4), name="y")])
     batch = noise(graph, low=0.5, high=2)
     batch["b"] *= sign
-    outcome = quantize(graph, batch, activations=activations)
+    undivided = replace(LITERT.description, legalize=lambda graph, activations: graph)
+    outcome = quantize(graph, batch, undivided, activations=activations)
 
     found = outcome.run({"a": batch["a"], "b": np.zeros_like(batch["b"])})["y"]
     assert (sign * found > 1).all()
+    assert {"Maximum", "Minimum"} & set(outcome.operators)
 
 
 def test_signatures_store_their_shared_weights_once(activations):

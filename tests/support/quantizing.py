@@ -1,4 +1,4 @@
-"""Building small float graphs, quantizing them, and scoring the result on LiteRT."""
+"""Building small float graphs, quantizing them, and scoring the result on a real runtime."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,6 @@ import numpy as np
 
 from requant import ops
 from requant.diagnostics import Remarks, collect_remarks
-from requant.execute.floating import FloatRunner
 from requant.formats.samples import open_samples
 from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window
@@ -15,8 +14,10 @@ from requant.quantize.departures import report_departures
 from requant.quantize.options import Effort, QuantizeOptions
 from requant.quantize.pipeline import Quantized, quantize_model
 from requant.quantize.statement import solve_problem
-from requant.targets.tflite import LITERT
-from requant.targets.tflite.kernels import LITERT_KERNELS
+from requant.targets.base import WriteOptions
+from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
+from requant.targets.tflite import LITERT, MICRO
+from tests.support.needs import need_package
 
 BOTH_WIDTHS = (DType.INT8, DType.INT16)
 
@@ -73,7 +74,7 @@ class Outcome:
         return not any(value.dtype.is_float for value in self.graph.values())
 
     def run(self, batch):
-        """Real values in and out, through LiteRT's reference kernels."""
+        """Real values in and out, through the real runtime that it was quantized for."""
         inputs, outputs = self.graph.inputs, self.graph.outputs
         codes = {
             port: each.quantization.quantize(batch[port], each.dtype)
@@ -81,7 +82,11 @@ class Outcome:
             else batch[port]
             for port, each in inputs.items()
         }
-        results = FloatRunner(LITERT_KERNELS.fit(self.graph), 1, reference=True).run(codes)
+        is_micro = self.quantized.problems[0].description.name == MICRO.name
+        target, judge = (MICRO, MICRO_JUDGE) if is_micro else (LITERT, LITERT_JUDGE)
+        if is_micro:
+            need_package("tflite_micro")
+        results = judge.run(target.write(self.quantized.model, WriteOptions()), self.graph, codes)
         return {
             port: each.quantization.dequantize(results[port])
             if each.is_quantized

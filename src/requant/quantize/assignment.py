@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from requant import ops
 from requant.errors import Refusal, UnsupportedError
 from requant.ir import DType, Node
@@ -54,7 +56,8 @@ def _assign(problem: Problem, node: Node) -> Assignment | Refusal:
     types = next(viable, None)
     obstacle = None if types == wanted else _obstacle(problem, node, wanted)
     if types is None:
-        return Refusal(node.layer, node.op.name, str(obstacle))
+        reasons = dict.fromkeys([obstacle, _obstacle(problem, node, IN_FLOAT)])
+        return Refusal(node.layer, node.op.name, "; ".join(map(str, reasons)))
 
     layer = Layer(node, types, _candidate(problem, types))
     allowed = {layer.candidate}
@@ -95,9 +98,10 @@ def _obstacle(problem: Problem, node: Node, types: LayerTypes) -> str | None:
         return f"{description.name} has no {types.activations} activations"
     if types.weights not in description.weights:
         return f"{description.name} has no {types.weights} weights"
-    if (limit := description.widest_range(node, types)) < math.inf:
+    if (limit := description.scale_limit(node, types)) < math.inf:
         seen = Interval.hull(problem.observed(each) for each in node.inputs if each.dtype.is_float)
-        if limit < seen.width < math.inf:
+        scale, _ = _candidate(problem, types).fit(*np.array([seen]).T) if seen.is_finite else (0, 0)
+        if scale >= limit:
             return f"its {types.activations} kernel cannot take values from {seen}"
     return _lacks_integer_form(problem, node) or description.declines(node, types)
 

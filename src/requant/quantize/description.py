@@ -51,13 +51,13 @@ class Description:
     per_channel: Callable[[Node, LayerTypes], bool] = lambda node, types: True
     """Whether a layer's weights may have a scale for each channel."""
 
-    constant_type: Callable[[Node, int, LayerTypes], DType] = lambda node, index, types: (
+    operand_type: Callable[[Node, int, LayerTypes], DType] = lambda node, index, types: (
         types.activations
     )
-    """The activation type in which a layer wants one of its constant operands."""
+    """The activation type in which a layer wants one of its operands."""
 
-    widest_range: Callable[[Node, LayerTypes], float] = lambda node, types: math.inf
-    """How far apart the values of a layer's operands may lie for its integer kernel."""
+    scale_limit: Callable[[Node, LayerTypes], float] = lambda node, types: math.inf
+    """The scale that a layer's operands must stay under for its integer kernel to work."""
 
     min_channel_ratio: float = 0.0
     """The least that a channel's weight scale may be, as a share of the layer's largest."""

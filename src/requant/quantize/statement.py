@@ -72,9 +72,11 @@ def _outputs(problem: Problem, position: int) -> Iterator[Constraint]:
 def _for_port(problem: Problem, asked: DType | None) -> list[Candidate]:
     """The types that the integer graph may have at a port. A later pass bridges what remains."""
     integers = list(problem.candidates.values())
+    if asked is None:
+        return [each for each in integers if each.dtype.bits >= problem.options.activations.bits]
     if asked is DType.FLOAT32:
         return [*integers, FLOAT]
-    return [each for each in integers if asked and each.dtype.bits == asked.bits] or integers
+    return [each for each in integers if each.dtype.bits == asked.bits] or integers
 
 
 def _operands(problem: Problem, assignment: Assignment, position: int) -> Iterator[Constraint]:
@@ -83,11 +85,16 @@ def _operands(problem: Problem, assignment: Assignment, position: int) -> Iterat
     for index, value in enumerate(node.inputs[:1] if has_weights else node.inputs):
         if not value.dtype.is_float:
             continue
-        anchor = layer.operand(index)
-        if value.is_constant:
-            yield from _constant(problem, assignment, index)
-        else:
+        anchor, candidate = layer.operand(index), layer.candidate
+        dtype = problem.description.operand_type(node, index, layer.types)
+        if dtype is layer.types.activations:
             yield _allow(assignment, anchor)
+        else:
+            candidate = problem.candidates[dtype]
+            yield Allow(anchor, frozenset([candidate]), why=f"{layer.title} needs it as {dtype}")
+        if value.is_constant:
+            yield from _constant(problem, layer, index, candidate)
+        else:
             apart = _deserves_own_scale(problem, layer, value)
             why = f"{layer.title} reads it" + apart * " in a range too wide for its other readers"
             yield Link(anchor, Anchor(value.name), position, apart, why=why)
@@ -111,16 +118,11 @@ def _deserves_own_scale(problem: Problem, layer: Layer, value: Value) -> bool:
     return 0 < tolerated < problem.observed(node.output).width < math.inf
 
 
-def _constant(problem: Problem, assignment: Assignment, index: int) -> Iterator[Constraint]:
+def _constant(
+    problem: Problem, layer: Layer, index: int, candidate: Candidate
+) -> Iterator[Constraint]:
     """Each reader of a constant gets a copy that suits it."""
-    layer = assignment.layer
-    anchor, value, candidate = layer.operand(index), layer.node.inputs[index], layer.candidate
-    dtype = problem.description.constant_type(layer.node, index, layer.types)
-    if dtype is layer.types.activations:
-        yield _allow(assignment, anchor)
-    else:
-        candidate = problem.candidates[dtype]
-        yield Allow(anchor, frozenset([candidate]), why=f"{layer.title} needs it as {dtype}")
+    anchor, value = layer.operand(index), layer.node.inputs[index]
     yield Range(anchor, *problem.observed(value), why="its values span this")
     trained = problem.trained.get(value.name)
     if trained and candidate != FLOAT and not _follows(problem, layer.node):

@@ -42,10 +42,15 @@ def _exponent_floor(layer: Layer, beta: float) -> Floor:
     return Floor(layer.operand(0), least, why=f"{layer.title} cannot resolve smaller steps")
 
 
-def _widest_range(node: Node, types: LayerTypes) -> float:
-    """Comparisons abort at a scale of 1. This keeps it at a half, whatever the options."""
-    is_comparison = isinstance(node.op, ops.Compare)
-    return types.activations.highest / 2 if is_comparison else math.inf
+def _scale_limit(node: Node, types: LayerTypes) -> float:
+    """The comparison kernels abort at a scale of 1."""
+    return 1 if isinstance(node.op, ops.Compare) else math.inf
+
+
+def _operand_type(node: Node, index: int, types: LayerTypes) -> DType:
+    """The int16 PRELU kernels read their slopes as int8, whatever the file says."""
+    is_slopes = isinstance(node.op, ops.Prelu) and index == 1
+    return DType.INT8 if is_slopes and not types.activations.is_float else types.activations
 
 
 LITERT_DESCRIPTION = Description(
@@ -55,17 +60,13 @@ LITERT_DESCRIPTION = Description(
     declines=lambda node, types: LITERT_KERNELS.declines(node, *types),
     rules=TFLITE_RULES,
     weights=(DType.INT8, DType.INT4),
-    widest_range=_widest_range,
+    operand_type=_operand_type,
+    scale_limit=_scale_limit,
 )
 
 
 def _micro_takes_channel_scales(node: Node, types: LayerTypes) -> bool:
     return not (isinstance(node.op, ops.FullyConnected) and types.weights is DType.INT4)
-
-
-def _micro_constant_type(node: Node, index: int, types: LayerTypes) -> DType:
-    is_slopes = isinstance(node.op, ops.Prelu) and index == 1
-    return DType.INT8 if is_slopes and not types.activations.is_float else types.activations
 
 
 MICRO_DESCRIPTION = replace(
@@ -75,5 +76,4 @@ MICRO_DESCRIPTION = replace(
     legalize=MICRO_KERNELS.legalize,
     declines=lambda node, types: MICRO_KERNELS.declines(node, *types),
     per_channel=_micro_takes_channel_scales,
-    constant_type=_micro_constant_type,
 )
