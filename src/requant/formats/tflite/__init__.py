@@ -24,3 +24,11 @@ def write_tflite(model: Model) -> bytes:
     from requant.formats.tflite.write_model import write_model
 
     return write_model(model)
+
+
+def operator_names(data: bytes) -> set[str]:
+    """What the schema calls the builtin operators in a file, and the custom ones' own names."""
+    from requant.formats.tflite.container import unpack
+    from requant.formats.tflite.schema import listed, operator_name
+
+    return {str(operator_name(code)) for code in listed(unpack(data).operatorCodes)}

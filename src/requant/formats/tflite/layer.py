@@ -4,19 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
-from requant.formats.tflite.schema import Table, require, tfl
+from requant.formats.tflite.coherence import check_types
+from requant.formats.tflite.schema import Table, only_if, require, tfl
 from requant.ir import Array, Builder, Op, TensorType, Value
 from requant.numerics.windows import Pair
 from requant.ops import Clamp
-
-
-class InexpressibleError(Exception):
-    """No operator of ours means exactly this, so the layer is carried along as it is."""
-
-
-def only_if(condition: object) -> None:
-    if not condition:
-        raise InexpressibleError
 
 
 @dataclass(frozen=True)
@@ -68,6 +60,10 @@ class Layer:
 
     def finish(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         """Apply the operator that gives the layer's results."""
+        draft = Builder()  # so that the results' names stay free, should the layer be carried
+        draft.layer = self.b.layer
+        draft.add_many(op, *inputs, like=self.types)
+        check_types(draft.nodes[0])
         return self.b.add_many(op, *inputs, like=self.types, names=self.names)
 
     def fold(self, data: Array) -> tuple[Value, ...]:

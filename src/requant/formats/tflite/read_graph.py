@@ -1,17 +1,18 @@
 """From a TFLite subgraph to a graph."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from requant.errors import ModelError
 from requant.formats.tflite.carried import Carried
-from requant.formats.tflite.layer import InexpressibleError, Layer
+from requant.formats.tflite.layer import Layer
 from requant.formats.tflite.read_operators import READERS
 from requant.formats.tflite.schema import (
     ABSENT,
+    InexpressibleError,
     MalformedError,
     Table,
     listed,
@@ -94,13 +95,7 @@ class _GraphReader:
         return self.b.finish(outputs, name=text(region.subgraph.name) or "main")
 
     def _read_operator(self, operator: Table) -> None:
-        first = len(self.b.nodes)
-        results = self._translate(operator)
-        if results is None:
-            del self.b.nodes[first:]
-            results = self._carry(operator)
-        else:
-            results = self._fold_shape_arithmetic(first, results)
+        results = self._translate(operator) or self._carry(operator)
         for index, value in zip(listed(operator.outputs), results, strict=True):
             self.values.setdefault(index, value)  # a cut may have made it an input
 
@@ -115,17 +110,22 @@ class _GraphReader:
             return None
         operands = [None if index == ABSENT else self._value(index) for index in inputs]
         names, types = list(map(self.region.name, outputs)), list(map(self._type, outputs))
-        with suppress(InexpressibleError):
-            return READERS[kind](Layer(self.b, operator, operands, names, types))
-        return None
+        first = len(self.b.nodes)
+        try:
+            results = READERS[kind](Layer(self.b, operator, operands, names, types))
+        except InexpressibleError:
+            return None  # any steps that it took are dead, and drop out of the graph
+        return self._fold_shape_arithmetic(self.b.nodes[first:], results)
 
     def _is_ordinary(self, index: int) -> bool:
         is_state = self.region.tensor(index).isVariable
         return not (is_state or index in self.shapeless or self._type(index).dtype is DType.FOREIGN)
 
-    def _fold_shape_arithmetic(self, first: int, results: Sequence[Value]) -> list[Value]:
+    def _fold_shape_arithmetic(
+        self, nodes: Sequence[Node], results: Sequence[Value]
+    ) -> list[Value]:
         """Shapes are attributes here, so what computes them is evaluated straight away."""
-        for node in self.b.nodes[first:]:
+        for node in nodes:
             inputs = tuple(self.known.get(value, value) for value in node.inputs)
             if all(_may_be_shape(value, node) for value in node.outputs):
                 arrays = fold(replace(node, inputs=inputs)) or ()

@@ -11,8 +11,8 @@ import numpy as np
 
 from requant import ops
 from requant.formats.tflite.builtins import BUILTINS, Builtin
-from requant.formats.tflite.layer import Layer, from_front, only_if
-from requant.formats.tflite.schema import DTYPES, Table, listed, require, tfl
+from requant.formats.tflite.layer import Layer, from_front
+from requant.formats.tflite.schema import DTYPES, Table, listed, only_if, require, tfl
 from requant.ir import Array, DType, Shape, TensorType, Value
 from requant.numerics.nudging import nudged_grid
 from requant.numerics.windows import Pair, Window
@@ -124,17 +124,26 @@ def _window(options: Table, kernel: Pair, size: Pair) -> Window:
     return window.same(size) if options.padding == tfl.Padding.SAME else window
 
 
-def _bias(layer: Layer, index: int) -> list[Value]:
-    """Kernels take a bias of any shape, so long as it has a value for each channel."""
-    biases = layer.operands_from(index)[:1]
-    return [b if b.rank == 1 else layer.b.add(ops.Reshape((b.type.size,)), b) for b in biases]
+def _weighted(
+    layer: Layer, op: ops.Weighted, options: Table, data: int = 0, bias: int = 2
+) -> Results:
+    """`data` and `bias` are the positions of those operands."""
+    inputs = [layer.operand(data), layer.operand(1)]
+    for given in layer.operands_from(bias)[:1]:  # kernels take a bias of any shape
+        flat = ops.Reshape((given.type.size,))
+        inputs.append(given if given.rank == 1 else layer.b.add(flat, given))
+    # In 16x8 this option chooses the accumulator. Here only a bias can.
+    is_narrow = getattr(options, "quantizedBiasType", None) == tfl.TensorType.INT32
+    if is_narrow and len(inputs) == 2 and inputs[0].dtype is DType.INT16 and inputs[1].rank:
+        inputs.append(layer.b.constant(np.zeros(inputs[1].shape[0], np.int32)))
+    return layer.finish(op, *inputs)
 
 
 def _convolution(op: type[ops.Conv2D | ops.DepthwiseConv2D], layer: Layer) -> Results:
     options, x, weights = layer.options(op.__name__), layer.operand(0), layer.operand(1)
     window = _window(options, _picture_size(weights), _picture_size(x))
     activation = layer.activation(options.fusedActivationFunction)
-    return layer.finish(op(window, activation=activation), x, weights, *_bias(layer, 2))
+    return _weighted(layer, op(window, activation=activation), options)
 
 
 def _pool(op: type[ops.Pool], layer: Layer) -> Results:
@@ -157,7 +166,7 @@ def _transposed_convolution(layer: Layer) -> Results:
     window = _window(options, _picture_size(weights), size)
     activation = layer.activation(options.fusedActivationFunction)
     op = ops.TransposeConv2D(window, size, activation=activation)
-    return layer.finish(op, layer.operand(2), weights, *_bias(layer, 3))
+    return _weighted(layer, op, options, data=2, bias=3)
 
 
 @_reads("Convolution2DTransposeBias")
@@ -175,7 +184,7 @@ def _mediapipe_transposed_convolution(layer: Layer) -> Results:
     )
     size = (rows, columns)
     op = ops.TransposeConv2D(window.same(size) if padding == 1 else window, size)
-    return layer.finish(op, x, weights, *_bias(layer, 2))
+    return _weighted(layer, op, options=None)
 
 
 @_reads("FULLY_CONNECTED")
@@ -184,7 +193,7 @@ def _fully_connected(layer: Layer) -> Results:
     only_if(options.weightsFormat == tfl.FullyConnectedOptionsWeightsFormat.DEFAULT)
     activation = layer.activation(options.fusedActivationFunction)
     op = ops.FullyConnected(options.keepNumDims, activation=activation)
-    return layer.finish(op, layer.operand(0), layer.operand(1), *_bias(layer, 2))
+    return _weighted(layer, op, options)
 
 
 # Movement

@@ -34,6 +34,15 @@ def require(condition: object, complaint: str) -> None:
         raise MalformedError(complaint)
 
 
+class InexpressibleError(Exception):
+    """No operator of ours means exactly this, so the layer is carried along as it is."""
+
+
+def only_if(condition: object) -> None:
+    if not condition:
+        raise InexpressibleError
+
+
 def listed(vector: Any) -> list[Any]:
     """A vector of the schema as a list of plain values. One that is missing is empty."""
     if vector is None:

@@ -1,0 +1,98 @@
+"""Whether the types that a file gives an operator's tensors make sense together.
+
+Later stages rely on this: a node is float, or integer with a scale for everything that needs one.
+"""
+
+from requant import ops
+from requant.formats.tflite.schema import only_if, require
+from requant.ir import DType, Node, Value
+
+_ON_PLAIN_INTEGERS = (
+    ops.Abs,
+    ops.ArgExtreme,
+    ops.BinaryArithmetic,
+    ops.Compare,
+    ops.Maximum,
+    ops.Minimum,
+    ops.Movement,
+    ops.Neg,
+    ops.Reduction,
+    ops.ResizeNearest,
+    ops.Select,
+    ops.SquaredDifference,
+)
+_WIDENING = (ops.Softmax, ops.FullyConnected, ops.BatchMatMul, ops.Gather)
+
+
+def check_types(node: Node) -> None:
+    """Refuse what no runtime takes, and give up on what only a runtime understands."""
+    op, x = node.op, node.input
+    if isinstance(op, ops.Conversion):
+        _check_conversion(node)
+        return
+    data = _data(node)
+    if expected := op.dtype(*(value.dtype for value in node.inputs)):
+        result = node.output
+        require(result.dtype is expected and not result.is_quantized, f"it must give {expected}")
+    else:
+        only_if(node.outputs[0].dtype is x.dtype or not isinstance(op, _WIDENING))
+        data += node.outputs
+    kinds = {value.dtype for value in data}
+    require(len(kinds) == 1, f"it mixes {' and '.join(sorted(map(str, kinds)))}")
+    if x.dtype.is_float:
+        only_if(x.dtype is DType.FLOAT32)
+    elif any(value.is_quantized for value in data):
+        only_if(isinstance(op, ops.Movement) or x.dtype.bits in (8, 16))
+        only_if(all(value.is_quantized for value in data))
+        only_if(all(value.quantization.axis is None for value in data))
+        for value in data:
+            _check_scale(value, may_be_zero=value.is_constant or isinstance(op, ops.Movement))
+    else:
+        only_if(isinstance(op, _ON_PLAIN_INTEGERS))
+        only_if(
+            x.dtype is not DType.BOOL or isinstance(op, ops.Movement | ops.Select | ops.Compare)
+        )
+    if isinstance(op, ops.Weighted | ops.BatchMatMul | ops.Prelu):
+        _check_parameters(node)
+
+
+def _data(node: Node) -> list[Value]:
+    """The operands that have the type of the first."""
+    if isinstance(node.op, ops.Weighted | ops.BatchMatMul | ops.Prelu | ops.Gather):
+        return [node.input]
+    return list(node.inputs[:2] if isinstance(node.op, ops.Select) else node.inputs)
+
+
+def _check_scale(value: Value, may_be_zero: bool = False) -> None:
+    require(may_be_zero or min(value.quantization.scales) > 0, f"{value.name} has a scale of 0")
+
+
+def _check_conversion(node: Node) -> None:
+    x, result = node.input, node.output
+    match node.op:
+        case ops.Quantize():
+            fits = result.is_quantized and (x.is_quantized or x.dtype is DType.FLOAT32)
+        case ops.Dequantize():
+            fits = result.dtype is DType.FLOAT32 and (x.is_quantized or x.dtype is DType.FLOAT16)
+        case ops.FakeQuant():
+            fits = x.dtype is result.dtype is DType.FLOAT32
+        case _:
+            fits = True
+    require(fits, f"it cannot turn {x.type} into {result.type}")
+    if isinstance(node.op, ops.Quantize):
+        _check_scale(result)
+
+
+def _check_parameters(node: Node) -> None:
+    x, weights, *bias = node.inputs
+    if x.is_quantized:
+        require(weights.is_quantized, f"{weights.name} has no scale")
+        only_if(weights.dtype.bits <= 16)
+        only_if(weights.quantization.axis in (None, getattr(node.op, "channel_axis", None)))
+        bias_types: tuple[DType, ...] = (DType.INT32, DType.INT64)
+    else:
+        is_hybrid = weights.is_quantized and not isinstance(node.op, ops.Prelu)
+        only_if(weights.dtype is DType.FLOAT32 or (is_hybrid and weights.is_constant))
+        only_if(weights.dtype is not DType.UINT8)  # the first hybrid files call int8 so
+        bias_types = (DType.FLOAT32,)
+    require(all(value.dtype in bias_types for value in bias), f"its bias does not suit {x.dtype}")
