@@ -1,1 +1,51 @@
 """Hexagon NN, the library of the Hexagon 680 to 690 DSPs."""
+
+from requant import diagnostics
+from requant.errors import UnsupportedError, UsageError
+from requant.ir import DType, Graph, Model
+from requant.targets.base import Target, WriteOptions
+from requant.targets.entry import first_graph
+from requant.targets.hexagon.c_source import c_files
+from requant.targets.hexagon.description import DESCRIPTION
+from requant.targets.hexagon.folder import folder_files
+from requant.targets.hexagon.graph import HexagonGraph
+from requant.targets.hexagon.lowering import emit_graph
+from requant.targets.hexagon.simulator import Simulator
+from requant.targets.hexagon.support import fit, refusals_left, with_uint8_ports
+
+__all__ = ["HEXAGON_NN", "Simulator", "to_hexagon"]
+
+
+def to_hexagon(graph: Graph) -> HexagonGraph:
+    fitted = fit(graph)
+    if refusals := refusals_left(fitted):
+        advice = "Quantize the float model for this target, or cut them off with --outputs."
+        raise UnsupportedError("hexagon-nn cannot run these layers:", refusals, advice)
+    return emit_graph(fitted)
+
+
+def _write(model: Model, options: WriteOptions) -> dict[str, bytes]:
+    for option, asked in (
+        ("--input-type", options.input_type),
+        ("--output-type", options.output_type),
+    ):
+        if asked not in (None, "uint8"):
+            raise UsageError(f"hexagon-nn cannot take {option} {asked}. Its ports are uint8.")
+    source = first_graph(model, DESCRIPTION.name)
+    if any(
+        value.dtype is DType.INT8 for value in (*source.inputs.values(), *source.outputs.values())
+    ):
+        diagnostics.note("Hexagon NN's ports are uint8: each code is the int8 one plus 128.")
+    graph = to_hexagon(source)
+    return c_files(graph) | folder_files(graph)
+
+
+HEXAGON_NN = Target(
+    DESCRIPTION.name,
+    DESCRIPTION,
+    DESCRIPTION.like,
+    refusals=lambda graph: refusals_left(fit(graph)),
+    write=_write,
+    is_exact=False,
+    ports=lambda graph, options: with_uint8_ports(graph),
+)

@@ -6,23 +6,20 @@ requantize or the reshape that is then needed.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from requant import ops
-from requant.execute import Runner
-from requant.ir import Array, Builder, DType, Node, Registry, Shape, TensorType, Value
-from requant.lowering import ARITHMETICS
+from requant.formats.tflite.respell import padding_mode
+from requant.ir import Array, DType, Node, Registry, Shape, TensorType, Value
 from requant.numerics.windows import Pair
+from requant.ops.saturation import is_implied
 from requant.ops.shapes import with_length
 from requant.targets.hexagon.emitter import Emitter, Operand, Tensor, extent
 from requant.targets.hexagon.filters import filters_of
-from requant.targets.hexagon.forms import is_implied, padding_mode
 from requant.targets.hexagon.graph import BOUND, RANK, Padding, as_4d
-from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, Range, unsigned
-
-LIKE = "litert-reference"
+from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, Range
+from requant.targets.hexagon.tables import table_of
 
 OPERATORS: Registry[Callable[[Node, Emitter], Tensor | list[Tensor]]] = Registry()
 
@@ -59,9 +56,9 @@ def _amounts(op: ops.Padding) -> Sequence[Pair]:
 
 
 def _padding(node: Node) -> Padding:
-    mode = padding_mode(node.op.window, node.input.shape)
+    mode = padding_mode(node)
     assert mode is not None
-    return mode
+    return Padding[mode]
 
 
 def _move(
@@ -156,7 +153,6 @@ def pool(node: Node, e: Emitter) -> Tensor:
 def _reduced(node: Node) -> tuple[list[int], Shape]:
     """The axes that a reduction collapses, and the shape that keeps them."""
     axes = [_axis(axis, node.input) for axis in node.op.axes]
-    axes = [axis for axis in axes if axis >= 0]
     return axes, ops.Reduction(tuple(axes), keep_dims=True).shape(as_4d(node.input.shape))
 
 
@@ -197,14 +193,7 @@ def l2_normalize(node: Node, e: Emitter) -> Tensor:
 @OPERATORS.register(ops.Pointwise)
 def look_up(node: Node, e: Emitter) -> Tensor:
     """A table is exact, where the library's own tanh is two codes off and hard swish is missing."""
-    dtype = node.input.dtype
-    codes = np.arange(dtype.lowest, dtype.highest + 1, dtype=dtype.numpy)
-    b = Builder()
-    b.layer = node.layer
-    x = b.input("x", replace(node.input.type, shape=codes.shape))
-    graph = b.finish({"y": b.add(node.op, x, like=node.output.type)})
-    (table,) = Runner(graph, ARITHMETICS[LIKE], engine="numpy").run({"x": codes[None]})["y"]
-    return e.looked_up(e.tensor(node.input), unsigned(table), Range.of(node.output.type))
+    return e.looked_up(e.tensor(node.input), table_of(node), Range.of(node.output.type))
 
 
 @OPERATORS.register(ops.Clamp)

@@ -1,9 +1,8 @@
 """Rewrites of an integer layer into forms that the library computes correctly.
 
-All are exact, but for those that warn and the last three, which round once more.
+All are exact, but for those that warn and the last two.
 """
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +12,7 @@ from requant.ir import Array, DType, Node, Op, Quantization, Rewriter, Value
 from requant.numerics.rounding import round_half_away
 from requant.numerics.windows import Pair, Window
 from requant.passes.layout import reshaped
-from requant.passes.layout.rearranging import cheaply_transposed
 from requant.targets.hexagon.filters import bias_codes, least_scales
-from requant.targets.hexagon.forms import least_result_scale
-from requant.targets.hexagon.graph import RANK
-from requant.targets.hexagon.ranges import Range
 
 DEPTH_CHUNK = 32
 _MAX_DENSE_WEIGHTS = 2**24
@@ -53,10 +48,6 @@ def _spatial_slice(b: Rewriter, x: Value, rows: ops.Span, columns: ops.Span) -> 
     return b.add(ops.Slice((_ALL, rows, columns, _ALL)), x)
 
 
-def separate_activation(node: Node, b: Rewriter) -> Value:
-    return b.add(node.op.activation, _redo(node, b, replace(node.op, activation=ops.UNCLAMPED)))
-
-
 def raise_weight_scales(node: Node, b: Rewriter) -> Value:
     """Unlike a bare floor on the scales, this keeps each channel's real weights and bias."""
     x, weights = node.inputs[:2]
@@ -73,6 +64,16 @@ def raise_weight_scales(node: Node, b: Rewriter) -> Value:
     )
     bias = b.constant(round_half_away(bias_codes(node) * shrinkage), DType.INT32, bias_grid)
     return _redo(node, b, node.op, x, b.constant(codes, weights.dtype, grid), bias)
+
+
+def least_result_scale(node: Node) -> float:
+    """The least output scale at which the fixed-point kernel for a sum or a mean holds up."""
+    if isinstance(node.op, ops.Sum):
+        return 1.001 * node.input.scale
+    if isinstance(node.op, ops.Mean):
+        count = node.input.type.size // node.output.type.size
+        return 1.001 * node.input.scale / min(count, 127)
+    return sum(operand.scale for operand in node.inputs) / 63
 
 
 def coarsen_result(node: Node, b: Rewriter) -> Value:
@@ -222,26 +223,6 @@ def broadcast_first(node: Node, b: Rewriter) -> Value:
     return _redo(node, b, node.op, *whole)
 
 
-def merge_axes(node: Node, b: Rewriter) -> Value | None:
-    y = cheaply_transposed(b, node.input, node.op.order)
-    reshape = y.producer if y.producer and isinstance(y.producer.op, ops.Reshape) else None
-    moved = (reshape.input if reshape else y).producer
-    if moved and isinstance(moved.op, ops.Transpose) and moved.output.rank > RANK:
-        return None
-    return b.add(ops.Quantize(), y, like=node.output.type)
-
-
-def gather_pixels(node: Node, b: Rewriter) -> Value:
-    """Nearest pixels by index, unless the library's own choice of them is the same."""
-    op: ops.ResizeNearest = node.op
-    plain, x = ops.ResizeNearest(op.size), node.input
-    axes = list(zip(x.shape[1:3], op.size, strict=True))
-    if all(np.array_equal(op.sources(*axis), plain.sources(*axis)) for axis in axes):
-        return _redo(node, b, plain)
-    rows, columns = (b.constant(op.sources(*axis)) for axis in axes)
-    return b.add(ops.Gather(2), b.add(ops.Gather(1), x, rows), columns, like=node.output.type)
-
-
 def resize_twice_as_fine(node: Node, b: Rewriter) -> Value | None:
     """Enlarging by a whole factor f, output pixel i has its centre at (2i + 1 - f) / 2f.
 
@@ -256,15 +237,6 @@ def resize_twice_as_fine(node: Node, b: Rewriter) -> Value | None:
     fine = b.add(ops.ResizeBilinear(size), edged, like=node.output.type)
     spans = (ops.Span(f + 1, f + 1 + 2 * n, 2) for f, n in ((rows, height), (columns, width)))
     return _spatial_slice(b, fine, *spans)
-
-
-def subtract_and_square(node: Node, b: Rewriter) -> Value:
-    y = node.output
-    (a_low, a_high), (b_low, b_high) = (Range.of(operand.type) for operand in node.inputs)
-    widest = min(max(a_high - b_low, b_high - a_low), math.sqrt(Range.of(y.type).high))
-    grid = Quantization.per_tensor(max(widest, y.scale) / 127, y.dtype.lowest + 128)
-    difference = b.add(ops.Sub(), *node.inputs, like=replace(y.type, quantization=grid))
-    return b.add(ops.Square(), difference, like=y.type)
 
 
 def add_both_halves(node: Node, b: Rewriter) -> Value:

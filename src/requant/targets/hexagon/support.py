@@ -1,10 +1,15 @@
 """Which layers the library can take, and how a graph is brought into the forms that it can."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from requant import ops
-from requant.errors import Refusal
-from requant.ir import DType, Graph, Node, Rewriter, Value, apply_rules, rewrite
-from requant.ir.op import Op
+from requant.errors import ModelError, Refusal
+from requant.ir import DType, Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
 from requant.ir.rewrite import Replacement
+from requant.passes import set_io_types
+from requant.passes.compose.ranks import RANK_RULES
+from requant.passes.movement import drop_empty_parts, merge_reshapes
 from requant.targets.hexagon.operators import OPERATORS
 from requant.targets.hexagon.traps import TRAPS
 
@@ -18,15 +23,24 @@ def declined(node: Node) -> str | None:
     return next((trap.why for trap in TRAPS if not trap.remedy and trap.holds(node)), None)
 
 
-def avoid_traps(graph: Graph) -> Graph:
-    return apply_rules(graph, [_remedy])
+def with_uint8_ports(graph: Graph) -> Graph:
+    graph = replace(graph, open_batch=frozenset())
+    try:
+        return set_io_types(graph, DType.UINT8, DType.UINT8)
+    except ModelError:
+        return graph  # The layer beside the port will be refused, with a better reason.
 
 
-def leftover_refusals(graph: Graph) -> list[Refusal]:
-    """The layers that still cannot be emitted after `avoid_traps`."""
-    reasons = ((node, _unfit(node) or _trapped(node)) for node in graph.nodes)
-    found = (Refusal(node.layer, node.op.name, reason) for node, reason in reasons if reason)
-    return list(dict.fromkeys(found))
+def fit(graph: Graph) -> Graph:
+    """The graph with every trap remedied that can be."""
+    rules = (drop_empty_parts, *RANK_RULES, merge_reshapes, _remedy)
+    return apply_rules(with_uint8_ports(graph), rules)
+
+
+def refusals_left(fitted: Graph) -> list[Refusal]:
+    reasons = ((node, _unfit(node) or _trapped(node)) for node in fitted.nodes)
+    found = [Refusal(node.layer, node.op.name, reason) for node, reason in reasons if reason]
+    return list(dict.fromkeys([*found, *_idle_ports(fitted)]))
 
 
 @rewrite(Op)
@@ -39,15 +53,24 @@ def _trapped(node: Node) -> str | None:
     return next((trap.why for trap in TRAPS if trap.holds(node)), None)
 
 
+def _idle_ports(graph: Graph) -> Iterator[Refusal]:
+    """Ports of the wrong type that no layer reads or writes, and is refused for."""
+    for port, value in (*graph.inputs.items(), *graph.outputs.items()):
+        if not value.producer and not graph.users[value] and (flaw := _codes_flaw(value)):
+            yield Refusal(port, "port", flaw)
+
+
 def _unfit(node: Node) -> str | None:
     """What no remedy can help."""
+    if isinstance(node.op, ops.Reshape) and node.input.producer and not node.input.is_quantized:
+        return None  # of indices, or of a result whose own layer is refused
     data = node.inputs[:1] if isinstance(node.op, ops.Weighted | ops.Gather) else node.inputs
     results = () if isinstance(node.op, ops.ArgExtreme) else node.outputs
-    flaws = (activation_flaw(value) for value in (*data, *results))
+    flaws = map(_codes_flaw, (*data, *results))
     return declined(node) or next(filter(None, flaws), None) or _weights_flaw(node)
 
 
-def activation_flaw(value: Value) -> str | None:
+def _codes_flaw(value: Value) -> str | None:
     if value.dtype not in (DType.INT8, DType.UINT8) or not value.is_quantized:
         return f"it works on {value.dtype}, and the library on 8-bit codes"
     if len(value.quantization.scales) > 1 or value.scale == 0:

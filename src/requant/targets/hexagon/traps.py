@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant import ops
+from requant.formats.tflite.respell import padding_mode, spread_dilated_kernel
 from requant.ir import Node, Op, Value
 from requant.ir.rewrite import Rewrite
+from requant.ops.saturation import is_implied
 from requant.targets.hexagon import remedies
 from requant.targets.hexagon.filters import least_scales
-from requant.targets.hexagon.forms import is_implied, least_result_scale, padding_mode
 from requant.targets.hexagon.graph import RANK
+from requant.targets.rewrites import gather_pixels, separate_activation, subtract_and_square
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,8 @@ def _always(node: Node) -> bool:
 
 
 def _has_too_many_axes(node: Node) -> bool:
-    """Leading axes of length 1 do not count, and some operators never look at the leading axes."""
-    if isinstance(node.op, ops.Reshape | ops.Quantize | ops.Pointwise | ops.Normalization):
-        return False
-    if isinstance(node.op, ops.FullyConnected | ops.Gather | ops.Transpose):
-        return False
-    is_lost = getattr(node.op, "axis", RANK) < node.input.rank - RANK
-    return is_lost or any(max(x.shape[:-RANK], default=1) > 1 for x in node.inputs + node.outputs)
+    sees_rows = isinstance(node.op, ops.Reshape | ops.Quantize | ops.FullyConnected | ops.Gather)
+    return not sees_rows and max(x.rank for x in node.inputs + node.outputs) > RANK
 
 
 def _has_small_scales(node: Node) -> bool:
@@ -67,7 +64,7 @@ def _depthwise_kernel(node: Node) -> tuple[int, int]:
 
 
 def _has_odd_padding(node: Node) -> bool:
-    return padding_mode(node.op.window, node.input.shape) is None
+    return padding_mode(node) is None
 
 
 def _reaches_far_outside(node: Node) -> bool:
@@ -111,17 +108,14 @@ TRAPS = (
     ),
     Trap(
         _TRANSPOSED,
-        lambda node: (
-            max(node.op.window.stride) > 3
-            or (node.op.window.stride != (1, 1) and node.op.window.dilation != (1, 1))
-        ),
-        "a transposed convolution is known to work only undilated, with strides up to 3",
+        lambda node: max(node.op.window.stride) > 3,
+        "a transposed convolution is known to work only with strides up to 3",
     ),
     Trap(
         (ops.Weighted, ops.BinaryArithmetic, ops.Pool),
         lambda node: not is_implied(node.op.activation, node.output),
         "a result is clamped only by the ends of its range",
-        remedies.separate_activation,
+        separate_activation,
     ),
     Trap(
         (ops.Weighted,),
@@ -203,6 +197,12 @@ TRAPS = (
     ),
     Trap(
         _TRANSPOSED,
+        lambda node: node.op.window.dilation != (1, 1),
+        "a transposed convolution has no dilation",
+        spread_dilated_kernel.apply,
+    ),
+    Trap(
+        _TRANSPOSED,
         lambda node: node.op.window.stride == (1, 1),
         "without a stride, a transposed convolution's padding must be less than its kernel",
         remedies.transposed_to_convolution,
@@ -215,7 +215,7 @@ TRAPS = (
     ),
     Trap(
         (ops.Add, ops.Sub, ops.Mean, ops.Sum),
-        lambda node: node.output.scale < least_result_scale(node),
+        lambda node: node.output.scale < remedies.least_result_scale(node),
         "the result's scale is too fine for the kernel's multiplier",
         remedies.coarsen_result,
     ),
@@ -238,16 +238,10 @@ TRAPS = (
         remedies.split_by_slices,
     ),
     Trap(
-        (ops.Transpose,),
-        lambda node: node.input.rank > RANK,
-        "a transpose moves at most four axes",
-        remedies.merge_axes,
-    ),
-    Trap(
         (ops.ResizeNearest,),
         _misreads_corners,
         "resizing has no half-pixel centres",
-        remedies.gather_pixels,
+        gather_pixels,
     ),
     Trap(
         (ops.ResizeBilinear,),
@@ -259,7 +253,7 @@ TRAPS = (
         (ops.SquaredDifference,),
         _always,
         "the library has no squared difference",
-        remedies.subtract_and_square,
+        subtract_and_square,
     ),
     Trap(
         (ops.Prelu,),

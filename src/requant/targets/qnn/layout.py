@@ -1,0 +1,46 @@
+"""ONNX's picture operators take NCHW. All that lies between follows, so that data rarely moves."""
+
+from dataclasses import dataclass
+
+from requant import diagnostics, ops
+from requant.ir import Graph, Node, Op, Rewriter, Shape, Value, apply_rules, rewrite
+from requant.passes.layout import TO_NCHW, TO_NHWC, picture_ports, propagate_layout, transpose_ports
+from requant.passes.layout.orders import permute, plain
+
+PICTURE_OPS = (
+    ops.Conv2D,
+    ops.DepthwiseConv2D,
+    ops.TransposeConv2D,
+    ops.Pool,
+    ops.Resize,
+    ops.DepthShuffle,
+)
+
+
+@dataclass(frozen=True)
+class ChannelsFirst(Op):
+    """A picture operator whose data and result are NCHW. Its weights lie as they always do."""
+
+    inner: Op
+
+    def shape(self, x: Shape, *parameters: Shape) -> Shape:
+        return permute(self.inner.shape(permute(x, TO_NHWC), *parameters), TO_NCHW)
+
+
+def to_channels_first(graph: Graph, *, keep_layout: bool) -> Graph:
+    inputs, outputs = ([], []) if keep_layout else picture_ports(graph, plain(4))
+    if inputs or outputs:
+        graph = transpose_ports(graph, TO_NCHW, inputs, outputs)
+        ports = {**graph.inputs, **graph.outputs}
+        listed = ", ".join(f"{port} {list(ports[port].shape)}" for port in inputs + outputs)
+        diagnostics.note(
+            f"Pictures are NCHW in the ONNX model: {listed}. --keep-layout keeps the source's."
+        )
+    return propagate_layout(apply_rules(graph, [_wrap]))
+
+
+@rewrite(*PICTURE_OPS)
+def _wrap(node: Node, b: Rewriter) -> Value:
+    x = b.add(ops.Transpose(TO_NCHW), node.input)
+    y = b.add(ChannelsFirst(node.op), x, *node.inputs[1:], like=node.output.type)
+    return b.add(ops.Transpose(TO_NHWC), y)

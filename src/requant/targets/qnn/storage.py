@@ -1,0 +1,78 @@
+"""The types that the HTP computes in: unsigned activations and int32 biases."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from requant import ops
+from requant.ir import DType, Graph, Node, Quantization, Rewriter, TensorType, Value, rebuild
+
+_UNSIGNED = {DType.INT8: DType.UINT8, DType.INT16: DType.UINT16}
+_SIGNED = {unsigned: signed for signed, unsigned in _UNSIGNED.items()}
+
+
+def to_unsigned(graph: Graph) -> Graph:
+    """The same real values, from port to port. Weights keep their type."""
+    constants: dict[Value, Value] = {}
+
+    def operand(value: Value, b: Rewriter) -> Value:
+        type = _shifted(value.type, _UNSIGNED)
+        if not value.is_constant or type == value.type:
+            return b.mapped(value)
+        if value not in constants:
+            codes = value.array.astype(np.int32) - value.dtype.lowest
+            constants[value] = b.constant(codes, type.dtype, type.quantization)
+        return constants[value]
+
+    def visit(node: Node, b: Rewriter) -> tuple[Value, ...]:
+        if isinstance(node.op, ops.Weighted):
+            operands = [operand(node.input, b), b.mapped(node.inputs[1]), *_bias(node, b)]
+        else:
+            operands = [operand(value, b) for value in node.inputs]
+        like = [_shifted(y.type, _UNSIGNED) for y in node.outputs]
+        return b.add_many(node.op, *operands, like=like)
+
+    inputs = {port: _shifted(type, _UNSIGNED) for port, type in graph.input_types.items()}
+    return rebuild(graph, visit, inputs)
+
+
+def with_signed_ports(graph: Graph, *, inputs: bool, outputs: bool) -> Graph:
+    """An unsigned graph with a requantize at each quantized input, or output, or both."""
+    b = Rewriter(graph)
+    for port, value in graph.inputs.items():
+        b.begin(port)
+        type = _shifted(value.type, _SIGNED) if inputs else value.type
+        if type == value.type:
+            b.inputs[port] = value
+        else:
+            b.substitute(value, b.add(ops.Quantize(), b.input(port, type, port), like=value.type))
+    for node in graph.nodes:
+        b.reconnect(node)
+    results = {}
+    for port, value in graph.outputs.items():
+        b.begin(port)
+        y, type = b.mapped(value), _shifted(value.type, _SIGNED) if outputs else value.type
+        results[port] = y if type == value.type else b.add(ops.Quantize(), y, like=type)
+    return b.finish(results, name=graph.name)
+
+
+def _shifted(type: TensorType, twins: dict[DType, DType]) -> TensorType:
+    grid, twin = type.quantization, twins.get(type.dtype)
+    if grid is None or twin is None:
+        return type
+    zero_points = tuple(zero + twin.lowest - type.dtype.lowest for zero in grid.zero_points)
+    return TensorType(twin, type.shape, replace(grid, zero_points=zero_points))
+
+
+def _bias(node: Node, b: Rewriter) -> list[Value]:
+    """ONNX reads a bias by its own scale, which must then be the accumulator's."""
+    x, weights, *bias = map(b.mapped, node.inputs)
+    if not (bias and bias[0].is_constant and x.is_quantized and weights.is_quantized):
+        return bias
+    codes, scales = bias[0].array, x.scale * np.array(weights.quantization.scales)
+    if weights.quantization.axis is None:
+        grid = Quantization.per_tensor(scales[0])
+    else:
+        grid = Quantization.per_channel(scales, axis=0)
+    fits = np.array_equal(codes, codes.astype(np.int32))
+    return [b.constant(codes, DType.INT32 if fits else bias[0].dtype, grid)]

@@ -1,0 +1,44 @@
+"""From a quantized graph to the bytes of a Q/DQ ONNX model."""
+
+from dataclasses import replace
+
+from requant import extras
+from requant.errors import UnsupportedError
+from requant.ir import Graph, apply_rules
+from requant.passes.compose.ranks import RANK_RULES
+from requant.passes.movement import drop_empty_parts, drop_if_type_stays, merge_reshapes
+from requant.targets.base import WriteOptions
+from requant.targets.qnn.layout import to_channels_first
+from requant.targets.qnn.operators import OPERATORS
+from requant.targets.qnn.respell import SPELLING_RULES
+from requant.targets.qnn.storage import to_unsigned, with_signed_ports
+from requant.targets.qnn.support import refusals
+
+_SIGNED = ("int8", "int16")
+
+
+def fit(graph: Graph, options: WriteOptions) -> Graph:
+    """The graph as it is written: each node is one ONNX node, and the ports are the file's."""
+    if refused := refusals(graph):
+        advice = "Quantize the float model for this target, or cut them off with --outputs."
+        raise UnsupportedError("qnn cannot run these layers:", refused, advice)
+    graph = to_unsigned(replace(graph, open_batch=frozenset()))
+    graph = apply_rules(graph, (drop_empty_parts, drop_if_type_stays, *SPELLING_RULES))
+    graph = to_channels_first(graph, keep_layout=options.keep_layout)
+    graph = apply_rules(graph, (*RANK_RULES, merge_reshapes))
+    signed_in, signed_out = options.input_type in _SIGNED, options.output_type in _SIGNED
+    return with_signed_ports(graph, inputs=signed_in, outputs=signed_out)
+
+
+def write_onnx(graph: Graph, options: WriteOptions) -> bytes:
+    extras.require("onnx", extra="onnx", purpose="Writing an ONNX model")
+    from requant.targets.qnn.assembler import Assembler
+
+    fitted = fit(graph, options)
+    assembler = Assembler(fitted)
+    for node in fitted.nodes:
+        assembler.layer = node.layer
+        write = OPERATORS.find(node.op)
+        assert write is not None
+        write(node, assembler)
+    return assembler.finish().SerializeToString()
