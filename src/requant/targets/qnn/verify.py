@@ -1,6 +1,7 @@
 """Holding the executor against ONNX Runtime and the HTP emulator on a written model.
 
-Neither documents its roundings, so the check is of a distance and not of equality.
+Neither promises its roundings, and one code of difference in an early layer can grow a hundredfold.
+How far it grows depends on the model, so that is measured: by rounding the inputs differently.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from requant.extras import is_installed
 from requant.files import read_file
 from requant.formats.loading import load_model
 from requant.formats.options import ReadOptions
-from requant.ir import Array, Batch, TensorType
+from requant.ir import Array, Batch, Graph, TensorType
 from requant.lowering import LITERT_REFERENCE
 from requant.targets.base import Check, Feed
 from requant.targets.judges import RuntimeFailedError, call_in_child
@@ -26,39 +27,67 @@ _RUNTIMES: dict[str, tuple[str, Callable[[bytes, Batch], Batch]]] = {
     "QNN HTP emulator": ("onnxruntime_qnn", run_on_htp),
 }
 
-ALLOWED = 0.02
-"""The root mean square of the difference in an output, as a share of the output's range."""
+_TRIALS = 4
+_MARGIN = 3
+"""A runtime may be this many times as far from us as the worst trial, and half a step more."""
 
 
 def verify_onnx(path: Path, feed: Feed) -> list[Check]:
     graph = load_model(path, ReadOptions(keep_layout=True)).graph()
-    batch = feed(graph.input_types)
-    ours = Runner(graph, LITERT_REFERENCE).run(batch)
-    types = {port: value.type for port, value in graph.outputs.items()}
-    checks = []
-    for name, (package, run) in _RUNTIMES.items():
-        if not is_installed(package):
-            checks.append(Check(name, "skipped", f"the package {package} is not installed"))
-            continue
-        runtime = f"{name} {version(package)}"
-        try:
-            checks.append(_judge(runtime, types, ours, call_in_child(run, read_file(path), batch)))
-        except RuntimeFailedError as failure:
-            checks.append(Check(runtime, "failed", f"it cannot run the model: {failure}"))
-    return checks
+    batch, runner = feed(graph.input_types), Runner(graph, LITERT_REFERENCE)
+    ours = runner.run(batch)
+    trials = [runner.run(_nudged(batch, graph, seed)) for seed in range(_TRIALS)]
+    allowed = {
+        port: _MARGIN * max(_distance(ours[port], trial[port]) for trial in trials)
+        + _byte_step(value.type, ours[port]) / 2
+        for port, value in graph.outputs.items()
+    }
+    return [_check(name, read_file(path), batch, ours, allowed) for name in _RUNTIMES]
 
 
-def _judge(runtime: str, types: Mapping[str, TensorType], ours: Batch, theirs: Batch) -> Check:
-    distances = {port: _distance(types[port], ours[port], theirs[port]) for port in ours}
-    worst = max(distances, key=distances.__getitem__)
-    detail = (
-        f"{worst} is off by {distances[worst]:.2%} of its range (RMS); {ALLOWED:.0%} is allowed"
+def _check(
+    name: str, model: bytes, batch: Batch, ours: Batch, allowed: Mapping[str, float]
+) -> Check:
+    package, run = _RUNTIMES[name]
+    if not is_installed(package):
+        return Check(name, "skipped", f"the package {package} is not installed")
+    runtime = f"{name} {version(package)}"
+    try:
+        theirs = dict(zip(ours, call_in_child(run, model, batch).values(), strict=True))
+    except RuntimeFailedError as failure:
+        return Check(runtime, "failed", f"it cannot run the model: {failure}")
+    distances = {port: _distance(ours[port], theirs[port]) for port in ours}
+    worst = max(ours, key=lambda port: distances[port] / allowed[port])
+    return replace(
+        Check.exact(runtime, ours, theirs),
+        status="passed" if distances[worst] <= allowed[worst] else "failed",
+        detail=f"{worst} is {distances[worst]:.3g} away (RMS), "
+        f"and rounding accounts for up to {allowed[worst]:.3g}",
     )
-    status = "passed" if distances[worst] <= ALLOWED else "failed"
-    return replace(Check.exact(runtime, ours, theirs), status=status, detail=detail)
 
 
-def _distance(type: TensorType, ours: Array, theirs: Array) -> float:
-    ours = ours.astype(np.float64)
-    span = 2**type.dtype.bits - 1 if type.quantization else np.ptp(np.append(ours, 0)) or 1
-    return float(np.nan_to_num(np.sqrt(np.mean(np.square(ours - theirs))) / span, nan=np.inf))
+def _nudged(batch: Batch, graph: Graph, seed: int) -> Batch:
+    """Inputs moved at random by what a layer of the HTP may be off: 1 code of 8 bits, 16 of 16."""
+    rng = np.random.default_rng(seed)
+    nudged = dict(batch)
+    for port, x in graph.inputs.items():
+        moves = rng.integers(-1, 1, batch[port].shape, endpoint=True)
+        if x.is_quantized:
+            moved = batch[port] + moves * (16 if x.dtype.bits == 16 else 1)
+            nudged[port] = np.clip(moved, x.dtype.lowest, x.dtype.highest).astype(x.dtype.numpy)
+        elif x.dtype.is_float:
+            moved = batch[port] + moves * _byte_step(x.type, batch[port])
+            nudged[port] = moved.astype(x.dtype.numpy)
+    return nudged
+
+
+def _byte_step(type: TensorType, values: Array) -> float:
+    """One 255th of a tensor's range: of its type's if it holds codes, and otherwise of `values`."""
+    if type.quantization:
+        return (type.dtype.highest - type.dtype.lowest) / 255
+    return float(np.ptp(np.append(values.astype(np.float64), 0)) or 1) / 255
+
+
+def _distance(one: Array, other: Array) -> float:
+    mean_square = np.mean(np.square(one.astype(np.float64) - other))
+    return float(np.nan_to_num(np.sqrt(mean_square), nan=np.inf))
