@@ -84,6 +84,9 @@ def _wasted_range(layer: LayerFigures) -> Diagnosis | None:
         f"Its codes cover {_span(layer.range)}, but its values only {_span(layer.observed)}, "
         f"which leaves them {_codes(layer)}."
     )
+    if layer.keeps_scale:
+        cure = f"{_REFINE}: it narrows ranges. Or widen the layer."
+        return f"It must keep the scale of its input. {cause}", cure, _WIDEN
     return cause, "Calibrate on samples like these, or widen the layer.", _WIDEN
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from requant import ops, prims
 from requant.ir import Graph, Node, TensorType
+from requant.passes.batch import open_shapes
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,14 @@ def describe_ports(
 
 def take_inventory(graph: Graph, ends: Graph, signature: str | None) -> Inventory:
     """The layers of `graph`, between the ports of `ends`."""
+    varying = open_shapes(ends)
+    open_outputs = frozenset(
+        port for port, value in ends.outputs.items() if varying.get(value.name, ())[:1] == (-1,)
+    )
     return Inventory(
         signature,
         describe_ports(ends.input_types, ends.open_batch),
-        describe_ports({port: value.type for port, value in ends.outputs.items()}),
+        describe_ports({port: value.type for port, value in ends.outputs.items()}, open_outputs),
         dict(Counter(node.op.name for node in graph.nodes).most_common()),
         any(value.is_quantized and not value.is_constant for value in graph.values()),
         tuple(dict.fromkeys(node.layer for node in graph.nodes if computes_in_float(node))),

@@ -1,50 +1,60 @@
 """Cutting one layer out of a quantized graph, and its counterpart out of the float one."""
 
 from collections.abc import Container, Mapping
+from dataclasses import dataclass
 
 from requant import ops
-from requant.ir import Graph, Node, Value
+from requant.ir import Builder, Graph, Node, Value
 
 _LONGEST_STRETCH = 64
 
 
-def stretch_to(result: Value, stops: Container[Value]) -> Graph | None:
-    """The few nodes that compute `result` from the nearest of `stops` before it, if they do."""
-    if result.producer is None:
-        return None
-    nodes: list[Node] = []
-    inputs: dict[str, Value] = {}
+@dataclass(frozen=True)
+class Isolated:
+    """A few nodes of a graph, and the values that they read from the rest of it."""
 
-    def visit(node: Node, depth: int) -> bool:
+    operands: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    result: Value
+
+    def graph(self) -> Graph:
+        """A graph of its own, whose ports are named after the tensors."""
+        b = Builder()
+        copies = {value: b.input(value.name, value.type) for value in self.operands}
+        for node in self.nodes:
+            b.layer = node.layer
+            inputs = (copies.get(value, value) for value in node.inputs)
+            like, names = zip(*((value.type, value.name) for value in node.outputs), strict=True)
+            results = b.add_many(node.op, *inputs, like=like, names=names)
+            copies.update(zip(node.outputs, results, strict=True))
+        return b.finish([copies[self.result]])
+
+
+def isolate(result: Value, stops: Container[Value]) -> Isolated | None:
+    """What computes `result` from the nearest of `stops` before it, if a few known nodes do."""
+    nodes: dict[Node, None] = {}
+    operands: dict[Value, None] = {}
+
+    def gather(node: Node | None, depth: int) -> bool:
         if node in nodes:
             return True
-        if depth > _LONGEST_STRETCH or isinstance(node.op, ops.Opaque):
+        if node is None or depth > _LONGEST_STRETCH or isinstance(node.op, ops.Opaque):
             return False
-        for operand in node.inputs:
-            if operand in stops:
-                inputs[operand.name] = operand
-            elif not operand.is_constant and not (
-                operand.producer and visit(operand.producer, depth + 1)
-            ):
+        for value in node.inputs:
+            if value in stops:
+                operands[value] = None
+            elif not value.is_constant and not gather(value.producer, depth + 1):
                 return False
-        nodes.append(node)
+        nodes[node] = None
         return True
 
-    return (
-        Graph(inputs, tuple(nodes), {result.name: result})
-        if visit(result.producer, 0) and inputs
-        else None
-    )
+    is_found = gather(result.producer, 0) and operands
+    return Isolated(tuple(operands), tuple(nodes), result) if is_found else None
 
 
-def original_stretch(layer: Graph, twins: Mapping[Value, Value]) -> Graph | None:
+def original_of(layer: Isolated, twins: Mapping[Value, Value]) -> Isolated | None:
     """The part of the float graph that `layer` stands for."""
-    (result,) = layer.outputs.values()
-    twin, operands = twins[result], {twins[operand] for operand in layer.inputs.values()}
+    twin, operands = twins[layer.result], {twins[operand] for operand in layer.operands}
     if twin in operands:
-        return Graph({twin.name: twin}, (), {twin.name: twin})
-    original = stretch_to(twin, operands)
-    is_float = original and not any(
-        value.is_quantized for value in original.values() if not value.is_constant
-    )
-    return original if is_float else None
+        return Isolated((twin,), (), twin)
+    return None if twin.is_quantized else isolate(twin, operands)

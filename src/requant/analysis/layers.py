@@ -8,7 +8,7 @@ import numpy as np
 from requant import ops
 from requant.analysis.gains import GainFit, rescaled_values
 from requant.analysis.inventory import count_macs, weight_bytes
-from requant.analysis.isolation import original_stretch, stretch_to
+from requant.analysis.isolation import Isolated, isolate, original_of
 from requant.analysis.matching import CONVERSIONS, match_values, weights_of
 from requant.analysis.outputs import feed, laid_out, pair_ports
 from requant.analysis.programs import GraphProgram
@@ -48,6 +48,8 @@ class LayerFigures:
     is_output: bool
     joins: str | None
     """The concatenation whose scale it must share."""
+    keeps_scale: bool
+    """Whether it has its operand's scale, as pools and operators that only move values must."""
     weight_dtype: str | None
     weight_scales: int
     weight_bytes: int
@@ -137,10 +139,11 @@ class _Probe:
         self.value, self._twins, self._gains = value, twins, gains
         self._total = self._own = self._rounding = Energy()
         self._spread = Spread(value)
-        self._layer = stretch_to(value, twins)
-        self._original = self._layer and original_stretch(self._layer, twins)
-        if self._layer and self._original:
-            self._run_layer = GraphProgram.of(self._layer, quantized.like, 1).start()
+        self._layer = isolate(value, twins)
+        original = original_of(self._layer, twins) if self._layer else None
+        self._original = original.graph() if original else None
+        if self._layer and original:
+            self._run_layer = GraphProgram.of(self._layer.graph(), quantized.like, 1).start()
 
     def add(self, wanted: Mapping[Value, Array], actual: Array) -> None:
         value = self.value
@@ -151,11 +154,11 @@ class _Probe:
         if self._layer and self._original:
             self._own += self._alone(self._layer, self._original, wanted)
 
-    def _alone(self, layer: Graph, original: Graph, wanted: Mapping[Value, Array]) -> Energy:
+    def _alone(self, layer: Isolated, original: Graph, wanted: Mapping[Value, Array]) -> Energy:
         """Both forms of the layer get the same inputs: the float model's, rounded to codes."""
         codes, floats = {}, {}
-        for port, operand in layer.inputs.items():
-            twin = self._twins[operand]
+        for operand in layer.operands:
+            port, twin = operand.name, self._twins[operand]
             codes[port] = stored(self._scaled(operand, wanted[operand]), operand.type)
             rounded = real(codes[port], operand.type) / self._gains.get(operand, np.float32(1))
             floats[twin.name] = laid_out(rounded, twin.shape)
@@ -184,7 +187,7 @@ class _Probe:
         own = self._own if self._original else self._rounding if main is None else None
         joins = (node.layer for node in graph.users[value] if isinstance(node.op, ops.Concat))
         return LayerFigures(
-            name=value.name,
+            name=_name(value, twin),
             layer=twin.producer.layer if twin.producer else twin.name,
             operator=main.op.name if main else "Input",
             dtype=str(value.dtype),
@@ -199,6 +202,9 @@ class _Probe:
             channel_spread=spread.channel_spread,
             is_output=value in graph.outputs.values(),
             joins=next(joins, None),
+            keeps_scale=bool(
+                main and value.is_quantized and main.input.type.quantization == value.quantization
+            ),
             weight_dtype=str(weights.dtype) if weights else None,
             weight_scales=len(weights.quantization.scales)
             if weights and weights.is_quantized
@@ -208,6 +214,17 @@ class _Probe:
             histogram=spread.histogram(),
             weight_ranges=_weight_ranges(main, weights) if main and weights else (),
         )
+
+
+def _name(value: Value, twin: Value) -> str:
+    """A requantize has no name that the user would know, but what it reads has."""
+    node = value.producer
+    is_requantize = node and isinstance(node.op, ops.Quantize) and node.input.is_quantized
+    return (
+        f"{twin.name} (as {value.name})"
+        if is_requantize and value.name != twin.name
+        else value.name
+    )
 
 
 def _weight_ranges(node: Node, weights: Value) -> tuple[float, ...]:

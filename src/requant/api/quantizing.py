@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -32,7 +33,7 @@ from requant.api.result import (
 from requant.diagnostics import Remarks, collect_remarks
 from requant.errors import UsageError
 from requant.execute.shards import on_cluster
-from requant.files import PathLike, check_writable
+from requant.files import PathLike, check_writable, write_file
 from requant.formats.samples import Samples, SamplesLike
 from requant.ir import DType, Graph, Model
 from requant.passes import set_io_types, to_signed
@@ -44,7 +45,7 @@ from requant.quantize.options import (
     QuantizeOptions,
 )
 from requant.quantize.pipeline import Quantized, quantize_model
-from requant.quantize.recipe import read_recipe
+from requant.quantize.recipe import Recipe, format_recipe, read_recipe
 from requant.targets.base import Artifact, Target, WriteOptions
 from requant.targets.catalog import find_target, suffix_for, target_for
 
@@ -82,8 +83,13 @@ def quantize(
         artifact = target.write(quantized.model, writing)
         errors = _measure(quantized, opened, target, keywords)
     result = _result(model, quantized.model, target, artifact, writing, remarks, errors)
+    page = report and _page(quantized, result, opened, keywords, Path(output or report).name)
     if output is not None:
         result.save(output)
+    if report and page:
+        write_file(Path(report), page.encode())
+    if save_recipe:
+        write_file(Path(save_recipe), _recipe_of(quantized, keywords).encode())
     return result
 
 
@@ -178,6 +184,28 @@ def _measure(
         errors = tally_outputs(reference, program, some, "Checking").errors
         measurements.append(Measurement(key, errors, len(some.rows), like or "LiteRT"))
     return tuple(measurements)
+
+
+def _page(
+    quantized: Quantized, result: Result, opened: Sequence[Samples], keywords: Keywords, title: str
+) -> str:
+    """The report on the first entry point, from the calibration samples."""
+    from requant.analysis.compare import compare_programs
+    from requant.analysis.report import render_report
+
+    reference = GraphProgram.of(quantized.source.graph(), None, keywords.get("threads"))
+    program = GraphProgram.of(result.model.graph(), result.like, keywords.get("threads"))
+    with collect_remarks():
+        comparison = compare_programs(reference, program, opened[0])
+    summary = result.summary
+    return render_report(replace(comparison, notes=summary.notes, warnings=summary.warnings), title)
+
+
+def _recipe_of(quantized: Quantized, keywords: Keywords) -> str:
+    """What gives the same types again, without the search."""
+    unsaved = ("labels", "min_sqnr", "recipe", "scheduler", "threads")
+    options = {key: value for key, value in keywords.items() if key not in unsaved}
+    return format_recipe(Recipe(options, quantized.layers))
 
 
 def _is_quick_in_litert(graph: Graph, target: Target) -> bool:

@@ -31,7 +31,9 @@ def _read_graph(nodes: Mapping[str, SourceNode], source: str, options: ReadOptio
         done = Translation(nodes, interface.input_types(size), interface.outputs, interface.aliases)
         if done.refusals:
             headline = f"{source} has nodes that cannot be read:"
-            raise UnsupportedError(headline, done.refusals, interface.candidates())
+            raise UnsupportedError(
+                headline, done.refusals, f"Cut them off.\n{interface.candidates()}"
+            )
         for name in set(interface.outputs) - done.values.keys():
             raise ModelError(f"{name} is a further result that is not supported. Leave it out.")
         outputs = {name: done.values[name] for name in interface.outputs}

@@ -40,7 +40,7 @@ class Interface:
         used = {node.name for node in needed}
         names = cuts + [n for n, node in nodes.items() if node.op == "Placeholder" and n in used]
         if not names:
-            raise ModelError(f"no input leads to its outputs. {self.candidates()}")
+            raise ModelError(f"no input leads to its outputs.\n{self.candidates()}")
         for name in self._given.keys() - set(names):
             raise UsageError(f"--input-shape: {name!r} is no input. {suggest(name, names)}")
         self._inputs = {name: self._input_type(name) for name in names}
@@ -65,7 +65,7 @@ class Interface:
         is_late = ("ArgMax", "FakeQuant", "Resize", "Sigmoid", "Softmax")
         late = [n.name for n in ordered[last:] if n.op.startswith(is_late) and n.name in deep]
         return (
-            f"Name its ends. Candidates for --inputs: {_listed(inputs)}.\n"
+            f"Candidates for --inputs: {_listed(inputs)}.\n"
             f"Candidates for --outputs: {_listed([*late, *self._ends()])}."
         )
 
@@ -90,7 +90,7 @@ class Interface:
     def _plain_outputs(self) -> list[str]:
         ends = self._ends()
         if not 0 < len(ends) <= _MOST_OUTPUTS:
-            raise ModelError(f"it is unclear what its outputs are. {self.candidates()}")
+            raise ModelError(f"it is unclear what its outputs are. Name them.\n{self.candidates()}")
         return ends
 
     @staticmethod
@@ -118,7 +118,7 @@ class Interface:
             dtype = node.dtype(key)
         except DeclinedError:
             raise ModelError(
-                f"its input {name} does not hold numbers. {self.candidates()}"
+                f"its input {name} does not hold numbers. Start further on.\n{self.candidates()}"
             ) from None
         shape = self._given.get(name) or node.declared_shape(index)
         if shape is None and node.op != "Placeholder":
@@ -126,8 +126,8 @@ class Interface:
         if shape is None or OPEN in shape[1:]:
             shown = "unknown" if shape is None else str(list(shape)).replace("-1", "?")
             raise ModelError(
-                f"the shape of {name} is {shown}. Give it with --input-shape {name}=1,...\n"
-                f"Or start further on. {self.candidates()}"
+                f"the shape of {name} is {shown}. Give it with --input-shape {name}=..., or "
+                f"start further on.\n{self.candidates()}"
             )
         return dtype, shape
 
