@@ -28,7 +28,7 @@ def recorded(case, kind):
     return [onnx.load_tensor(case / f"test_data_set_0/{kind}_{i}.pb") for i in range(count)]
 
 
-def read_case(case, path):
+def read_case(case, path, *, bind_all=False):
     """The case's model and its inputs. An input that must be constant takes its recorded value."""
     model = onnx.load(case / "model.onnx")
     stored = {tensor.name for tensor in model.graph.initializer}
@@ -40,6 +40,8 @@ def read_case(case, path):
                 read = read_onnx(path, ReadOptions(keep_layout=True))
         except UnsupportedError as error:
             needed = set(re.findall(r"its input (\S+) must be constant", str(error))) & set(names)
+            needed = set(names) if bind_all else needed
+            needed -= {tensor.name for tensor in model.graph.initializer}
             if not needed:
                 raise
             for name in needed:

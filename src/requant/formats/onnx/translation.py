@@ -33,12 +33,14 @@ class Translation:
         self._values = {name: self._b.input(name, type) for name, type in inputs.items()}
         self._named = set(self._values.values())
         self._unknown = set(source.inputs) - set(inputs)
+        self._outputs: set[str] = set()
         self._refusals: list[Refusal] = []
         for name, type in inputs.items():
             if not type.size:
                 self._refusals.append(Refusal(name, "input", "it has no elements"))
 
     def graph(self, outputs: Sequence[str]) -> Graph:
+        self._outputs = set(outputs)
         self._translate(self._source.graph, outputs)
         ports = {name: value for name in outputs if (value := self._output(name))}
         if self._refusals:
@@ -122,12 +124,12 @@ class Translation:
         self._named.add(value)
 
     def _bind(self, name: str, value: Value) -> None:
-        """The name goes to the value inside any transposes of ours, which outlives them."""
+        """Except at a port, the name goes inside any transposes of ours, which will not last."""
         if not name or name in self._b.inputs:
             return
         self._values[name] = core = value
         while (node := core.producer) and isinstance(node.op, ops.Transpose | ops.Quantize):
-            if node.input in self._named:
+            if node.input in self._named or name in self._outputs:
                 break
             self._named.add(core)
             core = node.input

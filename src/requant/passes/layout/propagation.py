@@ -94,8 +94,10 @@ class _Propagation:
     def _reshape(self, node: Node) -> None:
         x, y = node.input, node.output
         crossing = cross_reshape(x.shape, y.shape, self.held[x].order)
-        if self._cost(x, crossing.operand) and y in self.wanted:
-            # Data must move anyway, so let it land as it is wanted.
+        # Where data must move anyway, let it land as it is wanted. Before axes of length 1 are
+        # merely added, the other readers of `x` can share the copy.
+        only_adds_axes = y.rank > x.rank and _long_axes(x) == _long_axes(y)
+        if y in self.wanted and (only_adds_axes or self._cost(x, crossing.operand)):
             result, operand = cross_reshape(y.shape, x.shape, self.wanted[y])
             crossing = Crossing(operand, result)
         shape = permute(y.shape, crossing.result)
@@ -158,6 +160,10 @@ class _Propagation:
         types = [permuted_type(y.type, o) for y, o in zip(node.outputs, orders, strict=True)]
         results = self.b.add_many(op, *operands, like=types, names=[y.name for y in node.outputs])
         self.held.update(zip(node.outputs, map(_Held, results, orders), strict=True))
+
+
+def _long_axes(x: Value) -> list[int]:
+    return [length for length in x.shape if length != 1]
 
 
 def _trailing(order: Order, rank: int) -> Order:

@@ -18,13 +18,18 @@ def as_picture(n: Call, x: Value) -> Value:
     expect(x.rank > 2, "its input needs a batch, channels and a length")
     if x.rank > 4:
         raise Declined("only one or two spatial dimensions are supported")
-    return n.transpose(n.reshape(x, (*x.shape[:2], *pair(x.shape[2:], 1))), TO_NHWC)
+    if x.rank == 4:
+        return n.transpose(x, TO_NHWC)
+    batch, channels, length = x.shape
+    return n.reshape(n.transpose(x, (0, 2, 1)), (batch, 1, length, channels))
 
 
 def from_picture(n: Call, y: Value) -> Value:
     """The NHWC `y` in the form of the node's own input."""
-    y = n.transpose(y, TO_NCHW)
-    return y if n.x.rank == 4 else n.reshape(y, (*y.shape[:2], y.shape[3]))
+    if n.x.rank == 4:
+        return n.transpose(y, TO_NCHW)
+    batch, _, length, channels = y.shape
+    return n.transpose(n.reshape(y, (batch, length, channels)), (0, 2, 1))
 
 
 def pair(values: Sequence[Item], filler: Item) -> tuple[Item, Item]:

@@ -1,0 +1,4 @@
+from tests.support.needs import need_package
+
+need_package("onnx")
+need_package("onnxruntime")
