@@ -11,12 +11,15 @@ from requant.lowering.term import Term
 
 
 @on_codes.register(ops.Add, ops.Sub)
-def add_or_subtract(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
+def add_or_subtract(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
     require_codes(*node.inputs, node.output)
     headroom = 15 if a.dtype is DType.INT16 else 20
     a, b, unit = _align(node, a, b, headroom)
     total = a - b if isinstance(node.op, ops.Sub) else a + b
-    codes = scale(total, multiplier(unit, node.output.scale), node.output)
+    by = multiplier(unit, node.output.scale)
+    fits = arithmetic.narrow or by.shift >= 31
+    require(fits, f"its output's scale must be over 2**-{headroom - 1} of its operands'")
+    codes = scale(total, by, node.output)
     return activate(codes, node.op.activation, node.output)
 
 
@@ -84,13 +87,14 @@ def divide(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
     by = multiplier(left.scale, right.scale * node.output.scale)
     quotient = (dividend << headroom).times_fraction(inverse).times_fraction(by.factor)
     amount = headroom - zeros + by.shift
-    steps = fixed_point.shift_ties_away(quotient, amount.clip(0, 31))
     if arithmetic.narrow:
-        steps = steps.unless(amount > 31, 0)
+        steps = fixed_point.shift_ties_away(quotient, amount.clip(0, 31)).unless(amount > 31, 0)
     else:
         # The kernels shift by any amount at all. This is what x86-64 makes of one outside 0..31.
         garbled = (quotient >> amount) + (quotient >> 31) + 1
-        steps = steps.unless((amount & 32) > 0, garbled)
+        steps = fixed_point.shift_ties_away(quotient, amount & 31).unless(
+            (amount & 32) > 0, garbled
+        )
     return activate(to_codes(steps, node.output), node.op.activation, node.output)
 
 

@@ -14,6 +14,8 @@ from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding, to_short_multiplier, to_significand
 from requant.numerics.windows import Window
 
+_SAFE_IN_INT32 = 2**31 - 2**17
+
 _WEIGHT_TYPES = {
     DType.INT8: (DType.INT8, DType.INT4),
     DType.UINT8: (DType.UINT8,),
@@ -44,13 +46,11 @@ def fully_connected(
 ) -> Term:
     bias = _checked_bias(node, x, bias)
     total = _dense_sums(node, x, weights, bias)
-    output = node.output
     if arithmetic.dense_in_float64:
-        step = prims.Rescale(Rounding.FLOAT64, output.dtype, zero=output.zero_point)
-        codes = rescale(total, to_significand(_ratio(node)), step)
+        codes = _scale_in_float64(node, total, _reach(node, bias))
     else:
         codes = _scale_sums(node, total, _reach(node, bias), arithmetic)
-    return activate(codes, node.op.activation, output).reshape(output.shape)
+    return activate(codes, node.op.activation, node.output).reshape(node.output.shape)
 
 
 @on_codes.register(ops.BatchMatMul)
@@ -156,10 +156,21 @@ def _scale_sums(node: Node, total: Term, reach: float, arithmetic: Arithmetic) -
     if total.dtype is DType.INT32:
         return scale(total, multiplier(ratio), output, reach=reach)
     by = to_short_multiplier(checked(ratio, limit=2**14 - 1))
-    if arithmetic.narrow or reach * ratio.max() < 2**31 - 2**16:
+    if arithmetic.narrow or reach * ratio.max() < _SAFE_IN_INT32:
         return rescale(total, by, prims.Rescale(Rounding.SINGLE, output.dtype))
     # The kernel drops the upper half of the result before it clamps.
     return to_codes((total * by.factor).shift_ties_up(by.shift).to(DType.INT32), output)
+
+
+def _scale_in_float64(node: Node, total: Term, reach: float) -> Term:
+    ratio, output = _ratio(node), node.output
+    by = to_significand(ratio)
+    if reach * ratio.max() < _SAFE_IN_INT32:
+        step = prims.Rescale(Rounding.FLOAT64, output.dtype, zero=output.zero_point)
+        return rescale(total, by, step)
+    # The kernel converts to int32 before it clamps, and x86-64 turns an overflow into the lowest.
+    steps = rescale(total, by, prims.Rescale(Rounding.FLOAT64, DType.INT32))
+    return to_codes(steps.unless(steps.equals(DType.INT32.highest), DType.INT32.lowest), output)
 
 
 def _transposed(x: Term) -> Term:
