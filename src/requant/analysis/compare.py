@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.analysis.diagnosis import Finding, diagnose
+from requant.analysis.diagnosis import Finding, diagnose, worst_layers
 from requant.analysis.layers import LayerFigures, measure_layers
 from requant.analysis.matching import match_values
 from requant.analysis.outputs import OutputFigures, pair_ports, tally_outputs
@@ -66,8 +66,8 @@ def compare_programs(reference: Program, quantized: Program, samples: Samples) -
         note("No inner layer could be paired with the float model's, so only outputs are shown.")
     labels = samples.labels
     top1 = None if labels is None or not tally.classes else _accuracy(labels, tally.classes)
-    findings = diagnose(layers)
-    verdict, headline = _judge(tally.errors, top1, findings)
+    verdict, headline = _judge(tally.errors, top1, layers)
+    findings = diagnose(layers, verdict == "good")
     count = len(samples.rows)
     return Comparison(verdict, headline, count, layer_samples, tally.errors, top1, findings, layers)
 
@@ -101,7 +101,7 @@ def _accuracy(labels: Array, classes: list[Array]) -> Accuracy:
 
 
 def _judge(
-    outputs: tuple[OutputFigures, ...], top1: Accuracy | None, findings: tuple[Finding, ...]
+    outputs: tuple[OutputFigures, ...], top1: Accuracy | None, layers: tuple[LayerFigures, ...]
 ) -> tuple[str, str]:
     worst = min(outputs, key=lambda output: output.sqnr_db)
     which = f"The worst output, {worst.name}," if len(outputs) > 1 else "The output"
@@ -112,7 +112,8 @@ def _judge(
         points = 100 * (top1.float - top1.quantized)
         grade = (points > _GOOD_POINTS) + (points > _FAIR_POINTS)
         headline = f"Top-1 goes from {top1.float:.1%} to {top1.quantized:.1%}. {headline}"
-    if findings and findings[0].own_sqnr_db < _LOST_DB:
-        grade = 2
-        headline += f" Yet the layer {findings[0].layer} is all but lost."
+    for own, layer in worst_layers(layers)[:1]:
+        if own < _LOST_DB:
+            grade = 2
+            headline += f" The layer {layer.name} is all but lost."
     return ("good", "fair", "poor")[grade], headline

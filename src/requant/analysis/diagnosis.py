@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from requant.analysis.layers import LayerFigures
-from requant.units import counted
+from requant.units import counted, decibels
 
 SOUND_DB = 30.0
 """A layer that keeps this much by itself is not worth a finding."""
+_GRAVE_DB = 20.0
+_JUMP_DB = 5.0
+_STEADY = 0.2
 _SHOWN = 5
 _REFINE = "Quantize at the default effort, if this is --effort minmax or another tool's work"
 
@@ -17,7 +20,6 @@ _REFINE = "Quantize at the default effort, if this is --effort minmax or another
 @dataclass(frozen=True)
 class Finding:
     layer: str
-    own_sqnr_db: float
     cause: str
     cure: str
     recipe: str | None = None
@@ -121,17 +123,55 @@ _SUSPECTS: tuple[Callable[[LayerFigures], Diagnosis | None], ...] = (
 )
 
 
-def diagnose(layers: Sequence[LayerFigures]) -> tuple[Finding, ...]:
-    """Findings for the layers that lose most by themselves, the worst first."""
-    findings = []
-    for own, layer in worst_layers(layers)[:_SHOWN]:
-        if own < SOUND_DB:
-            found = next(filter(None, (suspect(layer) for suspect in _SUSPECTS)), None)
-            cause, cure, setting = found or _coarse_steps(layer)
-            pattern = json.dumps(glob.escape(layer.layer), ensure_ascii=False)
-            recipe = setting and f"[[layer]]\nmatch = {pattern}\n{setting}"
-            findings.append(Finding(layer.name, own, cause, cure, recipe))
-    return tuple(findings)
+def diagnose(layers: Sequence[LayerFigures], is_good: bool) -> tuple[Finding, ...]:
+    """The gravest first: layers that are nearly lost, then jumps in the error, then weak layers.
+
+    A model that is not good always gets some, even where no layer stands out.
+    """
+    worst = worst_layers(layers)
+    grave = [_own_finding(layer) for own, layer in worst if own < _GRAVE_DB]
+    weak = [_own_finding(layer) for own, layer in worst if _GRAVE_DB <= own < SOUND_DB]
+    if is_good:
+        return tuple(grave + weak)[:_SHOWN]
+    findings = grave + _jumps(layers) + weak or [_own_finding(layer) for _, layer in worst[:2]]
+    return tuple(findings[:_SHOWN])
+
+
+def _own_finding(layer: LayerFigures) -> Finding:
+    found = next(filter(None, (suspect(layer) for suspect in _SUSPECTS)), None)
+    cause, cure, setting = found or _coarse_steps(layer)
+    cause = f"It keeps {decibels(layer.own_sqnr_db)} dB by itself. {cause}"
+    return Finding(layer.name, cause, cure, setting and _recipe([layer], setting))
+
+
+def _jumps(layers: Sequence[LayerFigures]) -> list[Finding]:
+    """Layers that are sound alone, but magnify the error that reaches them."""
+    by_name = {layer.name: layer for layer in layers}
+    jumps = []
+    for layer in layers:
+        operands = [by_name[name] for name in layer.reads if name in by_name]
+        before = min([each.sqnr_db for each in operands] + [layer.own_sqnr_db or 0])
+        if operands and layer.macs and layer.sqnr_db < min(before - _JUMP_DB, SOUND_DB):
+            jumps.append((layer.sqnr_db - before, _jump_finding(layer, operands)))
+    return [finding for _, finding in sorted(jumps, key=lambda jump: jump[0])]
+
+
+def _jump_finding(layer: LayerFigures, operands: Sequence[LayerFigures]) -> Finding:
+    source = min(operands, key=lambda each: each.sqnr_db)
+    cause = (
+        f"The error jumps here, from {source.sqnr_db:.1f} to {layer.sqnr_db:.1f} dB: "
+        f"its weights magnify the error in {source.name}."
+    )
+    if layer.shift_share > _STEADY:
+        cause += f" {layer.shift_share:.0%} of the result's error is a steady shift of channels."
+    cure = f"{_REFINE}: it corrects biases and evens channels out. Or widen both layers."
+    return Finding(layer.name, cause, cure, _recipe([source, layer], _WIDEN))
+
+
+def _recipe(layers: Sequence[LayerFigures], setting: str) -> str:
+    patterns = [glob.escape(layer.layer) for layer in layers]
+    match = json.dumps(patterns if len(patterns) > 1 else patterns[0], ensure_ascii=False)
+    return f"[[layer]]\nmatch = {match}\n{setting}"
 
 
 def worst_layers(layers: Sequence[LayerFigures]) -> list[tuple[float, LayerFigures]]:

@@ -30,6 +30,8 @@ class LayerFigures:
     name: str
     layer: str
     """The float model's name for it, as a recipe takes it."""
+    reads: tuple[str, ...]
+    """The names of the results that it is computed from."""
     operator: str
     dtype: str
     shape: tuple[int, ...]
@@ -39,6 +41,8 @@ class LayerFigures:
     """On the float model's inputs: what this layer alone causes."""
     rounding_sqnr_db: float | None
     """Of merely rounding its float result to its codes. Weights cause most of the rest."""
+    shift_share: float
+    """The share of its error so far that is a steady offset of each channel, not noise."""
     clipped: float
     codes_used: float | None
     range: tuple[float, float] | None
@@ -183,18 +187,21 @@ class _Probe:
             (node for node in nodes if not isinstance(node.op, CONVERSIONS)), value.producer
         )
         main = max(nodes, key=count_macs) if any(map(count_macs, nodes)) else main
+        operands = self._layer.operands if self._layer else ()
         weights = weights_of(main) if main else None
         own = self._own if self._original else self._rounding if main is None else None
         joins = (node.layer for node in graph.users[value] if isinstance(node.op, ops.Concat))
         return LayerFigures(
             name=_name(value, twin),
             layer=twin.producer.layer if twin.producer else twin.name,
+            reads=tuple(_name(each, self._twins[each]) for each in operands),
             operator=main.op.name if main else "Input",
             dtype=str(value.dtype),
             shape=value.shape,
             sqnr_db=self._total.sqnr_db,
             own_sqnr_db=own.sqnr_db if own else None,
             rounding_sqnr_db=self._rounding.sqnr_db if value.is_quantized else None,
+            shift_share=spread.shift_energy / self._total.noise if self._total.noise else 0.0,
             clipped=spread.clipped,
             codes_used=spread.codes_used,
             range=code_range(value),

@@ -46,6 +46,7 @@ class Spread:
         self._seen = np.zeros(self._codes[2] - self._codes[1] + 1 if self._codes else 0, bool)
         self._lows: Array = np.array(np.inf)
         self._highs: Array = np.array(-np.inf)
+        self._offsets: Array = np.zeros(())
         self._kept: list[Array] = []
 
     def add(self, ideal: Array, actual: Array) -> None:
@@ -53,6 +54,8 @@ class Spread:
         channels = ideal.reshape(-1, ideal.shape[-1] if ideal.ndim > 1 else 1)
         self._lows = np.minimum(self._lows, channels.min(axis=0))
         self._highs = np.maximum(self._highs, channels.max(axis=0))
+        errors = np.nan_to_num(actual).reshape(channels.shape) - channels
+        self._offsets = self._offsets + errors.sum(axis=0, dtype=np.float64)
         self._count += ideal.size
         picks = np.random.default_rng(0).integers(ideal.size, size=min(ideal.size, _KEPT_A_BATCH))
         self._kept.append(ideal.ravel()[picks] if ideal.size > _KEPT_A_BATCH else ideal.ravel())
@@ -63,6 +66,11 @@ class Spread:
             )
             steps = np.rint(actual / np.float32(grid.scale)).astype(np.int64)
             self._seen.put(steps + (grid.zero_point - lowest), True, mode="clip")
+
+    @property
+    def shift_energy(self) -> float:
+        """The squared error that each channel's mean error accounts for."""
+        return float(self._offsets @ self._offsets) * self._offsets.size / self._count
 
     @property
     def clipped(self) -> float:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from requant.api.result import Summary
     from requant.ir import Array
 
+_POOR_DB = 15
 _WORST_LISTED = 5
 _LONGEST_NAME = 60
 
@@ -34,6 +35,8 @@ def summary(summary: Summary, output: Path) -> Iterator[str]:
             yield f"SQNR against float, on {samples} ({error.runtime}):"
             yield from table([(each.name, f"{each.sqnr_db:.1f} dB") for each in error.outputs], [1])
     yield from _notes(summary.notes)
+    if any(output.sqnr_db < _POOR_DB for error in summary.errors for output in error.outputs):
+        yield "That is far from float. --report FILE.html shows where the accuracy goes."
 
 
 def _interface(graph: Inventory, is_one_of_several: bool) -> Iterator[str]:
