@@ -10,10 +10,9 @@ import numpy.typing as npt
 from onnx import AttributeProto, NodeProto, helper
 
 from requant import ops
-from requant.errors import ModelError
+from requant.formats.folding import FoldingBuilder, from_front
 from requant.formats.onnx.tensors import Declined, Element, TensorStore
-from requant.ir import Array, Builder, DType, Op, Shape, TensorType, Value, expect
-from requant.limits import MAX_FILE_BYTES
+from requant.ir import Array, DType, Op, Shape, Value, expect
 from requant.passes.layout import reshaped, stored_weights, transposed
 
 FLOATS = frozenset({DType.FLOAT32})
@@ -21,46 +20,14 @@ NUMBERS = FLOATS | {DType.INT32, DType.INT64}
 ANY_TYPE = frozenset(DType)
 
 
-class FoldingBuilder(Builder):
-    """A builder that computes at once whatever depends only on constants."""
-
+class OnnxBuilder(FoldingBuilder):
     def __init__(self, reserved: Iterable[str]) -> None:
         super().__init__(reserved)
         self.elements: dict[Value, Element] = {}
         """The file's own type of each value that may be narrower than the type holding it."""
-        self._folded_bytes = 0
 
     def element(self, value: Value) -> Element:
         return self.elements.get(value) or Element(value.dtype, value.dtype.bits)
-
-    def allot(self, dtype: DType, shape: Shape) -> None:
-        """Call this before making a constant whose size the file dictates."""
-        type = TensorType(dtype, shape)
-        if flaw := type.flaw():
-            raise ModelError(f"{self.layer}: {flaw}.\nExport the model again.")
-        self._folded_bytes += type.nbytes
-        if self._folded_bytes > MAX_FILE_BYTES:
-            raise ModelError(f"{self.layer}: the model computes over 2 GB of constants. Split it.")
-
-    def rename(self, value: Value, name: str) -> None:
-        if name not in self._taken:
-            self._taken.add(name)
-            value.name = name
-
-    def fold(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
-        results = self.add_many(op, *inputs)
-        is_empty = not any(y.type.size for y in results)
-        # A layer with a window can be made to run for hours, and is never met on constants.
-        is_known = all(x.is_constant for x in inputs) and not hasattr(op, "window")
-        if not is_empty and not is_known:
-            return results
-        self.nodes.pop()
-        for y in results:
-            self.allot(y.dtype, y.shape)
-        if is_empty:
-            return tuple(self.constant(np.zeros(y.shape), y.dtype) for y in results)
-        arrays = op.results(*(x.array for x in inputs))
-        return tuple(self.constant(data, y.dtype) for data, y in zip(arrays, results, strict=True))
 
 
 @dataclass(frozen=True)
@@ -70,7 +37,7 @@ class Call:
     node: NodeProto
     opset: int
     operands: Sequence[Value | None]
-    b: FoldingBuilder
+    b: OnnxBuilder
     tensors: TensorStore
 
     @property
@@ -173,11 +140,6 @@ def known_values(value: Value) -> Array | None:
 def known_number(value: Value) -> float | None:
     data = known_values(value) if math.prod(value.shape) == 1 else None
     return None if data is None else data.item()
-
-
-def from_front(axis: int, rank: int) -> int:
-    expect(-rank <= axis < rank, f"the axis {axis} does not fit rank {rank}")
-    return axis % rank
 
 
 Read = Callable[[Call], Value | Sequence[Value]]

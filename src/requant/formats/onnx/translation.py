@@ -8,7 +8,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 from requant import ops
 from requant.errors import ModelError, Refusal, UnsupportedError
 from requant.formats.onnx import schemas
-from requant.formats.onnx.call import Call, FoldingBuilder
+from requant.formats.onnx.call import Call, OnnxBuilder
 from requant.formats.onnx.operators import WITH_BODIES, apply_reader, check_known
 from requant.formats.onnx.source import (
     EXPORT_AGAIN,
@@ -29,7 +29,7 @@ class _UnknownError(Exception):
 class Translation:
     def __init__(self, source: Source, inputs: Mapping[str, TensorType]) -> None:
         self._source = source
-        self._b = FoldingBuilder(reserved=source.tensor_names)
+        self._b = OnnxBuilder(reserved=source.tensor_names)
         self._values = {name: self._b.input(name, type) for name, type in inputs.items()}
         self._named = set(self._values.values())
         self._unknown = set(source.inputs) - set(inputs)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from requant.formats.onnx.call import ANY_TYPE, Call, from_front, reads
+from requant.formats.folding import from_front
+from requant.formats.onnx.call import ANY_TYPE, Call, reads
 from requant.formats.onnx.tensors import Declined, element
 from requant.ir import Array, DType, Value, expect
 

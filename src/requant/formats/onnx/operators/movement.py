@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from requant import ops
-from requant.formats.onnx.call import ANY_TYPE, Call, from_front, known_number, reads
+from requant.formats.folding import from_front
+from requant.formats.onnx.call import ANY_TYPE, Call, known_number, reads
 from requant.formats.onnx.operators.sliding import as_picture, from_picture
 from requant.formats.onnx.tensors import Declined
 from requant.ir import DType, Value, expect

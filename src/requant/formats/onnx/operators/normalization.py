@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from requant import ops
-from requant.formats.onnx.call import Call, from_front, known_values, reads
+from requant.formats.folding import from_front
+from requant.formats.onnx.call import Call, known_values, reads
 from requant.formats.onnx.operators.arithmetic import raised
 from requant.formats.onnx.tensors import Declined
 from requant.ir import Value, expect

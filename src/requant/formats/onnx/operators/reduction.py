@@ -1,7 +1,8 @@
 """Operators that collapse axes."""
 
 from requant import ops
-from requant.formats.onnx.call import NUMBERS, Call, from_front, reads
+from requant.formats.folding import from_front
+from requant.formats.onnx.call import NUMBERS, Call, reads
 from requant.formats.onnx.tensors import Declined
 from requant.ir import DType, Value
 from requant.ops.shapes import with_length
