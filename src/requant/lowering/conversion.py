@@ -7,7 +7,9 @@ from requant.lowering.registry import CODE_TYPES, on_anything, require, require_
 from requant.lowering.scaling import multiplier, scale
 from requant.lowering.term import Term
 
-_REQUANTIZABLE = (*CODE_TYPES, DType.INT32)
+_PORT_TYPES = (*CODE_TYPES, DType.UINT16)
+"""No TFLite kernel takes uint16, but the ports of 16-bit QNN models have it."""
+_REQUANTIZABLE = (*_PORT_TYPES, DType.INT32)
 
 
 @on_anything.register(ops.Quantize)
@@ -24,7 +26,7 @@ def quantize(node: Node, _: Arithmetic, x: Term) -> Term:
 
 def _from_float(x: Term, output: Value) -> Term:
     """A float32 division, then ties away."""
-    fits = output.is_quantized and output.dtype in CODE_TYPES
+    fits = output.is_quantized and output.dtype in _PORT_TYPES
     require(fits, f"no runtime has a kernel from float32 to {output.type}")
     scales, zero_points = output.quantization.broadcast(output.rank)
     require(scales.all(), "its output has a scale of zero")
@@ -39,7 +41,7 @@ def _from_float(x: Term, output: Value) -> Term:
 def dequantize(node: Node, _: Arithmetic, x: Term) -> Term:
     """float32 holds the steps exactly, so its product is the kernel's float64 one, rounded."""
     source = node.input
-    fits = source.is_quantized and x.dtype in CODE_TYPES
+    fits = source.is_quantized and x.dtype in _PORT_TYPES
     require(fits, f"no runtime has a kernel from {source.type} to float32")
     scales, zero_points = source.quantization.broadcast(source.rank)
     steps = x.to(DType.INT32) - zero_points if zero_points.any() else x

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from requant import diagnostics, ops
+from requant import ops
 from requant.ir import Array, DType, Node
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.fixed_point import shift_ties_away
@@ -46,11 +46,11 @@ class Blend(NamedTuple):
 
 
 @on_codes.register(ops.ResizeBilinear)
-def bilinear(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+def bilinear(node: Node, _: Arithmetic, x: Term) -> Term:
     """The kernel rounds once, ties away, so blending one axis after the other changes nothing."""
     if x.dtype is DType.UINT8:
         return _bilinear_in_float(node, x)
-    rows, columns = (_integer_blend(node, axis, arithmetic) for axis in (1, 2))
+    rows, columns = (_integer_blend(node, axis) for axis in (1, 2))
     wide = columns.apply(x)
     if x.dtype is DType.INT8:
         return shift_ties_away(rows.apply(wide), 2 * _BITS).to(x.dtype)
@@ -60,20 +60,24 @@ def bilinear(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     return (high + ((low + sign) >> _BITS)).shift_ties_up(_BITS).to(x.dtype)
 
 
-def _integer_blend(node: Node, axis: int, arithmetic: Arithmetic) -> Blend:
-    """Positions in 1,024ths of a pixel, from a stride that is itself rounded to those."""
+def _positions(node: Node, axis: int) -> Array:
+    """In 1,024ths of a pixel, from a stride that is itself rounded to those."""
     op: ops.ResizeBilinear = node.op
     length, resized = node.input.shape[axis], node.output.shape[axis]
     corners = op.align_corners and resized > 1
     stride = (_ONE * (length - corners) + (resized - corners) // 2) // (resized - corners)
-    positions = np.arange(resized) * stride + (stride // 2 - _ONE // 2 if op.half_pixel else 0)
-    if positions[-1] >= length * _ONE and not arithmetic.narrow:
-        diagnostics.warn(
-            f"{node.layer}: resizing {length} pixels to {resized}, the integer kernel reads beyond "
-            "its input, so the device's last pixels are undefined. requant repeats the edge."
-        )
-    before, share = np.divmod(np.clip(positions, 0, (length - 1) * _ONE), _ONE)
-    return Blend(axis, before, np.minimum(before + 1, length - 1), share)
+    return np.arange(resized) * stride + (stride // 2 - _ONE // 2 if op.half_pixel else 0)
+
+
+def reads_past_the_edge(node: Node) -> bool:
+    """Whether the integer kernel's rounded stride adds up to a pixel beyond the input."""
+    return any(_positions(node, axis)[-1] >= node.input.shape[axis] * _ONE for axis in (1, 2))
+
+
+def _integer_blend(node: Node, axis: int) -> Blend:
+    last = node.input.shape[axis] - 1
+    before, share = np.divmod(np.clip(_positions(node, axis), 0, last * _ONE), _ONE)
+    return Blend(axis, before, np.minimum(before + 1, last), share)
 
 
 def _bilinear_in_float(node: Node, x: Term) -> Term:
