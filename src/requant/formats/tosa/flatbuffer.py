@@ -30,7 +30,7 @@ def to_flatbuffer(program: Program) -> bytes:
             [tensor.name for tensor in operator.inputs],
             [operator.output.name],
             _attributes(ts, operator),
-            ts.TosaOpLocation(format_location(operator)),
+            ts.TosaOpLocation(format_location(operator) if operator.inputs else ""),
         )
     for tensor in program.outputs:
         block.addOutput(tensor.name)

@@ -1,8 +1,8 @@
 """A program as MLIR text. Operators are in generic form, which changes least between releases."""
 
+import re
 from collections.abc import Iterable, Mapping
 
-from requant.formats.tosa.locations import format_location, quote
 from requant.formats.tosa.program import Element, NanMode, Operator, Program, RoundingMode, Tensor
 from requant.formats.tosa.schema import VERSION
 
@@ -35,8 +35,14 @@ def _environment(program: Program) -> str:
     )
 
 
+def _quote(text: str) -> str:
+    """Whatever is not plain ASCII is escaped, so that no name can become syntax."""
+    escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%02X" % found[0][0], text.encode())
+    return f'"{escaped.decode()}"'
+
+
 def _port(tensor: Tensor) -> str:
-    return f"{_type(tensor)} {{tosa.tensor_name = {quote(tensor.name)}}}"
+    return f"{_type(tensor)} {{tosa.tensor_name = {_quote(tensor.name)}}}"
 
 
 def _operator(operator: Operator, names: Mapping[Tensor, str]) -> str:
@@ -49,7 +55,7 @@ def _operator(operator: Operator, names: Mapping[Tensor, str]) -> str:
     operands = ", ".join(names[tensor] for tensor in operator.inputs)
     properties = f" <{{{', '.join(attributes)}}}>" if attributes else ""
     signature = f"({_types(operator.inputs)}) -> {_type(operator.output)}"
-    location = format_location(operator, scales=False)
+    location = f"loc({_quote(operator.layer)})"
     return f'"tosa.{operator.kind.lower()}"({operands}){properties} : {signature} {location}'
 
 

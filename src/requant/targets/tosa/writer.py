@@ -1,14 +1,17 @@
 """A model as a .tosa file or as MLIR text."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from requant import diagnostics
 from requant.execute import Runner
 from requant.formats.tosa import to_flatbuffer, to_mlir
-from requant.ir import Batch, Graph, Model, apply_rules
+from requant.ir import Batch, DType, Graph, Model, apply_rules
 from requant.lowering import TOSA, lower
 from requant.targets.base import WriteOptions
 from requant.targets.tosa.compiler import compile_graph
+from requant.targets.tosa.legalize.indices import narrow_indices
 from requant.targets.tosa.legalize.rescales import round_once
 
 
@@ -23,6 +26,15 @@ def write_tosa(model: Model, options: WriteOptions) -> bytes:
     extensions = ", ".join(f"EXT-{name.upper()}" for name in program.extensions) or "none"
     diagnostics.note(f"TOSA 1.0, profile PRO-INT, level 8K. Extensions needed: {extensions}.")
     return to_mlir(program) if options.suffix == ".mlir" else to_flatbuffer(program)
+
+
+def written_ports(graph: Graph, options: WriteOptions) -> Graph:
+    """A graph with the file's ports: a batch of a fixed size, and int32 indices."""
+    ports = (*graph.inputs.values(), *graph.outputs.values())
+    if any(value.dtype is DType.INT64 for value in ports):
+        with diagnostics.collect_remarks():
+            graph = narrow_indices(lower(graph, TOSA))
+    return replace(graph, open_batch=frozenset())
 
 
 def _only_graph(model: Model) -> Graph:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from requant import ops, prims
-from requant.ir import DType, Node
+from requant.ir import DType, Node, Value
 from requant.lowering.term import Term
 from requant.prims import Fold, Function
 from requant.targets.tosa.legalize.rules import legalization, recentre
 
+_MOST_HEADROOM = 21  # RESCALE takes 9-bit differences only with a shift of 9 or more
 _LOGICAL = (Function.AND, Function.OR, Function.XOR)
 _OF_ANY_WIDTH = (
     *_LOGICAL,
@@ -68,7 +69,36 @@ def drop_rescales_by_one(node: Node, x: Term, *_: Term) -> Term | None:
     return x if same and np.all(np.ldexp(multipliers.astype(np.float64), -shifts) == 1) else None
 
 
+def _widened_codes(value: Value) -> tuple[Value, int] | None:
+    """The int8 codes and the zero point that `value` is the int32 difference of, if it is one."""
+    match value.producer:
+        case Node(op=prims.Convert(DType.INT32), inputs=(x,)) if x.dtype is DType.INT8:
+            return x, 0
+        case Node(op=prims.Combine(Function.ADD), inputs=(wide, offset)) if _is_number(offset):
+            source = wide.producer and wide.producer.op == prims.Convert(DType.INT32)
+            if source and (found := _widened_codes(wide)) and -127 <= offset.array.item() <= 128:
+                return found[0], -offset.array.item()
+    return None
+
+
+def _is_number(value: Value) -> bool:
+    return value.is_constant and value.type.size == 1
+
+
+@legalization(prims.Combine)
+def widen_by_one_rescale(node: Node, x: Term, amount: Term) -> Term | None:
+    """Widening, centring and shifting int8 codes is one RESCALE, which NPUs fuse into an ADD."""
+    found = _widened_codes(node.input)
+    if node.op.function is not Function.SHIFT_LEFT or not found or not _is_number(node.inputs[1]):
+        return None
+    (codes, zero_point), left = found, node.inputs[1].array.item()
+    if not 0 <= left <= _MOST_HEADROOM or codes.shape != node.output.shape:
+        return None
+    return recentre(Term(x.builder, codes), DType.INT32, x_zero=zero_point, left=left)
+
+
 RULES = (
+    widen_by_one_rescale,
     equalize_ranks,
     combine_in_int32,
     clip_int32_by_extremes,

@@ -6,15 +6,11 @@ import numpy as np
 
 from requant import ops
 from requant.formats.tosa.profile import MAX_TENSOR_LIST
-from requant.ir import DType, Node, Shape
+from requant.ir import DType, Node
 from requant.lowering.term import Term
 from requant.ops.shapes import with_length
+from requant.passes.compose.movement import around
 from requant.targets.tosa.legalize.rules import along, concatenate, legalization
-
-
-def _around(shape: Shape, axis: int) -> tuple[int, int]:
-    """How many elements the axes before `axis` span, and those after it."""
-    return math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
 
 
 @legalization(ops.Reshape, ops.Pad, ops.Tile)
@@ -70,7 +66,7 @@ def slice_without_steps(node: Node, x: Term) -> Term | None:
 
 def _thin_out(x: Term, axis: int, step: int) -> Term:
     """Every `step`th element, the first and the last among them."""
-    outer, inner = _around(x.shape, axis)
+    outer, _, inner = around(x.shape, axis)
     rows = x.reshape((outer, x.shape[axis], inner))
     padded = rows.apply(ops.Pad(((0, 0), (0, step - 1), (0, 0))), x.like(0))
     count = padded.shape[1] // step
@@ -87,7 +83,7 @@ def tile_repeated_indices(node: Node, x: Term, indices: Term) -> Term | None:
     times = indices.shape[0] // x.shape[axis]
     if not np.array_equal(indices.data, np.arange(x.shape[axis]).repeat(times)):
         return None
-    outer, inner = _around(x.shape, axis)
+    outer, _, inner = around(x.shape, axis)
     rows = x.reshape((outer * x.shape[axis], 1, inner))
     return rows.apply(ops.Tile((1, times, 1))).reshape(node.output.shape)
 
@@ -99,7 +95,7 @@ def gather_rows(node: Node, x: Term, indices: Term) -> Term | None:
     native = op == ops.Gather(1, 1) and (len(x.shape), len(indices.shape)) == (3, 2)
     if native and indices.dtype is DType.INT32 and x.dtype is not DType.BOOL:
         return None
-    outer, inner = _around(x.shape, op.axis)
+    outer, _, inner = around(x.shape, op.axis)
     batch, picks = math.prod(x.shape[: op.batch_dims]), math.prod(indices.shape[op.batch_dims :])
     rows = x.reshape((outer, x.shape[op.axis], inner))
     rows = rows.to(DType.INT8) if x.dtype is DType.BOOL else rows

@@ -7,6 +7,7 @@ from requant import ops, prims
 from requant.ir import DType, Node, Op, Rewriter, Rule, Value
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
+from requant.passes.compose import movement
 
 Legalization = Callable[..., Term | None]
 """It takes the node and a term for each operand. It gives the same codes, or None to pass."""
@@ -32,21 +33,19 @@ def standing_for(old: Value, new: Value, b: Rewriter) -> Value:
     return new
 
 
-def recentre(x: Term, to: DType, *, x_zero: int = 0, zero: int = 0) -> Term:
-    """A rescale by 1, which is TOSA's only way to take in unsigned codes or 48-bit sums."""
+def recentre(x: Term, to: DType, *, x_zero: int = 0, zero: int = 0, left: int = 0) -> Term:
+    """A rescale by 2**left. It is TOSA's only way to take in unsigned codes or 48-bit sums."""
     bits = 14 if x.dtype is DType.INT64 else 30
     return x.apply(
         prims.Rescale(Rounding.SINGLE, to, x_zero, zero),
         x.constant(2**bits, DType.INT16 if x.dtype is DType.INT64 else DType.INT32),
-        x.constant(bits, DType.INT32),
+        x.constant(bits - left, DType.INT32),
     )
 
 
 def along(x: Term, axis: int, start: int | None, stop: int | None, step: int = 1) -> Term:
     """A slice of one axis."""
-    spans = [ops.Span()] * len(x.shape)
-    spans[axis] = ops.Span(start, stop, step)
-    return x.apply(ops.Slice(tuple(spans)))
+    return x.apply(movement.along(axis, ops.Span(start, stop, step), len(x.shape)))
 
 
 def concatenate(parts: list[Term], axis: int) -> Term:
