@@ -21,12 +21,13 @@ from requant.formats.tflite.schema import (
     text,
 )
 from requant.formats.tflite.tensors import read_contents, read_type, stored_bytes
-from requant.ir import Array, Builder, DType, Graph, Node, Shape, TensorType, Value
+from requant.ir import Array, Builder, DType, Graph, Node, Shape, ShapeError, TensorType, Value
 from requant.limits import MAX_RANK
 from requant.ops import Dequantize, FakeQuant, Opaque
 from requant.passes.batch import with_batch
 from requant.passes.constants import fold
 
+_SIZED_BY_DATA = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "RANGE", "UNIQUE", "WHERE")
 _SEVERAL_RESULTS = ("SPLIT", "SPLIT_V", "UNPACK")
 
 
@@ -55,9 +56,9 @@ class Region:
         return operator_name(self.file.operatorCodes[operator.opcodeIndex])
 
 
-def read_graph(region: Region, shapes: Mapping[str, Shape], batch: int) -> Graph:
-    """`shapes` has each input's shape. `batch` is the length of the dimensions that are open."""
-    return _GraphReader(region, batch).read(shapes)
+def read_graph(region: Region, shapes: Mapping[str, Shape]) -> Graph:
+    """`shapes` has each input's shape."""
+    return _GraphReader(region).read(shapes)
 
 
 def open_axes(tensor: Table) -> list[int]:
@@ -70,13 +71,13 @@ def open_axes(tensor: Table) -> list[int]:
 def _at(place: str) -> Iterator[None]:
     try:
         yield
-    except MalformedError as error:
+    except (MalformedError, ShapeError) as error:
         raise MalformedError(f"{place}: {error}") from None
 
 
 class _GraphReader:
-    def __init__(self, region: Region, batch: int) -> None:
-        self.region, self.batch = region, batch
+    def __init__(self, region: Region) -> None:
+        self.region = region
         self.b = Builder(map(region.name, range(len(listed(region.subgraph.tensors)))))
         self.values: dict[int, Value] = {}
         self.shapeless: set[int] = set()  # tensors whose shape is known only when the model runs
@@ -139,19 +140,16 @@ class _GraphReader:
         operands = list(map(self._value, computed))
         for index, value in zip(computed, operands, strict=True):
             self._check_unresized(index, value, operator)
-        types = list(map(self._type, outputs))
         carried = Carried(region.file, region.subgraph, operator, computed)
+        batch = self._batch_through(carried)
         op = Opaque(
             str(region.kind(operator)),
             tuple(value.shape for value in operands),
-            tuple(map(self._declared_shape, outputs)),
+            tuple(self._result_shape(index, carried, batch) for index in outputs),
             carried,
         )
-        is_custom = bool(carried.code.customCode)
-        for index, type in zip(outputs, types, strict=True):
-            if any(open_axes(region.tensor(index))) or (is_custom and not type.shape):
-                self.shapeless.add(index)
-        return self.b.add_many(op, *operands, like=types, names=list(map(region.name, outputs)))
+        names, types = list(map(region.name, outputs)), list(map(self._type, outputs))
+        return self.b.add_many(op, *operands, like=types, names=names)
 
     def _is_own(self, index: int) -> bool:
         """Whether an operand travels inside its operator, being stored in the file or state."""
@@ -161,18 +159,33 @@ class _GraphReader:
         return is_state or self._stored(index) is not None
 
     def _check_unresized(self, index: int, value: Value, operator: Table) -> None:
-        declared = self._declared_shape(index)
-        if value.shape != declared and self.region.tensor(index).shape is not None:
+        tensor = self.region.tensor(index)
+        declared, free = tuple(listed(tensor.shape)), open_axes(tensor)
+        lengths = enumerate(zip(declared, value.shape, strict=False))
+        fits = value.rank == len(declared) and all(a == b or i in free for i, (a, b) in lengths)
+        if declared and not fits:
             raise ModelError(
                 f"{self.b.layer}: requant has no shape rule for {self.region.kind(operator)}, so"
                 f" its input must stay {list(declared)} and cannot be {list(value.shape)}.\n"
                 "Export the model at the shape that you need, or end it earlier with --outputs."
             )
 
-    def _declared_shape(self, index: int) -> Shape:
-        shape = self._type(index).shape
-        is_batch = shape[:1] == (1,) and 0 in open_axes(self.region.tensor(index))
-        return with_batch(shape, self.batch) if is_batch else shape
+    def _batch_through(self, carried: Carried) -> int | None:
+        """The length of the open batch that enters an operator, and is taken to leave it too."""
+        if self.region.kind(carried.operator) in _SIZED_BY_DATA:
+            return None
+        if not self.shapeless.isdisjoint(carried.computed):
+            return None
+        batched = (i for i in carried.computed if 0 in open_axes(self.region.tensor(i)))
+        return next((self.values[index].shape[0] for index in batched), None)
+
+    def _result_shape(self, index: int, carried: Carried, batch: int | None) -> Shape:
+        shape, free = self._type(index).shape, open_axes(self.region.tensor(index))
+        if free == [0] and batch is not None:
+            return with_batch(shape, batch)
+        if free or (carried.code.customCode and not shape):
+            self.shapeless.add(index)
+        return shape
 
     def _type(self, index: int) -> TensorType:
         with _at(self.region.name(index)):

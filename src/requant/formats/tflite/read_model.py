@@ -196,11 +196,11 @@ def _read_region(region: Region, given: Mapping[str, Shape]) -> Graph:
 
     def read_at(batch: int) -> Graph:
         resized = shapes | {port: with_batch(shapes[port], batch) for port in open_ports}
-        return replace(read_graph(region, resized, batch), open_batch=frozenset(open_ports))
+        return replace(read_graph(region, resized), open_batch=frozenset(open_ports))
 
     if open_ports:
         return for_any_batch(read_at, sizes=(1, 3))  # 1 is the size that the file vouches for
-    return read_at(next((shape[0] for shape in shapes.values() if shape), 1))
+    return read_graph(region, shapes)
 
 
 def _stored_shape(port: str, tensor: Table) -> Shape:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from requant import ops
+from requant.formats.strided_slice import Masks, strided_slice
 from requant.formats.tflite.builtins import BUILTINS, Builtin
 from requant.formats.tflite.layer import Layer, from_front
 from requant.formats.tflite.schema import DTYPES, Table, listed, only_if, require, tfl
@@ -280,34 +281,20 @@ def _slice(layer: Layer) -> Results:
 @_reads("STRIDED_SLICE")
 def _strided_slice(layer: Layer) -> Results:
     options, x = layer.options("StridedSlice"), layer.operand(0)
-    starts, stops, steps = (layer.integers(index) for index in (1, 2, 3))
     only_if(not options.offset)
-    require(len(starts) == len(stops) == len(steps) and all(steps), "its bounds are impossible")
-    new_axes = sum(options.newAxisMask >> i & 1 for i in range(len(starts)))
-
-    spans: list[Span] = []
-    kept: list[int | None] = []  # for each axis of the result: the input's, or None if it is new
-    for i, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
-        if options.ellipsisMask >> i & 1:
-            skipped = x.rank - (len(starts) - 1 - new_axes)
-            kept += range(len(spans), len(spans) + skipped)
-            spans += [Span()] * skipped
-        elif options.newAxisMask >> i & 1:
-            kept.append(None)
-        elif options.shrinkAxisMask >> i & 1:
-            start = 0 if options.beginMask >> i & 1 else start
-            spans.append(Span(start, start + 1 or None))
-        else:
-            kept.append(len(spans))
-            open_start, open_stop = options.beginMask >> i & 1, options.endMask >> i & 1
-            spans.append(Span(None if open_start else start, None if open_stop else stop, step))
-    kept += range(len(spans), x.rank)
-    op = ops.Slice((*spans, *[Span()] * (x.rank - len(spans))))
-    if kept == list(range(x.rank)):
+    masks = Masks(
+        options.beginMask,
+        options.endMask,
+        options.ellipsisMask,
+        options.newAxisMask,
+        options.shrinkAxisMask,
+    )
+    op, shape = strided_slice(
+        x.shape, layer.integers(1), layer.integers(2), layer.integers(3), masks
+    )
+    if not masks.new_axis and not masks.shrink_axis:
         return layer.finish(op, x)
-    sliced = layer.b.add(op, x)
-    shape = tuple(1 if axis is None else sliced.shape[axis] for axis in kept)
-    return layer.finish(ops.Reshape(shape), sliced)
+    return layer.finish(ops.Reshape(shape), layer.b.add(op, x))
 
 
 @_reads("REVERSE_V2")

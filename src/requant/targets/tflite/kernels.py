@@ -9,6 +9,7 @@ from requant import ops
 from requant.formats.tflite.micro import MICRO_OPERATORS
 from requant.formats.tflite.respell import clamp_by_extremes
 from requant.ir import DType
+from requant.lowering.resize import reads_past_the_edge
 from requant.passes.compose.movement import MOVEMENT_RULES, concat_in_groups
 from requant.passes.compose.ranks import RANK_RULES
 from requant.passes.constants import fold_constants, widen_hybrid_weights
@@ -44,18 +45,6 @@ def _has_computed_parameters(use: Use) -> bool:
     return use.is_quantized and not all(map(stored_weights, use.node.inputs[1:]))
 
 
-def _reads_past_the_edge(use: Use) -> bool:
-    """The integer kernel steps through its input in 1024ths, and the rounding adds up."""
-    op, x = use.node.op, use.node.input
-    for length, resized in zip(x.shape[1:3], op.size, strict=True):
-        corners = op.align_corners and resized > 1
-        step = (1024 * (length - corners) + (resized - corners) // 2) // (resized - corners)
-        last = (resized - 1) * step + (step // 2 - 512 if op.half_pixel else 0)
-        if use.is_quantized and last // 1024 >= length:
-            return True
-    return False
-
-
 def _converts(*pairs: tuple[DType, DType]) -> Callable[[Use], bool]:
     return lambda use: (use.node.input.dtype, use.node.output.dtype) in pairs
 
@@ -82,7 +71,7 @@ _SHARED_LIMITS = (
     Limit(ops.Weighted, _has_computed_parameters, "needs constant weights", still_runs=True),
     Limit(
         ops.ResizeBilinear,
-        _reads_past_the_edge,
+        lambda use: use.is_quantized and reads_past_the_edge(use.node),
         "reads past the edge of an integer picture that is enlarged so much",
         still_runs=True,
     ),
