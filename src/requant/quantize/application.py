@@ -6,7 +6,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Builder, DType, Graph, Node, TensorType, Value
-from requant.quantize.layers import operand_anchor, port_anchor
+from requant.quantize.layers import activation_of, operand_anchor, port_anchor
 from requant.quantize.problem import Problem
 from requant.quantize.trained import store, trained_grid
 from requant.solver import FLOAT, Anchor, Interval, Solution
@@ -88,9 +88,8 @@ class _Application:
 
     def _confine(self, value: Value, lowest: int, highest: int) -> Value:
         """Clamp to a run of codes, at each end where the type and the producer do not already."""
-        reach = np.array([value.dtype.lowest, value.dtype.highest])
-        if value.producer and (clamp := getattr(value.producer.op, "activation", None)):
-            reach = value.quantization.quantize(np.array([clamp.low, clamp.high]), value.dtype)
+        clamp = activation_of(value.producer) if value.producer else ops.UNCLAMPED
+        reach = value.quantization.quantize(np.array([clamp.low, clamp.high]), value.dtype)
         ends = (
             (ops.Maximum(), lowest, reach[0] < lowest),
             (ops.Minimum(), highest, reach[1] > highest),

@@ -7,11 +7,11 @@ import numpy as np
 from requant.errors import SamplesError
 from requant.execute.batches import count_samples, spread, thread_count
 from requant.execute.floating import FloatRunner
+from requant.execute.histogram import BINS, count_top_bits
 from requant.execute.shards import map_shards
 from requant.formats.samples import Samples
 from requant.ir import Array, Batch, Graph, Value
 from requant.quantize.statistics import (
-    BINS,
     Histogram,
     Statistics,
     TensorStatistics,
@@ -98,8 +98,7 @@ class _Tally:
             return False
         self._low, self._high = min(self._low, low), max(self._high, high)
         if self._counts is not None:
-            bits = values.astype(np.float32, copy=False).ravel().view(np.uint32)
-            self._counts += np.bincount(bits >> 16, minlength=BINS)
+            count_top_bits(values, self._counts)
         return True
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from requant import ops
 from requant.ir import DType, Node, Value
 from requant.quantize.assignment import Assignment, assign_types
-from requant.quantize.layers import Layer, port_anchor
+from requant.quantize.layers import Layer, activation_of, port_anchor
 from requant.quantize.problem import Problem
 from requant.quantize.relevance import relevance_caps
 from requant.quantize.rules import couple_all, independent, share_scale
@@ -20,6 +20,7 @@ from requant.solver import (
     Cap,
     Constraint,
     Fixed,
+    Floor,
     Link,
     Range,
     Salience,
@@ -147,9 +148,18 @@ def _results(problem: Problem, assignment: Assignment) -> Iterator[Constraint]:
             yield _observed_range(problem, value, anchor)
         elif seen := problem.statistics.get(value.name):
             yield Cap(anchor, seen.low, seen.high, why=seen.origin)
-        clamp = node.op if isinstance(node.op, ops.Clamp) else getattr(node.op, "activation", None)
-        if clamp and clamp != ops.UNCLAMPED and value.name in problem.statistics:
-            yield Cap(anchor, clamp.low, clamp.high, why=f"{layer.title} clamps it")
+    yield from _activation(problem, layer)
+
+
+def _activation(problem: Problem, layer: Layer) -> Iterator[Constraint]:
+    clamp = activation_of(layer.node)
+    if clamp == ops.UNCLAMPED or not layer.results:
+        return
+    if layer.node.output.name in problem.statistics:  # a clamp is no substitute for samples
+        yield Cap(layer.result, clamp.low, clamp.high, why=f"{layer.title} clamps it")
+    if clamp in (ops.RELU6, ops.RELU_N1_TO_1):
+        why = f"{layer.title} holds its limits as 32-bit codes"
+        yield Floor(layer.result, clamp.high / 2**30, why=why)
 
 
 def _trained_layer(layer: Layer, trained: ops.FakeQuant) -> Iterator[Constraint]:

@@ -6,10 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from requant.execute.histogram import BINS
 from requant.ir import Array
 from requant.solver import Interval
-
-BINS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
