@@ -63,7 +63,7 @@ def read_labels(path: Path, files: Sequence[Path], count: int) -> Array:
 
 def _split_header(rows: list[Row], count: int) -> tuple[list[str], list[Row]]:
     """Titles and headings are the rows at the top without a number, where others have one."""
-    rows = [row for row in rows if not row.cells[0].startswith("#")]
+    rows = [row for row in rows if not row.is_comment]
     numbered = [any(map(is_number, row.cells)) for row in rows]
     headed = [not LABEL_HEADINGS.isdisjoint(map(str.casefold, row.cells)) for row in rows[:5]]
     if any(numbered):
@@ -83,7 +83,7 @@ def _name_column(rows: Sequence[Row], files: Sequence[Path]) -> int | None:
     known = {tail for file in files for tail in _tails(file.as_posix())}
     for column in range(min((len(row.cells) for row in rows), default=0)):
         cells = [row.cells[column] for row in rows]
-        is_key = len(rows[0].cells) > 1 and (column == 0 or not is_number(cells[0]))
+        is_key = not is_number(cells[0]) or (column == 0 and len(rows[0].cells) > 1)
         if is_key and any(not known.isdisjoint(_tails(cell)[:-1]) for cell in cells):
             return column
     return None

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from requant.errors import SamplesError
 from requant.files import read_file
 
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
+_FAILED_FORMULA = re.compile(r"#[A-Z0-9/]+[!?]|#N/A|#{3,}")
 _DELIMITERS = ("\t", ";", ",", "|", " ")
 _GROUPING = re.compile("(?<=\\d)[ '\u00a0\u2019\u202f](?=\\d{3}(?!\\d))")
 _SPELLINGS = {
@@ -27,12 +29,16 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
 
+    @property
+    def is_comment(self) -> bool:
+        return self.cells[0].startswith("#") and not _FAILED_FORMULA.fullmatch(self.cells[0])
+
 
 def read_rows(path: Path) -> list[Row]:
     """The rows that hold something, without the empty cells at their ends."""
     from charset_normalizer import from_bytes
 
-    decoded = from_bytes(read_file(path, SamplesError)).best()
+    decoded = from_bytes(read_file(path, SamplesError), cp_isolation=_ENCODINGS).best()
     if decoded is None:
         raise SamplesError(f"{path}: it is not text. Save it as CSV, in UTF-8.")
     lines = io.StringIO(str(decoded).removesuffix("\x1a"), newline=None).readlines()

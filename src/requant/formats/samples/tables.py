@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from string import digits
 
 import numpy as np
 
@@ -27,7 +28,7 @@ def read_table(path: Path, size: int) -> tuple[Array, Array | None]:
     for row in rows:
         if len(row.cells) != width:
             raise SamplesError(
-                f"{path}, line {row.line}: it has {len(row.cells)} values, but line "
+                f"{path}, line {row.line}: it has {len(row.cells)} value(s), but line "
                 f"{rows[0].line} has {width}. Complete or remove the row."
             )
     columns, label = _choose_columns(path, header, rows, size)
@@ -43,7 +44,7 @@ def _split_header(path: Path, rows: list[Row], size: int) -> tuple[list[str], li
     header: list[str] = []
     for start, row in enumerate(rows):
         if _is_data(row, size) and not (not header and _numbers_columns(row, size)):
-            below = [each for each in rows[start:] if not each.cells[0].startswith("#")]
+            below = [each for each in rows[start:] if not each.is_comment]
             return header, below
         if len(row.cells) >= size:
             header = [cell.lstrip("# ").casefold() for cell in row.cells]
@@ -52,7 +53,7 @@ def _split_header(path: Path, rows: list[Row], size: int) -> tuple[list[str], li
 
 def _is_data(row: Row, size: int) -> bool:
     numbers = sum(map(is_number, row.cells))
-    return not row.cells[0].startswith("#") and 2 * numbers >= max(min(len(row.cells), 2 * size), 1)
+    return not row.is_comment and 2 * numbers >= max(min(len(row.cells), 2 * size), 1)
 
 
 def _numbers_columns(row: Row, size: int) -> bool:
@@ -78,6 +79,8 @@ def _choose_columns(
     columns = [i for i in columns if i != label]
     if len(columns) > size and headings.get(columns[0]) in _INDEX_HEADINGS:
         columns.pop(0)
+    if len(columns) > size + (label is None):
+        columns = [i for i in columns if any(is_number(row.cells[i]) for row in rows)]
     if len(columns) == size + 1 and label is None:
         label = _guess_label(path, rows, (columns[0], columns[-1]))
         columns.remove(label)
@@ -86,7 +89,19 @@ def _choose_columns(
             f"{path}: a row has {len(columns)} values, but the model takes {size}. "
             "Give each sample one row, with at most a label beside its values."
         )
+    _check_order(path, [headings.get(i, "") for i in columns])
     return columns, label
+
+
+def _check_order(path: Path, headings: Sequence[str]) -> None:
+    """Values are taken from left to right, whatever headings such as p0, p1 say."""
+    stems = {heading.rstrip(digits) for heading in headings}
+    numbers = [heading[len(heading.rstrip(digits)) :] for heading in headings]
+    if len(stems) == 1 and all(numbers) and numbers != sorted(numbers, key=int):
+        raise SamplesError(
+            f"{path}: its numbered columns are out of order. "
+            "Sort them, or remove the header if the model takes them so."
+        )
 
 
 def _guess_label(path: Path, rows: Sequence[Row], ends: tuple[int, int]) -> int:
