@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from requant import prims
-from requant.ir import Graph, Node, Value
+from requant.ir import Graph, Node, Value, rebuild
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,14 @@ def split(graph: Graph) -> list[Stretch]:
         read = (value for node in nodes for value in node.inputs if not value.is_constant)
         inputs = {value.name: value for value in read if value not in made}
         outputs = {value.name: value for value in made if leaves(value, turn)}
-        stretches.append(Stretch(Graph(inputs, tuple(nodes), outputs, graph.name), turn % 2 == 0))
+        part = _detached(Graph(inputs, tuple(nodes), outputs, graph.name))
+        stretches.append(Stretch(part, is_primitive=turn % 2 == 0))
     return stretches
+
+
+def _detached(part: Graph) -> Graph:
+    """With inputs of its own, so that no rewrite can look past them into another stretch."""
+    return rebuild(part, lambda node, b: b.reconnect(node).outputs, part.input_types)
 
 
 def _turns(graph: Graph) -> dict[Node, int]:

@@ -151,8 +151,8 @@ class Code:
         self.parameters = function.args
         self.builder = ir.IRBuilder(function.append_basic_block())
 
-    def zeros(self, element: Element, lanes: int) -> Vector:
-        return Vector.full(self.builder, element, lanes)
+    def full(self, element: Element, lanes: int, number: int = 0) -> Vector:
+        return Vector.full(self.builder, element, lanes, number)
 
     def pointer(self, address: Ir, element: Element, reach: Interval) -> Pointer:
         return Pointer(self.builder, address, element, reach)

@@ -17,9 +17,9 @@ def emit_kernel(name: str, kernel: Kernel, isa: InstructionSet) -> str:
     with _tiles(code, kernel, isa) as tile:
         results = emit_core(kernel.core, tile) if kernel.core else [None]
         used = dict.fromkeys(step.argument for step in kernel.steps)
-        rows = {argument: tile.rows(argument) for argument in used if argument is not None}
-        for row, result in enumerate(results):
-            emit_steps(tile, {argument: each[row] for argument, each in rows.items()}, result)
+        places = {argument: tile.places(argument) for argument in used if argument is not None}
+        for i, result in enumerate(results):
+            emit_steps(tile, {argument: each[i] for argument, each in places.items()}, result)
     return code.finish()
 
 

@@ -7,17 +7,16 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from llvmlite import ir
 
-from requant.execute.codegen.code import Pointer
 from requant.execute.codegen.instructions import pack
-from requant.execute.codegen.tile import Tile
+from requant.execute.codegen.tile import Place, Tile
 from requant.execute.codegen.vectors import Vector
 from requant.execute.plan.kernels import F64, I16, I32, I64, Opcode, Step, interleaving
 
 _UNDER_A_HALF = math.nextafter(0.5, 0)
 
 
-def emit_steps(tile: Tile, places: Mapping[int, Pointer], core: Vector | None) -> None:
-    """`places` says where each argument is for this row."""
+def emit_steps(tile: Tile, places: Mapping[int, Place], core: Vector | None) -> None:
+    """`places` says where each argument is for this vector."""
     values: list[Vector] = []
     for step in tile.kernel.steps:
         operands = [values[operand] for operand in step.operands]
@@ -26,28 +25,27 @@ def emit_steps(tile: Tile, places: Mapping[int, Pointer], core: Vector | None) -
         elif step.opcode is Opcode.CORE:
             assert core is not None
             values.append(core)
+        elif step.opcode is Opcode.LITERAL:
+            values.append(tile.code.full(step.element, tile.kernel.tiling.lanes, step.offset))
         elif step.opcode is Opcode.PACK:
             values.append(_pack(tile, *operands))
         else:
             values.append(_ARITHMETIC[step.opcode](*operands).to(step.element))
 
 
-def _access(
-    step: Step, tile: Tile, argument: int, place: Pointer, operands: list[Vector]
-) -> Vector:
-    kernel = tile.kernel
+def _access(step: Step, tile: Tile, argument: int, place: Place, operands: list[Vector]) -> Vector:
+    tiling = tile.kernel.tiling
     match step.opcode:
         case Opcode.CONSTANT:
-            return (place + step.offset).load(kernel.tiling.block, step.element)
+            return (place[0] + step.offset).load(tiling.lanes, step.element)
         case Opcode.LOAD:
-            return tile.load(argument, place).shuffle(kernel.tiling.order).to(step.element)
+            return tile.load(argument, place, step.offset).shuffle(tiling.order).to(step.element)
         case Opcode.LOOKUP:
-            return place.gather(*operands)
+            return place[0].gather(*operands)
     (value,) = operands
-    order = range(value.lanes) if value.element == I16 else np.argsort(kernel.tiling.order).tolist()
-    stored = value.to(step.element).shuffle(order[: kernel.channels])
-    place.store_strided(stored, kernel.arguments[argument].channel_stride)
-    return stored
+    order = range(tiling.lanes) if value.element == I16 else np.argsort(tiling.order).tolist()
+    tile.store(argument, place, step.offset, value.to(step.element).shuffle(order))
+    return value
 
 
 def _pack(tile: Tile, x: Vector) -> Vector:

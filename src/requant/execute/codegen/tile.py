@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from requant.execute.codegen.code import Code, Offset, Pointer
-from requant.execute.codegen.vectors import Vector
+from requant.execute.codegen.vectors import Vector, joined
 from requant.execute.isa import InstructionSet
 from requant.execute.plan.kernels import Axis, Kernel
+
+Place = Sequence[Pointer]
+"""Where an argument is for the one or two rows that share a vector."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,25 @@ class Tile:
         first = start + self.position * stride
         return [first + row * stride for row in rows]
 
-    def load(self, argument: int, place: Pointer) -> Vector:
-        """A block of channels, in their own order. Lanes beyond the last channel repeat it."""
+    def places(self, argument: int) -> list[Place]:
+        """The same, for each vector of the tile."""
+        rows, share = self.rows(argument), self.kernel.tiling.share
+        return [rows[i : i + share] for i in range(0, len(rows), share)]
+
+    def load(self, argument: int, place: Place, offset: Offset = 0) -> Vector:
+        """A vector in the order of the channels. Lanes beyond the last channel repeat it."""
         block, stride = self.kernel.tiling.block, self.kernel.arguments[argument].channel_stride
-        lanes = min(block, self.kernel.channels)
-        return place.load_strided(lanes, stride).shuffle(min(i, lanes - 1) for i in range(block))
+        count = min(block, self.kernel.channels)
+        lanes = [min(lane, count - 1) for lane in range(block)]
+        return joined([(row + offset).load_strided(count, stride).shuffle(lanes) for row in place])
+
+    def store(self, argument: int, place: Place, offset: int, vector: Vector) -> None:
+        block, stride = self.kernel.tiling.block, self.kernel.arguments[argument].channel_stride
+        count = min(block, self.kernel.channels)
+        for i, row in enumerate(place):
+            (row + offset).store_strided(
+                vector.shuffle(range(i * block, i * block + count)), stride
+            )
 
 
 def locate(number: Offset, axes: Sequence[Axis]) -> Offset:

@@ -159,6 +159,6 @@ class Vector:
         return [self.shuffle(range(half)), self.shuffle(range(half, self.lanes))]
 
 
-def joined(halves: Sequence[Vector]) -> Vector:
-    low, high = halves
-    return low.shuffle(range(2 * low.lanes), high)
+def joined(parts: Sequence[Vector]) -> Vector:
+    """One or two vectors, end to end."""
+    return parts[0].shuffle(range(len(parts) * parts[0].lanes), parts[-1])

@@ -19,12 +19,11 @@ from requant.execute.plan.factors import (
 from requant.execute.plan.kernels import I16, I32, I64, Axis, Depthwise, Pairing, Sweep, Tap, Tiling
 from requant.execute.plan.views import Layout, View
 from requant.execute.plan.workspace import Workspace
-from requant.ir import Array, DType, Node
+from requant.ir import Array, Node
 from requant.numerics.windows import Pair
 from requant.prims import Fold
 
 _MOST_UNROLLED_TAPS = 49
-_MOST_ROWS = 4
 
 
 @LAYOUTS.register(prims.DepthwiseConv)
@@ -38,8 +37,7 @@ def _depthwise(node: Node, workspace: Workspace) -> Iterator[Piece]:
     data = workspace.data_of(node)
     first, window = slide(data, node.op.window, node.output.shape)
     filters = centred_weights(node, factors)[0].transpose(2, 0, 1)
-    is_narrow = node.op.accumulator is DType.INT32
-    is_narrow = is_narrow or largest_sum(factors, filters.reshape(len(filters), -1)) < 2**31
+    is_narrow = factors.may_wrap or largest_sum(factors, filters.reshape(len(filters), -1)) < 2**31
     draft = workspace.draft(node.output.shape)
     if factors.weights == I16 and is_narrow and filters[0].size <= _MOST_UNROLLED_TAPS:
         sums = _in_pairs(draft, first, window, filters)
@@ -51,10 +49,9 @@ def _depthwise(node: Node, workspace: Workspace) -> Iterator[Piece]:
 
 def _in_pairs(draft: Draft, first: View, window: tuple[Axis, Axis], filters: Array) -> int:
     """Interleaving two taps costs as much as multiplying them, so a tile's pixels share that."""
-    _, _, width, channels = draft.shape
-    rows = tiles.rows_for(width, _MOST_ROWS)
-    draft.tiling = tiling = Tiling(tiles.width_for(channels, draft.isa), rows, interleaved=True)
-    draft.line_rank = 2
+    channels = draft.shape[3]
+    draft.line_rank, draft.tiling = 2, tiles.for_depthwise(draft.shape, draft.isa)
+    tiling = draft.tiling
     pairs = _pair_taps(*filters.shape[1:])
     weights = np.zeros((channels, len(pairs), 2), I16)
     unused = set(np.ndindex(*filters.shape[1:]))
@@ -65,9 +62,9 @@ def _in_pairs(draft: Draft, first: View, window: tuple[Axis, Axis], filters: Arr
                 unused.remove(tap)
                 weights[:, number, side] = filters[:, *tap]
         a, b = (down * window[0].stride + across * window[1].stride for down, across in pair)
-        for row in range(rows):
+        for row in range(0, tiling.rows, tiling.share):
             along = row * first.axes[2].stride
-            uses[a + along, b + along].append((row, number))
+            uses[a + along, b + along].append((row // tiling.share, number))
     pairings = tuple(Pairing(offsets, tuple(each)) for offsets, each in sorted(uses.items()))
     packed = draft.pack("weights", weights[block_channels(tiling, channels)].swapaxes(1, 2))
     return set_core(draft, Depthwise(draft.walk(first, window), packed, pairings), I32)

@@ -40,6 +40,8 @@ class _Packed:
     """An argument whose first axis runs over the blocks, or has length 1 for all of them."""
 
     view: View
+    per_line: bool
+    """Whether its second axis runs over the lines."""
 
 
 @dataclass(frozen=True)
@@ -77,19 +79,27 @@ class Draft:
         self._arguments.append(_Walked(view, tuple(taps)))
         return len(self._arguments) - 1
 
-    def pack(self, name: str, blocks: Array) -> int:
-        self._arguments.append(_Packed(constant(name, blocks)))
+    def pack(self, name: str, blocks: Array, *, per_line: bool = False) -> int:
+        self._arguments.append(_Packed(constant(name, blocks), per_line))
         return len(self._arguments) - 1
 
     def step(
-        self, opcode: Opcode, element: Element, *operands: int, argument: int | None = None
+        self,
+        opcode: Opcode,
+        element: Element,
+        *operands: int,
+        argument: int | None = None,
+        offset: int = 0,
     ) -> int:
         """The number of a step with this meaning, which is added unless there is one already."""
-        step = Step(opcode, element, operands, argument)
+        step = Step(opcode, element, operands, argument, offset)
         if step not in self._known:
             self._known[step] = len(self._steps)
             self._steps.append(step)
         return self._known[step]
+
+    def literal(self, number: int, element: Element) -> int:
+        return self.step(Opcode.LITERAL, element, offset=number)
 
     def constant(self, values: npt.ArrayLike, element: Element, evens_first: bool = False) -> int:
         """A step that gives one value in every lane, or one for each channel."""
@@ -148,7 +158,11 @@ class Draft:
     def _access(self, argument: _Walked | _Packed, split: int) -> Access:
         element, axes = argument.view.layout.element, argument.view.axes
         if isinstance(argument, _Packed):
-            return Access(element, reach(axes), block_stride=axes[0].stride * (axes[0].length > 1))
+            line_axes, block_stride = (
+                axes[1:2] * argument.per_line,
+                axes[0].stride * (axes[0].length > 1),
+            )
+            return Access(element, reach(axes), line_axes, block_stride=block_stride)
         (channels,) = merge(axes[split:]) or (Axis(1, 0),)
         return Access(
             element,
@@ -161,4 +175,5 @@ class Draft:
 
 def block_channels(tiling: Tiling, channels: int) -> Array:
     """The channel in each lane of each block. Lanes beyond the last channel repeat it."""
-    return np.minimum(np.add.outer(tiling.block_starts(channels), tiling.order), channels - 1)
+    lanes = np.remainder(tiling.order, tiling.block)
+    return np.minimum(np.add.outer(tiling.block_starts(channels), lanes), channels - 1)

@@ -27,10 +27,7 @@ class Chain:
     def add(self, node: Node) -> None:
         rule = _RULES.find(node.op)
         assert rule is not None, node.op
-        term = rule(node, self)
-        if len(self.workspace.graph.users[node.output]) > 1 and term.clamp:
-            term = terms.settled(self.draft, term)
-        self.terms[node.output] = term
+        self.terms[node.output] = rule(node, self)
 
     def term(self, value: Value) -> Term:
         if value not in self.terms:
@@ -41,6 +38,8 @@ class Chain:
             else:
                 view = self.draft.cover(self.workspace.view(value))
                 self.terms[value] = terms.load(self.draft, view, bounds)
+        elif self.terms[value].clamp and len(self.workspace.graph.users[value]) > 1:
+            self.terms[value] = terms.settled(self.draft, self.terms[value])  # once for all
         return self.terms[value]
 
     def result(self, node: Node, step: int) -> Term:

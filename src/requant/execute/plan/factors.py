@@ -22,6 +22,8 @@ class Factors:
     weights: Element
     stored: Interval
     """What the data can be, as it is stored."""
+    may_wrap: bool
+    """Whether the sums are int32, which wrap, so that nothing need be proved of them."""
 
     @property
     def per_word(self) -> int:
@@ -48,8 +50,9 @@ def choose_factors(node: Node, isa: InstructionSet, *, allow_bytes: bool = True)
         # Only constant weights let a bias make up for a zero point that is not stored as 0.
         is_centred = zero == op.x_zero or not isinstance(op, prims.MatMul)
         if fits and is_centred and (may_wrap or word < 2**31):
-            return Factors(Layout(data_type.numpy, zero, fill=op.x_zero - zero), element, stored)
-    return Factors(Layout(I32, op.x_zero), I32, codes.moved(-op.x_zero))
+            layout = Layout(data_type.numpy, zero, fill=op.x_zero - zero)
+            return Factors(layout, element, stored, may_wrap)
+    return Factors(Layout(I32, op.x_zero), I32, codes.moved(-op.x_zero), may_wrap)
 
 
 def centred_weights(node: Node, factors: Factors) -> Array:

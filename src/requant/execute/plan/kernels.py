@@ -52,6 +52,8 @@ class Opcode(Enum):
     CORE = auto()
     LOAD = auto()
     CONSTANT = auto()
+    LITERAL = auto()
+    """A number that belongs to the method and not to the model: the step's `offset`."""
     LOOKUP = auto()
     """The index counts modulo the table's length, which is a power of two."""
     STORE = auto()
@@ -94,7 +96,7 @@ class Step:
     operands: tuple[int, ...] = ()
     argument: int | None = None
     offset: int = 0
-    """Of a constant, in bytes from the start of its block's constants."""
+    """From the argument's place for this row and block."""
     proved: Interval | None = field(default=None, repr=False, compare=False)
     """The bounds of the result, for readers of the plan."""
 
@@ -126,7 +128,7 @@ class Dot:
 
 
 class Pairing(NamedTuple):
-    """Two places in the data, and the (row of the tile, pair of weights) that each use has."""
+    """Two places in the data, and the (vector of the tile, pair of weights) that each use has."""
 
     offsets: tuple[int, int]
     uses: tuple[tuple[int, int], ...]
@@ -168,21 +170,32 @@ Core = Dot | Depthwise | Sweep | Pick
 @dataclass(frozen=True)
 class Tiling:
     width: int
-    """The 32-bit lanes of a register. A block of channels fills two."""
+    """The 32-bit lanes of a register. Steps work on vectors that fill two."""
     rows: int = 1
+    paired: bool = False
+    """Whether a vector holds a narrow block for two rows, rather than a wide one for one."""
     interleaved: bool = False
     """Whether lanes are in the order of `interleaving`, rather than in that of the channels."""
     blocks_first: bool = False
     """Whether the loop over blocks is the outermost, so that weights stay in the cache."""
 
     @property
-    def block(self) -> int:
+    def lanes(self) -> int:
         return 2 * self.width
 
     @property
+    def share(self) -> int:
+        """How many rows share a vector."""
+        return 2 if self.paired else 1
+
+    @property
+    def block(self) -> int:
+        return self.lanes // self.share
+
+    @property
     def order(self) -> list[int]:
-        """The channel of its block that each lane holds."""
-        return interleaving(self.width) if self.interleaved else list(range(self.block))
+        """What each lane holds, counting through the block, and then the other row's."""
+        return interleaving(self.width) if self.interleaved else list(range(self.lanes))
 
     def block_starts(self, channels: int) -> list[int]:
         last = max(channels - self.block, 0)

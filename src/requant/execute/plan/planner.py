@@ -49,7 +49,7 @@ def _plan_group(group: Group, workspace: Workspace) -> None:
     for chain in _start_chains(group, workspace):
         for node in group.elementwise:
             chain.add(node)
-        terms.store(chain.draft, chain.term(group.result), chain.draft.cover(home))
+        terms.store(chain.draft, chain.terms[group.result], chain.draft.cover(home))
         workspace.finish(chain.draft)
 
 

@@ -2,7 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 
-from requant.execute.plan.kernels import Core, Depthwise, Dot, Kernel, Pick, Step, Sweep, Tap
+from requant.execute.plan.kernels import (
+    Core,
+    Depthwise,
+    Dot,
+    Kernel,
+    Opcode,
+    Pick,
+    Step,
+    Sweep,
+    Tap,
+)
 from requant.execute.plan.program import Plan
 from requant.execute.plan.views import Space, View
 
@@ -50,6 +60,8 @@ def _step(step: Step, kernel: Kernel) -> str:
 def _operands(step: Step) -> Iterator[str]:
     if step.argument is not None:
         yield f"${step.argument}" + (f"+{step.offset}" if step.offset else "")
+    elif step.opcode is Opcode.LITERAL:
+        yield str(step.offset)
     yield from (f"%{operand}" for operand in step.operands)
 
 

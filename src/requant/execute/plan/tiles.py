@@ -1,15 +1,19 @@
-"""Choosing the size of a register tile."""
+"""Choosing a register tile, by rough counts of the vector operations that each would take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from requant.execute.isa import InstructionSet
+from requant.execute.plan.kernels import Tiling
 from requant.ir import Shape
 
 _OPERAND_REGISTERS = 4  # two of weights, one of data, one for a product
-_MOST_ROWS = 8  # more would outnumber the registers that hold addresses
-_TILE_OVERHEAD = 0.5  # what loading its weights costs a tile, in rows
+_MOST_SCATTERED_ROWS = 8  # more would outnumber the registers that hold addresses
+_MOST_DEPTHWISE_VECTORS = 4
+_TILE_OVERHEAD = 0.3  # what loading its weights costs a tile, in vectors
 _SCATTER_OVERHEAD = 1.04  # for finding each row's address by division
+_PAIRING_OVERHEAD = 1.15  # for loading twice the data per product
 _CACHED_BYTES = 2**18  # what surely stays in a core's second-level cache
 
 
@@ -18,27 +22,27 @@ def width_for(channels: int, isa: InstructionSet) -> int:
     return min(reversed(isa.widths), key=lambda width: math.ceil(channels / (2 * width)))
 
 
-def most_rows(isa: InstructionSet) -> int:
-    return min((isa.registers - _OPERAND_REGISTERS) // 2, _MOST_ROWS)
-
-
-def rows_for(length: int, most: int) -> int:
-    return min(range(min(most, length), 0, -1), key=lambda rows: _cost(length, rows))
-
-
-def arrange(positions: Shape, line_ranks: Sequence[int], most: int) -> tuple[int, int]:
-    """How many axes to give to the lines, and the rows of a tile, for the least wasted work.
+def for_dot(shape: Shape, line_ranks: Sequence[int], isa: InstructionSet) -> tuple[int, Tiling]:
+    """How many axes to give to the lines, and the tiling.
 
     Tiles within the last axis find their rows by a stride. Others waste less on a narrow picture.
     """
+    most_vectors = (isa.registers - _OPERAND_REGISTERS) // 2
+    costs: dict[tuple[int, Tiling], float] = {}
+    for line_rank in line_ranks:
+        lines, length = math.prod(shape[:line_rank]), math.prod(shape[line_rank:-1])
+        is_scattered = length != shape[-2]
+        for tiling in _tilings(length, shape[-1], min(most_vectors, 8), isa):
+            if not is_scattered or tiling.rows <= _MOST_SCATTERED_ROWS:
+                cost = lines * _cost(tiling, length, shape[-1])
+                costs[line_rank, tiling] = cost * _SCATTER_OVERHEAD**is_scattered
+    return min(costs, key=costs.__getitem__)
 
-    def cost(line_rank: int) -> float:
-        lines, length = math.prod(positions[:line_rank]), math.prod(positions[line_rank:])
-        overhead = 1.0 if length == positions[-1] else _SCATTER_OVERHEAD
-        return lines * _cost(length, rows_for(length, most)) * overhead
 
-    line_rank = min(line_ranks, key=cost)
-    return line_rank, rows_for(math.prod(positions[line_rank:]), most)
+def for_depthwise(shape: Shape, isa: InstructionSet) -> Tiling:
+    *_, length, channels = shape
+    tilings = _tilings(length, channels, _MOST_DEPTHWISE_VECTORS, isa)
+    return replace(min(tilings, key=lambda each: _cost(each, length, channels)), interleaved=True)
 
 
 def blocks_go_first(data_bytes: int, weight_bytes: int) -> bool:
@@ -46,5 +50,15 @@ def blocks_go_first(data_bytes: int, weight_bytes: int) -> bool:
     return data_bytes < min(weight_bytes, _CACHED_BYTES) or weight_bytes > _CACHED_BYTES
 
 
-def _cost(length: int, rows: int) -> float:
-    return math.ceil(length / rows) * (rows + _TILE_OVERHEAD)
+def _tilings(
+    length: int, channels: int, most_vectors: int, isa: InstructionSet
+) -> Iterator[Tiling]:
+    for rows in range(1, min(most_vectors, length) + 1):
+        yield Tiling(width_for(channels, isa), rows)
+    for rows in range(2, min(2 * most_vectors, length) + 1, 2):
+        yield Tiling(width_for(2 * channels, isa), rows, paired=True)
+
+
+def _cost(tiling: Tiling, length: int, channels: int) -> float:
+    count = math.ceil(length / tiling.rows) * math.ceil(channels / tiling.block)
+    return count * (tiling.rows / tiling.share + _TILE_OVERHEAD) * _PAIRING_OVERHEAD**tiling.paired

@@ -1,0 +1,163 @@
+"""Time the executor beside LiteRT's fastest kernels, which for int8 are XNNPACK's.
+
+Each figure is the least of several rounds in which the two take turns, on one thread, for whole
+models: `Executor.run` on a batch, against a loop of set, invoke and get. The models come from the
+corpus that REQUANT_CORPUS names.
+"""
+
+import argparse
+import ctypes
+import math
+import os
+import platform
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+import requant
+from requant import ops
+from requant.execute.codegen import machine
+from requant.execute.codegen.code import ADDRESS, Code
+from requant.execute.codegen.instructions import dot
+from requant.execute.isa import choose_instruction_set
+from requant.execute.plan.kernels import I8, I16, I32, U8
+from requant.formats.loading import load_model
+from requant.formats.options import ReadOptions
+from requant.prims.bounds import Interval
+
+CORPUS = Path(os.environ.get("REQUANT_CORPUS", "corpus"))
+
+
+def published(name, folder):
+    return CORPUS / "models" / f"{name}.tflite"
+
+
+def quantized(name, samples, folder, **options):
+    path = folder / f"{name}.tflite"
+    calibration = CORPUS / "samples" / samples / "calib.npz"
+    requant.quantize(published(name, folder), calibration, effort="minmax", **options).save(path)
+    return path
+
+
+INT8_MODELS = {
+    "ResNet-8": partial(published, "resnet8_cifar10_ref_int8"),
+    "KWS": partial(published, "kws_dscnn_ref_int8"),
+    "VWW": partial(published, "vww_mobilenetv1_ref_int8"),
+    "MobileNetV2": partial(published, "mobilenet_v2_224_int8"),
+    "EfficientNet-lite0": partial(quantized, "efficientnet_lite0", "imagenet", mean=127, std=128),
+}
+OTHER_MODELS = {
+    "ResNet-8, 16x8": partial(quantized, "resnet8_cifar10", "cifar10", activations="int16"),
+    "autoencoder": partial(published, "ad01_autoencoder_ref_int8"),
+}
+
+
+def least_times(jobs, rounds):
+    """The least seconds that each job takes, with the jobs taking turns."""
+    least = [math.inf] * len(jobs)
+    for _ in range(rounds):
+        for i, job in enumerate(jobs):
+            start = time.perf_counter()
+            job()
+            least[i] = min(least[i], time.perf_counter() - start)
+    return least
+
+
+def random_codes(path, count=None):
+    """By default 64 samples, or 4 of a large picture."""
+    (value,) = load_model(path, ReadOptions()).graph().inputs.values()
+    shape = (count or (4 if value.type.size > 100_000 else 64), *value.shape[1:])
+    rng = np.random.default_rng(0)
+    return rng.integers(value.dtype.lowest, value.dtype.highest, shape, value.dtype.numpy, True)
+
+
+def litert_loop(path, samples):
+    interpreter = Interpreter(str(path), num_threads=1)
+    interpreter.allocate_tensors()
+    (source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+
+    def loop():
+        for sample in samples[:, None]:
+            interpreter.set_tensor(source["index"], sample)
+            interpreter.invoke()
+            interpreter.get_tensor(result["index"])
+
+    return loop
+
+
+def multiply_adds(path):
+    """Of one sample, counted the direct way."""
+    nodes = load_model(path, ReadOptions()).graph().nodes
+    return sum(
+        node.output.type.size * node.inputs[1].type.size // node.output.shape[-1]
+        for node in nodes
+        if isinstance(node.op, ops.Weighted)
+    )
+
+
+def peak_loop(isa, turns=256, rounds=1000):
+    """A function that does nothing but the executor's multiply-add, and how many it does."""
+    width, factor = isa.widths[0], I8 if isa.byte_type else I16
+    lanes, rows = 4 * width // factor.itemsize, (isa.registers - 4) // 2
+
+    def emit(name):
+        code = Code(name, [ADDRESS])
+        memory = code.pointer(code.parameters[0], U8, Interval(0, 2**16))
+        columns = [(memory + 4 * width * i).load(lanes, factor) for i in range(2)]
+        sums = [code.full(I32, width)] * (2 * rows)
+        with code.loops([rounds, turns], sums) as (_, turn):
+            for row in range(rows):
+                data = (memory + turn * 64 + row * 64).load(lanes, factor)
+                for i, column in enumerate(columns, start=2 * row):
+                    sums[i] = dot(isa, sums[i], data, column)
+        memory.store(sum(sums[1:], sums[0]).bits_as(U8))
+        return code.finish()
+
+    address = machine.load(f"peak {Path(__file__).read_text()}", emit, isa)
+    function, room = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), np.zeros(2**17, np.uint8)
+    return lambda: function(
+        room.ctypes.data + -room.ctypes.data % 64
+    ), rounds * turns * rows * 2 * lanes
+
+
+def compare(name, path, rounds):
+    samples = random_codes(path)
+    executor = requant.Executor(path, like="tflite-micro", threads=1)
+    peak, peak_count = peak_loop(choose_instruction_set())
+    jobs = [partial(executor.run, samples), litert_loop(path, samples), peak]
+    ours, theirs, peak_seconds = least_times(jobs, rounds)
+    share = multiply_adds(path) * len(samples) / ours / (peak_count / peak_seconds)
+    each = 1e6 / len(samples)
+    times = f"{ours * each:,.1f} | {theirs * each:,.1f}"
+    print(f"| {name} | {times} | {theirs / ours:.2f} | {share:.0%} |")
+    return theirs / ours
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=12)
+    rounds = parser.parse_args().rounds
+    print(f"{processor()}, {choose_instruction_set().name}\n")
+    print("| Model | requant, µs | LiteRT, µs | Ratio | Share of peak |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        ratios = [compare(name, find(folder), rounds) for name, find in INT8_MODELS.items()]
+        print(f"| geometric mean | | | {statistics.geometric_mean(ratios):.2f} | |")
+        for name, find in OTHER_MODELS.items():
+            compare(name, find(folder), rounds)
+
+
+if __name__ == "__main__":
+    main()
