@@ -4,12 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from requant import ops
+from requant.ir import DType, Node
+
 Precision = type[np.float32] | type[np.float64]
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Whose integers a lowering reproduces. Where Micro has no kernel, it takes LiteRT's."""
+    """Whose integers a lowering reproduces."""
 
     name: str
     dense_in_float64: bool
@@ -55,3 +58,19 @@ TFLITE_MICRO = Arithmetic(
 TOSA = replace(TFLITE_MICRO, name="tosa", narrow=True)
 
 ARITHMETICS = {each.name: each for each in (LITERT_REFERENCE, TFLITE_MICRO, TOSA)}
+
+
+def arithmetic_for(node: Node, arithmetic: Arithmetic) -> Arithmetic:
+    """Where Micro has no kernel, LiteRT's stands in, as far as `arithmetic` can express it."""
+    if not _is_beyond_micro(node):
+        return arithmetic
+    narrow = arithmetic.narrow
+    return replace(LITERT_REFERENCE, narrow=narrow, dense_in_float64=not narrow)
+
+
+def _is_beyond_micro(node: Node) -> bool:
+    """Of the kernels that Micro lacks, only these would be affected by a field above."""
+    if isinstance(node.op, ops.FullyConnected) and node.inputs[1].dtype is DType.INT4:
+        weights = node.inputs[1].type.quantization
+        return node.input.dtype is DType.INT16 or (weights is not None and len(weights.scales) > 1)
+    return node.input.dtype is DType.UINT8

@@ -21,7 +21,7 @@ from requant.lowering import (  # noqa: F401
     resize,
     sigmoids,
 )
-from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.arithmetic import Arithmetic, arithmetic_for
 from requant.lowering.faults import warn_of_faults
 from requant.lowering.registry import CODE_TYPES, NoMeaningError, on_codes, on_integers
 from requant.lowering.term import Term
@@ -74,7 +74,8 @@ def _lower_node(node: Node, b: Rewriter, arithmetic: Arithmetic) -> list[Value]:
             f"no runtime has a kernel for {'quantized' if coded else 'plain'} {x.dtype}"
         )
     warn_of_faults(node, arithmetic)
-    found = lowering(node, arithmetic, *(_term(value, b) for value in node.inputs))
+    operands = [_term(value, b) for value in node.inputs]
+    found = lowering(node, arithmetic_for(node, arithmetic), *operands)
     terms = [found] if isinstance(found, Term) else found
     return [_result(term, old, b) for term, old in zip(terms, node.outputs, strict=True)]
 

@@ -46,8 +46,20 @@ def _require_integers(*terms: Term, narrowest: int = 8) -> None:
 def arithmetic(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
     _require_integers(a, b, narrowest=16 if isinstance(node.op, ops.Add | ops.Mul) else 32)
     result = _ARITHMETIC[type(node.op)](widened(a), widened(b)).to(a.dtype)
-    low, high = node.op.activation.low, node.op.activation.high
-    return result.clip(int(max(low, a.dtype.lowest)), int(min(high, a.dtype.highest)))
+    return _clamped(result, node.op.activation)
+
+
+@on_integers.register(ops.Clamp)
+def clamp(node: Node, _: Arithmetic, x: Term) -> Term:
+    _require_integers(x)
+    return _clamped(x, node.op)
+
+
+def _clamped(x: Term, bounds: ops.Clamp) -> Term:
+    low, high = (
+        min(max(end, x.dtype.lowest), x.dtype.highest) for end in (bounds.low, bounds.high)
+    )
+    return x.clip(int(low), int(high))
 
 
 @on_integers.register(ops.SquaredDifference)

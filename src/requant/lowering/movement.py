@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise, starmap
 import numpy as np
 
 from requant import ops
-from requant.ir import DType, Node, TensorType, Value
+from requant.ir import DType, Node, Value
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.registry import (
     on_anything,
@@ -23,28 +23,20 @@ from requant.numerics.windows import Pair
 from requant.ops.blocks import Shuffle
 
 
-def _kept(node: Node, *operands: Term) -> Term:
-    """The node's own operator, which is a primitive too."""
-    builder = operands[0].builder
-    values = [each.value() for each in operands]
-    like = TensorType(operands[0].dtype, ())
-    return Term(builder, builder.add(node.op, *values, like=like))
-
-
 def _require_one_type(*terms: Term) -> None:
     found = dict.fromkeys(str(term.dtype) for term in terms)
     require(len(found) == 1, f"no runtime has a kernel for {' with '.join(found)}")
 
 
 @on_anything.register(ops.Reshape, ops.Transpose, ops.Slice, ops.Tile, ops.Gather)
-def primitive(node: Node, _: Arithmetic, *operands: Term) -> Term:
-    return _kept(node, *operands)
+def primitive(node: Node, _: Arithmetic, x: Term, *indices: Term) -> Term:
+    return x.emit(node.op, *indices)
 
 
 @on_anything.register(ops.Select)
 def select(node: Node, _: Arithmetic, if_true: Term, if_false: Term, condition: Term) -> Term:
     _require_one_type(if_true, if_false)
-    return _kept(node, if_true, if_false, condition)
+    return if_true.emit(node.op, if_false, condition)
 
 
 @on_anything.register(ops.Concat)
@@ -52,10 +44,10 @@ def concat(node: Node, _: Arithmetic, *parts: Term) -> Term:
     _require_one_type(*parts)
     output = node.output
     if output.dtype is DType.UINT8 and output.is_quantized:
-        return _kept(node, *map(partial(_rescale_part, output), node.inputs, parts))
-    if output.dtype is DType.INT8:
+        parts = tuple(map(partial(_rescale_part, output), node.inputs, parts))
+    elif output.dtype is DType.INT8:
         require_same_scale(output, *node.inputs)
-    return _kept(node, *parts)
+    return parts[0].emit(node.op, *parts[1:])
 
 
 def _rescale_part(output: Value, source: Value, part: Term) -> Term:
@@ -75,7 +67,7 @@ def pad(node: Node, _: Arithmetic, x: Term, fill: Term | None = None) -> Term:
         return _pad_with_zero(x, node.op.amounts, node.output)
     _require_one_type(x, fill)
     require_same_scale(node.output, node.inputs[1])
-    return _kept(node, x, fill)
+    return x.emit(node.op, fill)
 
 
 def _pad_with_zero(x: Term, amounts: tuple[Pair, ...], output: Value) -> Term:

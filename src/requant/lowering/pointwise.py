@@ -35,7 +35,7 @@ def clamp(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     require_codes(source, output)
     if source.quantization == output.quantization:
         return activate(x, node.op, output)
-    if node.op == ops.RELU6 and not arithmetic.relu6_rescales and x.dtype is not DType.UINT8:
+    if node.op == ops.RELU6 and not arithmetic.relu6_rescales:
         diagnostics.warn(
             f"{node.layer}: TFLite Micro's RELU6 ignores that its output has another scale than its"
             " input, and gives wrong values. Quantize the model with --target tflite-micro."

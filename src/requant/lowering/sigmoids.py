@@ -25,7 +25,7 @@ def sigmoid(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
         require(_exponent_of(node.output.scale) == -15, "its output's scale must be 1/32768")
         formula = partial(_tanh_int16 if is_tanh else _logistic_int16, scale=node.input.scale)
         return formula(x) if arithmetic.narrow else x.tabulate(formula)
-    if x.dtype is DType.INT8 and arithmetic.fixed_point_sigmoids:
+    if arithmetic.fixed_point_sigmoids:
         return x.tabulate(partial(_by_series, node))
     return from_float(
         node, arithmetic, x, libm.tanh if is_tanh else lambda v: 1 / (1 + libm.exp(-v))

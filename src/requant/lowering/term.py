@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant import ops, prims
-from requant.ir import Array, Builder, DType, Op, Shape, Value
+from requant.ir import Array, Builder, DType, Op, Shape, TensorType, Value
 from requant.numerics.tables import all_codes
 from requant.prims import Function
 
@@ -55,7 +55,13 @@ class Term:
         operands = (self, *others)
         if all(each.data is not None for each in operands):
             return Term(self.builder, np.asarray(op.evaluate(*(each.data for each in operands))))
-        return Term(self.builder, self.builder.add(op, *(each.value() for each in operands)))
+        return self.emit(op, *others)
+
+    def emit(self, op: Op, *others: "Term") -> "Term":
+        """A node of the graph, even if its operands are constant. Its result has no scale."""
+        values = [each.value() for each in (self, *others)]
+        dtype = op.dtype(*(value.dtype for value in values)) or self.dtype
+        return Term(self.builder, self.builder.add(op, *values, like=TensorType(dtype, ())))
 
     __add__ = _combining(Function.ADD)
     __sub__ = _combining(Function.SUBTRACT)

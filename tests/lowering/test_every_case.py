@@ -1,0 +1,109 @@
+"""Each shared case equals each real runtime that has a kernel for it, in every value."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from requant import ops, prims
+from requant.diagnostics import collect_remarks
+from requant.ir import DType
+from requant.lowering import TFLITE_MICRO, TOSA, lower
+from requant.numerics.rounding import Rounding
+from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
+from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
+from tests.support.cases import BY_NAME, WEIGHTED
+from tests.support.cases_integer import (
+    TYPED_CASES,
+    Scheme,
+    code_samples,
+    codes_in_domain,
+    integer_graph,
+)
+from tests.support.judging import assert_agrees, predict
+
+KERNELS = {LITERT_JUDGE: LITERT_KERNELS, MICRO_JUDGE: MICRO_KERNELS}
+SCALES = ({}, {"power_of_two": True}, {"decimal": True})
+STORAGES = {
+    "per-tensor": Scheme(per_channel=False),
+    "per-tensor-16x8": Scheme(DType.INT16, per_channel=False),
+    "int32-bias": Scheme(DType.INT16, bias=DType.INT32),
+    "int4": Scheme(weights=DType.INT4),
+    "int4-per-tensor": Scheme(weights=DType.INT4, per_channel=False),
+    "int4-16x4": Scheme(DType.INT16, weights=DType.INT4),
+}
+
+
+def has_kernel(judge, case, scheme):
+    graph = integer_graph(case, scheme)
+    if case.op == ops.RELU_N1_TO_1:  # elsewhere it is fitted as a minimum and a maximum
+        return judge is LITERT_JUDGE and scheme.activations is not DType.INT16
+    if case.op == ops.RELU6:  # declined on Micro for ignoring a scale, which is predicted too
+        return judge is LITERT_JUDGE or scheme.activations is not DType.UINT8
+    kernels = KERNELS[judge]
+    stays = [node.op for node in kernels.fit(graph).nodes] == [case.op]
+    return stays and not kernels.refusals(graph)
+
+
+def trials(schemes):
+    return [
+        pytest.param(case, scheme, judge, id=f"{case}-{label}-{judge.arithmetic.name}")
+        for case, label, scheme in schemes
+        for judge in KERNELS
+        if has_kernel(judge, case, scheme)
+    ]
+
+
+def graph_and_samples(case, scheme, seed):
+    """A function of one value gets every code of its domain."""
+    if not isinstance(case.op, ops.Pointwise):
+        graph = integer_graph(case, scheme, seed)
+        return graph, code_samples(case, graph, count=4)
+    operand = replace(case.operands[0], shape=(2**scheme.activations.bits,))
+    graph = integer_graph(replace(case, operands=(operand,)), scheme, seed)
+    return graph, {
+        "x0": np.resize(codes_in_domain(operand, graph.inputs["x0"]), (1, *operand.shape))
+    }
+
+
+@pytest.mark.parametrize(
+    ("case", "scheme", "judge"),
+    trials((case, dtype, Scheme(dtype)) for case, dtype in TYPED_CASES)
+    + trials((case, *storage) for case in WEIGHTED for storage in STORAGES.items()),
+)
+def test_a_case_equals_the_runtime(case, scheme, judge):
+    for seed, scales in enumerate(SCALES):
+        with collect_remarks():
+            assert_agrees(*graph_and_samples(case, replace(scheme, **scales), seed), judge)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"), [each for each in TYPED_CASES if each[1] is not DType.UINT8], ids=str
+)
+def test_tosa_equals_micro_without_float(case, dtype):
+    graph, batch = graph_and_samples(case, Scheme(dtype), seed=0)
+    with collect_remarks():
+        lowered = lower(graph, TOSA)
+        ours, micro = (predict(graph, batch, each) for each in (TOSA, TFLITE_MICRO))
+
+    assert all(prims.is_primitive(node.op) for node in lowered.nodes)
+    assert not any(value.dtype.is_float for value in lowered.values())
+    assert Rounding.FLOAT64 not in [getattr(node.op, "rounding", None) for node in lowered.nodes]
+    if not isinstance(case.op, ops.Div):  # where Micro's shift overflows, TOSA's does not
+        for port in ours:
+            assert_array_equal(ours[port], micro[port])
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [
+        *((name, Scheme(DType.UINT8)) for name in ("dense", "relu6", "tanh", "hard_swish")),
+        ("dense", STORAGES["int4"]),
+        ("dense", STORAGES["int4-16x4"]),
+    ],
+)
+def test_where_micro_has_no_kernel_litert_stands_in(name, scheme):
+    stand_in = replace(LITERT_JUDGE, arithmetic=TFLITE_MICRO)
+    for seed, scales in enumerate(SCALES):
+        assert_agrees(*graph_and_samples(BY_NAME[name], replace(scheme, **scales), seed), stand_in)

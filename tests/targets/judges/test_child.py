@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from requant.targets.judges import RuntimeFailedError, call_in_child
+
+
+def test_one_child_serves_call_after_call():
+    assert call_in_child(os.getpid) == call_in_child(os.getpid) != os.getpid()
+
+
+def test_what_a_child_prints_stays_out_of_its_answer(capfd):
+    assert call_in_child(os.write, 1, b"noise\n") == 6
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_exception_becomes_an_error_with_its_words():
+    with pytest.raises(RuntimeFailedError, match="invalid literal"):
+        call_in_child(int, "one")
+
+
+def test_an_abort_becomes_an_error_and_the_next_call_works():
+    with pytest.raises(RuntimeFailedError, match=r"Its process ended \(Abort"):
+        call_in_child(os.abort)
+    assert call_in_child(os.getppid) == os.getpid()

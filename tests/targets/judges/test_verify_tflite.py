@@ -1,0 +1,84 @@
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from requant import ops
+from requant.diagnostics import collect_remarks
+from requant.formats.samples.noise import noise
+from requant.formats.tflite import write_tflite
+from requant.ir import Builder, DType, Model, Signature
+from requant.targets.judges import MICRO_JUDGE
+from requant.targets.tflite import verify
+from tests.support.cases import BY_NAME, float_graph
+from tests.support.cases_integer import Scheme, integer_graph
+from tests.support.judging import coded
+from tests.support.needs import corpus, need_package
+
+need_package("tflite_micro")
+
+FEED = partial(noise, count=3)
+
+
+@pytest.fixture
+def check(tmp_path):
+    def write_and_verify(*graphs, signatures=()):
+        path = tmp_path / "model.tflite"
+        path.write_bytes(write_tflite(Model(graphs, signatures)))
+        with collect_remarks():
+            return verify.verify_tflite(path, FEED)
+
+    return write_and_verify
+
+
+def test_every_signature_is_checked_on_both_runtimes(check):
+    graphs = [integer_graph(BY_NAME[name]) for name in ("conv", "add")]
+    signatures = (
+        Signature("first", 0, ("x0",), ("y0",)),
+        Signature("second", 1, ("x1", "x0"), ("y0",)),
+    )
+    checks = check(*graphs, signatures=signatures)
+
+    assert [each.status for each in checks] == ["passed"] * 4
+    assert [each.runtime.split(", ")[1] for each in checks] == ["first"] * 2 + ["second"] * 2
+    assert [each.compared for each in checks] == [3 * 7 * 6 * 7] * 2 + [3 * 7 * 6 * 5] * 2
+
+
+def test_the_first_layer_that_differs_is_named(check, monkeypatch):
+    mistaken = replace(MICRO_JUDGE.arithmetic, relu6_rescales=True)
+    monkeypatch.setattr(verify, "MICRO_JUDGE", replace(MICRO_JUDGE, arithmetic=mistaken))
+    b = Builder()
+    x = b.input("x", replace(coded(DType.INT8, 0.1), shape=(50,)))
+    x = b.add(ops.Abs(), x, name="sound")
+    x = b.add(ops.RELU6, x, like=coded(DType.INT8, 0.03, -128), name="culprit")
+    litert, micro = check(b.finish([b.add(ops.Abs(), x, name="victim")]))
+
+    assert (litert.status, micro.status) == ("passed", "failed")
+    assert micro.detail == "sample 0 first differs at culprit (Clamp)"
+    assert micro.differing > 0
+
+
+def test_a_runtime_that_cannot_run_the_model_is_skipped_with_its_words(check):
+    litert, micro = check(integer_graph(BY_NAME["gelu"], Scheme()))
+    assert (litert.status, micro.status) == ("passed", "skipped")
+    assert "GELU" in micro.detail
+
+
+def test_an_absent_runtime_is_skipped(check, monkeypatch):
+    monkeypatch.setattr(verify, "MICRO_JUDGE", replace(MICRO_JUDGE, package="absent_package"))
+    _, micro = check(integer_graph(BY_NAME["add"]))
+    assert (micro.status, micro.runtime) == ("skipped", "TFLite Micro")
+    assert "not installed" in micro.detail
+
+
+def test_a_float_model_has_nothing_to_predict(check):
+    assert {each.status for each in check(float_graph(BY_NAME["conv"]))} == {"skipped"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["ad01_autoencoder", "kws_dscnn", "resnet8_cifar10", "streaming_wakeword", "vww_mobilenetv1"],
+)
+def test_the_publishers_int8_models(name):
+    checks = verify.verify_tflite(corpus(f"models/{name}_ref_int8.tflite"), FEED)
+    assert [(each.status, each.differing) for each in checks] == [("passed", 0)] * 2
