@@ -107,6 +107,17 @@ def fuse_dilation(node: Node, b: Rewriter) -> Value | None:
     return b.add(replace(conv.op, window=dilated), shuffle.input, *conv.inputs[1:])
 
 
+@rewrite(ops.BatchShuffle)
+def shuffle_sequence_as_picture(node: Node, b: Rewriter) -> Value | None:
+    """As one row, which is how the one-dimensional convolution beside it takes the sequence."""
+    if node.input.rank != 3 or not is_float(node):
+        return None
+    batch, length, channels = node.input.shape
+    row = b.add(ops.Reshape((batch, 1, length, channels)), node.input)
+    op = replace(node.op, block=(1, *node.op.block), margins=((0, 0), *node.op.margins))
+    return b.add(ops.Reshape(node.output.shape), b.add(op, row))
+
+
 @rewrite(ops.BatchMatMul)
 def matmul_to_fully_connected(node: Node, b: Rewriter) -> Value | None:
     """A constant matrix is weights: it can have a scale for each column, and a bias after it."""
@@ -125,5 +136,6 @@ FUSION_RULES = (
     move_above_reshape,
     fuse_pad,
     fuse_dilation,
+    shuffle_sequence_as_picture,
     matmul_to_fully_connected,
 )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 from numpy.testing import assert_array_equal
 
 from requant.errors import ModelError, UnsupportedError
@@ -73,6 +74,21 @@ def test_a_shape_known_only_at_run_time_is_not_folded():
     shape = f.apply("SHAPE", [found], [2], tfl.ShapeOptionsT(tfl.TensorType.INT32), dtype="int32")
     data = rewritten(f.finish(shape))
     assert_array_equal(*run(data, np.float32([1, 0, 1, 1, 0, 1])), [4, 1])
+
+
+def test_detection_post_processing_gets_the_shapes_that_its_file_lacks():
+    f = RawFile()
+    inputs = [f.input([1, 6, 4]), f.input([1, 6, 3], name="scores")]
+    anchors, results = f.constant(abs(noise(6, 4)), "float32"), [f.tensor(()) for _ in range(4)]
+    options = {"max_detections": 5, "max_classes_per_detection": 1, "num_classes": 2}
+    options |= dict.fromkeys(["y_scale", "x_scale", "h_scale", "w_scale"], 5.0)
+    options |= {"nms_score_threshold": 0.0, "nms_iou_threshold": 0.5}
+    stored = list(flexbuffers.Dumps(options))
+    f.operator("TFLite_Detection_PostProcess", [*inputs, anchors], results, customOptions=stored)
+    data = f.finish(*results)
+    found = run(rewritten(data), noise(1, 6, 4), noise(1, 6, 3))
+    expected = [value.shape for value in read_tflite(data).graph().outputs.values()]
+    assert [each.shape for each in found] == expected == [(1, 5, 4), (1, 5), (1, 5), (1,)]
 
 
 def custom_operator():

@@ -37,6 +37,10 @@ class Carried:
         return self.file.operatorCodes[self.operator.opcodeIndex]
 
     @property
+    def kind(self) -> str:
+        return str(operator_name(self.code))
+
+    @property
     def kinds(self) -> set[str]:
         """The names of this operator and of all that it runs."""
         operators = [self.operator]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from requant.errors import ModelError
 from requant.formats.tflite.carried import Carried
+from requant.formats.tflite.carried_types import result_types
 from requant.formats.tflite.layer import Layer
 from requant.formats.tflite.read_operators import READERS
 from requant.formats.tflite.schema import (
@@ -24,10 +24,8 @@ from requant.formats.tflite.tensors import read_contents, read_type, stored_byte
 from requant.ir import Array, Builder, DType, Graph, Node, Shape, ShapeError, TensorType, Value
 from requant.limits import MAX_RANK
 from requant.ops import Dequantize, FakeQuant, Opaque
-from requant.passes.batch import with_batch
 from requant.passes.constants import fold
 
-_SIZED_BY_DATA = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "RANGE", "UNIQUE", "WHERE")
 _SEVERAL_RESULTS = ("SPLIT", "SPLIT_V", "UNPACK")
 
 
@@ -61,12 +59,6 @@ def read_graph(region: Region, shapes: Mapping[str, Shape]) -> Graph:
     return _GraphReader(region).read(shapes)
 
 
-def open_axes(tensor: Table) -> list[int]:
-    signature = listed(tensor.shapeSignature)
-    fits = len(signature) == len(listed(tensor.shape))
-    return [axis for axis, length in enumerate(signature) if length < 0 and fits]
-
-
 @contextmanager
 def _at(place: str) -> Iterator[None]:
     try:
@@ -80,7 +72,6 @@ class _GraphReader:
         self.region = region
         self.b = Builder(map(region.name, range(len(listed(region.subgraph.tensors)))))
         self.values: dict[int, Value] = {}
-        self.shapeless: set[int] = set()  # tensors whose shape is known only when the model runs
         self.known: dict[Value, Value] = {}  # results of shape arithmetic, as constants
 
     def read(self, shapes: Mapping[str, Shape]) -> Graph:
@@ -119,8 +110,8 @@ class _GraphReader:
         return self._fold_shape_arithmetic(self.b.nodes[first:], results)
 
     def _is_ordinary(self, index: int) -> bool:
-        is_state = self.region.tensor(index).isVariable
-        return not (is_state or index in self.shapeless or self._type(index).dtype is DType.FOREIGN)
+        type = self.values[index].type if index in self.values else self._type(index)
+        return type.dtype is not DType.FOREIGN and not self.region.tensor(index).isVariable
 
     def _fold_shape_arithmetic(
         self, nodes: Sequence[Node], results: Sequence[Value]
@@ -138,18 +129,15 @@ class _GraphReader:
         region, outputs = self.region, listed(operator.outputs)
         computed = tuple(i for i in listed(operator.inputs) if i != ABSENT and not self._is_own(i))
         operands = list(map(self._value, computed))
-        for index, value in zip(computed, operands, strict=True):
-            self._check_unresized(index, value, operator)
         carried = Carried(region.file, region.subgraph, operator, computed)
-        batch = self._batch_through(carried)
+        types = result_types(carried, operands, self.b.layer)
         op = Opaque(
             str(region.kind(operator)),
             tuple(value.shape for value in operands),
-            tuple(self._result_shape(index, carried, batch) for index in outputs),
+            tuple(type.shape for type in types),
             carried,
         )
-        names, types = list(map(region.name, outputs)), list(map(self._type, outputs))
-        return self.b.add_many(op, *operands, like=types, names=names)
+        return self.b.add_many(op, *operands, like=types, names=list(map(region.name, outputs)))
 
     def _is_own(self, index: int) -> bool:
         """Whether an operand travels inside its operator, being stored in the file or state."""
@@ -157,35 +145,6 @@ class _GraphReader:
             return False
         is_state = self.region.tensor(index).isVariable and index not in self.values
         return is_state or self._stored(index) is not None
-
-    def _check_unresized(self, index: int, value: Value, operator: Table) -> None:
-        tensor = self.region.tensor(index)
-        declared, free = tuple(listed(tensor.shape)), open_axes(tensor)
-        lengths = enumerate(zip(declared, value.shape, strict=False))
-        fits = value.rank == len(declared) and all(a == b or i in free for i, (a, b) in lengths)
-        if declared and not fits:
-            raise ModelError(
-                f"{self.b.layer}: requant has no shape rule for {self.region.kind(operator)}, so"
-                f" its input must stay {list(declared)} and cannot be {list(value.shape)}.\n"
-                "Export the model at the shape that you need, or end it earlier with --outputs."
-            )
-
-    def _batch_through(self, carried: Carried) -> int | None:
-        """The length of the open batch that enters an operator, and is taken to leave it too."""
-        if self.region.kind(carried.operator) in _SIZED_BY_DATA:
-            return None
-        if not self.shapeless.isdisjoint(carried.computed):
-            return None
-        batched = (i for i in carried.computed if 0 in open_axes(self.region.tensor(i)))
-        return next((self.values[index].shape[0] for index in batched), None)
-
-    def _result_shape(self, index: int, carried: Carried, batch: int | None) -> Shape:
-        shape, free = self._type(index).shape, open_axes(self.region.tensor(index))
-        if free == [0] and batch is not None:
-            return with_batch(shape, batch)
-        if free or (carried.code.customCode and not shape):
-            self.shapeless.add(index)
-        return shape
 
     def _type(self, index: int) -> TensorType:
         with _at(self.region.name(index)):

@@ -10,7 +10,7 @@ from requant.formats.tflite import is_tflite
 from requant.formats.tflite.carried import reachable_bodies
 from requant.formats.tflite.container import read_attachments, unpack
 from requant.formats.tflite.metadata import read_metadata
-from requant.formats.tflite.read_graph import Region, open_axes, read_graph
+from requant.formats.tflite.read_graph import Region, read_graph
 from requant.formats.tflite.schema import (
     ABSENT,
     MalformedError,
@@ -22,7 +22,7 @@ from requant.formats.tflite.schema import (
     text,
     tfl,
 )
-from requant.formats.tflite.tensors import stored_bytes
+from requant.formats.tflite.tensors import open_axes, stored_bytes
 from requant.ir import Graph, Model, Shape, Signature
 from requant.passes.batch import for_any_batch, with_batch
 

@@ -18,6 +18,12 @@ def read_type(tensor: Table) -> TensorType:
     return type
 
 
+def open_axes(tensor: Table) -> list[int]:
+    signature = listed(tensor.shapeSignature)
+    fits = len(signature) == len(listed(tensor.shape))
+    return [axis for axis, length in enumerate(signature) if length < 0 and fits]
+
+
 def _read_quantization(stored: Table, shape: Shape) -> Quantization | None:
     scales = listed(stored.scale) if stored else []
     if not scales:

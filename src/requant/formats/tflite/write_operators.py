@@ -227,8 +227,8 @@ def _opaque(node: Node, out: SubgraphDraft) -> None:
             return ABSENT if index == ABSENT else out.copied_index(file, tensors[index])
         placed = out.index(values[index])
         if values[index].dtype is DType.FOREIGN:
-            out.tensors[placed].type = tensors[index].type
-            out.tensors[placed].variantTensors = tensors[index].variantTensors
+            for field in ("type", "quantization", "variantTensors"):
+                setattr(out.tensors[placed], field, getattr(tensors[index], field))
         return placed
 
     operator = out.file.copy_operator(file, source)

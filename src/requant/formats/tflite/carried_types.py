@@ -1,0 +1,61 @@
+"""The types of a carried operator's results. We have no shape rule for it, only the file's word."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+
+from flatbuffers import flexbuffers
+
+from requant.errors import ModelError
+from requant.formats.tflite.carried import Carried
+from requant.formats.tflite.schema import MalformedError, Table, listed
+from requant.formats.tflite.tensors import open_axes, read_type
+from requant.ir import DType, Shape, TensorType, Value
+from requant.passes.batch import with_batch
+
+_SIZED_BY_DATA = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "RANGE", "UNIQUE", "WHERE")
+
+
+def result_types(carried: Carried, operands: Sequence[Value], layer: str) -> list[TensorType]:
+    """A result whose shape is known only when the model runs is FOREIGN, so all leave it alone."""
+    tensors = carried.subgraph.tensors
+    given = [(tensors[i], value) for i, value in zip(carried.computed, operands, strict=True)]
+    for tensor, value in given:
+        _check_unresized(tensor, value, carried, layer)
+    results = [tensors[index] for index in listed(carried.operator.outputs)]
+    if carried.kind == "TFLite_Detection_PostProcess" and len(results) == 4:
+        return [TensorType(DType.FLOAT32, shape) for shape in _detection_shapes(carried.operator)]
+    # An open batch that enters the operator is taken to leave it too.
+    batches = (v.shape[0] for t, v in given if 0 in open_axes(t) and v.dtype is not DType.FOREIGN)
+    batch = None if carried.kind in _SIZED_BY_DATA else next(batches, None)
+    return [_result_type(tensor, batch, bool(carried.code.customCode)) for tensor in results]
+
+
+def _result_type(tensor: Table, batch: int | None, is_custom: bool) -> TensorType:
+    type, free = read_type(tensor), open_axes(tensor)
+    if free == [0] and batch is not None:
+        return replace(type, shape=with_batch(type.shape, batch))
+    is_unknown = free or (is_custom and not type.shape)
+    return TensorType(DType.FOREIGN, type.shape) if is_unknown else type
+
+
+def _check_unresized(tensor: Table, value: Value, carried: Carried, layer: str) -> None:
+    declared, free = tuple(listed(tensor.shape)), open_axes(tensor)
+    lengths = enumerate(zip(declared, value.shape, strict=False))
+    fits = value.rank == len(declared) and all(a == b or axis in free for axis, (a, b) in lengths)
+    if declared and not fits:
+        raise ModelError(
+            f"{layer}: requant has no shape rule for {carried.kind}, so its input must stay"
+            f" {list(declared)} and cannot be {list(value.shape)}.\n"
+            "Export the model at the shape that you need, or end it earlier with --outputs."
+        )
+
+
+def _detection_shapes(operator: Table) -> list[Shape]:
+    """Boxes, classes, scores and their count. Converters leave these shapes out of the file."""
+    try:
+        options = flexbuffers.GetRoot(bytes(listed(operator.customOptions))).AsMap
+        count = options["max_detections"].AsInt * options["max_classes_per_detection"].AsInt
+    except (LookupError, TypeError, ValueError, struct.error):
+        raise MalformedError("its options are damaged") from None
+    return [(1, count, 4), (1, count), (1, count), (1,)]

@@ -1,0 +1,175 @@
+"""The kernel tables against the runtimes, and the compositions against what they stand for."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from requant import ops
+from requant.formats.tflite import read_tflite, write_tflite
+from requant.ir import DType, Model, apply_rules, verify
+from requant.ops import Span
+from requant.passes.compose.arithmetic import div_by_rsqrt
+from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
+from requant.targets.tflite.kernel_table import Use
+from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
+from tests.support.cases import (
+    BY_NAME,
+    CASES,
+    PICTURE,
+    ROWS,
+    case,
+    constant,
+    data,
+    float_graph,
+    float_samples,
+    truths,
+)
+from tests.support.cases_integer import Scheme, code_samples, integer_graph
+from tests.support.needs import need_package
+from tests.support.quantizing import Net
+from tests.support.rewriting import names, rewritten
+from tests.support.tflite_files import RawFile
+
+INT8, INT16, FLOAT = DType.INT8, DType.INT16, DType.FLOAT32
+RUNTIMES = pytest.mark.parametrize(
+    ("kernels", "judge"),
+    [(LITERT_KERNELS, LITERT_JUDGE), (MICRO_KERNELS, MICRO_JUDGE)],
+    ids=["litert", "micro"],
+)
+
+DEEP = data(2, 3, 2, 2, 3, 2, 2)
+AWKWARD = [
+    case("deep_transpose", ops.Transpose((6, 4, 2, 0, 5, 3, 1)), DEEP),
+    case("deep_slice", ops.Slice((Span(1), Span(), Span(step=-1)) * 2 + (Span(),)), DEEP),
+    case("deep_pad", ops.Pad(((1, 0), (0, 0)) * 3 + ((0, 2),)), DEEP, constant()),
+    case("deep_concat", ops.Concat(4), DEEP, DEEP),
+    case("deep_split", ops.Split(1, (1, 2)), DEEP),
+    case("deep_mean", ops.Mean((1, 2, 6)), DEEP),
+    case("deep_softmax", ops.Softmax(), DEEP),
+    case("deep_dense", ops.FullyConnected(keep_dims=True), DEEP, constant(3, 2)),
+    case("deep_matmul", ops.BatchMatMul(), DEEP, data(3, 2, 4)),
+    case("deep_prelu", ops.Prelu(), DEEP, constant(2)),
+    case("deep_broadcast", ops.Broadcast(DEEP.shape), data(2, 3, 1, 1, 1, 1, 2)),
+    case("deep_select", ops.Select(), DEEP, DEEP, truths(2)),
+    case("wide_concat", ops.Concat(0), *[ROWS] * 21),
+    case("prelu_enlarging", ops.Prelu(), data(5), constant(3, 5)),
+    case("softmax_reversed", ops.Softmax(-1.0), ROWS),
+    case("dense_computed_weights", ops.FullyConnected(activation=ops.RELU), PICTURE, data(4, 30)),
+    case("dense_computed_bias", ops.FullyConnected(), ROWS, constant(9, 11), data(9)),
+]
+
+_ARG = ("ArgMin", "ArgMax")
+LEFT_TO_OTHER_TYPES = {
+    ("LiteRT", INT8): (),
+    ("LiteRT", INT16): _ARG,
+    ("TFLite Micro", INT8): ("ArgMax", "Exp", "Log", "Sqrt"),
+    ("TFLite Micro", INT16): (
+        *(*_ARG, "Compare", "Div", "Elu", "Exp", "Gather"),
+        *("Log", "LogSoftmax", "ResizeBilinear", "Sqrt"),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT16], ids=str)
+@pytest.mark.parametrize("kernels", [LITERT_KERNELS, MICRO_KERNELS], ids=["litert", "micro"])
+def test_legalizing_keeps_the_meaning_and_leaves_little_without_a_kernel(kernels, dtype):
+    left = set()
+    for each in CASES + AWKWARD:
+        graph = float_graph(each)
+        legal = verify(kernels.legalize(graph, dtype))
+        sample = {port: x[0] for port, x in float_samples(each, 1).items()}
+        found, expected = ops.evaluate(legal, sample), ops.evaluate(graph, sample)
+        tolerance = 5e-4 if isinstance(each.op, ops.Gelu) else 1e-5
+        for port in expected:
+            assert_allclose(
+                found[port], expected[port], 1e-5, tolerance, err_msg=each.name, strict=True
+            )
+        left |= {node.op.name for node in legal.nodes if kernels.declines(node, dtype)}
+    assert left == set(LEFT_TO_OTHER_TYPES[kernels.runtime, dtype])
+
+
+@RUNTIMES
+@pytest.mark.parametrize("dtype", [FLOAT, INT8, INT16], ids=str)
+def test_what_is_not_refused_runs_and_is_right(kernels, judge, dtype):
+    need_package(judge.package)
+    for each in CASES + AWKWARD:
+        if dtype is FLOAT:
+            graph, batch = float_graph(each), float_samples(each, 1)
+        elif dtype in each.types and not _is_unsound(each, kernels, dtype):
+            graph = integer_graph(each, Scheme(dtype))
+            batch = code_samples(each, graph, 1)
+        else:
+            continue
+        if not kernels.refusals(graph):
+            found = judge.run(write_tflite(Model((kernels.fit(graph),))), graph, batch)
+            _check_meaning(graph, batch, found, each.name)
+
+
+def _is_unsound(each, kernels, dtype):
+    """Whether a kernel exists but is never chosen, or needs scales that only the solver gives."""
+    use = Use(*float_graph(each).nodes, dtype, INT8)
+    limits = (limit for limit in kernels.limits if isinstance(each.op, limit.ops))
+    return isinstance(each.op, ops.Compare) or any(x.still_runs and x.applies(use) for x in limits)
+
+
+def _check_meaning(graph, batch, found, name):
+    real = {
+        port: value.quantization.dequantize(batch[port][0])
+        if value.is_quantized
+        else batch[port][0]
+        for port, value in graph.inputs.items()
+    }
+    for port, expected in ops.evaluate(graph, real).items():
+        value = graph.outputs[port]
+        if (
+            value.is_quantized
+        ):  # exactness is the lowering's to prove; this tells sense from garbage
+            codes = value.quantization.quantize(expected, value.dtype)
+            assert np.abs(found[port][0].astype(int) - codes).max() <= value.dtype.highest // 50, (
+                name
+            )
+        else:
+            assert_allclose(found[port][0], expected, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["relu6", "space_to_batch", "tile", "mirror_pad", "reduce_max"])
+def test_fitting_to_micro_gives_the_integers_that_litert_gives_unfitted(name):
+    need_package(MICRO_JUDGE.package)
+    graph = integer_graph(BY_NAME[name], Scheme(INT16))
+    batch = code_samples(BY_NAME[name], graph)
+    expected = LITERT_JUDGE.run(write_tflite(Model((graph,))), graph, batch)
+    found = MICRO_JUDGE.run(write_tflite(Model((MICRO_KERNELS.fit(graph),))), graph, batch)
+    assert_array_equal(found["y0"], expected["y0"])
+
+
+def test_an_unsound_kernel_is_never_chosen_but_stays_in_a_model_that_has_it():
+    (node,) = float_graph(BY_NAME["div"]).nodes
+    assert "wrong" in LITERT_KERNELS.declines(node, INT8)
+    assert LITERT_KERNELS.refusals(integer_graph(BY_NAME["div"])) == []
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [(ops.Sqrt(), ["Rsqrt", "Mul"]), (ops.Logistic(), ["Logistic", "Rsqrt", "Mul", "Mul"])],
+)
+def test_a_divisor_of_known_sign_takes_few_operators(last, expected):
+    b = Net()
+    x = b.real("x", 2, 5)
+    divisor = b.add(last, b.add(ops.Add(), b.add(ops.Abs(), x), b.constant(0.5)))
+    graph = rewritten(b, b.add(ops.Div(), x, divisor), lambda g: apply_rules(g, [div_by_rsqrt]))
+    assert names(graph)[2:] == expected
+
+
+def test_composing_keeps_the_batch_open():
+    b = Net()
+    x = b.add(ops.DepthToSpace(2), b.real("x", 1, 2, 3, 8))
+    graph = rewritten(b, x, lambda g: LITERT_KERNELS.legalize(g, INT16), open_batch=["x"])
+    assert names(graph) == ["Reshape", "Transpose", "Reshape"]
+
+
+def test_micro_refuses_by_layer_the_carried_operators_that_it_lacks():
+    f = RawFile()
+    x = f.apply("Magic", [f.apply("SIN", [f.input([2])], [2])], [2], name="custom")
+    graph = read_tflite(f.finish(f.apply("SIGN", [x], [2], name="sign"))).graph()
+    assert [each.layer for each in MICRO_KERNELS.refusals(graph)] == ["custom", "sign"]
+    assert LITERT_KERNELS.refusals(graph) == []
