@@ -187,3 +187,11 @@ def test_fitted_codes_replace_rounded_ones():
     codes = {operand_anchor(problem.graph.by_name["last"].producer, 2): np.arange(4)}
     bias = apply_solution(problem, solution, codes).by_name["last"].producer.inputs[2]
     assert (bias.dtype, bias.array.tolist()) == (DType.INT32, [0, 1, 2, 3])
+
+
+def test_a_kernel_that_clips_what_was_seen_is_reported():
+    b = Net()
+    graph = b.finish([b.add(ops.LogSoftmax(), b.real("x", 1, 8), name="y")])
+    assert not quantize(graph, noise(graph)).remarks.warnings
+    (warning,) = quantize(graph, noise(graph, high=50)).remarks.warnings
+    assert "is clipped to -15.9375 to 0" in warning

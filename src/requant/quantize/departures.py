@@ -12,14 +12,18 @@ from requant.quantize.heads import warn_of_lost_parts
 from requant.quantize.layers import layer_name, operand_anchor
 from requant.quantize.problem import Problem
 from requant.quantize.trained import span, trained_grid
-from requant.solver import FLOAT, Anchor, Cluster, Fixed, Range, Salience, Solution
+from requant.solver import FLOAT, Anchor, Cluster, Fixed, Interval, Range, Salience, Solution
+
+_SLIGHT = 0.01
+"""The share of a range that may be cut off without a word."""
 
 
 def report_departures(problem: Problem, solution: Solution) -> None:
     for (outcome, in_float), layers in _retyped(assign_types(problem), solution).items():
         (warn if in_float else note)(f"{outcome}: {', '.join(dict.fromkeys(layers))}.")
-    for message in (*_changed_grids(problem, solution), *_overridden(problem, solution)):
-        warn(message)
+    for find in (_changed_grids, _overridden, _clipped):
+        for message in find(problem, solution):
+            warn(message)
     for message in _requantized(solution):
         note(message)
     warn_of_lost_parts(problem, solution)
@@ -90,6 +94,18 @@ def _overridden(problem: Problem, solution: Solution) -> Iterator[str]:
                 yield f"{fact.anchor}: it stays in float, so it cannot have {fact}."
             elif why := _causes(cluster, Salience.RECIPE):
                 yield f"{fact.anchor}: it has {cluster.quantization} instead of {fact}: {why}."
+
+
+def _clipped(problem: Problem, solution: Solution) -> Iterator[str]:
+    """Where the samples overran a grid that a kernel insists on."""
+    for cluster in solution.clusters:
+        for fact in cluster.deciders:
+            seen = problem.statistics.get(fact.anchor.tensor)
+            if isinstance(fact, Fixed) and fact.salience is Salience.REQUIRED and seen:
+                storage = cluster.candidate
+                held = Interval.of_codes(fact.quantization, storage.lowest, storage.highest)
+                if not held.holds(seen.range, slack=_SLIGHT * held.width):
+                    yield f"{fact.anchor}: {seen.range} is clipped to {held}, as {fact.why}."
 
 
 def _causes(cluster: Cluster, salience: Salience) -> str:

@@ -1,0 +1,49 @@
+"""Whatever comes out of the quantizer, both engines compute what the real runtime does.
+
+REQUANT_RANDOM_GRAPHS sets how many graphs are tried.
+"""
+
+import os
+import random
+
+import pytest
+from numpy.testing import assert_array_equal
+
+from requant.execute import Runner
+from requant.execute.floating import FloatRunner
+from requant.formats.options import ReadOptions
+from requant.formats.tflite import read_tflite
+from requant.targets.base import WriteOptions
+from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
+from requant.targets.tflite import LITERT, MICRO
+from tests.support.needs import need_package
+from tests.support.quantizing import BOTH_WIDTHS, quantize
+from tests.support.random_graphs import random_graph
+
+FLAGS = ("per_tensor", "symmetric", "power_of_two")
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("REQUANT_RANDOM_GRAPHS", "30"))))
+def test_a_random_graph_runs_alike_everywhere(seed):
+    chance = random.Random(seed)
+    target, judge = chance.choice([(LITERT, LITERT_JUDGE), (MICRO, MICRO_JUDGE)])
+    need_package(judge.package)
+    options = {"activations": chance.choice(BOTH_WIDTHS)}
+    options |= {flag: chance.random() < 0.2 for flag in FLAGS}
+    source, batch = random_graph(seed)
+
+    outcome = quantize(source, batch, target.description, **options)
+    flatbuffer = target.write(outcome.quantized.model, WriteOptions())
+    graph = read_tflite(flatbuffer, "random.tflite", ReadOptions()).graph()
+    (x,) = graph.inputs.values()
+    codes = {"x": x.quantization.quantize(batch["x"], x.dtype)}
+
+    plain = Runner(graph, judge.arithmetic, engine="numpy").run(codes)
+    fast = Runner(graph, judge.arithmetic, engine="native").run(codes)
+    real = judge.run(flatbuffer, graph, codes)
+    for port in graph.outputs:
+        assert_array_equal(fast[port], plain[port])
+        if outcome.is_wholly_integer:  # each runtime has a float arithmetic of its own
+            assert_array_equal(plain[port], real[port])
+    if target is LITERT:
+        assert FloatRunner(graph).run(codes).keys() == real.keys()  # its delegate takes it too
