@@ -2,22 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
+from requant.diagnostics import note
 from requant.errors import SamplesError
 from requant.formats.samples import Samples
-from requant.ir import Graph, Model, Signature, verify
-from requant.passes import set_io_types
-from requant.quantize.application import apply_solution
+from requant.ir import Graph, Model, Signature
 from requant.quantize.assignment import assign_types
 from requant.quantize.bounds import derive_ranges
 from requant.quantize.calibration import calibrate, observed_values
 from requant.quantize.departures import report_departures
 from requant.quantize.description import Description
 from requant.quantize.heads import split_outputs
+from requant.quantize.masks import tame_masks
 from requant.quantize.options import QuantizeOptions
+from requant.quantize.precision import keep_in_int8, widen_to_reach
 from requant.quantize.preparation import prepare
 from requant.quantize.problem import Problem
-from requant.quantize.statement import solve_problem
+from requant.quantize.recipe import Entries, Recipe, read_recipe
+from requant.quantize.recipe.matching import check_patterns, follow_entries
+from requant.quantize.refine import Draft, Refined, refine, shared_layers
 from requant.quantize.statistics import TensorStatistics
 from requant.solver import Solution, UnknownRangeError
 
@@ -32,6 +37,8 @@ class Quantized:
     problems: tuple[Problem, ...]
     """One for each graph, with its statistics. So too for `solutions`."""
     solutions: tuple[Solution, ...]
+    layers: Entries
+    """What was decided about single layers. As a recipe, it gives this model again."""
 
 
 def quantize_model(
@@ -47,19 +54,34 @@ def quantize_model(
     Without samples, ranges must come from training or a recipe, unless each tensor is to `assume`
     one: that tells the types and the refusals, and nothing about accuracy.
     """
-    problems = [prepare(graph, description, options) for graph in model.graphs]
+    recipe = read_recipe(options.recipe) if options.recipe else Recipe()
+    samples = samples or [None] * len(model.graphs)
+    graphs = map(tame_masks, model.graphs, samples)
+    problems = [prepare(graph, description, options) for graph in graphs]
+    # Refuse now, rather than after calibration.
+    check_patterns(recipe, [problem.graph for problem in problems])
     for problem in problems:
-        assign_types(problem)  # refuse now, rather than after calibration
-    finished, signatures = [], model.signatures
-    for index, own in enumerate(samples or [None] * len(problems)):
-        problem = _observe(problems[index], own, assume)
+        assign_types(follow_entries(problem, recipe.layers))
+
+    signatures = model.signatures
+    for index, own in enumerate(samples):
+        problems[index] = _observe(problems[index], own, assume)
         if options.split_outputs:
-            problem, successors = split_outputs(problem)
+            problems[index], successors = split_outputs(problems[index])
             signatures = _rename_outputs(signatures, index, successors)
-        finished.append(_quantize_graph(problem, own))
-    settled, solutions, graphs = zip(*finished, strict=True)
-    source = replace(model, graphs=tuple(each.graph for each in settled), signatures=signatures)
-    return Quantized(replace(source, graphs=graphs), source, settled, solutions)
+    source = replace(model, graphs=tuple(each.graph for each in problems), signatures=signatures)
+
+    decide = partial(_decide, recipe.layers)
+    choices, drafts = zip(
+        *map(decide, problems, samples, shared_layers(source.graphs)), strict=True
+    )
+    return Quantized(
+        replace(source, graphs=tuple(draft.finished for draft in drafts)),
+        source,
+        tuple(draft.problem for draft in drafts),
+        tuple(draft.solution for draft in drafts),
+        (*chain.from_iterable(choices), *recipe.layers),
+    )
 
 
 def _observe(
@@ -76,14 +98,28 @@ def _observe(
     return replace(problem, statistics=statistics)
 
 
-def _quantize_graph(problem: Problem, samples: Samples | None) -> tuple[Problem, Solution, Graph]:
+def _decide(
+    demanded: Entries, problem: Problem, samples: Samples | None, shared: frozenset[str]
+) -> tuple[Entries, Draft]:
+    """The layers that were given wider types, and the draft. A recipe has the last word."""
+    spared = keep_in_int8(problem, samples, demanded)
+
+    def attempt(widened: Entries) -> Refined:
+        return refine(follow_entries(problem, spared + widened + demanded), samples, shared)
+
+    if problem.options.min_sqnr is None:
+        widened, refined = Entries(), attempt(())
+    elif samples is None:
+        raise SamplesError("--min-sqnr has nothing to measure on. Give --samples.")
+    else:
+        widened, refined = widen_to_reach(problem.options.min_sqnr, samples, attempt)
     try:
-        solution = solve_problem(problem)
+        report_departures(refined.draft.problem, refined.draft.solution)
     except UnknownRangeError as error:
         raise error if samples else _needs_samples(problem.graph, error) from None
-    report_departures(problem, solution)
-    graph, options = apply_solution(problem, solution), problem.options
-    return problem, solution, verify(set_io_types(graph, options.input_type, options.output_type))
+    for message in refined.notes:
+        note(message)
+    return spared + widened, refined.draft
 
 
 def _needs_samples(graph: Graph, error: UnknownRangeError) -> SamplesError:

@@ -28,11 +28,14 @@ class Entry:
     zero_point: int | None = None
 
 
+Entries = tuple[Entry, ...]
+
+
 @dataclass(frozen=True)
 class Recipe:
     options: Mapping[str, Any] = field(default_factory=dict)
     """By the keywords of `requant.quantize`."""
-    layers: tuple[Entry, ...] = ()
+    layers: Entries = ()
     """Where two decide the same thing, the later one holds."""
     source: str = field(default="the recipe", compare=False)
 

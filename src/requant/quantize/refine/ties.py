@@ -1,0 +1,168 @@
+"""Which channels can be scaled without changing what a graph computes, and which go together.
+
+A weighted layer can scale each channel that it makes, and undo the scaling of each that it reads.
+Between the two, a scaling passes through any operator f with f(s x) = s f(x) for s > 0. Each
+channel of each tensor gets a number; channels with one number must be scaled alike.
+"""
+
+import math
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Array, Graph, Node, Registry, Value
+
+PINNED = 0
+"""The number of all channels that must stay as they are."""
+
+
+def tie_channels(graph: Graph, pinned: Collection[str]) -> dict[Value, Array]:
+    """For each computed tensor, the number of each index along its last axis.
+
+    Ports keep their values, as do the tensors in `pinned` and the layers that make them.
+    """
+    ties = _Ties()
+    for node in graph.nodes:
+        rule = _RULES.find(node.op)
+        is_held = any(value.name in pinned for value in node.outputs)
+        if is_held or rule is None or not rule(node, ties):
+            ties.pin(*node.inputs, *node.outputs)
+    ties.pin(*graph.inputs.values(), *graph.outputs.values())
+    ties.pin(*(value for value in graph.values() if value.name in pinned and not value.is_constant))
+    return ties.settled()
+
+
+class _Ties:
+    """A union-find over channels. The lowest number of a set stands for it."""
+
+    def __init__(self) -> None:
+        self._parents = [PINNED]
+        self._numbers: dict[Value, Array] = {}
+
+    def fresh(self, count: int) -> Array:
+        first = len(self._parents)
+        self._parents += range(first, first + count)
+        return np.arange(first, first + count)
+
+    def of(self, value: Value) -> Array:
+        count = value.shape[-1] if value.rank else 1
+        if value.is_constant or not value.dtype.is_float or not value.type.size:
+            return np.full(count, PINNED)
+        if value not in self._numbers:
+            self._numbers[value] = self.fresh(count)
+        return self._numbers[value]
+
+    def join(self, value: Value, numbers: Array) -> None:
+        """Tie the channels of `value` to `numbers`. Either side may be one for all."""
+        pairs = np.stack(np.broadcast_arrays(self.of(value), numbers), 1)
+        for pair in pairs.tolist():
+            low, high = sorted(map(self._root, pair))
+            self._parents[high] = low
+
+    def pin(self, *values: Value) -> None:
+        for value in values:
+            if not value.is_constant:
+                self.join(value, np.array([PINNED]))
+
+    def settled(self) -> dict[Value, Array]:
+        roots = [self._root(number) for number in range(len(self._parents))]
+        _, dense = np.unique(roots, return_inverse=True)
+        return {value: dense[numbers] for value, numbers in self._numbers.items()}
+
+    def _root(self, number: int) -> int:
+        parents = self._parents
+        while parents[number] != number:
+            parents[number] = parents[parents[number]]
+            number = parents[number]
+        return number
+
+
+_RULES = Registry[Callable[[Node, _Ties], bool]]()
+"""A rule ties a node's channels and returns True, or returns False to have them all pinned."""
+
+
+def clamp_of(node: Node) -> ops.Clamp:
+    """The clamp that a node ends in. Its bounds do not scale, so equalization must mind them."""
+    op = node.op
+    return op if isinstance(op, ops.Clamp) else getattr(op, "activation", ops.UNCLAMPED)
+
+
+@_RULES.register(ops.Weighted)
+def _weighted(node: Node, ties: _Ties) -> bool:
+    x, *parameters = node.inputs
+    if not all(value.is_constant for value in parameters) or x.is_constant:
+        return False
+    ties.of(node.output)
+    if isinstance(node.op, ops.FullyConnected) and parameters[0].shape[1] % len(ties.of(x)):
+        ties.pin(x)
+    return True
+
+
+@_RULES.register(ops.Clamp, ops.LeakyRelu, ops.Pool, ops.Resize, ops.Neg, ops.Abs)
+def _channelwise(node: Node, ties: _Ties) -> bool:
+    ties.join(node.output, ties.of(node.input))
+    return True
+
+
+@_RULES.register(ops.Prelu)
+def _prelu(node: Node, ties: _Ties) -> bool:
+    return node.inputs[1].is_constant and _channelwise(node, ties)
+
+
+@_RULES.register(ops.Add, ops.Sub, ops.Minimum, ops.Maximum)
+def _alike(node: Node, ties: _Ties) -> bool:
+    for value in node.inputs:
+        ties.join(node.output, ties.of(value))
+    return True
+
+
+@_RULES.register(ops.Mul)
+def _gated(node: Node, ties: _Ties) -> bool:
+    """One factor carries the scaling. The other is a constant or a gate, and keeps its values."""
+
+    def is_gate(value: Value) -> tuple[bool, bool, int]:
+        squashed = value.producer is not None and _RULES.find(value.producer.op) is None
+        return value.is_constant, squashed, -value.type.size
+
+    carrier, gate = sorted(node.inputs, key=is_gate)
+    ties.pin(gate)
+    ties.join(node.output, ties.of(carrier))
+    return True
+
+
+@_RULES.register(ops.Reduction)
+def _reduction(node: Node, ties: _Ties) -> bool:
+    return node.input.rank - 1 not in node.op.axes and _channelwise(node, ties)
+
+
+@_RULES.register(ops.Concat)
+def _concatenation(node: Node, ties: _Ties) -> bool:
+    if node.op.axis != node.output.rank - 1:
+        return _alike(node, ties)
+    ties.join(node.output, np.concatenate([ties.of(value) for value in node.inputs]))
+    return True
+
+
+@_RULES.register(ops.Pad)
+def _pad(node: Node, ties: _Ties) -> bool:
+    if len(node.inputs) > 1 or not node.op.amounts:
+        return False
+    before, after = map(ties.fresh, node.op.amounts[-1])
+    ties.join(node.output, np.concatenate([before, ties.of(node.input), after]))
+    return True
+
+
+@_RULES.register(ops.Movement)
+def _movement(node: Node, ties: _Ties) -> bool:
+    """Move the numbers as the values move, and see whether each channel gets only one."""
+    x = node.input
+    if len(node.inputs) > 1 or not all(each.rank and each.type.size for each in (x, *node.outputs)):
+        return False
+    moved = node.op.results(np.broadcast_to(ties.of(x), x.shape))
+    tables = [each.reshape(math.prod(each.shape[:-1]), -1) for each in moved]
+    if any((table != table[0]).any() for table in tables):
+        return False
+    for value, table in zip(node.outputs, tables, strict=True):
+        ties.join(value, table[0])
+    return True
