@@ -7,12 +7,31 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Node, Quantization, Rewriter, Value
+from requant.numerics.windows import Pair, Window
 
 
 def real_range(x: Value) -> tuple[float, float]:
     """What the lowest and the highest code mean."""
     low, high = x.quantization.dequantize(np.array([x.dtype.lowest, x.dtype.highest])).tolist()
     return low, high
+
+
+def unreached(node: Node) -> Pair:
+    """How many rows and columns of a transposed convolution's result lie beyond its kernel."""
+    window: Window = node.op.window
+    axes = zip(
+        node.input.shape[1:3],
+        window.kernel,
+        window.stride,
+        window.padding,
+        node.op.size,
+        strict=True,
+    )
+    rows, columns = (
+        max(cut + size - (length - 1) * stride - kernel, 0)
+        for length, kernel, stride, (cut, _), size in axes
+    )
+    return rows, columns
 
 
 def separate_activation(node: Node, b: Rewriter) -> Value:

@@ -123,12 +123,8 @@ def _read_blobs(path: Path) -> dict[str, Array]:
     with blaming(str(path)), zipfile.ZipFile(io.BytesIO(data)) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
         expect(unpacked <= MAX_FILE_BYTES, "its arrays are over the limit of 2 GB")
-        return {
-            name.removesuffix(".npy"): np.lib.format.read_array(
-                archive.open(name), allow_pickle=False
-            )
-            for name in archive.namelist()
-        }
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            return dict(arrays)
 
 
 def _read_graph(document: Json, blobs: Mapping[str, Array], path: Path) -> HexagonGraph:

@@ -201,7 +201,7 @@ def clamp(node: Node, e: Emitter) -> Tensor:
     """The library's ReLUs keep their input's range, so a change of scale comes first."""
     op: ops.Clamp = node.op
     if op.low != 0 and not is_implied(op, node.output):
-        return look_up(node, e)
+        return e.looked_up(e.tensor(node.input), table_of(node), Range.of(node.output.type))
     x = e.requantized(e.tensor(node.input), Range.of(node.output.type))
     if is_implied(op, node.output):
         return x

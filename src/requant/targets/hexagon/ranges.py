@@ -21,10 +21,8 @@ class Range(NamedTuple):
     @classmethod
     def around(cls, scale: float, zero_point: int, dtype: DType = DType.UINT8) -> Self:
         """The real values of the type's ends. An int8 code and its uint8 twin share a range."""
-        ends = np.float32(scale) * np.float32(
-            [dtype.lowest - zero_point, dtype.highest - zero_point]
-        )
-        return cls(*ends.tolist())
+        steps = np.array([dtype.lowest - zero_point, dtype.highest - zero_point], np.float32)
+        return cls(*(np.float32(scale) * steps).tolist())
 
     @classmethod
     def of(cls, type: TensorType) -> Self:

@@ -13,6 +13,7 @@ from requant.numerics.rounding import round_half_away
 from requant.numerics.windows import Pair, Window
 from requant.passes.layout import reshaped
 from requant.targets.hexagon.filters import bias_codes, least_scales
+from requant.targets.rewrites import unreached
 
 DEPTH_CHUNK = 32
 _MAX_DENSE_WEIGHTS = 2**24
@@ -181,24 +182,6 @@ def transposed_to_convolution(node: Node, b: Rewriter) -> Value | None:
         return None
     weights = _weights(node, b, node.inputs[1].array[:, ::-1, ::-1])
     return _redo(node, b, ops.Conv2D(turned, activation=node.op.activation), node.input, weights)
-
-
-def unreached(node: Node) -> Pair:
-    """How many rows and columns of a transposed convolution's result lie beyond its kernel."""
-    window: Window = node.op.window
-    axes = zip(
-        node.input.shape[1:3],
-        window.kernel,
-        window.stride,
-        window.padding,
-        node.op.size,
-        strict=True,
-    )
-    rows, columns = (
-        max(cut + size - (length - 1) * stride - kernel, 0)
-        for length, kernel, stride, (cut, _), size in axes
-    )
-    return rows, columns
 
 
 def extend_kernel(node: Node, b: Rewriter) -> Value:

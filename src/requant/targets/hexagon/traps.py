@@ -17,7 +17,12 @@ from requant.ops.saturation import is_implied
 from requant.targets.hexagon import remedies
 from requant.targets.hexagon.filters import least_scales
 from requant.targets.hexagon.graph import RANK
-from requant.targets.rewrites import gather_pixels, separate_activation, subtract_and_square
+from requant.targets.rewrites import (
+    gather_pixels,
+    separate_activation,
+    subtract_and_square,
+    unreached,
+)
 
 
 @dataclass(frozen=True)
@@ -209,7 +214,7 @@ TRAPS = (
     ),
     Trap(
         _TRANSPOSED,
-        lambda node: any(remedies.unreached(node)),
+        lambda node: any(unreached(node)),
         "a transposed convolution's result cannot reach beyond its kernel",
         remedies.extend_kernel,
     ),

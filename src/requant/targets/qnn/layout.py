@@ -6,8 +6,9 @@ from requant import diagnostics, ops
 from requant.ir import Graph, Node, Op, Rewriter, Shape, Value, apply_rules, rewrite
 from requant.passes.layout import TO_NCHW, TO_NHWC, picture_ports, propagate_layout, transpose_ports
 from requant.passes.layout.orders import permute, plain
+from requant.passes.matching import made_by
 
-PICTURE_OPS = (
+_PICTURE_OPS = (
     ops.Conv2D,
     ops.DepthwiseConv2D,
     ops.TransposeConv2D,
@@ -36,11 +37,18 @@ def to_channels_first(graph: Graph, *, keep_layout: bool) -> Graph:
         diagnostics.note(
             f"Pictures are NCHW in the ONNX model: {listed}. --keep-layout keeps the source's."
         )
-    return propagate_layout(apply_rules(graph, [_wrap]))
+    graph = propagate_layout(apply_rules(graph, [rewrite(*_PICTURE_OPS)(_wrap)]))
+    return propagate_layout(apply_rules(graph, [_normalize_in_place]))
 
 
-@rewrite(*PICTURE_OPS)
 def _wrap(node: Node, b: Rewriter) -> Value:
     x = b.add(ops.Transpose(TO_NCHW), node.input)
     y = b.add(ChannelsFirst(node.op), x, *node.inputs[1:], like=node.output.type)
     return b.add(ops.Transpose(TO_NHWC), y)
+
+
+@rewrite(ops.Normalization)
+def _normalize_in_place(node: Node, b: Rewriter) -> Value | None:
+    """ONNX normalizes along any axis, so a picture need not move for it."""
+    transpose = made_by(node.input, ops.Transpose)
+    return _wrap(node, b) if transpose and transpose.op.order == TO_NHWC else None

@@ -62,6 +62,13 @@ _RELATIONS = {
 }
 
 
+def write_node(node: Node, a: "Assembler") -> None:
+    write = OPERATORS.find(node.op)
+    assert write is not None
+    a.layer = node.layer
+    write(node, a)
+
+
 def _write(node: Node, a: "Assembler", op_type: str, *extra: str, **attributes: Any) -> None:
     """A node that reads the operator's own operands, and then `extra`."""
     a.compute(op_type, [*map(a.real, node.inputs), *extra], node.outputs, **attributes)
@@ -84,13 +91,17 @@ def _reordered(weights: Value, order: tuple[int, ...]) -> Value:
 
 @OPERATORS.register(ChannelsFirst)
 def unwrap(node: Node, a: "Assembler") -> None:
-    write = OPERATORS.find(node.op.inner)
-    assert write is not None
-    write(replace(node, op=node.op.inner), a)
+    inner = replace(node, op=node.op.inner)
+    if isinstance(inner.op, ops.Normalization):
+        _write(inner, a, _name(inner), axis=1)
+    else:
+        write_node(inner, a)
 
 
-@OPERATORS.register(ops.Abs, ops.Elu, ops.Exp, ops.HardSwish, ops.Log, ops.Logistic, ops.Neg)
-@OPERATORS.register(ops.Clamp, ops.Sqrt, ops.Tanh, ops.Normalization, ops.BatchMatMul)
+@OPERATORS.register(
+    ops.Normalization, ops.Abs, ops.Elu, ops.Exp, ops.HardSwish, ops.Log, ops.Logistic, ops.Neg
+)
+@OPERATORS.register(ops.Clamp, ops.Sqrt, ops.Tanh, ops.BatchMatMul)
 @OPERATORS.register(ops.BinaryArithmetic, ops.Minimum, ops.Maximum, ops.Prelu)
 def as_it_is(node: Node, a: "Assembler") -> None:
     _write(node, a, _name(node))
@@ -100,9 +111,11 @@ def as_it_is(node: Node, a: "Assembler") -> None:
 def convolution(node: Node, a: "Assembler") -> None:
     (x, weights, *bias), window = node.inputs, node.op.window
     filters = _reordered(weights, TO_NCHW if isinstance(node.op, ops.Conv2D) else (3, 0, 1, 2))
+    # The provider refuses some dilations of a single tap, where they mean nothing.
+    dilations = [d if k > 1 else 1 for d, k in zip(window.dilation, window.kernel, strict=True)]
     groups = x.shape[1] // filters.shape[1]
     node = replace(node, inputs=(x, filters, *bias))
-    _write(node, a, "Conv", **_sliding(window), dilations=window.dilation, group=groups)
+    _write(node, a, "Conv", **_sliding(window), dilations=dilations, group=groups)
 
 
 @OPERATORS.register(ops.TransposeConv2D)

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant import ops
+from requant import diagnostics, ops
 from requant.formats.tflite.respell import clamp_by_extremes, spread_dilated_kernel
 from requant.ir import DType, Node, Quantization, Rewriter, TensorType, Value, rewrite
 from requant.ir.rewrite import Replacement
+from requant.numerics.windows import Window
 from requant.ops.saturation import is_implied
 from requant.passes.compose.movement import (
     batch_to_space_by_transpose,
@@ -25,6 +26,7 @@ from requant.targets.rewrites import (
     real_range,
     separate_activation,
     subtract_and_square,
+    unreached,
 )
 
 _FIXED_AT_16_BITS = {
@@ -78,6 +80,20 @@ def transpose_factors(node: Node, b: Rewriter) -> Value | None:
     return b.add(ops.BatchMatMul(), *factors, like=node.output.type)
 
 
+@rewrite(ops.BatchMatMul)
+def narrow_constant_factor(node: Node, b: Rewriter) -> Value | None:
+    x, factor = node.inputs
+    if not factor.is_constant or factor.dtype.bits == 8:
+        return None
+    diagnostics.note(
+        "The HTP multiplies by constant matrices only in 8 bits, so they were narrowed."
+    )
+    real = ops.real_values(factor)
+    grid = _spanning(min(real.min(), -factor.scale), max(real.max(), 0), DType.UINT8)
+    narrow = b.constant(grid.quantize(real, DType.UINT8), DType.UINT8, grid)
+    return b.add(node.op, x, narrow, like=node.output.type)
+
+
 @rewrite(ops.Softmax)
 def multiply_by_beta(node: Node, b: Rewriter) -> Value | None:
     x, beta = node.input, node.op.beta
@@ -89,11 +105,11 @@ def multiply_by_beta(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Clamp)
-def spell_clamp(node: Node, b: Rewriter) -> Value | None:
+def spell_clamp(node: Node, b: Rewriter) -> Replacement | None:
     """The provider drops a Clip that follows another layer, whether or not it clips anything."""
     if is_implied(node.op, node.output):
         return b.add(ops.Quantize(), node.input, like=node.output.type)
-    return None if node.op == ops.RELU else clamp_by_extremes(node, b)
+    return None if node.op == ops.RELU else clamp_by_extremes.apply(node, b)
 
 
 @rewrite(ops.Logistic, ops.Tanh)
@@ -142,6 +158,47 @@ def requantize_first(node: Node, b: Rewriter) -> tuple[Value, ...] | None:
     return None if operands == node.inputs else b.add_many(node.op, *operands, like=like)
 
 
+@rewrite(ops.Pad)
+def pad_last_axis_apart(node: Node, b: Rewriter) -> Value | None:
+    """The HTP can fill with code 0 when it pads the last axis together with another.
+
+    It would merge two plain pads again, so the second works on another shape.
+    """
+    (x, *fill), (*others, last) = node.inputs, node.op.amounts or ((0, 0),)
+    if not any(last) or not any(map(any, others)) or not x.is_quantized:
+        return None
+    rows = reshaped(b, b.add(ops.Pad((*others, (0, 0))), x, *fill), (1, -1, x.shape[-1], 1))
+    return reshaped(
+        b, b.add(ops.Pad(((0, 0), (0, 0), last, (0, 0))), rows, *fill), node.output.shape
+    )
+
+
+@rewrite(ops.AveragePool)
+def trim_window(node: Node, b: Rewriter) -> Value | None:
+    """At 16 bits the HTP counts the padding along an axis of one pixel."""
+    window: Window = node.op.window
+    axes = zip(node.input.shape[1:3], window.kernel, window.padding, strict=True)
+    rows, columns = ((1, (0, 0)) if n == 1 else (k, padding) for n, k, padding in axes)
+    trimmed = replace(window, kernel=(rows[0], columns[0]), padding=(rows[1], columns[1]))
+    op = replace(node.op, window=trimmed)
+    if trimmed == window or op.shape(node.input.shape) != node.output.shape:
+        return None
+    return b.add(op, node.input, like=node.output.type)
+
+
+@rewrite(ops.TransposeConv2D)
+def reach_whole_result(node: Node, b: Rewriter) -> Value | None:
+    """ONNX's result can end less than a stride beyond the kernel. Zeros carry it further."""
+    x, *parameters = node.inputs
+    rows, columns = (
+        gap // stride for gap, stride in zip(unreached(node), node.op.window.stride, strict=True)
+    )
+    if not rows and not columns:
+        return None
+    padded = b.add(ops.Pad(((0, 0), (0, rows), (0, columns), (0, 0))), x)
+    return b.add(node.op, padded, *parameters, like=node.output.type)
+
+
 @rewrite(ops.MirrorPad)
 def spell_mirror_pad(node: Node, b: Rewriter) -> Replacement | None:
     """ONNX mirrors only without repeating the edge."""
@@ -167,6 +224,7 @@ SPELLING_RULES = (
     spread_dilated_kernel,
     flatten_rows,
     transpose_factors,
+    narrow_constant_factor,
     multiply_by_beta,
     keep_fixed_grid,
     widen_logarithm,
@@ -174,6 +232,9 @@ SPELLING_RULES = (
     rewrite(ops.SquaredDifference)(subtract_and_square),
     broadcast_before_prelu,
     requantize_first,
+    pad_last_axis_apart,
+    trim_window,
+    reach_whole_result,
     spell_mirror_pad,
     spell_nearest,
     space_to_batch_by_transpose,

@@ -1,9 +1,10 @@
 """Holding the executor against ONNX Runtime and the HTP emulator on a written model.
 
 Neither promises its roundings, and one code of difference in an early layer can grow a hundredfold.
-How far it grows depends on the model, so that is measured: by rounding the inputs differently.
+How far it grows depends on the model, so that is measured: by rounding every layer differently.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
@@ -11,12 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
+from requant import ops
+from requant.diagnostics import collect_remarks
 from requant.execute import Runner
 from requant.extras import is_installed
 from requant.files import read_file
 from requant.formats.loading import load_model
 from requant.formats.options import ReadOptions
-from requant.ir import Array, Batch, Graph, TensorType
+from requant.ir import Array, Batch, Graph, Node, Rewriter, TensorType, Value, rebuild
 from requant.lowering import LITERT_REFERENCE
 from requant.targets.base import Check, Feed
 from requant.targets.judges import RuntimeFailedError, call_in_child
@@ -27,16 +30,18 @@ _RUNTIMES: dict[str, tuple[str, Callable[[bytes, Batch], Batch]]] = {
     "QNN HTP emulator": ("onnxruntime_qnn", run_on_htp),
 }
 
-_TRIALS = 4
-_MARGIN = 3
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_TRIALS = 3
+_MARGIN = 2
 """A runtime may be this many times as far from us as the worst trial, and half a step more."""
 
 
 def verify_onnx(path: Path, feed: Feed) -> list[Check]:
-    graph = load_model(path, ReadOptions(keep_layout=True)).graph()
-    batch, runner = feed(graph.input_types), Runner(graph, LITERT_REFERENCE)
-    ours = runner.run(batch)
-    trials = [runner.run(_nudged(batch, graph, seed)) for seed in range(_TRIALS)]
+    with collect_remarks():  # They are about quantizing the model again.
+        graph = load_model(path, ReadOptions(keep_layout=True)).graph()
+    batch = feed(graph.input_types)
+    variants = (graph, *(_dithered(graph, seed) for seed in range(_TRIALS)))
+    ours, *trials = (Runner(each, LITERT_REFERENCE).run(batch) for each in variants)
     allowed = {
         port: _MARGIN * max(_distance(ours[port], trial[port]) for trial in trials)
         + _byte_step(value.type, ours[port]) / 2
@@ -55,7 +60,8 @@ def _check(
     try:
         theirs = dict(zip(ours, call_in_child(run, model, batch).values(), strict=True))
     except RuntimeFailedError as failure:
-        return Check(runtime, "failed", f"it cannot run the model: {failure}")
+        account = " ".join(_COLOURS.sub("", str(failure)).split())
+        return Check(runtime, "failed", f"it cannot run the model: {account}")
     distances = {port: _distance(ours[port], theirs[port]) for port in ours}
     worst = max(ours, key=lambda port: distances[port] / allowed[port])
     return replace(
@@ -66,19 +72,19 @@ def _check(
     )
 
 
-def _nudged(batch: Batch, graph: Graph, seed: int) -> Batch:
-    """Inputs moved at random by what a layer of the HTP may be off: 1 code of 8 bits, 16 of 16."""
+def _dithered(graph: Graph, seed: int) -> Graph:
+    """The graph with each rounding moved by up to half a code, or by 32 codes of 16 bits."""
     rng = np.random.default_rng(seed)
-    nudged = dict(batch)
-    for port, x in graph.inputs.items():
-        moves = rng.integers(-1, 1, batch[port].shape, endpoint=True)
-        if x.is_quantized:
-            moved = batch[port] + moves * (16 if x.dtype.bits == 16 else 1)
-            nudged[port] = np.clip(moved, x.dtype.lowest, x.dtype.highest).astype(x.dtype.numpy)
-        elif x.dtype.is_float:
-            moved = batch[port] + moves * _byte_step(x.type, batch[port])
-            nudged[port] = moved.astype(x.dtype.numpy)
-    return nudged
+
+    def visit(node: Node, b: Rewriter) -> tuple[Value, ...]:
+        op = node.op
+        if not isinstance(op, ops.FakeQuant) or node.input.is_constant:
+            return b.reconnect(node).outputs
+        reach = min(op.grid.scales) * (32 if op.highest - op.lowest > 255 else 0.5)
+        dither = b.constant(rng.uniform(-reach, reach, node.input.shape))
+        return (b.add(op, b.add(ops.Add(), b.mapped(node.input), dither)),)
+
+    return rebuild(graph, visit)
 
 
 def _byte_step(type: TensorType, values: Array) -> float:

@@ -9,7 +9,7 @@ from requant.passes.compose.ranks import RANK_RULES
 from requant.passes.movement import drop_empty_parts, drop_if_type_stays, merge_reshapes
 from requant.targets.base import WriteOptions
 from requant.targets.qnn.layout import to_channels_first
-from requant.targets.qnn.operators import OPERATORS
+from requant.targets.qnn.operators import write_node
 from requant.targets.qnn.respell import SPELLING_RULES
 from requant.targets.qnn.storage import to_unsigned, with_signed_ports
 from requant.targets.qnn.support import refusals
@@ -37,8 +37,5 @@ def write_onnx(graph: Graph, options: WriteOptions) -> bytes:
     fitted = fit(graph, options)
     assembler = Assembler(fitted)
     for node in fitted.nodes:
-        assembler.layer = node.layer
-        write = OPERATORS.find(node.op)
-        assert write is not None
-        write(node, assembler)
+        write_node(node, assembler)
     return assembler.finish().SerializeToString()
