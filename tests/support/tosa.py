@@ -6,12 +6,28 @@ from importlib import resources
 import numpy as np
 from numpy.testing import assert_array_equal
 
+from requant import prims
 from requant.execute import Runner
 from requant.formats.tosa import read_tosa, to_flatbuffer
-from requant.ir import DType, verify
+from requant.ir import Builder, DType, TensorType, verify
 from requant.lowering import TOSA
+from requant.lowering.term import Term
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.verify import run_reference
+
+
+def graph_of(formula, *operands):
+    """A formula over terms as a graph, from x0, x1... to y. Operands are (dtype, shape)."""
+    b = Builder()
+    b.layer = "layer"
+    inputs = (b.input(f"x{i}", TensorType(*operand)) for i, operand in enumerate(operands))
+    return b.finish({"y": formula(*(Term(b, value) for value in inputs)).value()})
+
+
+def rescaled(x, rounding, to, multipliers, shifts, **zero_points):
+    width = DType.INT16 if x.dtype is DType.INT64 else DType.INT32
+    scales = x.constant(multipliers, width), x.constant(shifts, DType.INT32)
+    return x.apply(prims.Rescale(rounding, to, **zero_points), *scales)
 
 
 def compute(graph, batch, arithmetic=TOSA):

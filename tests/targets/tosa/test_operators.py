@@ -22,9 +22,7 @@ def is_in_float(case, dtype):
     return dtype is DType.UINT8 and isinstance(case.op, ops.ResizeBilinear)
 
 
-EXPRESSIBLE = [
-    pair for pair in TYPED_CASES if not is_in_float(*pair) and not isinstance(pair[0].op, ops.Div)
-]
+EXPRESSIBLE = [pair for pair in TYPED_CASES if not is_in_float(*pair)]
 POINTWISE = [pair for pair in EXPRESSIBLE if isinstance(pair[0].op, ops.Pointwise)]
 WEIGHTED = [case for case in BY_NAME.values() if isinstance(case.op, ops.Weighted)]
 
@@ -35,7 +33,12 @@ def test_operator_is_exact(case, dtype):
         graph = integer_graph(case, Scheme(dtype, power_of_two))
         batch = code_samples(case, graph, 2)
         assert_exact_in_tosa(graph, batch)
-        assert_same(compute(graph, batch), compute(graph, batch, TFLITE_MICRO))
+        ours, micro = compute(graph, batch), compute(graph, batch, TFLITE_MICRO)
+        if isinstance(case.op, ops.Div):  # Micro's shift overflows for a quotient of zero
+            micro["y0"] = np.where(
+                ours["y0"] == graph.outputs["y0"].zero_point, ours["y0"], micro["y0"]
+            )
+        assert_same(ours, micro)
 
 
 @pytest.mark.parametrize(("case", "dtype"), POINTWISE, ids=str)
@@ -56,10 +59,11 @@ def test_function_is_exact_on_every_code(case, dtype):
     [
         Scheme(per_channel=False),
         Scheme(weights=DType.INT4),
+        Scheme(weights=DType.INT4, spread=1),
         Scheme(DType.INT16, weights=DType.INT4),
         Scheme(DType.INT16, bias=DType.INT32),
     ],
-    ids=["per tensor", "int4", "16x4", "int32 bias"],
+    ids=["per tensor", "int4 with -8", "int4", "16x4", "int32 bias"],
 )
 def test_other_weights_are_exact(case, scheme):
     graph = integer_graph(case, scheme)

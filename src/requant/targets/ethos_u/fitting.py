@@ -85,7 +85,21 @@ def prelu_by_parts(node: Node, b: Rewriter) -> Value:
     return b.add(ops.Add(), b.add(ops.RELU, x), b.add(ops.Mul(), below, slopes))
 
 
-_EXACT_RULES = (*MICRO_KERNELS.exact_rules, mean_along_the_width, broadcast_by_tile)
+@rewrite(ops.Weighted)
+def widen_int4_weights(node: Node, b: Rewriter) -> Value | None:
+    x, weights, *bias = node.inputs
+    if weights.dtype is not DType.INT4 or not weights.is_constant:
+        return None
+    widened = b.constant(weights.array, DType.INT8, weights.quantization)
+    return b.add(node.op, x, widened, *bias, like=node.output.type)
+
+
+_EXACT_RULES = (
+    *MICRO_KERNELS.exact_rules,
+    widen_int4_weights,
+    mean_along_the_width,
+    broadcast_by_tile,
+)
 
 
 def legalize(graph: Graph, activations: DType) -> Graph:

@@ -11,18 +11,20 @@ from requant.lowering import TOSA, lower
 from requant.prims import Fold
 from requant.prims.bounds import Bounds, Interval, unwrapped_bounds, value_bounds
 from requant.targets.tosa.legalize import legalize
+from requant.targets.tosa.legalize.rescales import rounding_once
 
 _HEADLINE = "TOSA's integer profile cannot express these layers:"
 _INT48 = Interval(-(2**47), 2**47 - 1)
 
 
-def compile_graph(graph: Graph) -> Program:
-    """It computes exactly what `graph` does in the arithmetic `tosa`."""
+def compile_graph(graph: Graph, *, single_rounding: bool = False) -> Program:
+    """It computes exactly what `graph` does in the arithmetic `tosa`, unless told to round once."""
     _require_integer_ports(graph)
     sources = {node.layer: node.op.name for node in graph.nodes}
     lowered = lower(graph, TOSA)
     _refuse(sources, ((node.layer, _foreign(node)) for node in lowered.nodes))
-    legal = legalize(lowered)
+    int4 = {n.layer for n in graph.nodes if any(v.dtype is DType.INT4 for v in n.inputs)}
+    legal = legalize(rounding_once(lowered) if single_rounding else lowered, int4)
     program = encode(legal)
     _refuse(sources, _breaches(legal, program))
     return program

@@ -7,22 +7,20 @@ import numpy as np
 from requant import diagnostics
 from requant.execute import Runner
 from requant.formats.tosa import to_flatbuffer, to_mlir
-from requant.ir import Batch, DType, Graph, Model, apply_rules
+from requant.ir import Batch, DType, Graph, Model
 from requant.lowering import TOSA, lower
 from requant.targets.base import WriteOptions
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.legalize.indices import narrow_indices
-from requant.targets.tosa.legalize.rescales import round_once
+from requant.targets.tosa.legalize.rescales import rounding_once
+from requant.units import counted
 
 
 def write_tosa(model: Model, options: WriteOptions) -> bytes:
     graph = _only_graph(model)
-    program = compile_graph(graph)
-    if options.single_rounding:
-        single = apply_rules(lower(graph, TOSA), [round_once])
-        program = compile_graph(single)
-        if options.feed:
-            _report_movement(graph, single, options.feed(graph.input_types))
+    program = compile_graph(graph, single_rounding=options.single_rounding)
+    if options.single_rounding and options.feed:
+        _report_movement(graph, options.feed(graph.input_types))
     extensions = ", ".join(f"EXT-{name.upper()}" for name in program.extensions) or "none"
     diagnostics.note(f"TOSA 1.0, profile PRO-INT, level 8K. Extensions needed: {extensions}.")
     return to_mlir(program) if options.suffix == ".mlir" else to_flatbuffer(program)
@@ -53,11 +51,12 @@ def _only_graph(model: Model) -> Graph:
     return graph
 
 
-def _report_movement(double: Graph, single: Graph, batch: Batch) -> None:
-    before, after = (Runner(graph, TOSA).run(batch) for graph in (double, single))
+def _report_movement(graph: Graph, batch: Batch) -> None:
+    double = lower(graph, TOSA)
+    before, after = (Runner(each, TOSA).run(batch) for each in (double, rounding_once(double)))
     for port in before:
         gaps = np.abs(after[port].astype(np.int64) - before[port])
         diagnostics.note(
             f"Single rounding moves {np.count_nonzero(gaps):,} of {gaps.size:,} values of {port} "
-            f"({len(gaps)} samples), by at most {gaps.max(initial=0)} codes."
+            f"({counted(len(gaps), 'sample')}), by at most {counted(gaps.max(initial=0), 'code')}."
         )

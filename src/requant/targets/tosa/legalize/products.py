@@ -1,5 +1,6 @@
 """Convolutions, matrix products and pools in the forms and types that TOSA has."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from requant import ops, prims
 from requant.formats.tosa.encode import out_padding
 from requant.formats.tosa.profile import averages_exactly
-from requant.ir import DType, Node
+from requant.ir import DType, Node, Rewriter, Rule, Value, rewrite
 from requant.lowering.term import Term
 from requant.numerics.windows import Window
 from requant.targets.tosa.legalize.rules import along, concatenate, legalization, recentre
@@ -133,6 +134,21 @@ def cut_less_than_a_kernel(node: Node, x: Term, weights: Term, bias: Term) -> Te
     return x.apply(replace(node.op, window=grown), wider, bias)
 
 
+def restore_int4(layers: Container[str]) -> Rule:
+    """Primitives hold int4 weights in int8. TOSA packs them, where the data has 8 bits."""
+
+    @rewrite(prims.Conv, prims.DepthwiseConv, prims.TransposeConv)
+    def pack(node: Node, b: Rewriter) -> Value | None:
+        x, weights, bias = node.inputs
+        if node.layer not in layers or (x.dtype, weights.dtype) != (DType.INT8, DType.INT8):
+            return None
+        fits = weights.array.min() >= -7 and weights.array.max() <= 7  # TOSA's int4 has no -8
+        packed = b.constant(weights.array, DType.INT4)
+        return b.add(node.op, x, packed, bias) if fits and not node.op.weight_zero else None
+
+    return pack
+
+
 RULES = (
     accumulate_int16_in_48_bits,
     multiply_like_types,
@@ -143,4 +159,3 @@ RULES = (
     spread_dilated_taps,
     cut_less_than_a_kernel,
 )
-LAST_RESORTS = (convolve_each_group,)

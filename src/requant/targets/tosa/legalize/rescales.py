@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from requant import prims
-from requant.ir import DType, Node
+from requant.ir import DType, Graph, Node, apply_rules
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
 from requant.targets.tosa.legalize.rules import legalization
@@ -49,11 +49,15 @@ def round_once_where_it_is_the_same(node: Node, x: Term, *scales: Term) -> Term 
 
 
 @legalization(prims.Rescale)
-def round_once(node: Node, x: Term, *scales: Term) -> Term | None:
-    """This one changes results. It is for hardware without the doubleround extension."""
+def _round_once(node: Node, x: Term, *scales: Term) -> Term | None:
     if node.op.rounding is not Rounding.DOUBLE:
         return None
     return x.apply(replace(node.op, rounding=Rounding.SINGLE), *scales)
+
+
+def rounding_once(graph: Graph) -> Graph:
+    """For hardware without the doubleround extension. Unlike the rules here, it changes codes."""
+    return apply_rules(graph, [_round_once])
 
 
 RULES = (
