@@ -38,8 +38,9 @@ def drop_empty_parts(node: Node, b: Rewriter) -> Value | None:
 
 @rewrite(ops.Reshape)
 def merge_reshapes(node: Node, b: Rewriter) -> Value | None:
-    earlier = made_by(node.input, ops.Reshape)
-    return earlier and b.add(node.op, earlier.input, like=node.output.type)
+    if not (earlier := made_by(node.input, ops.Reshape)):
+        return None
+    return b.add(node.op, earlier.input, like=node.output.type)
 
 
 @rewrite(ops.Transpose)

@@ -55,7 +55,8 @@ def read_contents(tensor: Table, type: TensorType, stored: Array) -> Array:
     if tensor.sparsity is not None:
         return densify(values, tensor.sparsity, type.shape)
     require(len(values) >= type.size, f"it is {type} but holds only {len(stored)} bytes")
-    return np.require(values[: type.size], requirements="A").reshape(type.shape)
+    aligned: Array = np.require(values[: type.size], requirements="A")
+    return aligned.reshape(type.shape)
 
 
 def write_tensor(name: str, type: TensorType, open_shape: Shape | None) -> Table:

@@ -16,6 +16,8 @@ from requant.passes.constants import fold_constants, widen_hybrid_weights
 from requant.passes.layout.rearranging import stored_weights
 from requant.targets.tflite.kernel_table import Kernels, Limit, Use, rank_limit
 
+__all__ = ["LITERT_KERNELS", "MICRO_KERNELS", "Kernels"]
+
 FLOAT, INT8, UINT8, INT16, INT32, INT64, BOOL = (
     frozenset({DType(name)})
     for name in ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
