@@ -107,11 +107,14 @@ def serve() -> None:
     """The child's side. What native code prints goes to the log, and not among the replies."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    while sys.stdin.buffer.peek(1):
+    while True:
         try:
             function, args, kwargs = pickle.load(sys.stdin.buffer)
-            reply = (None, function(*args, **kwargs))
+        except EOFError:
+            return
+        try:
+            reply = pickle.dumps((None, function(*args, **kwargs)))
         except Exception as error:
-            reply = (" ".join(str(error).split()) or type(error).__name__, None)
-        pickle.dump(reply, replies)
+            reply = pickle.dumps((" ".join(str(error).split()) or type(error).__name__, None))
+        replies.write(reply)
         replies.flush()
