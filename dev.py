@@ -48,7 +48,7 @@ def test(*options):
     call("ruff", "format", "--check")
     call("mypy")
     call("lint-imports")
-    call("pytest", "--numprocesses", "auto", "--maxprocesses", "4", *options)
+    call("pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadgroup", *options)
 
 
 def pin():

@@ -122,7 +122,7 @@ class _Taps:
     def read(self, batch: Batch) -> tuple[dict[Value, Array], dict[Value, Array]]:
         """Real values, by the quantized model's tensors and in their shapes."""
         floats = self._run_reference(batch, 0)
-        codes = self._run_quantized(feed(batch, self._reference, self._quantized), 0)
+        codes = self._run_quantized(feed(batch, self._reference.inputs, self._quantized.inputs), 0)
         wanted = {
             value: laid_out(real(floats[twin.name], twin.type), value.shape)
             for value, twin in self._twins.items()

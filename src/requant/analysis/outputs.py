@@ -75,13 +75,15 @@ def laid_out(batch: Array, shape: Shape) -> Array:
     return batch.reshape(len(batch), *shape)
 
 
-def feed(batch: Batch, reference: Program, quantized: Program) -> Batch:
-    """Samples for the float model, as the quantized one takes them."""
-    pairs = pair_ports(reference.inputs, quantized.inputs, "inputs")
-    values = {port: real(batch[port], type) for port, type in reference.inputs.items()}
+def feed(
+    batch: Batch, reference: Mapping[str, TensorType], quantized: Mapping[str, TensorType]
+) -> Batch:
+    """Samples for the float model's inputs, as the quantized one's take them."""
+    pairs = pair_ports(reference, quantized, "inputs")
+    values = {port: real(batch[port], type) for port, type in reference.items()}
     return {
         port: stored(laid_out(values[pairs[port]], type.shape), type)
-        for port, type in quantized.inputs.items()
+        for port, type in quantized.items()
     }
 
 
@@ -109,7 +111,9 @@ class _Both:
 
     def __call__(self, batch: Batch, first: int) -> OutputTally:
         wanted = self._run_reference(batch, first)
-        given = self._run_quantized(feed(batch, self._reference, self._quantized), first)
+        given = self._run_quantized(
+            feed(batch, self._reference.inputs, self._quantized.inputs), first
+        )
         tally = OutputTally()
         for port, twin in self._pairs.items():
             actual = real(given[port], self._quantized.outputs[port])

@@ -1,13 +1,14 @@
 """Making a model for a target."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from requant import prims
 from requant.analysis.explain import Explanation, explain_tensor
-from requant.analysis.outputs import tally_outputs
+from requant.analysis.outputs import feed, tally_outputs
 from requant.analysis.plausibility import check_samples
 from requant.analysis.programs import GraphProgram
 from requant.api.feeding import make_feed, samples_by_graph
@@ -31,11 +32,11 @@ from requant.api.result import (
     spelling,
 )
 from requant.diagnostics import Remarks, collect_remarks
-from requant.errors import UsageError
+from requant.errors import ModelError, UsageError
 from requant.execute.shards import on_cluster
 from requant.files import PathLike, check_writable, write_file
 from requant.formats.samples import Samples, SamplesLike
-from requant.ir import DType, Graph, Model
+from requant.ir import Batch, DType, Graph, Model, TensorType
 from requant.passes import set_io_types, to_signed
 from requant.quantize.options import (
     ACTIVATION_TYPES,
@@ -80,6 +81,8 @@ def quantize(
         raise UsageError("--report shows the error on samples. Pass --samples too.")
     with collect_remarks() as remarks, on_cluster(keywords.get("scheduler")):
         quantized, opened = _quantize(model, samples, target, keywords)
+        if opened:
+            writing = replace(writing, feed=lambda inputs: _as_inputs(opened[0], inputs))
         artifact = target.write(quantized.model, writing)
         errors = _measure(quantized, opened, target, keywords)
     result = _result(model, quantized.model, target, artifact, writing, remarks, errors)
@@ -104,6 +107,8 @@ def convert(
     )
     with collect_remarks() as remarks:
         converted = as_model(model, keywords)
+        if target.name != "tosa":
+            _refuse_primitives(converted)
         if writing.suffix == ".tflite" or DType.INT8 in (input_type, output_type):
             converted = converted.map(to_signed)
         converted = converted.map(lambda graph: set_io_types(graph, input_type, output_type))
@@ -144,6 +149,18 @@ def _with_recipe(keywords: Keywords) -> Keywords:
     return {**read_recipe(path).options, **keywords, "recipe": path}
 
 
+def _refuse_primitives(model: Model) -> None:
+    every_op = (node.op for graph in model.graphs for node in graph.nodes)
+    if any(
+        prims.is_primitive(op) and not isinstance(op, prims.SHARED_WITH_OPERATORS)
+        for op in every_op
+    ):
+        raise ModelError(
+            f"{model.source}: a TOSA graph is already lowered, and converts only to TOSA. "
+            "Start from the model that it was made from."
+        )
+
+
 def _destination(output: PathLike | None, keywords: Keywords) -> tuple[Target, WriteOptions]:
     path = None if output is None else Path(output)
     name = target_for(path, keywords.get("target"))
@@ -155,8 +172,8 @@ def _destination(output: PathLike | None, keywords: Keywords) -> tuple[Target, W
     flags = fields_from(keywords, WriteOptions)
     for key in flags.keys() & _TYPE_OPTIONS.keys():
         flags[key] = str(dtype_of(keywords, key, PORT_TYPES))
-    feed = make_feed(None, keywords, _MEASURED_SAMPLES)
-    return find_target(name), WriteOptions(spelling(suffix), feed=feed, **flags)
+    noise = make_feed(None, keywords, _MEASURED_SAMPLES)
+    return find_target(name), WriteOptions(spelling(suffix), feed=noise, **flags)
 
 
 def _quantize(
@@ -164,11 +181,18 @@ def _quantize(
 ) -> tuple[Quantized, Sequence[Samples]]:
     options = quantize_options(keywords)
     source = as_model(model, keywords)
+    _refuse_primitives(source)
     opened = [] if samples is None else samples_by_graph(source, samples, keywords)
     quantized = quantize_model(source, opened or None, target.description, options)
     for graph, own in zip(quantized.source.graphs, opened, strict=False):
         check_samples(graph, own)
     return quantized, opened
+
+
+def _as_inputs(samples: Samples, inputs: Mapping[str, TensorType]) -> Batch:
+    """Some calibration samples, for the inputs of the model that was made from them."""
+    types = {port: column.port.type for port, column in samples.columns.items()}
+    return feed(samples.spread(_MEASURED_SAMPLES).read(), types, inputs)
 
 
 def _measure(

@@ -5,10 +5,12 @@ from functools import reduce
 import numpy as np
 
 from requant import ops
-from requant.formats.graphdef.call import READERS, Call, Reader, from_front, reads
+from requant.formats.folding import from_front
+from requant.formats.graphdef.call import READERS, Call, Reader, reads
 from requant.formats.graphdef.nodes import DeclinedError
 from requant.ir import Op, Value, expect
 from requant.numerics.nudging import nudged_grid
+from requant.ops.shapes import broadcast
 
 _INT64 = 9
 
@@ -72,7 +74,9 @@ READERS.update({name: _plain(op) for name, op in _PLAIN.items()})
 @reads(*_ON_CONSTANTS)
 def _on_constants(call: Call) -> Value:
     function = _ON_CONSTANTS[call.node.op]
-    return call.b.constant(function(*(call.constant(i, "operand") for i in range(function.nin))))
+    operands = [call.constant(index, "operand") for index in range(function.nin)]
+    call.b.allot(call[0].dtype, broadcast(*(each.shape for each in operands)))
+    return call.b.constant(function(*operands))
 
 
 @reads("Prod")
@@ -117,6 +121,7 @@ def _reciprocal(call: Call) -> Value:
 def _power(call: Call) -> Value:
     x, exponent = call[0], call.constant(1, "exponent")
     if x.is_constant:
+        call.b.allot(x.dtype, broadcast(x.shape, exponent.shape))
         return call.b.constant(x.array**exponent, x.dtype)
     match exponent.ravel().tolist():
         case [1]:

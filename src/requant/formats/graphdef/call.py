@@ -1,4 +1,4 @@
-"""One node being read: its operands, and a builder that computes constants at once."""
+"""One node being read: its attributes and its operands."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant import ops
+from requant.formats.folding import FoldingBuilder, from_front
 from requant.formats.graphdef.nodes import DeclinedError, SourceNode
-from requant.ir import Array, Builder, Op, Value, expect
-from requant.passes.constants import fold
+from requant.ir import Array, Op, Value, expect
 
 
 @dataclass(frozen=True)
 class Call:
     node: SourceNode
     operands: Sequence[Value]
-    b: Builder
+    b: FoldingBuilder
 
     def __getitem__(self, index: int) -> Value:
         expect(-len(self.operands) <= index < len(self.operands), "an operand is missing")
@@ -41,24 +41,12 @@ class Call:
         return self.b.constant(np.array(number), like.dtype)
 
     def add(self, op: Op, *inputs: Value) -> Value:
-        (result,) = self.add_many(op, *inputs)
+        """A FakeQuant is never folded: its range is a fact about the model."""
+        (result,) = (self.b.add_many if isinstance(op, ops.FakeQuant) else self.b.fold)(op, *inputs)
         return result
-
-    def add_many(self, op: Op, *inputs: Value) -> Sequence[Value]:
-        results = self.b.add_many(op, *inputs)
-        arrays = fold(self.b.nodes[-1])
-        if arrays is None:
-            return results
-        self.b.nodes.pop()
-        return [self.b.constant(array) for array in arrays]
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         return self.add(ops.Reshape(tuple(shape)), x)
-
-
-def from_front(axis: int, rank: int) -> int:
-    expect(-rank <= axis < rank, f"the axis {axis} does not fit rank {rank}")
-    return axis % rank
 
 
 Reader = Callable[[Call], Value | Sequence[Value]]

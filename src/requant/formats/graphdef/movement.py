@@ -1,15 +1,17 @@
 """Readers of the operators that make constants or move values."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from requant import ops
-from requant.formats.graphdef.call import Call, from_front, reads
+from requant.formats.folding import from_front
+from requant.formats.graphdef.call import Call, reads
 from requant.formats.graphdef.nodes import DeclinedError
 from requant.formats.strided_slice import Masks, strided_slice
-from requant.ir import Value, expect
-from requant.limits import MAX_NODES, MAX_TENSOR_ELEMENTS
+from requant.ir import DType, Value, expect
+from requant.limits import MAX_NODES
 
 _INT32 = 3
 PASSING = (
@@ -35,7 +37,9 @@ def _passing_all(call: Call) -> Sequence[Value]:
 
 @reads("Const")
 def _constant(call: Call) -> Value:
-    return call.b.constant(call.node.constant())
+    array = call.node.constant()
+    call.b.allot(DType.of(array), array.shape)
+    return call.b.constant(array)
 
 
 @reads("Variable", "VariableV2", "VarHandleOp")
@@ -53,7 +57,7 @@ def _measure(call: Call) -> Value:
 @reads("Range")
 def _range(call: Call) -> Value:
     start, stop, step = (call.constant(index, "range").item() for index in range(3))
-    expect(step and (stop - start) / step <= MAX_TENSOR_ELEMENTS, "its range is too long")
+    call.b.allot(call[0].dtype, (max(math.ceil((stop - start) / step), 0),))
     return call.b.constant(np.arange(start, stop, step), call[0].dtype)
 
 
@@ -126,14 +130,14 @@ def _split(call: Call) -> Sequence[Value]:
 
 def _even_split(call: Call, x: Value, axis: int, count: int) -> Sequence[Value]:
     expect(0 < count <= min(x.shape[axis], MAX_NODES), f"it cannot make {count} parts")
-    return call.add_many(ops.Split(axis, (x.shape[axis] // count,) * count), x)
+    return call.b.fold(ops.Split(axis, (x.shape[axis] // count,) * count), x)
 
 
 @reads("SplitV")
 def _uneven_split(call: Call) -> Sequence[Value]:
     x, lengths, axis = call[0], call.integers(1, "lengths"), call.axis(2, call[0].rank)
     rest = x.shape[axis] - sum(length for length in lengths if length != -1)
-    return call.add_many(ops.Split(axis, tuple(rest if n == -1 else n for n in lengths)), x)
+    return call.b.fold(ops.Split(axis, tuple(rest if n == -1 else n for n in lengths)), x)
 
 
 @reads("Slice")

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from requant.errors import ModelError, Refusal
+from requant.formats.folding import FoldingBuilder
 from requant.formats.graphdef import arithmetic, layers, movement  # noqa: F401 (they fill READERS)
 from requant.formats.graphdef.call import READERS, Call
 from requant.formats.graphdef.nodes import DeclinedError, SourceNode, nodes_between
-from requant.ir import Builder, ShapeError, TensorType, Value
+from requant.ir import ShapeError, TensorType, Value
 from requant.ops import Transpose
 
 
@@ -23,7 +24,7 @@ class Translation:
         aliases: Mapping[str, str] | None = None,
     ) -> None:
         """`aliases` are tensors that equal an input, and the input's name."""
-        self.b = Builder(reserved=nodes)
+        self.b = FoldingBuilder(reserved=nodes)
         self.values = {name: self.b.input(name, type) for name, type in inputs.items()}
         self.values |= {alias: self.values[name] for alias, name in (aliases or {}).items()}
         self.refusals: list[Refusal] = []
@@ -63,5 +64,5 @@ class Translation:
         if value.producer and isinstance(value.producer.op, Transpose):
             core = value if value.producer.input in self._named else value.producer.input
         if core not in self._named:
-            core.name = name
+            self.b.rename(core, name)
         self._named |= {value, core}
