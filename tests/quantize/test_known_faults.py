@@ -158,6 +158,17 @@ def test_an_operand_stays_inside_its_domain(activations, op):
     assert found[3] == pytest.approx(op.evaluate(np.float32(1)), abs=2 * outcome["y"].scale)
 
 
+def test_an_epsilon_that_no_code_holds_does_not_set_a_range(activations):
+    b = Net()
+    x = b.real("x", 4, 16)
+    variance = b.add(ops.Mean((1,), True), b.add(ops.Square(), x))
+    scale = b.add(ops.Rsqrt(), b.add(ops.Add(), variance, b.constant(1e-12)))
+    graph = b.finish([b.add(ops.Mul(), x, scale)])
+    batch = noise(graph)
+    batch["x"][:, 0] = 0
+    check(graph, batch, activations)
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_divisor_never_rounds_to_zero(activations, sign):
     b = Net()

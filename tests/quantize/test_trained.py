@@ -87,13 +87,31 @@ def test_asymmetric_weights_change_only_in_the_channels_that_must():
     kept = np.array(outcome["w"].quantization.scales) == snap.grid.scale
     assert kept.tolist() == [True, False, True, True, False, True]
     (warning,) = outcome.remarks.warnings
-    assert warning.startswith("w: its trained range (-0.5 to 2.05) changed, in 2 of 6 channels")
+    assert warning.endswith("127 steps of zero:\n  w (-0.5 to 2.05): in 2 of 6 channels")
+
+
+def test_a_trained_scale_stays_while_the_bias_fits_at_all():
+    def with_bias(codes):
+        b = Net()
+        x, grid = trained(-1, 1), Quantization.per_channel([1e-7, 1e-2], 0)
+        w = b.add(ops.FakeQuant(grid, -127), b.constant([[1e-6] * 4, [1] * 4]), name="w")
+        bias = b.constant([codes * x.grid.scale * 1e-7, 0])
+        y = b.add(ops.FullyConnected(), b.add(x, b.real("x", 1, 4)), w, bias)
+        graph = b.finish([b.add(trained(-4, 4), y, name="y")])
+        outcome = quantize(graph, None)
+        assert steps_from_float(outcome, graph).max() < 1.01
+        return outcome["w"].quantization == grid, outcome.remarks.warnings
+
+    assert with_bias(2**31 / 1.0001) == (True, [])
+    is_kept, (warning,) = with_bias(2**31 - 5000)
+    assert not is_kept
+    assert "the bias of FullyConnected" in warning
 
 
 @pytest.mark.parametrize("option", ["symmetric", "power_of_two"])
 def test_a_grid_that_an_option_rules_out_is_reported(option):
     outcome = quantize(dense_net(trained(-1, 2)), None, **{option: True})
-    assert any(each.startswith("y: its trained range") for each in outcome.remarks.warnings)
+    assert any("\n  y (-1 to 2): from scale" in each for each in outcome.remarks.warnings)
     assert outcome["y"].scale * (127 - outcome["y"].zero_point) >= 1.99
 
 
@@ -110,14 +128,14 @@ def test_the_tensors_without_a_range_are_listed():
 def test_trained_ranges_that_meet_in_a_concatenation_are_requantized():
     b = Net()
     grids = {"box": trained(0, 8), "score": trained(0, 1)}
-    parts = [b.add(grid, b.real(name, 1, 8)) for name, grid in grids.items()]
+    parts = [b.add(grid, b.real(name, 1, 8), name=f"{name}/q") for name, grid in grids.items()]
     graph = b.finish([b.add(trained(0, 4), b.add(ops.Concat(1), *parts), name="y")])
     outcome = quantize(graph, None)
 
     assert outcome.operators == ["Quantize", "Quantize", "Concat"]
     assert all(outcome[name].quantization == each.grid for name, each in grids.items())
     assert outcome["y"].quantization == trained(0, 4).grid
-    assert sum("is requantized" in each for each in outcome.remarks.notes) == 2
+    assert any("requantized: box/q, score/q." in each for each in outcome.remarks.notes)
 
 
 def test_an_average_is_taken_before_its_narrower_range_clips():

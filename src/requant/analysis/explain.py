@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from requant.errors import UsageError, suggest
 from requant.ir import Graph
+from requant.quantize.departures import some
 from requant.quantize.pipeline import Quantized
 from requant.solver import (
     Allow,
@@ -99,7 +100,7 @@ def _sharing(cluster: Cluster, anchor: Anchor) -> Iterator[str]:
             coupled.setdefault(each.why, []).extend(end.tensor for end in each.anchors)
     for why, tensors in list(coupled.items())[:_MOST_LISTED]:
         others = [name for name in dict.fromkeys(tensors) if name != anchor.tensor]
-        yield f"It shares its scale with {_some(others)}: {why}."
+        yield f"It shares its scale with {some(others)}: {why}."
     if len(coupled) > _MOST_LISTED:
         yield f"{len(coupled) - _MOST_LISTED} more layers pass that scale on."
 
@@ -134,11 +135,6 @@ def _narrows(cap: Cap, fact: Range) -> bool:
 
 def _is_known(fact: Constraint) -> bool:
     return not isinstance(fact, Range) or fact.ends.is_finite
-
-
-def _some(names: list[str]) -> str:
-    rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + rest
 
 
 def _graphviz(clusters: Iterable[Cluster], tensor: str) -> str:

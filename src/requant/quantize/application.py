@@ -6,13 +6,11 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Builder, DType, Graph, Node, TensorType, Value
+from requant.quantize.domains import domain_in_steps
 from requant.quantize.layers import activation_of, operand_anchor, port_anchor
 from requant.quantize.problem import Problem
 from requant.quantize.trained import store, trained_grid
-from requant.solver import FLOAT, Anchor, Interval, Solution
-
-_LEAST_STEPS = {(ops.Sqrt, 0): 0, (ops.Rsqrt, 0): 1, (ops.Log, 0): 1, (ops.Div, 1): 1}
-"""By operator and operand: how many codes it must keep from zero, to stay in the domain."""
+from requant.solver import FLOAT, Anchor, Solution
 
 
 def apply_solution(
@@ -69,22 +67,13 @@ class _Application:
         if value.is_constant:
             return self._constant(value, anchor)
         source, type = self._mapped[value], self._type(value, anchor)
-        least = _LEAST_STEPS.get((node.op.__class__, index))
-        if least is None:
-            return self._convert(source, type)
+        domain = domain_in_steps(self._problem, node, index)
         # A float kernel is no safer, if what it reads has been rounded to zero on its way.
         coded = self._convert(source, type) if type.quantization else source
-        return self._convert(
-            self._keep_in_domain(coded, self._problem.observed(value), least), type
-        )
-
-    def _keep_in_domain(self, value: Value, seen: Interval, least: int) -> Value:
-        if not value.is_quantized or (seen.is_finite and seen.low < 0 < seen.high):
-            return value
-        lowest, highest = value.dtype.lowest, value.dtype.highest
-        if seen.low < 0 and seen.high <= 0:
-            return self._confine(value, lowest, max(value.zero_point - least, lowest))
-        return self._confine(value, min(value.zero_point + least, highest), highest)
+        if domain != ops.UNCLAMPED and coded.is_quantized:
+            ends = np.array([domain.low, domain.high]) + coded.zero_point
+            coded = self._confine(coded, *np.clip(ends, coded.dtype.lowest, coded.dtype.highest))
+        return self._convert(coded, type)
 
     def _confine(self, value: Value, lowest: int, highest: int) -> Value:
         """Clamp to a run of codes, at each end where the type and the producer do not already."""

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from requant import ops
 from requant.errors import Refusal, UnsupportedError
 from requant.ir import DType, Node
@@ -100,8 +98,7 @@ def _obstacle(problem: Problem, node: Node, types: LayerTypes) -> str | None:
         return f"{description.name} has no {types.weights} weights"
     if (limit := description.scale_limit(node, types)) < math.inf:
         seen = Interval.hull(problem.observed(each) for each in node.inputs if each.dtype.is_float)
-        scale, _ = _candidate(problem, types).fit(*np.array([seen]).T) if seen.is_finite else (0, 0)
-        if scale >= limit:
+        if seen.is_finite and _candidate(problem, types).scale_for(seen) >= limit:
             return f"its {types.activations} kernel cannot take values from {seen}"
     return _lacks_integer_form(problem, node) or description.declines(node, types)
 

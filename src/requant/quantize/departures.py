@@ -24,8 +24,7 @@ def report_departures(problem: Problem, solution: Solution) -> None:
     for find in (_changed_grids, _overridden, _clipped):
         for message in find(problem, solution):
             warn(message)
-    for message in _requantized(solution):
-        note(message)
+    _note_requantizes(solution)
     warn_of_lost_parts(problem, solution)
 
 
@@ -54,6 +53,7 @@ def _retyped(
 
 
 def _changed_grids(problem: Problem, solution: Solution) -> Iterator[str]:
+    by_cause: dict[str, list[str]] = {}
     for anchor, trained in _trained_anchors(problem):
         cluster = solution[anchor]
         if cluster.quantization and (change := _change(trained.grid, cluster.quantization)):
@@ -61,7 +61,9 @@ def _changed_grids(problem: Problem, solution: Solution) -> Iterator[str]:
                 f"{problem.description.name} cannot hold its grid in {cluster.candidate} "
                 "under these options"
             )
-            yield f"{anchor.tensor}: its trained range ({span(trained)}) changed, {change}: {why}."
+            by_cause.setdefault(why, []).append(f"  {anchor.tensor} ({span(trained)}): {change}")
+    for why, lines in by_cause.items():
+        yield "\n".join([f"These trained ranges had to change, as {why}:", *dict.fromkeys(lines)])
 
 
 def _trained_anchors(problem: Problem) -> Iterator[tuple[Anchor, ops.FakeQuant]]:
@@ -114,13 +116,21 @@ def _causes(cluster: Cluster, salience: Salience) -> str:
     return _join(each.why for each in (*above, *cluster.raised_by))
 
 
-def _requantized(solution: Solution) -> Iterator[str]:
+def _note_requantizes(solution: Solution) -> None:
     """Where a trained tensor has to meet another scale."""
-    for link, why in solution.conversions.items():
-        before, after = solution[link.source], solution[link.anchor]
-        old, new = before.quantization, after.quantization
-        if old and new and Salience.TRAINED in (before.salience, after.salience):
-            yield f"{link.anchor} is requantized from {old} to {new}: {why}."
+    tensors = []
+    for link in solution.conversions:
+        ends = [solution[anchor] for anchor in link.anchors]
+        if all(end.quantization for end in ends) and Salience.TRAINED in (e.salience for e in ends):
+            tensors.append(link.source.tensor)
+    if tensors:
+        listed = some(dict.fromkeys(tensors))
+        note(f"To keep trained ranges where scales must meet, these are requantized: {listed}.")
+
+
+def some(names: Iterable[str], most: int = 6) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
 
 
 def _join(reasons: Iterable[str]) -> str:

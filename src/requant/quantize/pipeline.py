@@ -11,9 +11,10 @@ from requant.formats.samples import Samples
 from requant.ir import Graph, Model, Signature
 from requant.quantize.assignment import assign_types
 from requant.quantize.bounds import derive_ranges
-from requant.quantize.calibration import calibrate, observed_values
+from requant.quantize.calibration import observed_values
 from requant.quantize.departures import report_departures
 from requant.quantize.description import Description
+from requant.quantize.domains import measure
 from requant.quantize.heads import split_outputs
 from requant.quantize.masks import tame_masks
 from requant.quantize.options import QuantizeOptions
@@ -89,7 +90,7 @@ def _observe(
 ) -> Problem:
     graph = problem.graph
     if samples is not None:
-        statistics = calibrate(graph, samples, threads=problem.options.threads)
+        statistics = measure(problem, samples)
     elif assume:
         assumed = TensorStatistics(*assume, origin="assumed")
         statistics = {value.name: assumed for value in observed_values(graph)}

@@ -62,12 +62,21 @@ def _inputs(problem: Problem) -> Iterator[Constraint]:
 
 
 def _outputs(problem: Problem, position: int) -> Iterator[Constraint]:
-    allowed = frozenset(_for_port(problem, problem.options.output_type))
     for port, value in problem.graph.outputs.items():
         if value.dtype.is_float and not value.is_constant:
-            anchor = port_anchor(port, value.name)
+            asked = problem.options.output_type or (DType.FLOAT32 if _is_verdict(value) else None)
+            anchor, allowed = port_anchor(port, value.name), frozenset(_for_port(problem, asked))
             yield Allow(anchor, allowed, why="it is an output")
             yield Link(anchor, Anchor(value.name), position, why="it is an output")
+
+
+def _is_verdict(value: Value) -> bool:
+    """Whether it is one of several results of a foreign operator, such as a detector's last.
+
+    Those hold classes and counts in floats, which any scale would spoil.
+    """
+    node = value.producer
+    return node is not None and isinstance(node.op, ops.Opaque) and len(node.outputs) > 1
 
 
 def _for_port(problem: Problem, asked: DType | None) -> list[Candidate]:

@@ -1,6 +1,7 @@
 """The constraints on the weights and the bias of a convolution or a dense layer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from requant.solver import (
 _LEAST_GAIN = 2.0**-30
 """Kernels flush a smaller rescale to zero, and a channel's bias with it."""
 
+_BELOW_ROUNDING = 1 - 2.0**-20
+"""It keeps a bias within its room although its scale is rounded to float32."""
+
 
 def weight_constraints(problem: Problem, layer: Layer) -> Iterator[Constraint]:
     anchor, weights = layer.operand(1), layer.node.inputs[1]
@@ -36,17 +40,15 @@ def weight_constraints(problem: Problem, layer: Layer) -> Iterator[Constraint]:
 
     yield Allow(anchor, frozenset([candidate]), why=f"these are the weights of {layer.title}")
     yield Range(anchor, lows, highs, axis=axis, why="its values span this")
-    if trained := problem.trained.get(weights.name):
+    trained = _keepable(problem.trained.get(weights.name), axis, candidate)
+    if trained:
         yield from _keep_trained(layer, trained, weights, candidate)
     if ratio := problem.description.min_channel_ratio:
         yield Spread(anchor, ratio, why=f"{problem.description.name} takes no wider spread")
 
     largest_scale = max(-float(lows.min()), float(highs.max())) / candidate.highest
-    data, result = layer.operand(0), layer.result
-    yield Floor(result, largest_scale / MAX_GAIN, (data,), why=gain_limit(layer))
-    why = f"a smaller rescale would vanish in {layer.title}"
-    yield Floor(anchor, _LEAST_GAIN, times=(result,), over=(data,), why=why)
-    yield from _accumulator_constraints(problem, layer, rows)
+    yield Floor(layer.result, largest_scale / MAX_GAIN, (layer.operand(0),), why=gain_limit(layer))
+    yield from _accumulator_constraints(problem, layer, rows, trained)
 
 
 def _weight_candidate(problem: Problem, layer: Layer) -> Candidate:
@@ -63,19 +65,29 @@ def _by_channel(weights: Array, axis: int) -> Array:
     return np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1)
 
 
+def _keepable(
+    trained: ops.FakeQuant | None, axis: int, candidate: Candidate
+) -> ops.FakeQuant | None:
+    """The trained grid, if the weights' type can have its scales."""
+    if trained is None or min(trained.grid.scales) == 0:
+        return None
+    grid = trained.grid
+    if candidate.power_of_two and not is_power_of_two(grid):
+        return None
+    if candidate.per_channel and grid.axis == axis:
+        return trained
+    is_uniform = len(set(grid.scales)) == 1
+    return replace(trained, grid=Quantization.per_tensor(grid.scales[0])) if is_uniform else None
+
+
 def _keep_trained(
     layer: Layer, trained: ops.FakeQuant, weights: Value, candidate: Candidate
 ) -> Iterator[Constraint]:
     """Keep the trained step in every channel whose values it reaches from a zero point of 0."""
     grid, axis = trained.grid, layer.node.op.channel_axis
-    is_uniform = len(set(grid.scales)) == 1
-    if not is_uniform and not (candidate.per_channel and grid.axis == axis):
-        return
-    if min(grid.scales) == 0 or (candidate.power_of_two and not is_power_of_two(grid)):
-        return
     counts = _by_channel(steps(trained, weights), axis)
     excess = np.maximum(counts.min(1) / candidate.lowest, counts.max(1) / candidate.highest)
-    scales = np.broadcast_to(grid.scales[:1] if is_uniform else grid.scales, excess.shape)
+    scales = np.broadcast_to(grid.scales, excess.shape)
     if candidate.per_channel and (grid.axis == axis or excess.max() > 1):
         kept = Quantization.per_channel(scales, axis)
     else:
@@ -85,23 +97,29 @@ def _keep_trained(
     yield Floor(layer.operand(1), scales * excess, why=why)
 
 
-def _accumulator_constraints(problem: Problem, layer: Layer, rows: Array) -> Iterator[Constraint]:
-    """The bias may fill a quarter of the accumulator, and the products half of it.
-
-    The rest is room for rounding, and for refinement to move both.
-    """
+def _accumulator_constraints(
+    problem: Problem, layer: Layer, rows: Array, trained: ops.FakeQuant | None
+) -> Iterator[Constraint]:
     storage = problem.description.storage[layer.types.activations]
     data, weights, bias = map(layer.operand, range(3))
     candidate = Candidate(storage.bias, Scheme.EXPLICIT, per_channel=True)
     yield Allow(bias, frozenset([candidate]), why=f"this is the bias of {layer.title}")
     yield Product(bias, (data, weights), why="a bias is added to products")
 
+    # The products may fill half of the accumulator and the bias a quarter. The rest is room for
+    # rounding, and for refinement to move both. Trained weights stay put, so need no such room.
     limit = 2.0 ** (storage.accumulator_bits - 1)
     widest_input = layer.candidate.highest - layer.candidate.lowest
-    magnitudes = np.abs(rows).sum(axis=1, dtype=np.float64)
+    largest_sums = np.abs(rows).sum(axis=1, dtype=np.float64) * widest_input
+    room: float | Array = min(limit, storage.bias.highest) / 4
+    if trained:
+        taken = np.minimum(largest_sums / trained.grid.scales, limit / 2)
+        room = np.minimum(limit - taken, storage.bias.highest) * _BELOW_ROUNDING
     why = f"the sums of {layer.title} must fit {storage.accumulator_bits} bits"
-    yield Floor(weights, magnitudes * widest_input / (limit / 2), why=why)
+    yield Floor(weights, largest_sums / (limit / 2), why=why)
     if len(layer.node.inputs) > 2:
-        room = min(limit, storage.bias.highest) / 4
         least = np.abs(layer.node.inputs[2].array, dtype=np.float64) / room
         yield Floor(weights, least, over=(data,), why=f"the bias of {layer.title} must fit")
+    if not trained or storage.accumulator_bits > DType.INT32.bits:
+        why = f"a smaller rescale would vanish in {layer.title}"
+        yield Floor(weights, _LEAST_GAIN, times=(layer.result,), over=(data,), why=why)

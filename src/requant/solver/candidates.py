@@ -7,6 +7,7 @@ import numpy as np
 
 from requant.numerics.dtypes import Array, DType
 from requant.numerics.rounding import round_half_away
+from requant.solver.interval import Interval
 
 SMALLEST_SCALE = 2.0**-60
 """The product of two such scales, which a bias takes, is still a normal float32."""
@@ -61,6 +62,11 @@ class Candidate:
             return scales, np.full(scales.shape, self.centre)
         scales = self._sound((high - low) / (self.highest - self.lowest))
         return scales, np.minimum(self.lowest + round_half_away(-low / scales), self.highest)
+
+    def scale_for(self, values: Interval) -> float:
+        """The scale that these values would get, were nothing else known."""
+        scales, _ = self.fit(np.array([values.low]), np.array([values.high]))
+        return float(scales[0])
 
     def round_up(self, scales: Array) -> Array:
         """The least scales of this type that are no smaller, to float32's precision."""
