@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+from requant.units import some
+
 
 class RequantError(Exception):
     """The base of all errors that a user can act on."""
@@ -63,5 +65,4 @@ def suggest(word: str, known: Iterable[str]) -> str:
     near = list(dict.fromkeys(get_close_matches(word, choices) + containing))[:3]
     if near:
         return f"Did you mean {' or '.join(map(repr, near))}?"
-    rest = f" and {len(choices) - 8} more" if len(choices) > 8 else ""
-    return f"Choose from {', '.join(map(repr, choices[:8]))}{rest}."
+    return f"Choose from {some(map(repr, choices), most=8)}."

@@ -1,4 +1,6 @@
-"""Quantities as people read them."""
+"""Quantities and lists as people read them."""
+
+from collections.abc import Iterable
 
 
 def abbreviated(count: float, unit: str = "") -> str:
@@ -20,3 +22,9 @@ def decibels(figure: float | None) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
+
+
+def some(names: Iterable[str], most: int = 6) -> str:
+    """Such as "a, b, c and 4 more"."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")

@@ -189,7 +189,9 @@ class _Probe:
         main = max(nodes, key=count_macs) if any(map(count_macs, nodes)) else main
         operands = self._layer.operands if self._layer else ()
         weights = weights_of(main) if main else None
-        own = self._own if self._original else self._rounding if main is None else None
+        # Its noise is set against the true signal, which a clipped operand may have shrunk.
+        alone = Energy(self._total.signal, self._own.noise) if self._original else None
+        own = alone if main else self._rounding
         joins = (node.layer for node in graph.users[value] if isinstance(node.op, ops.Concat))
         return LayerFigures(
             name=_name(value, twin),

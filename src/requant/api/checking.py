@@ -30,6 +30,7 @@ from requant.files import PathLike, check_writable, write_file
 from requant.formats.loading import Format, identify
 from requant.formats.samples import SamplesLike, open_samples
 from requant.passes import simplify
+from requant.quantize.masks import tame_masks
 from requant.targets.base import Check
 from requant.targets.catalog import TARGET_NAMES, find_target, suffix_for
 
@@ -64,6 +65,8 @@ def compare(
         quantized = as_program(quantized_model, like, signature, for_both)
         opened = open_samples(samples, reference.inputs, sample_options(keywords))
         check_samples(reference.graph, opened)
+        with collect_remarks():  # an attention mask's huge constant is no part of the signal
+            reference = replace(reference, graph=tame_masks(reference.graph, opened))
         comparison = compare_programs(reference, quantized, opened)
     comparison = replace(comparison, notes=tuple(remarks.notes), warnings=tuple(remarks.warnings))
     if report is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from requant.cli.terminal import table
-from requant.units import abbreviated, counted, decibels, percent
+from requant.units import abbreviated, counted, decibels, percent, some
 
 if TYPE_CHECKING:
     from requant import Comparison, Inspection, Verification
@@ -29,7 +29,7 @@ def summary(summary: Summary, output: Path) -> Iterator[str]:
     for graph in summary.graphs:
         yield from _interface(graph, len(summary.graphs) > 1)
         if graph.float_layers and graph.has_codes:
-            yield f"Left in float: {_some(graph.float_layers, most=20)}."
+            yield f"Left in float: {some(graph.float_layers, most=20)}."
         if error := errors.get(graph.signature):
             samples = counted(error.samples, "calibration sample")
             yield f"SQNR against float, on {samples} ({error.runtime}):"
@@ -66,7 +66,7 @@ def comparison(comparison: Comparison) -> Iterator[str]:
     rows = [(o.name, decibels(o.sqnr_db), f"{o.largest_error:.3g}") for o in comparison.outputs]
     yield from table([("name", "SQNR dB", "largest error"), *rows], [1, 2])
     if top1 := comparison.top1:
-        which = f": {_some(str(flip.sample) for flip in top1.flipped)}" if top1.flipped else ""
+        which = f": {some(str(flip.sample) for flip in top1.flipped)}" if top1.flipped else ""
         yield f"Top-1: float {top1.float:.2%}, quantized {top1.quantized:.2%}."
         yield f"The class changed on {counted(len(top1.flipped), 'sample')}{which}."
     if worst := worst_layers(comparison.layers)[:_WORST_LISTED]:
@@ -133,8 +133,3 @@ def _fit(fit: Fit, most: int | None) -> Iterator[str]:
 def _notes(notes: Iterable[str]) -> Iterator[str]:
     for note in notes:
         yield from note.splitlines()
-
-
-def _some(names: Iterable[str], most: int = 10) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")

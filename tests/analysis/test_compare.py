@@ -1,0 +1,144 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import requant
+from requant import ops
+from requant.analysis.diagnosis import worst_layers
+from requant.ir import Model, rebuild
+from tests.support.example import MODEL, TEST, pictures, quantized
+from tests.support.needs import corpus
+from tests.support.quantizing import Net
+
+X = np.random.default_rng(0).uniform(-1, 1, (64, 16)).astype(np.float32)
+
+
+def figures(comparison):
+    return [(each.operator, each.sqnr_db, each.own_sqnr_db) for each in comparison.layers]
+
+
+def renamed(model):
+    def visit(node, b):
+        made = b.add_many(node.op, *map(b.mapped, node.inputs), like=[v.type for v in node.outputs])
+        b.begin("other tool")  # the results then keep the names that were made up for them
+        return made
+
+    return model.map(lambda graph: rebuild(graph, visit))
+
+
+def branches():
+    b = Net()
+    x = b.real("x", 1, 16)
+    left, right = (b.dense(x, 8, name, gain) for name, gain in (("left", 1), ("right", 3)))
+    return Model((b.finish([b.add(ops.Sub(), left, right, name="y")]),))
+
+
+def test_layers_are_matched_by_structure_when_names_differ():
+    source = branches()
+    result = requant.quantize(source, X, effort="minmax").model
+    swapped = result.map(lambda g: replace(g, nodes=(g.nodes[1], g.nodes[0], g.nodes[2])))
+    other = requant.compare(source, renamed(swapped), X)
+    assert [each.layer for each in other.layers] == ["x", "right", "left", "y"]
+    assert "left" not in [each.name for each in other.layers]
+    assert sorted(figures(other)) == sorted(figures(requant.compare(source, result, X)))
+
+
+def test_figures_are_those_of_the_definitions():
+    comparison = requant.compare(MODEL, quantized(), TEST)
+    wanted = requant.run(MODEL, TEST)["probabilities"].astype(np.float64)
+    found = requant.run(quantized(), TEST, dequantize=True)["probabilities"]
+    sqnr = 10 * np.log10(np.square(wanted).sum() / np.square(wanted - found).sum())
+    assert comparison.outputs[0].sqnr_db == pytest.approx(sqnr)
+    image = comparison.layers[0]
+    assert (image.codes_used, image.clipped, image.observed) == (17 / 256, 0, (0, 16))
+
+    brighter = pictures(200) * np.float32(2)
+    image = requant.compare(MODEL, quantized(), brighter).layers[0]
+    assert image.clipped == np.mean(brighter > 16)
+
+
+def test_flipped_samples_are_listed():
+    coarse = requant.quantize(MODEL, pictures(50) / 8, effort="minmax")
+    top1 = requant.compare(MODEL, coarse, TEST).top1
+    before, after = (requant.run(m, TEST)["probabilities"].argmax(1) for m in (MODEL, coarse))
+    assert top1.flipped
+    assert [flip.sample for flip in top1.flipped] == np.flatnonzero(before != after).tolist()
+
+
+def test_a_layer_at_fault_is_told_from_those_after_it_and_its_cure_works(tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('version = 1\n[[layer]]\nmatch = "conv2"\nrange = [0, 0.5]\n')
+    comparison = requant.compare(MODEL, quantized(recipe=recipe), TEST)
+    layers = {each.name: each for each in comparison.layers}
+    assert layers["conv2"].own_sqnr_db < 10 < 35 < layers["dense"].own_sqnr_db
+    assert layers["dense"].sqnr_db < 10
+    finding = comparison.findings[0]
+    assert (comparison.verdict, finding.layer) == ("poor", "conv2")
+    assert "clipped" in finding.cause
+
+    cure = tmp_path / "cure.toml"
+    cure.write_text(f"version = 1\n{finding.recipe}")
+    assert requant.compare(MODEL, quantized(recipe=cure), TEST).verdict == "good"
+
+
+def test_lost_scores_are_found_behind_a_good_output_and_splitting_cures_them():
+    b = Net()
+    x = b.real("x", 1, 16)
+    scores = b.add(ops.Logistic(), b.dense(x, 4), name="scores")
+    head = b.add(ops.Concat(1), b.dense(x, 4, "boxes", gain=200), scores, name="head")
+    source = Model((b.finish([head]),))
+    comparison = requant.compare(source, requant.quantize(source, X, effort="minmax"), X)
+    assert comparison.outputs[0].sqnr_db > 35
+    assert comparison.verdict == "poor"
+    assert comparison.findings[0].layer.startswith("scores")
+    assert "--split-outputs" in comparison.findings[0].cure
+
+    split = requant.quantize(source, X, effort="minmax", split_outputs=True)
+    cured = requant.compare(source, split, X)
+    assert (cured.verdict, len(cured.outputs)) == ("good", 2)
+
+
+def test_rescaled_channels_are_not_mistaken_for_error():
+    rng = np.random.default_rng(0)
+    first, second = rng.normal(size=(8, 16)), rng.normal(size=(4, 8))
+
+    def net(gains):
+        b = Net()
+        hidden = b.add(
+            ops.FullyConnected(activation=ops.RELU),
+            b.real("x", 1, 16),
+            b.constant(first * gains[:, None]),
+            name="hidden",
+        )
+        return Model(
+            (b.finish([b.add(ops.FullyConnected(), hidden, b.constant(second / gains), name="y")]),)
+        )
+
+    equalized = requant.quantize(net(np.linspace(0.5, 2, 8)), X, effort="minmax")
+    assert worst_layers(requant.compare(net(np.ones(8)), equalized, X).layers)[0][0] > 33
+
+
+def test_models_that_do_not_belong_together_are_refused():
+    with pytest.raises(requant.ModelError, match="inputs differ"):
+        requant.compare(branches(), quantized(), X)
+
+
+def test_resnet8_beside_its_publishers_int8_model():
+    models = (corpus(f"models/resnet8_cifar10{end}.tflite") for end in ("", "_ref_int8"))
+    comparison = requant.compare(*models, corpus("samples/cifar10/eval.npz"))
+    assert round(100 * comparison.top1.float, 1) == 87.0
+    assert len(comparison.layers) == 17
+    assert min(each.sqnr_db for each in comparison.layers) > 20
+
+
+def test_mobilenet_v1_at_minmax_leads_to_the_layer_that_magnifies_error():
+    source, x = (
+        corpus("models/mobilenet_v1_025_224.tflite"),
+        np.load(corpus("samples/imagenet/calib.npz"))["x"][:8] / 127.5 - 1,
+    )
+    comparison = requant.compare(source, requant.quantize(source, x, effort="minmax"), x)
+    finding = comparison.findings[0]
+    assert (comparison.verdict, finding.layer.split("/")[-2]) == ("poor", "Conv2d_1_pointwise")
+    assert "steady shift" in finding.cause
+    assert "default effort" in finding.cure
