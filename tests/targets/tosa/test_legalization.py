@@ -77,6 +77,8 @@ FORMULAS = {
     "uint8 indices": (lambda x: drawn(x, INT16, 256).apply(ops.Gather(0), x), (UINT8, ROWS)),
     "shift left": (combined(Function.SHIFT_LEFT), (INT32, ROWS), (INT32, ROWS)),
     "shift right": (combined(Function.ROUNDING_SHIFT_RIGHT), (INT16, ROWS), (INT16, (3,))),
+    "shift of uint8": (combined(Function.SHIFT_RIGHT), (UINT8, ROWS), (UINT8, ROWS)),
+    "wrapping to uint8": (lambda x: x.to(UINT8), (INT32, ROWS)),
     "divide": (lambda a, b: a.divide(b >> 6), (INT8, ROWS), (INT8, ROWS)),
     "truths": (lambda a, b: ((a & b) ^ (a > b)).where(a, b), (BOOL, ROWS), (BOOL, (3,))),
     "scalars": (lambda a, b: (a * b).maximum(3), (INT16, ()), (INT16, ())),

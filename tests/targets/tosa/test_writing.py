@@ -177,8 +177,11 @@ BREACHES = {
         (INT16, PIXEL),
     ),
     "int16 zero point is 5": (lambda x: summed(x, x_zero=5), (INT16, PIXEL)),
-    "no ADD from int48, int48 to int48": (lambda x: (x + x).to(INT32), (INT64, (2,))),
-    "TOSA has no empty tensors": (lambda x: x + x, (INT32, (0,))),
+    "no CAST from int32 to int48": (lambda x: (x.to(INT64) * 3 >> 2).to(INT32), (INT32, (2,))),
+    "TOSA has no empty tensors": (
+        lambda x: x.apply(ops.Tile((0,))).apply(ops.Pad(((1, 0),)), x.like(0)),
+        (INT32, (2,)),
+    ),
 }
 
 
@@ -187,6 +190,11 @@ def test_a_breach_names_its_layer(complaint):
     refusal, *_ = TOSA.refusals(graph_of(*BREACHES[complaint]))
     assert refusal.layer == "layer"
     assert complaint in refusal.reason
+
+
+def test_an_int64_port_that_is_no_index_is_refused():
+    (refusal, _) = TOSA.refusals(graph_of(lambda x: x + x, (INT64, (2,))))
+    assert str(refusal) == "x0 (port): an input or output cannot be int64[2]"
 
 
 def test_a_sum_that_may_overflow_is_warned_of():

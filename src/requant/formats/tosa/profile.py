@@ -72,7 +72,7 @@ def averages_exactly(window: Window, dtype: DType) -> bool:
 
     It errs by at most 2**-30 of the mean, and a mean that is no tie is 1 / (2 count) from one.
     """
-    return window.kernel[0] * window.kernel[1] <= 1 << (30 - dtype.bits)
+    return window.kernel[0] * window.kernel[1] << dtype.bits <= 2**30
 
 
 def profile_breach(operator: Operator) -> str | None:

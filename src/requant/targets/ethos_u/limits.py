@@ -13,7 +13,7 @@ import numpy as np
 from requant import ops
 from requant.formats.tflite.respell import padding_mode, picture_size
 from requant.ir import DType, Node, Op, Shape, Value
-from requant.numerics.windows import NO_PADDING
+from requant.numerics.windows import NO_PADDING, Window
 
 
 class Npu(Enum):
@@ -188,7 +188,7 @@ def _transposed_size(node: Node) -> bool:
     """its output must be the input times the stride, plus the kernel's overhang if VALID"""
     window, valid = node.op.window, padding_mode(node) == "VALID"
     axes = zip(picture_size(node.input), window.stride, window.kernel, strict=True)
-    return node.op.size != tuple(n * s + valid * max(k - s, 0) for n, s, k in axes)
+    return bool(node.op.size != tuple(n * s + valid * max(k - s, 0) for n, s, k in axes))
 
 
 @_limit(ops.BatchMatMul, ops.FullyConnected, on=Npu.U55)
@@ -214,7 +214,8 @@ def _large_window(node: Node) -> bool:
 @_limit(ops.AveragePool)
 def _padded_average(node: Node) -> bool:
     """with padding, its window may be 8x8 at most"""
-    return node.op.window.padding != NO_PADDING and max(node.op.window.kernel) > 8
+    window: Window = node.op.window
+    return window.padding != NO_PADDING and max(window.kernel) > 8
 
 
 @_limit(ops.Mean)
@@ -234,7 +235,7 @@ def _long_mean(node: Node) -> bool:
     """it may average 4,096 values along an axis, and 65,536 int16 values in all, at most"""
     lengths = [node.input.shape[axis] for axis in node.op.axes]
     most = 2**31 // max(-node.input.dtype.lowest, node.input.dtype.highest)
-    return max(lengths, default=1) > 4096 or math.prod(lengths) > most
+    return bool(max(lengths, default=1) > 4096 or math.prod(lengths) > most)
 
 
 @_limit(ops.ArgMax, on=Npu.U55)

@@ -8,6 +8,7 @@ from requant.formats.tosa import Program, encode
 from requant.formats.tosa.profile import level_breach, profile_breach
 from requant.ir import DType, Graph, Node, Value
 from requant.lowering import TOSA, lower
+from requant.numerics.rounding import Rounding
 from requant.prims import Fold
 from requant.prims.bounds import Bounds, Interval, unwrapped_bounds, value_bounds
 from requant.targets.tosa.legalize import legalize
@@ -25,6 +26,7 @@ def compile_graph(graph: Graph, *, single_rounding: bool = False) -> Program:
     _refuse(sources, ((node.layer, _foreign(node)) for node in lowered.nodes))
     int4 = {n.layer for n in graph.nodes if any(v.dtype is DType.INT4 for v in n.inputs)}
     legal = legalize(rounding_once(lowered) if single_rounding else lowered, int4)
+    _refuse(sources, _port_breaches(legal))
     program = encode(legal)
     _refuse(sources, _breaches(legal, program))
     return program
@@ -44,7 +46,7 @@ def _refuse(sources: dict[str, str], reasons: Iterable[tuple[str, str | None]]) 
     found: dict[str, Refusal] = {}
     for layer, reason in reasons:
         if reason:
-            found.setdefault(layer, Refusal(layer, sources.get(layer, "output"), reason))
+            found.setdefault(layer, Refusal(layer, sources.get(layer, "port"), reason))
     if found:
         advice = "Quantize the float model with --target tosa, or cut these off with --outputs."
         raise UnsupportedError(_HEADLINE, found.values(), advice)
@@ -75,17 +77,22 @@ def _is_float_port(node: Node, ports: set[Value]) -> bool:
 def _foreign(node: Node) -> str | None:
     if isinstance(node.op, ops.Opaque):
         return "requant has no integer meaning for it"
-    if any(value.dtype.is_float for value in (*node.inputs, *node.outputs)):
+    rounds_in_float = isinstance(node.op, prims.Rescale) and node.op.rounding is Rounding.FLOAT64
+    if rounds_in_float or any(value.dtype.is_float for value in (*node.inputs, *node.outputs)):
         return "it computes in float"
     return None
+
+
+def _port_breaches(legal: Graph) -> Iterator[tuple[str, str]]:
+    for port, value in (*legal.inputs.items(), *legal.outputs.items()):
+        is_integer = value.dtype.is_integer and value.dtype.bits in (8, 16, 32)
+        if not (is_integer or value.dtype is DType.BOOL) or 0 in value.shape:
+            yield port, f"an input or output cannot be {value.type}"
 
 
 def _breaches(legal: Graph, program: Program) -> Iterator[tuple[str, str | None]]:
     for operator in program.operators:
         yield operator.layer, profile_breach(operator) or level_breach(operator)
-    for port, value in (*legal.inputs.items(), *legal.outputs.items()):
-        if value.dtype is DType.INT64 or value.dtype.is_float:
-            yield port, f"it is {value.dtype}, which TOSA's integer profile lacks"
     bounds = value_bounds(legal)
     for node in legal.nodes:
         yield node.layer, _overflow(node, bounds)

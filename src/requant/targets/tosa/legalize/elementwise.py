@@ -6,16 +6,10 @@ from requant import ops, prims
 from requant.ir import DType, Node, Value
 from requant.lowering.term import Term
 from requant.prims import Fold, Function
-from requant.targets.tosa.legalize.rules import legalization, recentre
+from requant.targets.tosa.legalize.rules import SHIFTS, legalization, recentre
 
 _MOST_HEADROOM = 21  # RESCALE takes 9-bit differences only with a shift of 9 or more
 _LOGICAL = (Function.AND, Function.OR, Function.XOR)
-_OF_ANY_WIDTH = (
-    *_LOGICAL,
-    Function.SHIFT_LEFT,
-    Function.SHIFT_RIGHT,
-    Function.ROUNDING_SHIFT_RIGHT,
-)
 
 
 @legalization(prims.Combine, ops.Select)
@@ -29,7 +23,7 @@ def equalize_ranks(node: Node, *operands: Term) -> Term | None:
 
 @legalization(prims.Combine)
 def combine_in_int32(node: Node, a: Term, b: Term) -> Term | None:
-    native = _LOGICAL if a.dtype is DType.BOOL else _OF_ANY_WIDTH
+    native = _LOGICAL if a.dtype is DType.BOOL else _LOGICAL + SHIFTS
     if a.dtype.bits >= 32 or node.op.function in native:
         return None
     return a.to(DType.INT32).apply(node.op, b.to(DType.INT32)).to(node.output.dtype)

@@ -47,7 +47,7 @@ def end_with_the_last_window(node: Node, x: Term, *others: Term) -> Term | None:
 @legalization(prims.WindowAverage)
 def divide_large_windows(node: Node, x: Term) -> Term | None:
     window: Window = node.op.window
-    if averages_exactly(window, x.dtype):
+    if averages_exactly(window, x.dtype) or x.dtype.bits > 16:
         return None
     ones = x.constant(np.ones((1, *window.kernel, x.shape[3])), DType.INT8)
     total = x.apply(

@@ -16,9 +16,7 @@ from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
 from requant.prims import Function
 from requant.prims.bounds import Bounds, Interval, unwrapped_bounds, value_bounds
-from requant.targets.tosa.legalize.rules import standing_for
-
-_SHIFTS = (Function.SHIFT_LEFT, Function.SHIFT_RIGHT, Function.ROUNDING_SHIFT_RIGHT)
+from requant.targets.tosa.legalize.rules import SHIFTS, standing_for
 
 
 def guard_ranges(graph: Graph) -> Graph:
@@ -34,7 +32,7 @@ def guard_ranges(graph: Graph) -> Graph:
 
 def _combine(node: Node, bounds: Bounds, a: Term, b: Term) -> Term | None:
     low, high = bounds[node.inputs[1]]
-    if node.op.function in _SHIFTS and not 0 <= low <= high < a.dtype.bits:
+    if node.op.function in SHIFTS and not 0 <= low <= high < a.dtype.bits:
         return a.apply(node.op, b & (a.dtype.bits - 1))
     if node.op.function is Function.DIVIDE and low <= 0 <= high:
         undefined = b.equals(0)

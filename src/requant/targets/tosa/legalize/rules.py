@@ -8,6 +8,9 @@ from requant.ir import DType, Node, Op, Rewriter, Rule, Value
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
 from requant.passes.compose import movement
+from requant.prims import Function
+
+SHIFTS = (Function.SHIFT_LEFT, Function.SHIFT_RIGHT, Function.ROUNDING_SHIFT_RIGHT)
 
 Legalization = Callable[..., Term | None]
 """It takes the node and a term for each operand. It gives the same codes, or None to pass."""

@@ -7,7 +7,7 @@ from requant import ops, prims
 from requant.ir import DType, Graph, Node, Op, Quantization, Rewriter, TensorType, Value, rebuild
 from requant.lowering.term import Term
 from requant.prims import Fold
-from requant.targets.tosa.legalize.rules import recentre, standing_for
+from requant.targets.tosa.legalize.rules import SHIFTS, recentre, standing_for
 
 _SIGNED = {DType.UINT8: DType.INT8, DType.UINT16: DType.INT16}
 
@@ -55,15 +55,18 @@ def _on_signed(node: Node, x: Term, *others: Term) -> Term:
     if isinstance(node.op, ops.Gather):
         return x.apply(node.op, others[0].centred(-_offset(node.inputs[1])))
     # The rest depend on where code 0 is, so they get the true codes in a wider type.
-    wide = DType.INT16 if isinstance(node.op, prims.WindowAverage) else DType.INT32
+    is_pool = isinstance(node.op, prims.WindowAverage) and x.dtype is DType.INT8
+    wide = DType.INT16 if is_pool else DType.INT32
     x, *rest = (
         term.centred(-_offset(value)).to(wide) if _offset(value) else term
         for term, value in zip((x, *others), node.inputs, strict=True)
     )
+    if isinstance(node.op, prims.Combine) and node.op.function in SHIFTS:
+        rest = [rest[0] & (node.input.dtype.bits - 1)]
     if not _offset(node.output):
         return x.apply(node.op, *rest)
     result = x if isinstance(node.op, prims.Convert) else x.apply(node.op, *rest)
-    return result.centred(_offset(node.output)).to(_SIGNED[node.output.dtype])
+    return result.to(_SIGNED[node.output.dtype]) ^ -_offset(node.output)
 
 
 def _moved(node: Node) -> Op | None:
