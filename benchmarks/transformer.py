@@ -2,7 +2,7 @@
 
 The model is Xenova/all-MiniLM-L6-v2, from the Hugging Face hub. The float embeddings come from
 ONNX Runtime and ours from LiteRT, on padded sentences that calibration never saw. The peer is ONNX
-Runtime's static quantizer, on the same samples. Needs the packages huggingface_hub and tokenizers.
+Runtime's static quantizer, on the same samples. Needs huggingface_hub, and tokenizers 1.0 or later.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import requant
 
@@ -35,9 +35,9 @@ def sentences(count):
 
 def tokenize(texts, length):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(length)
-    tokenizer.enable_padding(length=length)
-    encodings = tokenizer.encode_batch(texts)
+    tokenizer.truncation = Truncation(max_length=length)
+    tokenizer.padding = Padding(length=length)
+    encodings = tokenizer.compile().encode_batch(texts)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {
         name: np.array([getattr(each, field) for each in encodings], np.int64)
@@ -66,7 +66,7 @@ def by_requant(model, samples, activations, folder, effort):
     path = folder / "requant.tflite"
     shapes = {"input_ids": (1, samples["input_ids"].shape[1])}
     options = {"activations": activations, "output_type": "float32", "effort": effort}
-    requant.quantize(model, samples, path, input_shapes=shapes, **options)
+    requant.quantize(model, samples, path, input_shape=shapes, **options)
     runner = Interpreter(str(path)).get_signature_runner()
     return path, lambda sample: runner(**sample)["last_hidden_state"]
 

@@ -4,15 +4,15 @@ No integer range holds both the scores and -3.4e38. But a softmax ignores whatev
 the largest score of its row, so a mask need only reach that far. The samples say how far that is.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from requant import ops
 from requant.diagnostics import note, warn
-from requant.execute.floating import FloatRunner
 from requant.formats.samples import Samples
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
+from requant.quantize.tapping import tapped
 
 _HUGE = 1e3
 """A constant of this size on the way into a softmax is a mask's. BERT's own is 1e4."""
@@ -20,7 +20,6 @@ _HUGE = 1e3
 _MARGIN = 16.0
 """A score this far below its row's largest gets a probability of 1e-7."""
 
-_MOST_SAMPLES = 64
 _TOLERANCE = 1e-4
 _ON_THE_WAY = (ops.Movement, ops.Add, ops.Sub, ops.Mul, ops.Select, ops.Minimum, ops.Maximum)
 
@@ -63,12 +62,6 @@ def _find_masks(graph: Graph) -> tuple[list[Node], set[Node]]:
     return softmaxes, makers
 
 
-def _tapped(graph: Graph, names: list[str], samples: Samples) -> Iterator[Mapping[str, Array]]:
-    runner = FloatRunner(graph.with_outputs({name: graph.by_name[name] for name in names}))
-    for index in range(0, len(samples), -(-len(samples) // _MOST_SAMPLES)):
-        yield runner.run(samples.read(index, index + 1), index)
-
-
 def _is_open(scores: Array) -> Array:
     """Which rows have a score that is not masked."""
     return np.asarray(scores.max(-1) > -_HUGE / 2)
@@ -80,7 +73,7 @@ def _measure(
     """For each softmax's input the lowest score that matters, and a depth that passes them all."""
     names = [node.input.name for node in softmaxes]
     floors, top = dict.fromkeys(names, -_MARGIN), 0.0
-    for tensors in _tapped(graph, names, samples):
+    for tensors in tapped(graph, names, samples):
         for name, scores in tensors.items():
             peaks = scores.max(-1)[_is_open(scores)]
             floors[name] = min(floors[name], float(peaks.min(initial=0)) - _MARGIN)
@@ -109,7 +102,7 @@ def _with_depth(
 def _agree(graph: Graph, tamed: Graph, softmaxes: list[Node], samples: Samples) -> bool:
     pairs = [(node.input.name, node.output.name) for node in softmaxes]
     names = [name for pair in pairs for name in pair]
-    runs = zip(_tapped(graph, names, samples), _tapped(tamed, names, samples), strict=True)
+    runs = zip(tapped(graph, names, samples), tapped(tamed, names, samples), strict=True)
     return all(
         np.allclose(before[result][rows], after[result][rows], rtol=0, atol=_TOLERANCE)
         for before, after in runs
