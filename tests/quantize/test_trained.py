@@ -102,8 +102,8 @@ def test_a_trained_scale_stays_while_the_bias_fits_at_all():
         assert steps_from_float(outcome, graph).max() < 1.01
         return outcome["w"].quantization == grid, outcome.remarks.warnings
 
-    assert with_bias(2**31 / 1.0001) == (True, [])
-    is_kept, (warning,) = with_bias(2**31 - 5000)
+    assert with_bias(2**31 / 1.0001) == with_bias(2**31 - 1000) == (True, [])
+    is_kept, (warning,) = with_bias(2**31 * 1.01)
     assert not is_kept
     assert "the bias of FullyConnected" in warning
 
@@ -136,6 +136,21 @@ def test_trained_ranges_that_meet_in_a_concatenation_are_requantized():
     assert all(outcome[name].quantization == each.grid for name, each in grids.items())
     assert outcome["y"].quantization == trained(0, 4).grid
     assert any("requantized: box/q, score/q." in each for each in outcome.remarks.notes)
+
+
+@pytest.mark.parametrize(
+    ("grid", "operators"),
+    [(trained(0, 1), ["Logistic"]), (trained(0, 0.6), ["Logistic", "Quantize"])],
+)
+def test_a_kernels_grid_replaces_only_a_trained_one_that_is_nearly_the_same(grid, operators):
+    b = Net()
+    gate = b.add(ops.Logistic(), b.add(trained(-1, 1), b.real("x", 1, 8)))
+    graph = b.finish([b.add(grid, gate, name="y")])
+    outcome = quantize(graph, None)
+
+    assert outcome.operators == operators
+    assert (outcome["y"].quantization == grid.grid) == (not outcome.remarks.warnings)
+    assert steps_from_float(outcome, graph).max() < 1.5
 
 
 def test_an_average_is_taken_before_its_narrower_range_clips():

@@ -119,7 +119,7 @@ def _deciding(solution: Solution, cluster: Cluster) -> Iterator[str]:
         if isinstance(other, Product):
             yield f"Its scale is {other.claim}: {other.why}."
         elif isinstance(other, Link) and other in solution.conversions and not fixed:
-            yield f"It must hold {other.claim}, {solution.needs[other.anchor]}."
+            yield f"It must hold {other.claim}, {solution.needs[other.source]}."
         elif isinstance(other, Cap) and any(_narrows(other, fact) for fact in ranges):
             yield f"{other.anchor.tensor} is kept {other.claim}: {other.why}."
     sources = {fact.anchor for fact in (*fixed, *widest)}

@@ -10,6 +10,7 @@ from requant.quantize.domains import domain_in_steps
 from requant.quantize.layers import activation_of, operand_anchor, port_anchor
 from requant.quantize.problem import Problem
 from requant.quantize.trained import store, trained_grid
+from requant.quantize.weights import bias_room
 from requant.solver import FLOAT, Anchor, Solution
 
 
@@ -49,9 +50,21 @@ class _Application:
             zeros = np.zeros(node.output.shape[-1], np.float32)
             absent = Value(bias.tensor, TensorType(DType.FLOAT32, zeros.shape), data=zeros)
             operands.append(self._constant(absent, bias))
+        if bias in self._solution.by_anchor and isinstance(node.op, ops.Weighted):
+            operands[2] = self._trimmed_bias(node, *operands)
         like = [self._type(value) for value in node.outputs]
         names = [value.name for value in node.outputs]
         return self._b.add_many(node.op, *operands, like=like, names=names)
+
+    def _trimmed_bias(self, node: Node, x: Value, weights: Value, bias: Value) -> Value:
+        """A trained bias may come a little too near to the end of the accumulator."""
+        if not bias.is_quantized or node.inputs[1].name not in self._problem.trained:
+            return bias
+        room = bias_room(self._problem, node.op, x, weights)
+        codes = np.clip(bias.array, -room, room)
+        if np.array_equal(codes, bias.array):
+            return bias
+        return self._b.constant(codes, bias.dtype, bias.quantization, name=bias.name)
 
     def _snap(self, node: Node) -> Value:
         """A trained grid is the type of its tensor, and a clamp where the type holds more."""

@@ -27,8 +27,8 @@ from requant.solver import (
 _LEAST_GAIN = 2.0**-30
 """Kernels flush a smaller rescale to zero, and a channel's bias with it."""
 
-_BELOW_ROUNDING = 1 - 2.0**-20
-"""It keeps a bias within its room although its scale is rounded to float32."""
+_TRIM = 2.0**-9
+"""By this share a trained bias is rather cut than its channel's scale changed."""
 
 
 def weight_constraints(problem: Problem, layer: Layer) -> Iterator[Constraint]:
@@ -49,6 +49,17 @@ def weight_constraints(problem: Problem, layer: Layer) -> Iterator[Constraint]:
     largest_scale = max(-float(lows.min()), float(highs.max())) / candidate.highest
     yield Floor(layer.result, largest_scale / MAX_GAIN, (layer.operand(0),), why=gain_limit(layer))
     yield from _accumulator_constraints(problem, layer, rows, trained)
+
+
+def bias_room(problem: Problem, op: ops.Weighted, x: Value, weights: Value) -> Array:
+    """The largest bias codes with which an integer layer's accumulator cannot overflow."""
+    codes = np.abs(_by_channel(weights.array, op.channel_axis), dtype=np.int64)
+    activations = DType.INT8 if x.dtype.bits == DType.INT8.bits else DType.INT16
+    return np.asarray(_accumulator_limit(problem, activations) - codes.sum(1) * 2**x.dtype.bits)
+
+
+def _accumulator_limit(problem: Problem, activations: DType) -> int:
+    return (1 << (problem.description.storage[activations].accumulator_bits - 1)) - 1
 
 
 def _weight_candidate(problem: Problem, layer: Layer) -> Candidate:
@@ -100,21 +111,23 @@ def _keep_trained(
 def _accumulator_constraints(
     problem: Problem, layer: Layer, rows: Array, trained: ops.FakeQuant | None
 ) -> Iterator[Constraint]:
+    """The products may fill half of the accumulator, and the bias a quarter.
+
+    The rest is room for rounding, and for refinement to move both. Trained weights stay as they
+    are, so their bias may have all that the products leave.
+    """
     storage = problem.description.storage[layer.types.activations]
     data, weights, bias = map(layer.operand, range(3))
     candidate = Candidate(storage.bias, Scheme.EXPLICIT, per_channel=True)
     yield Allow(bias, frozenset([candidate]), why=f"this is the bias of {layer.title}")
     yield Product(bias, (data, weights), why="a bias is added to products")
 
-    # The products may fill half of the accumulator and the bias a quarter. The rest is room for
-    # rounding, and for refinement to move both. Trained weights stay put, so need no such room.
-    limit = 2.0 ** (storage.accumulator_bits - 1)
-    widest_input = layer.candidate.highest - layer.candidate.lowest
-    largest_sums = np.abs(rows).sum(axis=1, dtype=np.float64) * widest_input
+    limit = _accumulator_limit(problem, layer.types.activations)
+    largest_sums = np.abs(rows).sum(axis=1, dtype=np.float64) * 2**layer.candidate.dtype.bits
     room: float | Array = min(limit, storage.bias.highest) / 4
     if trained:
         taken = np.minimum(largest_sums / trained.grid.scales, limit / 2)
-        room = np.minimum(limit - taken, storage.bias.highest) * _BELOW_ROUNDING
+        room = np.minimum(limit - taken + limit * _TRIM, storage.bias.highest)
     why = f"the sums of {layer.title} must fit {storage.accumulator_bits} bits"
     yield Floor(weights, largest_sums / (limit / 2), why=why)
     if len(layer.node.inputs) > 2:

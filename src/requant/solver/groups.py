@@ -23,7 +23,7 @@ from requant.solver.propagation import propagate
 
 Member = TypeVar("Member", bound=Hashable)
 Kind = TypeVar("Kind", bound=Constraint)
-Fact = TypeVar("Fact", bound=Range | Fixed)
+Fact = TypeVar("Fact", bound="Range | Fixed | Group")
 
 
 class Partition(Generic[Member]):

@@ -39,10 +39,10 @@ class Grid:
         self.raised_by: list[Constraint] = []
         self.axis: int | None = None
 
-        deciding = [group for group in share.groups if group.is_pinned] or share.groups
+        pinned = [group for group in share.groups if group.is_pinned]
+        deciding = most_salient(pinned) or share.groups
         self.deciders = [fact for group in deciding for fact in group.deciders]
-        fixed = most_salient(of_kind(self.deciders, Fixed))
-        self.fixed = fixed[0] if fixed else None
+        self.fixed = next(iter(of_kind(self.deciders, Fixed)), None)
         need = Interval.hull(group.need for group in deciding)
         if self.fixed:
             self.base, self.zero_points = self._take(self.fixed)

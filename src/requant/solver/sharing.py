@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from requant.solver.candidates import FLOAT, Candidate
-from requant.solver.constraints import Anchor, Link
+from requant.solver.constraints import Anchor, Link, Salience
 from requant.solver.groups import Group, Partition
 from requant.solver.interval import Interval
 
-_STEP = 1 / 255
+_SHORTFALL = 1 / 250
 """By this share of its width, a pinned range may fall short: 255/256 stands for 1."""
 
 
@@ -39,14 +39,15 @@ class Share:
             return None if _agree(self.pin, other.pin) else "each has a scale of its own to keep"
         for pin, need in ((self.pin, other.need), (other.pin, self.need)):
             if pin and not _has_room(pin.need, need):
-                return f"one must keep to {pin.need}, and the other needs {need}"
+                return f"the range {pin.need} is set, and has no room for {need}"
         return None
 
     def absorb(self, other: "Share") -> None:
         self.groups += other.groups
         self.candidates = self.common(other)
         self.need = Interval.hull((self.need, other.need))
-        self.pin = self.pin or other.pin
+        pins = filter(None, (self.pin, other.pin))
+        self.pin = max(pins, key=lambda group: group.salience, default=None)
 
 
 def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link, str]]:
@@ -82,11 +83,14 @@ def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link,
 
 
 def _agree(a: Group, b: Group) -> bool:
-    if a.fixed and b.fixed:
-        return a.fixed.quantization == b.fixed.quantization
-    return not a.fixed and not b.fixed and a.need == b.need
+    if not (a.fixed and b.fixed):
+        return not a.fixed and not b.fixed and a.need == b.need
+    # Training puts probabilities in 255ths, and kernels in 256ths. That is not worth a conversion.
+    is_near = _has_room(a.need, b.need) and _has_room(b.need, a.need)
+    gives_way = is_near and {a.salience, b.salience} == {Salience.TRAINED, Salience.REQUIRED}
+    return gives_way or a.fixed.quantization == b.fixed.quantization
 
 
 def _has_room(pinned: Interval, need: Interval) -> bool:
     with_zero = Interval.hull((pinned, Interval(0, 0)))
-    return with_zero.holds(need, slack=_STEP * pinned.width)
+    return with_zero.holds(need, slack=_SHORTFALL * pinned.width)
