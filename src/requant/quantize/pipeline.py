@@ -25,6 +25,7 @@ from requant.quantize.recipe import Entries, Recipe, read_recipe
 from requant.quantize.recipe.matching import check_patterns, follow_entries
 from requant.quantize.refine import Draft, Refined, refine, shared_layers
 from requant.quantize.statistics import TensorStatistics
+from requant.quantize.variances import steady_variances
 from requant.solver import Solution, UnknownRangeError
 
 _MOST_TENSORS_LISTED = 40
@@ -57,7 +58,7 @@ def quantize_model(
     """
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
     samples = samples or [None] * len(model.graphs)
-    graphs = map(tame_masks, model.graphs, samples)
+    graphs = map(steady_variances, map(tame_masks, model.graphs, samples), samples)
     problems = [prepare(graph, description, options) for graph in graphs]
     # Refuse now, rather than after calibration.
     check_patterns(recipe, [problem.graph for problem in problems])

@@ -78,7 +78,8 @@ def _very_sensitive(noises: Sequence[tuple[Rounding, float]]) -> list[Node]:
 
     all_noise = sum(noise for _, noise in noises)
     all_size = sum(size(rounding) for rounding, _ in noises)
-    allowance, chosen = _ALLOWANCE, []
+    allowance = _ALLOWANCE
+    chosen: list[Node] = []
     for rounding, noise in sorted(noises, key=lambda pair: -pair[1] / size(pair[0])):
         share = size(rounding) / all_size
         if noise / all_noise >= max(_DISPROPORTION * share, _LEAST_SHARE) and share <= allowance:

@@ -71,7 +71,8 @@ def _complaint(entry: Entry, pattern: str, everywhere: Sequence[_Names]) -> str 
 def follow_entries(problem: Problem, entries: Sequence[Entry]) -> Problem:
     names = _Names(problem.graph)
     usual = LayerTypes(problem.options.activations, problem.options.weights)
-    types, facts = dict(problem.types), {}
+    types = dict(problem.types)
+    facts: dict[Value, Constraint] = {}
     for entry in entries:
         if entry.activations or entry.weights:
             for name in map(layer_name, names.typed(entry.match)):

@@ -61,7 +61,8 @@ class ChannelStatistics:
 
     @property
     def variance(self) -> Array:
-        return np.maximum(self.squares / self.count - np.square(self.total / self.count), 0)
+        mean = self.total / self.count
+        return np.asarray(np.maximum(self.squares / self.count - mean**2, 0))
 
     @property
     def steadiness(self) -> Array:

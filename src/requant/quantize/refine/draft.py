@@ -56,7 +56,7 @@ class Draft:
         untrained = (node for node in layers if node.inputs[1].name not in self.problem.trained)
         return [node for node in untrained if is_open(self.weights(node))]
 
-    def with_facts(self, facts: list[Constraint]) -> "Draft":
+    def with_facts(self, facts: Sequence[Constraint]) -> "Draft":
         return replace(self, problem=replace(self.problem, facts=(*self.problem.facts, *facts)))
 
     def weights(self, node: Node) -> Cluster:

@@ -7,7 +7,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
-from requant.quantize.calibration import calibrate
+from requant.quantize.domains import measure
 from requant.quantize.layers import layer_name
 from requant.quantize.refine.balance import Kernel, Tensor, balance, expected_reach
 from requant.quantize.refine.channels import observe_channels
@@ -42,9 +42,8 @@ def equalize(draft: Draft, lesson: Lesson, daring: float = 1.0) -> Draft | None:
     }
     by_number = balance(tensors, [_kernel(draft, node) for node in layers])
     gains = {value.name: by_number[numbers[value]] for value in watched if value in movable}
-    graph = scale_channels(problem.graph, gains)
-    statistics = calibrate(graph, lesson.samples, histograms=True, threads=threads)
-    return Draft(replace(problem, graph=graph, statistics=statistics))
+    problem = replace(problem, graph=scale_channels(problem.graph, gains))
+    return Draft(replace(problem, statistics=measure(problem, lesson.samples, histograms=True)))
 
 
 def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:

@@ -8,7 +8,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Node, Value
-from requant.quantize.calibration import calibrate
+from requant.quantize.domains import measure
 from requant.quantize.refine.draft import Draft, Lesson, is_open
 from requant.quantize.refine.judge import without_heads
 from requant.quantize.refine.lattice import lattice_range
@@ -52,10 +52,10 @@ def choose_ranges(draft: Draft, lesson: Lesson, caution: float = 1.0) -> Draft |
 
 def _with_histograms(draft: Draft, lesson: Lesson) -> Draft:
     # Under the effort asked for, the solver also leaves out what a saturating reader ignores.
-    problem, threads = replace(draft.problem, options=lesson.options), lesson.options.threads
+    problem = replace(draft.problem, options=lesson.options)
     if all(each.histogram for each in problem.statistics.values()):
         return Draft(problem)
-    statistics = calibrate(problem.graph, lesson.samples, histograms=True, threads=threads)
+    statistics = measure(problem, lesson.samples, histograms=True)
     return Draft(replace(problem, statistics=statistics))
 
 

@@ -18,7 +18,7 @@ from requant.quantize.refine.draft import Draft, Lesson
 from requant.quantize.refine.judge import encode
 from requant.quantize.refine.patches import Unrolled
 from requant.quantize.refine.regression import Observations, fit_filters
-from requant.solver import Candidate, Interval
+from requant.solver import Anchor, Candidate, Interval
 
 _ROWS = 4096
 _ROWS_PER_DEPTH = 16
@@ -42,7 +42,7 @@ def fit_layers(draft: Draft, lesson: Lesson, thoroughness: int = 1) -> Draft | N
         lambda part, batch: draft.runner(part).run(batch),
     )
     twins = dict(zip(_weighted(graph), _weighted(draft.integer), strict=True))
-    codes = {}
+    codes: dict[Anchor, Array] = {}
     with progress("Fitting weights", len(layers)) as advance:
         for node in layers:
             twin = twins[node]

@@ -104,7 +104,7 @@ def least_error_range(
 def _trial_ends(tails: Sequence[Tail], may_clip: bool) -> Array:
     seen = _reach(tails, 0)
     beyond = np.linspace(seen, max(_reach(tails, _MOST_DECAYS), _LOUDER * seen), 32)
-    return np.unique([*seen * _SHARES, *beyond] if may_clip else beyond)
+    return np.asarray(np.union1d(seen * _SHARES, beyond) if may_clip else np.unique(beyond))
 
 
 def _reach(tails: Sequence[Tail], decays: float) -> float:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from requant.errors import ModelError
 from requant.formats.samples import Samples
-from requant.quantize.calibration import calibrate
+from requant.quantize.domains import measure
 from requant.quantize.refine.draft import Draft, Lesson, Method
 from requant.quantize.refine.judge import Judge, Score, without_heads
 
@@ -27,7 +27,7 @@ class Trials:
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
-        statistics = calibrate(graph, lesson.samples, threads=threads)
+        statistics = measure(minmax.problem, lesson.samples)
         self._start = Draft(replace(minmax.problem, statistics=statistics))
         self._drafts: dict[tuple[Draft, Method], Draft] = {}
 

@@ -68,4 +68,4 @@ def least_error_ends(rows: Array, importance: Array, storage: Candidate) -> Arra
         idle = 0 if better.any() else idle + 1
         if idle == _PATIENCE:
             break
-    return ends
+    return np.asarray(ends)
