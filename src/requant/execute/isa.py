@@ -12,7 +12,7 @@ from requant.numerics.dtypes import DType
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """The three tables name an intrinsic for each vector width. Any other gets portable code."""
+    """The tables name an intrinsic for each vector width. Any other gets portable code."""
 
     name: str
     widths: tuple[int, ...]
@@ -27,10 +27,11 @@ class InstructionSet:
     pairs: Mapping[int, str] = field(default_factory=dict, repr=False)
     quads: Mapping[int, str] = field(default_factory=dict, repr=False)
     pack: Mapping[int, str] = field(default_factory=dict, repr=False)
+    pack_unsigned: Mapping[int, str] = field(default_factory=dict, repr=False)
 
     def emulated(self) -> "InstructionSet":
         """The same plans, with each intrinsic replaced by its meaning, for any CPU to run."""
-        return replace(self, architecture=None, cpu=None, features=(), pairs={}, quads={}, pack={})
+        return InstructionSet(self.name, self.widths, self.registers, byte_type=self.byte_type)
 
 
 _PORTABLE = InstructionSet("portable", widths=(4,), registers=16)
@@ -43,6 +44,7 @@ _AVX2 = InstructionSet(
     features=("avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"),
     pairs={4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd"},
     pack={4: "llvm.x86.sse2.packssdw.128", 8: "llvm.x86.avx2.packssdw"},
+    pack_unsigned={4: "llvm.x86.sse41.packusdw", 8: "llvm.x86.avx2.packusdw"},
 )
 _AVX512 = replace(
     _AVX2,
@@ -53,6 +55,7 @@ _AVX512 = replace(
     features=(*_AVX2.features, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
     pairs={**_AVX2.pairs, 16: "llvm.x86.avx512.pmaddw.d.512"},
     pack={**_AVX2.pack, 16: "llvm.x86.avx512.packssdw.512"},
+    pack_unsigned={**_AVX2.pack_unsigned, 16: "llvm.x86.avx512.packusdw.512"},
 )
 _AVX_VNNI = replace(
     _AVX2,

@@ -93,6 +93,12 @@ class Pointer:
         value = self.builder.load(address, typ=vector_type(element, lanes), align=1)
         return Vector(self.builder, value, element)
 
+    def prefetch(self) -> None:
+        """Ask for this cache line. That reads nothing, so it may lie out of reach."""
+        word = scalar_type(I32)
+        operands = self._unchecked(), word(0), word(2), word(1)  # for reading, to level 2, as data
+        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), *operands)
+
     def store(self, vector: Vector) -> None:
         assert vector.element == self.element
         self.builder.store(vector.value, self._address(vector.lanes), align=1)
@@ -135,6 +141,9 @@ class Pointer:
     def _address(self, count: int) -> Ir:
         touched = Interval(self.displacement, self.displacement + count - 1)
         assert touched.within(self.room), f"{touched} may lie outside {self.room}"
+        return self._unchecked()
+
+    def _unchecked(self) -> Ir:
         if not self.displacement:
             return self.base
         index = INTEGER(self.displacement)

@@ -4,7 +4,7 @@ import numpy as np
 
 from requant.execute.codegen.vectors import Vector, intrinsic, joined, vector_type
 from requant.execute.isa import InstructionSet
-from requant.execute.plan.kernels import I16, I32, interleaving
+from requant.execute.plan.kernels import I32, Element, interleaving
 
 
 def dot(isa: InstructionSet, sums: Vector, data: Vector, weights: Vector) -> Vector:
@@ -25,12 +25,12 @@ def dot(isa: InstructionSet, sums: Vector, data: Vector, weights: Vector) -> Vec
     return sums + sum(others, first)
 
 
-def pack(isa: InstructionSet, block: Vector) -> Vector:
-    """int32 to int16, saturating. Interleaved lanes come out in the order of the channels."""
-    width = block.lanes // 2
-    if name := isa.pack.get(width):
-        halves = (half.value for half in block.halves())
-        packed = intrinsic(block.builder, name, vector_type(I16, block.lanes), *halves)
-        return Vector(block.builder, packed, I16)
-    narrow = joined([half.maximum(-(2**15)).minimum(2**15 - 1).to(I16) for half in block.halves()])
-    return narrow.shuffle(np.argsort(interleaving(width)).tolist())
+def pack(isa: InstructionSet, x: Vector, element: Element) -> Vector:
+    """int32 to 16 bits, saturating. Interleaved lanes come out in the order of the channels."""
+    width, limits = x.lanes // 2, np.iinfo(element)
+    if name := (isa.pack if limits.min else isa.pack_unsigned).get(width):
+        halves = (half.value for half in x.halves())
+        packed = intrinsic(x.builder, name, vector_type(element, x.lanes), *halves)
+        return Vector(x.builder, packed, element)
+    narrow = [half.maximum(limits.min).minimum(limits.max).to(element) for half in x.halves()]
+    return joined(narrow).shuffle(np.argsort(interleaving(width)).tolist())

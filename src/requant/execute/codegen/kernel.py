@@ -1,25 +1,32 @@
 """The loop nest of a kernel. Its function takes the list of its arguments' addresses."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from requant.execute.codegen.code import ADDRESS, Code, Offset, at_most
-from requant.execute.codegen.cores import emit_core
+from requant.execute.codegen import folds, products
+from requant.execute.codegen.code import ADDRESS, Code, Offset, Pointer, at_most
 from requant.execute.codegen.steps import emit_steps
 from requant.execute.codegen.tile import Tile, locate
+from requant.execute.codegen.vectors import Vector
 from requant.execute.isa import InstructionSet
+from requant.execute.plan import kernels
 from requant.execute.plan.kernels import Kernel
+from requant.execute.plan.views import ALIGNMENT
+
+_CORES: dict[type, Callable[[Any, Tile], list[Vector]]] = {
+    kernels.Dot: products.emit_dot,
+    kernels.Depthwise: products.emit_depthwise,
+    kernels.Sweep: folds.emit_sweep,
+    kernels.Pick: folds.emit_pick,
+}
 
 
 def emit_kernel(name: str, kernel: Kernel, isa: InstructionSet) -> str:
     code = Code(name, [ADDRESS])
     with _tiles(code, kernel, isa) as tile:
-        results = emit_core(kernel.core, tile) if kernel.core else [None]
-        used = dict.fromkeys(step.argument for step in kernel.steps)
-        places = {argument: tile.places(argument) for argument in used if argument is not None}
-        for i, result in enumerate(results):
-            emit_steps(tile, {argument: each[i] for argument, each in places.items()}, result)
+        emit_steps(tile, _CORES[type(kernel.core)](kernel.core, tile) if kernel.core else [])
     return code.finish()
 
 
@@ -30,10 +37,12 @@ def _tiles(code: Code, kernel: Kernel, isa: InstructionSet) -> Iterator[Tile]:
         code.pointer(code.listed_address(code.parameters[0], i), access.element, access.reach)
         for i, access in enumerate(kernel.arguments)
     ]
-    blocks = [math.ceil(kernel.channels / tiling.block)]
-    places = [kernel.lines, math.ceil(kernel.length / tiling.rows)]
-    with code.loops(blocks + places if tiling.blocks_first else places + blocks, []) as turns:
-        block, line, number = turns if tiling.blocks_first else (turns[2], *turns[:2])
+    tiles = math.ceil(kernel.length / tiling.rows)
+    nest = [kernel.lines, tiles]
+    nest.insert(tiling.block_depth, math.ceil(kernel.channels / tiling.block))
+    with code.loops(nest, []) as turns:
+        block = turns.pop(tiling.block_depth)
+        line, number = turns
         channel = _start(block, tiling.block, kernel.channels)
         pointers = [
             start
@@ -42,7 +51,26 @@ def _tiles(code: Code, kernel: Kernel, isa: InstructionSet) -> Iterator[Tile]:
             + block * access.block_stride
             for start, access in zip(starts, kernel.arguments, strict=True)
         ]
+        if tiling.prefetch:
+            assert isinstance(kernel.core, kernels.Dot)
+            weights = kernel.core.weights
+            following = pointers[weights] + kernel.arguments[weights].block_stride
+            _prefetch(
+                code,
+                following,
+                kernel.arguments[weights].block_stride,
+                line * tiles + number,
+                kernel.lines * tiles,
+            )
         yield Tile(code, isa, kernel, pointers, _start(number, tiling.rows, kernel.length))
+
+
+def _prefetch(code: Code, start: Pointer, size: int, part: Offset, parts: int) -> None:
+    """Ask for one of so many parts of the `size` elements at `start`."""
+    step = ALIGNMENT // start.element.itemsize
+    turns = math.ceil(size / (step * parts))
+    with code.loop(turns) as turn:
+        (start + (part * turns + turn) * step).prefetch()
 
 
 def _start(number: Offset, size: int, total: int) -> Offset:

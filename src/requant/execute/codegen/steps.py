@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -10,47 +10,60 @@ from llvmlite import ir
 from requant.execute.codegen.instructions import pack
 from requant.execute.codegen.tile import Place, Tile
 from requant.execute.codegen.vectors import Vector
-from requant.execute.plan.kernels import F64, I16, I32, I64, Opcode, Step, interleaving
+from requant.execute.plan.kernels import F64, I32, I64, Element, Opcode, Step, interleaving
 
+_SHARED = (Opcode.CONSTANT, Opcode.LITERAL)
 _UNDER_A_HALF = math.nextafter(0.5, 0)
 
 
-def emit_steps(tile: Tile, places: Mapping[int, Place], core: Vector | None) -> None:
-    """`places` says where each argument is for this vector."""
-    values: list[Vector] = []
-    for step in tile.kernel.steps:
-        operands = [values[operand] for operand in step.operands]
-        if step.argument is not None:
-            values.append(_access(step, tile, step.argument, places[step.argument], operands))
-        elif step.opcode is Opcode.CORE:
-            assert core is not None
-            values.append(core)
-        elif step.opcode is Opcode.LITERAL:
-            values.append(tile.code.full(step.element, tile.kernel.tiling.lanes, step.offset))
-        elif step.opcode is Opcode.PACK:
-            values.append(_pack(tile, *operands))
-        else:
-            values.append(_ARITHMETIC[step.opcode](*operands).to(step.element))
+def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
+    """Run the steps on each vector of the tile. `results` are the core's, if there is one."""
+    steps = tile.kernel.steps
+    used = dict.fromkeys(step.argument for step in steps if step.argument is not None)
+    places = {argument: tile.places(argument) for argument in used}
+    shared = {step: _shared(step, tile) for step in steps if step.opcode in _SHARED}
+    for i in range(len(results) or 1):
+        values: list[Vector] = []
+        for step in steps:
+            operands = [values[operand] for operand in step.operands]
+            if step.opcode in _SHARED:
+                values.append(shared[step])
+            elif step.opcode is Opcode.CORE:
+                values.append(results[i])
+            elif step.argument is not None:
+                values.append(
+                    _access(step, tile, step.argument, places[step.argument][i], operands)
+                )
+            elif step.opcode is Opcode.PACK:
+                values.append(_pack(tile, *operands, step.element))
+            else:
+                values.append(_ARITHMETIC[step.opcode](*operands).to(step.element))
+
+
+def _shared(step: Step, tile: Tile) -> Vector:
+    """A constant, which is the same for every row."""
+    lanes = tile.kernel.tiling.lanes
+    if step.argument is None:
+        return tile.code.full(step.element, lanes, step.offset)
+    return (tile.pointers[step.argument] + step.offset).load(lanes, step.element)
 
 
 def _access(step: Step, tile: Tile, argument: int, place: Place, operands: list[Vector]) -> Vector:
     tiling = tile.kernel.tiling
-    match step.opcode:
-        case Opcode.CONSTANT:
-            return (place[0] + step.offset).load(tiling.lanes, step.element)
-        case Opcode.LOAD:
-            return tile.load(argument, place, step.offset).shuffle(tiling.order).to(step.element)
-        case Opcode.LOOKUP:
-            return place[0].gather(*operands)
+    if step.opcode is Opcode.LOAD:
+        return tile.load(argument, place, step.offset).shuffle(tiling.order).to(step.element)
+    if step.opcode is Opcode.LOOKUP:
+        return place[0].gather(*operands)
     (value,) = operands
-    order = range(tiling.lanes) if value.element == I16 else np.argsort(tiling.order).tolist()
+    is_packed = value.element.itemsize == 2
+    order = range(tiling.lanes) if is_packed else np.argsort(tiling.order).tolist()
     tile.store(argument, place, step.offset, value.to(step.element).shuffle(order))
     return value
 
 
-def _pack(tile: Tile, x: Vector) -> Vector:
+def _pack(tile: Tile, x: Vector, element: Element) -> Vector:
     tiling = tile.kernel.tiling
-    packed = pack(tile.isa, x)
+    packed = pack(tile.isa, x, element)
     return packed if tiling.interleaved else packed.shuffle(interleaving(tiling.width))
 
 

@@ -1,12 +1,13 @@
 """Where in its loop nest a kernel is, and so where each of its arguments is to be read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from requant.execute.codegen.code import Code, Offset, Pointer
 from requant.execute.codegen.vectors import Vector, joined
 from requant.execute.isa import InstructionSet
-from requant.execute.plan.kernels import Axis, Kernel
+from requant.execute.plan.kernels import Axis, Kernel, Tap
 
 Place = Sequence[Pointer]
 """Where an argument is for the one or two rows that share a vector."""
@@ -36,6 +37,14 @@ class Tile:
         """The same, for each vector of the tile."""
         rows, share = self.rows(argument), self.kernel.tiling.share
         return [rows[i : i + share] for i in range(0, len(rows), share)]
+
+    @contextmanager
+    def taps(self, taps: Sequence[Tap], carried: list[Vector]) -> Iterator[tuple[Offset, Offset]]:
+        """Loops that give how far they have moved through the data, and through the weights."""
+        with self.code.loops([tap.turns for tap in taps], carried) as turns:
+            pairs = list(zip(taps, turns, strict=True))
+            along = sum((turn * tap.stride for tap, turn in pairs), 0)
+            yield along, sum((turn * tap.weight_stride for tap, turn in pairs), 0)
 
     def load(self, argument: int, place: Place, offset: Offset = 0) -> Vector:
         """A vector in the order of the channels. Lanes beyond the last channel repeat it."""

@@ -14,6 +14,8 @@ Ir = Any
 """An object of llvmlite, which has no type annotations."""
 
 BOOL = np.dtype(np.bool_)
+_MINIMA = {"f": "llvm.minimum", "i": "llvm.smin", "u": "llvm.umin"}
+_MAXIMA = {"f": "llvm.maximum", "i": "llvm.smax", "u": "llvm.umax"}
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
@@ -118,10 +120,10 @@ class Vector:
         return if_true._made(chosen)
 
     def minimum(self, other: "Vector | float") -> "Vector":
-        return self.call("llvm.minimum" if self.is_float else "llvm.smin", self.like(other).value)
+        return self.call(_MINIMA[self.element.kind], self.like(other).value)
 
     def maximum(self, other: "Vector | float") -> "Vector":
-        return self.call("llvm.maximum" if self.is_float else "llvm.smax", self.like(other).value)
+        return self.call(_MAXIMA[self.element.kind], self.like(other).value)
 
     def call(self, family: str, *others: Ir) -> "Vector":
         """One of LLVM's own intrinsics whose result is like its first operand."""

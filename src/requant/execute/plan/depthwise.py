@@ -50,7 +50,7 @@ def _depthwise(node: Node, workspace: Workspace) -> Iterator[Piece]:
 def _in_pairs(draft: Draft, first: View, window: tuple[Axis, Axis], filters: Array) -> int:
     """Interleaving two taps costs as much as multiplying them, so a tile's pixels share that."""
     channels = draft.shape[3]
-    draft.line_rank, draft.tiling = 2, tiles.for_depthwise(draft.shape, draft.isa)
+    draft.line_rank, draft.tiling = 2, tiles.for_depthwise(draft.shape, filters[0].size, draft.isa)
     tiling = draft.tiling
     pairs = _pair_taps(*filters.shape[1:])
     weights = np.zeros((channels, len(pairs), 2), I16)

@@ -11,8 +11,8 @@ from requant.execute.plan.cores import set_core
 from requant.execute.plan.draft import Draft, block_channels
 from requant.execute.plan.factors import Factors, largest_sum
 from requant.execute.plan.kernels import I32, I64, Axis, Dot, Element, Tap
-from requant.execute.plan.views import View, merge
-from requant.ir import Array
+from requant.execute.plan.runs import Runs
+from requant.execute.plan.views import WORD
 
 _UNROLLS = (2, 3, 5, 1)  # in order of preference
 
@@ -20,59 +20,35 @@ Bound = Callable[[int], int]
 """The largest sum of so many consecutive words, which start at a multiple of their number."""
 
 
-def convolve(
-    draft: Draft,
-    factors: Factors,
-    first: View,
-    window: Sequence[Axis],
-    filters: Array,
-    *,
-    interleaved: bool = True,
-) -> int:
-    """The sums of `filters` with the windows that start at `first`.
-
-    The filters are [out, height, width, in], or have one more axis in front, with a set for each
-    entry of the batch.
-    """
-    sets = filters.reshape(-1, *filters.shape[-4:]).astype(factors.weights, copy=False)
-    channels, depth, per_word = sets.shape[1], sets.shape[4], factors.per_word
-    # The taps that lie side by side make one run, which is read a word at a time.
-    *outer, run = merge([*window, Axis(depth, 1)]) or [Axis(1, 1)]
-    if run.stride != 1:
-        outer, run = [*outer, run], Axis(1, 1)
-    loops = [*outer, Axis(math.ceil(run.length / per_word), per_word)]
-    runs = sets.reshape(-1, run.length)
-    if run.length % per_word:
-        runs = np.pad(runs, ((0, 0), (0, -run.length % per_word)))
-    words = np.ascontiguousarray(runs).reshape(len(sets), channels, -1).view(I32)
-
-    data_bytes = math.prod(first.shape[:3]) * depth * factors.weights.itemsize
-    blocks_first = len(sets) == 1 and tiles.blocks_go_first(data_bytes, words.nbytes)
-    draft.line_rank, tiling = tiles.for_dot(
-        draft.shape, (1,) if len(sets) > 1 else (2, 0), draft.isa
-    )
-    draft.tiling = replace(
-        tiling, interleaved=interleaved and not tiling.paired, blocks_first=blocks_first
-    )
-    lanes = block_channels(draft.tiling, channels)[:, : tiling.block]
-    packed = np.ascontiguousarray(words[:, lanes].transpose(1, 0, 3, 2)).view(factors.weights)
-    data = first.with_axes((*first.axes[:3], Axis(channels, 0)))
-    arguments = (
-        draft.walk(data, [*loops, Axis(per_word, 1)]),
-        draft.pack("weights", packed, per_line=len(sets) > 1),
-    )
+def convolve(draft: Draft, factors: Factors, runs: Runs, *, interleaved: bool = True) -> int:
+    """The step that gives the sums."""
+    words = runs.words
+    sets, channels = words.shape[:2]
+    line_ranks = (1,) if sets > 1 else (2, 0)
+    draft.line_rank, tiling = tiles.for_dot(draft.shape, line_ranks, draft.isa)
+    tiling = replace(tiling, interleaved=interleaved and not tiling.paired)
+    if sets == 1:
+        positions = math.prod(draft.shape[:3])
+        data_bytes = positions * runs.loops[-1].length * WORD
+        tiling = tiles.with_block_order(tiling, positions, data_bytes, words.nbytes)
+    draft.tiling = tiling
+    lanes = block_channels(tiling, channels)[:, : tiling.block]
+    packed = words.reshape(sets, channels, -1)[:, lanes].transpose(1, 0, 3, 2)
+    weights = np.ascontiguousarray(packed).view(runs.weights.dtype)
+    data = draft.walk(runs.data(channels), runs.taps)
+    arguments = data, draft.pack("weights", weights, per_line=sets > 1)
 
     def bound(turns: int) -> int:
-        return largest_sum(factors, runs.reshape(-1, turns * per_word))
+        return largest_sum(factors, runs.weights.reshape(-1, turns * factors.per_word))
 
-    return dot(draft, factors, arguments, loops, tiling.block * per_word, bound)
+    return dot(draft, factors, arguments, runs.loops, tiling.block * factors.per_word, bound)
 
 
 def dot(
     draft: Draft,
     factors: Factors,
     arguments: tuple[int, int],
-    loops: list[Axis],
+    loops: Sequence[Axis],
     weight_stride: int,
     bound: Bound,
 ) -> int:
@@ -85,13 +61,17 @@ def dot(
             partial = I64
         else:
             loops, flush = _flushing(loops, bound)
-    strides = [weight_stride * _turns(loops[i + 1 :]) for i in range(len(loops))]
-    nest = tuple(Tap(*loop, stride) for loop, stride in zip(loops, strides, strict=True))
     unroll = next(each for each in _UNROLLS if loops[-1].length % each == 0)
-    return set_core(draft, Dot(*arguments, nest, unroll, partial, total, flush), total)
+    core = Dot(*arguments, _nest(loops, weight_stride), unroll, partial, total, flush)
+    return set_core(draft, core, total)
 
 
-def _flushing(loops: list[Axis], bound: Bound) -> tuple[list[Axis], int]:
+def _nest(loops: Sequence[Axis], weight_stride: int) -> tuple[Tap, ...]:
+    """The loops, moving straight on through the weights, by `weight_stride` for each turn."""
+    return tuple(Tap(*each, weight_stride * _turns(loops[i + 1 :])) for i, each in enumerate(loops))
+
+
+def _flushing(loops: Sequence[Axis], bound: Bound) -> tuple[Sequence[Axis], int]:
     """The loops, perhaps with the last one split, and how many must lie outside an int32 sum."""
     for outer in range(1, len(loops)):
         if bound(_turns(loops[outer:])) < 2**31:

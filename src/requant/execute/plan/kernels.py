@@ -22,7 +22,8 @@ from requant.prims.bounds import Interval
 Element = np.dtype[Any]
 """The type of a vector's lanes, or of what a buffer holds."""
 
-I8, U8, I16, I32, I64 = map(np.dtype, (np.int8, np.uint8, np.int16, np.int32, np.int64))
+I8, I16, I32, I64 = map(np.dtype, (np.int8, np.int16, np.int32, np.int64))
+U8, U16 = np.dtype(np.uint8), np.dtype(np.uint16)
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -60,7 +61,7 @@ class Opcode(Enum):
     CONVERT = auto()
     """As in C. A float must be in range."""
     PACK = auto()
-    """From int32 to int16, saturating. The result's lanes are always in channel order."""
+    """From int32 to 16 bits, saturating. The result's lanes are always in channel order."""
     ROUND = auto()
     """From a float64 that is in range to an integer, ties away."""
     MULTIPLY_HIGH = auto()
@@ -176,8 +177,10 @@ class Tiling:
     """Whether a vector holds a narrow block for two rows, rather than a wide one for one."""
     interleaved: bool = False
     """Whether lanes are in the order of `interleaving`, rather than in that of the channels."""
-    blocks_first: bool = False
-    """Whether the loop over blocks is the outermost, so that weights stay in the cache."""
+    block_depth: int = 2
+    """How many of the loops over lines and tiles lie outside the one over blocks."""
+    prefetch: bool = False
+    """Whether each tile of a dot core asks for its share of the next block's weights."""
 
     @property
     def lanes(self) -> int:

@@ -44,7 +44,7 @@ def _view(view: View, plan: Plan) -> str:
 
 def _loops(kernel: Kernel) -> str:
     tiling = kernel.tiling
-    order = ", blocks first" if tiling.blocks_first else ""
+    order = (", by block", ", by line and block", "")[tiling.block_depth]
     size = f"{kernel.lines}x{kernel.length}x{kernel.channels}"
     return f"{size} in tiles of {tiling.rows}x{tiling.block}{order}"
 

@@ -12,6 +12,7 @@ from requant.execute.plan.cores import CORES, LAYOUTS, Piece, biased, corners, s
 from requant.execute.plan.dots import convolve, dot
 from requant.execute.plan.factors import centred_weights, choose_factors, corrected_bias
 from requant.execute.plan.kernels import I32, Axis
+from requant.execute.plan.runs import Runs
 from requant.execute.plan.terms import Term
 from requant.execute.plan.transposition import margins_for, phases
 from requant.execute.plan.views import Layout
@@ -43,7 +44,8 @@ def _conv(node: Node, workspace: Workspace) -> Iterator[Piece]:
     for group, filters in enumerate(np.split(weights, data.shape[3] // depth)):
         draft = workspace.draft(shape, _channels(group, len(filters)))
         first, window = slide(data.sliced(_channels(group, depth)), node.op.window, shape)
-        yield draft, biased(draft, convolve(draft, factors, first, window, filters), bias, bounds)
+        runs = Runs.of(factors, first, window, filters)
+        yield draft, biased(draft, convolve(draft, factors, runs), bias, bounds)
 
 
 def _channels(group: int, size: int) -> list[Span]:
@@ -67,7 +69,7 @@ def _transpose_conv(node: Node, workspace: Workspace) -> Iterator[Piece]:
         draft = workspace.draft(node.output.shape, (Span(), down.span, across.span, Span()))
         first = corners(data, (down.first, across.first), (1, 1), draft.shape)
         window = Window(filters.shape[1:3], dilation=(down.dilation, across.dilation))
-        sums = convolve(draft, factors, first, taps(data, window), filters)
+        sums = convolve(draft, factors, Runs.of(factors, first, taps(data, window), filters))
         yield draft, biased(draft, sums, corrected_bias(node, factors, filters), bounds)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from requant.execute.plan.draft import Draft
-from requant.execute.plan.kernels import F32, I16, I32, I64, Element, Opcode
+from requant.execute.plan.kernels import F32, I16, I32, I64, U16, Element, Opcode
 from requant.execute.plan.views import View
 from requant.ir import Array, DType
 from requant.prims.bounds import Interval
@@ -113,7 +113,8 @@ def store(draft: Draft, term: Term, view: View) -> None:
     element = view.layout.element
     term = term.plus(-view.layout.zero)
     if element.itemsize <= 2 and _gains_by_packing(draft, term):
-        step = _clamp(draft, draft.step(Opcode.PACK, I16, term.step), term.clamp)
+        lanes = U16 if term.clamp and term.clamp.low == 0 else I16
+        step = _clamp(draft, draft.step(Opcode.PACK, lanes, term.step), term.clamp)
         step = apply(draft, Opcode.ADD, step, term.offset) if term.has_offset else step
     else:
         step = settle(draft, term, lanes_of(element))
@@ -128,9 +129,11 @@ def _gains_by_packing(draft: Draft, term: Term) -> bool:
 
 
 def _clamp(draft: Draft, step: int, limits: Interval | None) -> int:
-    if limits is None or (draft.element(step), limits) == (I16, Interval.of_type(DType.INT16)):
-        return step
-    return apply(draft, Opcode.MINIMUM, apply(draft, Opcode.MAXIMUM, step, limits.low), limits.high)
+    if limits and limits.low > np.iinfo(draft.element(step)).min:
+        step = apply(draft, Opcode.MAXIMUM, step, limits.low)
+    if limits and limits.high < np.iinfo(draft.element(step)).max:
+        step = apply(draft, Opcode.MINIMUM, step, limits.high)
+    return step
 
 
 def _wrapped(value: int | float | Array) -> int | float | Array:

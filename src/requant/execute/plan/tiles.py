@@ -10,10 +10,11 @@ from requant.ir import Shape
 
 _OPERAND_REGISTERS = 4  # two of weights, one of data, one for a product
 _MOST_SCATTERED_ROWS = 8  # more would outnumber the registers that hold addresses
-_MOST_DEPTHWISE_VECTORS = 4
+_MOST_DEPTHWISE_VECTORS = 7
 _TILE_OVERHEAD = 0.3  # what loading its weights costs a tile, in vectors
 _SCATTER_OVERHEAD = 1.04  # for finding each row's address by division
 _PAIRING_OVERHEAD = 1.15  # for loading twice the data per product
+_PREFETCHING_TILES = 4  # fewer cannot hide the wait
 _CACHED_BYTES = 2**18  # what surely stays in a core's second-level cache
 
 
@@ -27,27 +28,33 @@ def for_dot(shape: Shape, line_ranks: Sequence[int], isa: InstructionSet) -> tup
 
     Tiles within the last axis find their rows by a stride. Others waste less on a narrow picture.
     """
-    most_vectors = (isa.registers - _OPERAND_REGISTERS) // 2
+    most_vectors = min((isa.registers - _OPERAND_REGISTERS) // 2, _MOST_SCATTERED_ROWS)
     costs: dict[tuple[int, Tiling], float] = {}
     for line_rank in line_ranks:
         lines, length = math.prod(shape[:line_rank]), math.prod(shape[line_rank:-1])
         is_scattered = length != shape[-2]
-        for tiling in _tilings(length, shape[-1], min(most_vectors, 8), isa):
+        for tiling in _tilings(length, shape[-1], most_vectors, isa):
             if not is_scattered or tiling.rows <= _MOST_SCATTERED_ROWS:
                 cost = lines * _cost(tiling, length, shape[-1])
                 costs[line_rank, tiling] = cost * _SCATTER_OVERHEAD**is_scattered
     return min(costs, key=costs.__getitem__)
 
 
-def for_depthwise(shape: Shape, isa: InstructionSet) -> Tiling:
+def for_depthwise(shape: Shape, taps: int, isa: InstructionSet) -> Tiling:
     *_, length, channels = shape
     tilings = _tilings(length, channels, _MOST_DEPTHWISE_VECTORS, isa)
-    return replace(min(tilings, key=lambda each: _cost(each, length, channels)), interleaved=True)
+    best = min(tilings, key=lambda each: _cost(each, length, channels))
+    # A large window's weights crowd its data out of the nearest cache, unless a line shares them.
+    return replace(best, interleaved=True, block_depth=1 if taps > 9 else 2)
 
 
-def blocks_go_first(data_bytes: int, weight_bytes: int) -> bool:
-    """Whether to pass over the data for each block, rather than over the weights for each tile."""
-    return data_bytes < min(weight_bytes, _CACHED_BYTES) or weight_bytes > _CACHED_BYTES
+def with_block_order(tiling: Tiling, positions: int, data_bytes: int, weight_bytes: int) -> Tiling:
+    """Pass over the data for each block where that moves less than the weights for each tile."""
+    if data_bytes < weight_bytes or weight_bytes > _CACHED_BYTES:
+        return replace(
+            tiling, block_depth=0, prefetch=positions >= _PREFETCHING_TILES * tiling.rows
+        )
+    return tiling
 
 
 def _tilings(

@@ -20,6 +20,7 @@ from requant.execute.plan.cores import corners
 from requant.execute.plan.draft import Draft
 from requant.execute.plan.factors import Factors, centred_weights, largest_sum
 from requant.execute.plan.kernels import I16, I32, Axis, Opcode
+from requant.execute.plan.runs import Runs
 from requant.execute.plan.views import Layout, View
 from requant.execute.plan.workspace import Workspace
 from requant.ir import Array, Node
@@ -177,7 +178,9 @@ def convolve(
     draft = workspace.draft(by_point[1].shape)
     filters = method.transformed(centred_weights(node, factors))
     wrapping = replace(factors, may_wrap=True)
-    sums = dots.convolve(draft, wrapping, by_point[0], (), filters, interleaved=False)
+    sums = dots.convolve(
+        draft, wrapping, Runs.of(factors, by_point[0], (), filters), interleaved=False
+    )
     draft.step(Opcode.STORE, I32, sums, argument=draft.walk(by_point[1]))
     workspace.finish(draft)
 
