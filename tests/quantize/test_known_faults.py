@@ -106,6 +106,26 @@ def test_a_sentinel_before_a_max_pool_becomes_the_lowest_code(activations, senti
     assert all(fill.array == activations.lowest for fill in fills)
 
 
+def test_a_limit_that_is_never_reached_sets_no_range(activations):
+    b = Net()
+    graph = b.finish([b.add(ops.Minimum(), b.real("x", 1, 2), b.constant([0.5, 3e38]))])
+    check(graph, noise(graph), activations, least_sqnr=40)
+
+
+def test_a_huge_fill_that_does_matter_is_reported(activations):
+    b = Net()
+    padded = b.add(ops.Pad(((0, 0), (1, 0))), b.real("x", 1, 5), b.constant(-1e9), name="padded")
+    graph = b.finish([padded])
+    (warning,) = quantize(graph, noise(graph), activations=activations).remarks.warnings
+    assert warning.startswith("padded: its part 0, x")
+
+
+def test_a_constant_output_is_quantized_too(activations):
+    b = Net()
+    graph = b.finish([b.dense(b.real("x", 1, 8), 4), b.normal(1, 4)])
+    check(graph, noise(graph), activations)
+
+
 def detector_head():
     b = Net()
     x = b.real("x", 1, 16)

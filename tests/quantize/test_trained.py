@@ -115,6 +115,13 @@ def test_a_grid_that_an_option_rules_out_is_reported(option):
     assert outcome["y"].scale * (127 - outcome["y"].zero_point) >= 1.99
 
 
+@pytest.mark.parametrize(("bits", "options"), [(16, {}), (8, {"symmetric": True})])
+def test_a_range_still_clamps_when_its_grid_had_to_change(bits, options):
+    graph = dense_net(trained(0, 0.5, bits))
+    found = quantize(graph, None, **options).run(noise(graph))["y"]
+    assert (found.min(), found.max()) == (0, pytest.approx(0.5))
+
+
 def test_the_tensors_without_a_range_are_listed():
     b = Net()
     hidden = b.dense(b.add(trained(-1, 1), b.real("x", 1, 8)), 8, "hidden", activation=ops.RELU6)

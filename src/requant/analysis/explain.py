@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from requant.errors import UsageError, suggest
 from requant.ir import Graph
-from requant.quantize.departures import some
 from requant.quantize.pipeline import Quantized
 from requant.solver import (
     Allow,
@@ -20,6 +19,7 @@ from requant.solver import (
     Range,
     Solution,
 )
+from requant.units import some
 
 _MOST_LISTED = 6
 

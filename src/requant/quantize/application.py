@@ -9,7 +9,7 @@ from requant.ir import Array, Builder, DType, Graph, Node, TensorType, Value
 from requant.quantize.domains import domain_in_steps
 from requant.quantize.layers import activation_of, operand_anchor, port_anchor
 from requant.quantize.problem import Problem
-from requant.quantize.trained import store, trained_grid
+from requant.quantize.trained import span, trained_grid
 from requant.quantize.weights import bias_room
 from requant.solver import FLOAT, Anchor, Solution
 
@@ -45,35 +45,35 @@ class _Application:
 
     def _layer(self, node: Node) -> tuple[Value, ...]:
         operands = [self._operand(node, index) for index in range(len(node.inputs))]
-        bias = operand_anchor(node, 2)
-        if len(operands) == 2 and bias in self._solution.by_anchor:
-            zeros = np.zeros(node.output.shape[-1], np.float32)
-            absent = Value(bias.tensor, TensorType(DType.FLOAT32, zeros.shape), data=zeros)
-            operands.append(self._constant(absent, bias))
-        if bias in self._solution.by_anchor and isinstance(node.op, ops.Weighted):
-            operands[2] = self._trimmed_bias(node, *operands)
+        is_weighted = isinstance(node.op, ops.Weighted) and node.input.dtype.is_float
+        if is_weighted and operands[0].is_quantized:
+            operands[2:] = [self._bias(node, *operands[:2])]
         like = [self._type(value) for value in node.outputs]
         names = [value.name for value in node.outputs]
         return self._b.add_many(node.op, *operands, like=like, names=names)
 
-    def _trimmed_bias(self, node: Node, x: Value, weights: Value, bias: Value) -> Value:
-        """A trained bias may come a little too near to the end of the accumulator."""
-        if not bias.is_quantized or node.inputs[1].name not in self._problem.trained:
-            return bias
-        room = bias_room(self._problem, node.op, x, weights)
-        codes = np.clip(bias.array, -room, room)
-        if np.array_equal(codes, bias.array):
-            return bias
-        return self._b.constant(codes, bias.dtype, bias.quantization, name=bias.name)
+    def _bias(self, node: Node, x: Value, weights: Value) -> Value:
+        anchor, zeros = operand_anchor(node, 2), np.zeros(node.output.shape[-1], np.float32)
+        absent = Value(anchor.tensor, TensorType(DType.FLOAT32, zeros.shape), data=zeros)
+        bias = self._constant(node.inputs[2] if len(node.inputs) > 2 else absent, anchor)
+        if node.inputs[1].name in self._problem.trained:
+            # A trained bias may come a little too near to the end of the accumulator.
+            room = bias_room(self._problem, node.op, x, weights)
+            if (np.abs(bias.array, dtype=np.int64) > room).any():
+                codes = np.clip(bias.array, -room, room)
+                return self._b.constant(codes, bias.dtype, bias.quantization)
+        return bias
 
     def _snap(self, node: Node) -> Value:
         """A trained grid is the type of its tensor, and a clamp where the type holds more."""
         value = self._convert(self._operand(node, 0), self._type(node.output))
-        if isinstance(node.op, ops.FakeQuant):
-            stored = store(node.op, self._solution[Anchor(node.output.name)].candidate)
-            if stored and stored.grid == value.quantization:
-                return self._confine(value, stored.lowest, stored.highest)
-        return value
+        if not isinstance(node.op, ops.FakeQuant):
+            return value
+        ends = value.quantization.quantize(np.array(span(node.op)), value.dtype).astype(int)
+        if (value.scale,) != node.op.grid.scales:  # on another grid, the ends are a code uncertain
+            limits = np.array([value.dtype.lowest, value.dtype.highest])
+            ends = np.where(abs(ends - limits) <= 1, limits, ends)
+        return self._confine(value, *ends)
 
     def _operand(self, node: Node, index: int) -> Value:
         value, anchor = node.inputs[index], operand_anchor(node, index)

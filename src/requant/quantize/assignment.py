@@ -9,7 +9,6 @@ from requant.errors import Refusal, UnsupportedError
 from requant.ir import DType, Node
 from requant.quantize.layers import Layer, LayerTypes, layer_name
 from requant.quantize.problem import Problem
-from requant.quantize.rules import share_scale
 from requant.quantize.trained import storage_for_weights, trained_grid
 from requant.solver import FLOAT, Candidate, Interval
 
@@ -60,7 +59,7 @@ def _assign(problem: Problem, node: Node) -> Assignment | Refusal:
     layer = Layer(node, types, _candidate(problem, types))
     allowed = {layer.candidate}
     is_named = layer_name(node) in problem.types
-    if problem.description.rules.find(node.op) is share_scale and not is_named:
+    if problem.follows(node) and not is_named:
         allowed |= {_candidate(problem, each) for each in viable}
     return Assignment(layer, frozenset(allowed), wanted, obstacle)
 

@@ -13,6 +13,7 @@ from requant.quantize.layers import layer_name, operand_anchor
 from requant.quantize.problem import Problem
 from requant.quantize.trained import span, trained_grid
 from requant.solver import FLOAT, Anchor, Cluster, Fixed, Interval, Range, Salience, Solution
+from requant.units import some
 
 _SLIGHT = 0.01
 """The share of a range that may be cut off without a word."""
@@ -126,11 +127,6 @@ def _note_requantizes(solution: Solution) -> None:
     if tensors:
         listed = some(dict.fromkeys(tensors))
         note(f"To keep trained ranges where scales must meet, these are requantized: {listed}.")
-
-
-def some(names: Iterable[str], most: int = 6) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
 
 
 def _join(reasons: Iterable[str]) -> str:

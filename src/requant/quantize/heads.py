@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from requant import ops
 from requant.diagnostics import note, warn
-from requant.ir import Graph, Node, Value
+from requant.ir import DType, Node, Value
+from requant.quantize.layers import layer_name
 from requant.quantize.problem import Problem
 from requant.solver import Anchor, Solution
 
@@ -13,6 +14,7 @@ _UNLIKE = 8
 """Parts are unlike if one's range is this many times another's."""
 
 _FEW_STEPS = 32
+_JOINING = (ops.Concat, ops.Pad, ops.Select)
 
 
 def split_outputs(problem: Problem) -> tuple[Problem, dict[str, list[str]]]:
@@ -36,31 +38,27 @@ def split_outputs(problem: Problem) -> tuple[Problem, dict[str, list[str]]]:
 
 def warn_of_lost_parts(problem: Problem, solution: Solution) -> None:
     heads = {node for value in problem.graph.outputs.values() for node in _concatenations(value)}
-    for node in _all_concatenations(problem.graph):
-        cluster = solution.by_anchor.get(Anchor(node.output.name))
-        if cluster is None or cluster.quantization is None:
+    for node in problem.graph.nodes:
+        cluster = solution.by_anchor.get(Anchor(layer_name(node)))
+        if not isinstance(node.op, _JOINING) or cluster is None or cluster.quantization is None:
             continue
+        cures = ["--split-outputs to give each part its own scale"] if node in heads else []
+        if cluster.candidate.dtype.bits < DType.INT16.bits:
+            cures.append("--activations int16")
         for part in _narrow_parts(problem, node):
             seen = problem.observed(part)
-            steps = seen.width / cluster.quantization.scale
-            if steps < _FEW_STEPS:
-                cures = ["--split-outputs to give each part its own scale"] * (node in heads)
-                cures += ["--activations int16"] * (cluster.candidate.dtype.bits < 16)
+            if (steps := seen.width / cluster.quantization.scale) < _FEW_STEPS:
                 warn(
                     f"{node.layer}: its part {node.inputs.index(part)}, {part.name} ({seen}), "
                     f"loses its resolution. It spans only {steps:.2g} steps of the scale that it "
                     f"must share with the other parts ({problem.observed(node.output)}). "
-                    f"Use {', or '.join(cures or ['a recipe to leave the layer in float'])}."
+                    f"Use {', or '.join(cures) or 'a recipe to give the layer a narrower range'}."
                 )
 
 
-def _all_concatenations(graph: Graph) -> Iterator[Node]:
-    return (node for node in graph.nodes if isinstance(node.op, ops.Concat))
-
-
-def _narrow_parts(problem: Problem, concat: Node) -> list[Value]:
-    whole = problem.observed(concat.output)
-    computed = (part for part in concat.inputs if not part.is_constant and whole.is_finite)
+def _narrow_parts(problem: Problem, node: Node) -> list[Value]:
+    whole = problem.observed(node.output)
+    computed = (part for part in node.inputs if not part.is_constant and whole.is_finite)
     return [part for part in computed if 0 < _UNLIKE * problem.observed(part).width < whole.width]
 
 

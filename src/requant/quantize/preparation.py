@@ -13,6 +13,7 @@ from requant.quantize.description import Description
 from requant.quantize.options import QuantizeOptions
 from requant.quantize.problem import Problem
 from requant.quantize.trained import bits, snap_constants
+from requant.units import some
 
 
 def prepare(graph: Graph, description: Description, options: QuantizeOptions) -> Problem:
@@ -36,8 +37,13 @@ def _check_options(description: Description, options: QuantizeOptions) -> None:
 
 
 def _check_is_float(graph: Graph) -> None:
+    computed = [value for value in graph.values() if not value.is_constant]
+    if halves := [value.name for value in computed if value.dtype is DType.FLOAT16]:
+        raise ModelError(
+            f"The model computes in float16: {some(halves)}. Export it with float32 activations."
+        )
     layers = [node for node in graph.nodes if not isinstance(node.op, ops.Conversion)]
-    if any(value.is_quantized for value in graph.values() if not value.is_constant):
+    if any(value.is_quantized for value in computed):
         in_float = [node for node in layers if any(v.dtype.is_float for v in node.inputs)]
         if layers and all(isinstance(node.op, ops.Opaque) for node in in_float):
             raise ModelError(

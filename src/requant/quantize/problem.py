@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from requant import ops
-from requant.ir import DType, Graph, Value
+from requant.ir import DType, Graph, Node, Value
 from requant.quantize.description import Description
 from requant.quantize.layers import LayerTypes
 from requant.quantize.options import QuantizeOptions
+from requant.quantize.rules import share_scale
 from requant.quantize.statistics import Statistics
-from requant.solver import Candidate, Constraint, Interval, Scheme
+from requant.solver import Anchor, Candidate, Constraint, Interval, Range, Scheme
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,19 @@ class Problem:
             return Interval(float(values.min()), float(values.max()))
         statistics = self.statistics.get(value.name)
         return statistics.range if statistics else Interval()
+
+    def range_of(self, value: Value, anchor: Anchor) -> Range:
+        """What was observed, as a fact."""
+        if value.is_constant:
+            return Range(anchor, *self.observed(value), why="its values span this")
+        seen = self.statistics.get(value.name)
+        return Range(
+            anchor, *self.observed(value), why=seen.origin if seen else "it had no samples"
+        )
+
+    def follows(self, node: Node) -> bool:
+        """Whether a node's results take their scale from its operands."""
+        return self.description.rules.find(node.op) is share_scale
 
     @cached_property
     def candidates(self) -> Mapping[DType, Candidate]:

@@ -15,10 +15,9 @@ from requant.quantize.problem import Problem
 from requant.quantize.trained import span, trained_grid
 from requant.solver import Anchor, Cap, Interval, Range, Salience
 
-_SELECTING = (
-    *(ops.Movement, ops.Select, ops.ResizeNearest, ops.MaxPool),
-    *(ops.Minimum, ops.Maximum, ops.ReduceMin, ops.ReduceMax),
-)
+_EXTREMES = (ops.Minimum, ops.Maximum, ops.MaxPool, ops.ReduceMin, ops.ReduceMax)
+
+_SELECTING = (*_EXTREMES, ops.Movement, ops.Select, ops.ResizeNearest)
 """Operators whose results are some of their operands' values, so that clipping passes through."""
 
 _SENTINEL_REACH = 16
@@ -68,19 +67,19 @@ def _heeded_by(problem: Problem, layer: Layer, of_results: Interval) -> Interval
 
 def _selected(problem: Problem, node: Node) -> Interval:
     """The values that a maximum or a minimum can pick."""
-    constants = [value for value in node.inputs if value.is_constant]
-    match node.op:
-        case ops.Maximum() if constants:
-            return Interval(low=problem.observed(constants[0]).low)
-        case ops.Minimum() if constants:
-            return Interval(high=problem.observed(constants[0]).high)
-        case ops.Maximum() | ops.Minimum() | ops.MaxPool() | ops.ReduceMax() | ops.ReduceMin():
-            offered = Interval.hull(map(problem.observed, node.inputs))
-            picked = problem.observed(node.output)
-            reach = _SENTINEL_REACH * picked.width
-            low = picked.low if offered.low < -reach else -math.inf
-            return Interval(low, picked.high if offered.high > reach else math.inf)
-    return Interval()
+    limits = [problem.observed(value) for value in node.inputs if value.is_constant]
+    low, high = Interval()
+    if isinstance(node.op, _EXTREMES):
+        offered = Interval.hull(map(problem.observed, node.inputs))
+        picked = problem.observed(node.output)
+        reach = _SENTINEL_REACH * picked.width
+        low = picked.low if offered.low < -reach else low
+        high = picked.high if offered.high > reach else high
+    if limits and isinstance(node.op, ops.Maximum):
+        low = max(low, limits[0].low)
+    if limits and isinstance(node.op, ops.Minimum):
+        high = min(high, limits[0].high)
+    return Interval(low, high)
 
 
 def _unsaturated(layer: Layer) -> Interval:

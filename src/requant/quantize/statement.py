@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 
 from requant import ops
-from requant.ir import DType, Node, Value
+from requant.ir import DType, Value
 from requant.quantize.assignment import Assignment, assign_types
-from requant.quantize.layers import Layer, activation_of, port_anchor
+from requant.quantize.layers import Layer, activation_of
+from requant.quantize.ports import input_constraints, output_constraints
 from requant.quantize.problem import Problem
 from requant.quantize.relevance import relevance_caps
-from requant.quantize.rules import couple_all, independent, share_scale
+from requant.quantize.rules import couple_all, independent
 from requant.quantize.trained import span, store, trained_grid
 from requant.quantize.weights import weight_constraints
 from requant.solver import (
@@ -44,49 +45,13 @@ def solve_problem(problem: Problem) -> Solution:
 
 def state_constraints(problem: Problem) -> Iterator[Constraint]:
     assignments = assign_types(problem)
-    yield from _inputs(problem)
+    yield from input_constraints(problem)
     for position, assignment in enumerate(assignments.values()):
         yield from _operands(problem, assignment, position)
         yield from _results(problem, assignment)
-    yield from _outputs(problem, len(assignments))
+    yield from output_constraints(problem)
     yield from relevance_caps(problem, [each.layer for each in assignments.values()])
     yield from problem.facts
-
-
-def _inputs(problem: Problem) -> Iterator[Constraint]:
-    allowed = frozenset(_for_port(problem, problem.options.input_type))
-    for value in problem.graph.inputs.values():
-        if value.dtype.is_float:
-            yield Allow(Anchor(value.name), allowed, why="it is an input")
-            yield _observed_range(problem, value, Anchor(value.name))
-
-
-def _outputs(problem: Problem, position: int) -> Iterator[Constraint]:
-    for port, value in problem.graph.outputs.items():
-        if value.dtype.is_float and not value.is_constant:
-            asked = problem.options.output_type or (DType.FLOAT32 if _is_verdict(value) else None)
-            anchor, allowed = port_anchor(port, value.name), frozenset(_for_port(problem, asked))
-            yield Allow(anchor, allowed, why="it is an output")
-            yield Link(anchor, Anchor(value.name), position, why="it is an output")
-
-
-def _is_verdict(value: Value) -> bool:
-    """Whether it is one of several results of a foreign operator, such as a detector's last.
-
-    Those hold classes and counts in floats, which any scale would spoil.
-    """
-    node = value.producer
-    return node is not None and isinstance(node.op, ops.Opaque) and len(node.outputs) > 1
-
-
-def _for_port(problem: Problem, asked: DType | None) -> list[Candidate]:
-    """The types that the integer graph may have at a port. A later pass bridges what remains."""
-    integers = list(problem.candidates.values())
-    if asked is None:
-        return [each for each in integers if each.dtype.bits >= problem.options.activations.bits]
-    if asked is DType.FLOAT32:
-        return [*integers, FLOAT]
-    return [each for each in integers if each.dtype.bits == asked.bits] or integers
 
 
 def _operands(problem: Problem, assignment: Assignment, position: int) -> Iterator[Constraint]:
@@ -115,10 +80,10 @@ def _operands(problem: Problem, assignment: Assignment, position: int) -> Iterat
 def _deserves_own_scale(problem: Problem, layer: Layer, value: Value) -> bool:
     """Whether taking the scale of a much wider result would cost the operand's other readers."""
     node, graph = layer.node, problem.graph
-    if len(layer.operands) < 2 or layer.candidate == FLOAT or not _follows(problem, node):
+    if len(layer.operands) < 2 or layer.candidate == FLOAT or not problem.follows(node):
         return False
     others = len(graph.users[value]) - 1
-    while (maker := value.producer) and _follows(problem, maker) and len(maker.inputs) == 1:
+    while (maker := value.producer) and problem.follows(maker) and len(maker.inputs) == 1:
         others += len(maker.outputs) - 1 + (value in graph.outputs.values())
         value = maker.input
         others += len(graph.users[value]) - 1
@@ -133,9 +98,9 @@ def _constant(
 ) -> Iterator[Constraint]:
     """Each reader of a constant gets a copy that suits it."""
     anchor, value = layer.operand(index), layer.node.inputs[index]
-    yield Range(anchor, *problem.observed(value), why="its values span this")
+    yield problem.range_of(value, anchor)
     trained = problem.trained.get(value.name)
-    if trained and candidate != FLOAT and not _follows(problem, layer.node):
+    if trained and candidate != FLOAT and not problem.follows(layer.node):
         yield _keep(trained, anchor, candidate)
 
 
@@ -153,8 +118,8 @@ def _results(problem: Problem, assignment: Assignment) -> Iterator[Constraint]:
         if not value.dtype.is_float:
             continue
         anchor = Anchor(value.name)
-        if in_float or not _follows(problem, node):
-            yield _observed_range(problem, value, anchor)
+        if in_float or not problem.follows(node):
+            yield problem.range_of(value, anchor)
         elif seen := problem.statistics.get(value.name):
             yield Cap(anchor, seen.low, seen.high, why=seen.origin)
     yield from _activation(problem, layer)
@@ -185,10 +150,6 @@ def _keep(trained: ops.FakeQuant, anchor: Anchor, candidate: Candidate) -> Const
     return Range(anchor, *span(trained), Salience.TRAINED, why="it was trained in this range")
 
 
-def _follows(problem: Problem, node: Node) -> bool:
-    return problem.description.rules.find(node.op) is share_scale
-
-
 def _allow(assignment: Assignment, anchor: Anchor) -> Allow:
     layer = assignment.layer
     if len(assignment.allowed) > 1:
@@ -197,8 +158,3 @@ def _allow(assignment: Assignment, anchor: Anchor) -> Allow:
         because = f", as {assignment.obstacle}" if assignment.obstacle else ""
         why = f"{layer.title} computes in {layer.types.activations}{because}"
     return Allow(anchor, assignment.allowed, why=why)
-
-
-def _observed_range(problem: Problem, value: Value, anchor: Anchor) -> Range:
-    seen = problem.statistics.get(value.name)
-    return Range(anchor, *problem.observed(value), why=seen.origin if seen else "it had no samples")
