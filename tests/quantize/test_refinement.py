@@ -80,7 +80,7 @@ def fail(draft, lesson):
 
 
 def test_a_harmful_method_leaves_minmax(monkeypatch):
-    monkeypatch.setattr(search, "METHODS", (Method("harm", harm),))
+    monkeypatch.setattr(search, "STAGES", [search.Stage(Method("harm", harm))])
     graph = separable()
     outcome = refined(graph, pictures(graph))
     assert_is_minmax(outcome, graph, pictures(graph))
@@ -88,8 +88,8 @@ def test_a_harmful_method_leaves_minmax(monkeypatch):
 
 
 def test_only_methods_that_help_are_kept(monkeypatch):
-    methods = (search.METHODS[0], Method("harm", harm), Method("failure", fail))
-    monkeypatch.setattr(search, "METHODS", methods)
+    others = map(search.Stage, (Method("harm", harm), Method("failure", fail)))
+    monkeypatch.setattr(search, "STAGES", [search.STAGES[0], *others])
     graph = separable(100)
     outcome = refined(graph, pictures(graph))
     assert outcome["mix"].scale > 0.001

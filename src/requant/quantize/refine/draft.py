@@ -89,6 +89,9 @@ class Method:
     """A draft that may be better, or None where the method has nothing to change."""
 
 
+NOTHING = Method("nothing", lambda draft, lesson: None)
+
+
 def has_weights(node: Node) -> bool:
     """Whether it is a layer that applies constant float weights to a computed tensor."""
     if not isinstance(node.op, ops.Weighted) or not node.output.type.size:

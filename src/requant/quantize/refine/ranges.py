@@ -8,7 +8,6 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Node, Value
-from requant.quantize.domains import measure
 from requant.quantize.refine.draft import Draft, Lesson, is_open
 from requant.quantize.refine.judge import without_heads
 from requant.quantize.refine.lattice import lattice_range
@@ -18,8 +17,12 @@ from requant.solver import Anchor, Cluster, Interval, Range, Salience
 _LATTICE_SAMPLES = 8
 
 
-def choose_ranges(draft: Draft, lesson: Lesson, caution: float = 1.0) -> Draft | None:
-    draft = _with_histograms(draft, lesson)
+def choose_ranges(
+    draft: Draft, lesson: Lesson, caution: float = 1.0, *, only_headroom: bool = False
+) -> Draft | None:
+    """`only_headroom` leaves the 8-bit tensors within the graph as they are."""
+    # Under the effort asked for, the solver also leaves out what a saturating reader ignores.
+    draft = Draft(replace(draft.problem, options=lesson.options))
     graph = draft.problem.graph
     exposed = {value for each in (graph, without_heads(graph)) for value in each.outputs.values()}
     batch = lesson.samples.spread(_LATTICE_SAMPLES).read()
@@ -43,20 +46,13 @@ def choose_ranges(draft: Draft, lesson: Lesson, caution: float = 1.0) -> Draft |
 
     facts = []
     for cluster in filter(is_open, draft.solution.clusters):
-        if tensors := _tensors(draft, cluster):
+        tensors = _tensors(draft, cluster)
+        is_inner = cluster.candidate.dtype.bits <= 8 and exposed.isdisjoint(tensors)
+        if tensors and not (only_headroom and is_inner and inputs.keys().isdisjoint(tensors)):
             ends, why = choose(cluster, tensors)
             makers = [fact.anchor for fact in cluster.deciders if not fact.anchor.reader]
             facts += [Range(anchor, *ends, Salience.PROPOSED, why=why) for anchor in makers]
     return draft.with_facts(facts) if facts else None
-
-
-def _with_histograms(draft: Draft, lesson: Lesson) -> Draft:
-    # Under the effort asked for, the solver also leaves out what a saturating reader ignores.
-    problem = replace(draft.problem, options=lesson.options)
-    if all(each.histogram for each in problem.statistics.values()):
-        return Draft(problem)
-    statistics = measure(problem, lesson.samples, histograms=True)
-    return Draft(replace(problem, statistics=statistics))
 
 
 def _tensors(draft: Draft, cluster: Cluster) -> list[Value]:

@@ -1,6 +1,6 @@
 """Trying the methods, and keeping those that help on samples which they never saw."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,29 +10,40 @@ from requant.errors import ModelError
 from requant.formats.samples import Samples
 from requant.quantize.options import Effort
 from requant.quantize.problem import Problem
-from requant.quantize.refine.draft import Draft, Lesson, Method
+from requant.quantize.refine.draft import NOTHING, Draft, Lesson, Method
 from requant.quantize.refine.equalization import equalize
 from requant.quantize.refine.ranges import choose_ranges
 from requant.quantize.refine.sweep import fit_layers
 from requant.quantize.refine.trials import Plan, Trials
 from requant.quantize.refine.weight_ranges import clip_weights
 
-METHODS = (
-    Method("equalization", equalize),
-    Method("activation ranges", choose_ranges),
-    Method("weight ranges", clip_weights),
-    Method("weight and bias fitting", fit_layers),
-)
-"""In the order in which they apply."""
 
-VARIANTS = (
-    Method("equalization", partial(equalize, daring=0.5)),
-    Method("equalization", partial(equalize, daring=1.25)),
-    Method("activation ranges", partial(choose_ranges, caution=0.3)),
-    Method("activation ranges", partial(choose_ranges, caution=3)),
-    Method("weight and bias fitting", partial(fit_layers, thoroughness=4)),
+@dataclass(frozen=True)
+class Stage:
+    method: Method
+    fallback: Method = NOTHING
+    """What takes the method's place where it does not help."""
+    variants: Sequence[Mapping[str, float]] = ()
+    """Other settings of the method, which the greatest effort tries."""
+
+    @property
+    def rivals(self) -> list[Method]:
+        name, apply = self.method.name, self.method.apply
+        varied = (Method(name, partial(apply, **settings)) for settings in self.variants)
+        return [self.method, self.fallback, *varied]
+
+
+STAGES = (
+    Stage(Method("equalization", equalize), variants=[{"daring": 0.5}, {"daring": 1.25}]),
+    # Headroom is insurance against rare samples, which a few held-out ones cannot price.
+    Stage(
+        Method("activation ranges", choose_ranges),
+        fallback=Method("headroom", partial(choose_ranges, only_headroom=True)),
+        variants=[{"caution": 0.3}, {"caution": 3}],
+    ),
+    Stage(Method("weight ranges", clip_weights)),
+    Stage(Method("weight and bias fitting", fit_layers), variants=[{"thoroughness": 4}]),
 )
-"""What the greatest effort also tries, each in place of the method of its name."""
 
 _FEWEST_SAMPLES = 8
 _MOST_HELD_OUT = 64
@@ -78,33 +89,33 @@ def split_samples(samples: Samples) -> tuple[Samples, Samples]:
 
 
 def _search(trials: Trials, *, thorough: bool) -> Plan:
+    """A plan holds one method for each stage. Of equal plans, the first wins."""
+
     def better(*plans: Plan) -> Plan:
         return max(plans, key=lambda plan: (trials.beats_minmax(plan), trials.score(plan).merit))
 
     best = Plan()
-    for method in METHODS:
-        best = max(best, (*best, method), key=lambda plan: trials.score(plan).merit)
+    for stage in STAGES:
+        plans = (*best, stage.fallback), (*best, stage.method)
+        best = max(plans, key=lambda plan: trials.score(plan).merit)
     # Errors that fitting removes can hide what an earlier method gains, so all are heard again.
-    best = better(best, trials.effective(METHODS))
-    if thorough:
-        for method in METHODS:
-            rivals = [method, *(each for each in VARIANTS if each.name == method.name), None]
-            best = better(best, *(_exchanged(best, method.name, rival) for rival in rivals))
-    return trials.effective(best)
+    best = better(best, _everything())
+    for i, stage in enumerate(STAGES if thorough else ()):
+        best = better(best, *((*best[:i], rival, *best[i + 1 :]) for rival in stage.rivals))
+    return best
 
 
-def _exchanged(plan: Plan, name: str, rival: Method | None) -> Plan:
-    by_name: dict[str, Method | None] = {method.name: method for method in plan}
-    by_name[name] = rival
-    return tuple(filter(None, (by_name.get(method.name) for method in METHODS)))
+def _everything() -> Plan:
+    return tuple(stage.method for stage in STAGES)
 
 
-def _account(trials: Trials, plan: Plan) -> Iterator[str]:
+def _account(trials: Trials, chosen: Plan) -> Iterator[str]:
+    plan = trials.effective(chosen)
     figures = [trials.minmax.worst_db]
     figures += [trials.score(plan[: count + 1]).worst_db for count in range(len(plan))]
     gains = [f"{each.name} {gain:+.1f}" for each, gain in zip(plan, np.diff(figures), strict=True)]
     kept = {method.name for method in plan}
-    dropped = [each.name for each in trials.effective(METHODS) if each.name not in kept]
+    dropped = [each.name for each in trials.effective(_everything()) if each.name not in kept]
     yield (
         f"Refinement took the SQNR{' of the logits' * trials.judges_logits} on {trials.held_out} "
         f"held-out samples from {figures[0]:.1f} dB with minmax to {figures[-1]:.1f} dB. "

@@ -27,7 +27,7 @@ class Trials:
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
-        statistics = measure(minmax.problem, lesson.samples)
+        statistics = measure(minmax.problem, lesson.samples, histograms=True)
         self._start = Draft(replace(minmax.problem, statistics=statistics))
         self._drafts: dict[tuple[Draft, Method], Draft] = {}
 
