@@ -181,6 +181,16 @@ def test_no_range_is_spent_where_the_next_layer_saturates():
     )
 
 
+def test_no_range_is_spent_where_a_silu_is_shut():
+    b = Net()
+    x = b.real("x", 1, 64)
+    graph = b.finish([b.add(ops.Mul(), b.add(ops.Logistic(), x), x)])
+    batch = noise(graph, low=-80, high=10)
+    plain = quantize(graph, batch)
+    options = replace(plain.quantized.problems[0].options, effort=Effort.DEFAULT)
+    assert plain.solved_again(options=options).sqnr(graph, batch) > plain.sqnr(graph, batch) + 6
+
+
 def test_fitted_codes_replace_rounded_ones():
     quantized = quantize(GRAPH, BATCH).quantized
     (problem,), (solution,) = quantized.problems, quantized.solutions

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from requant import ops
 from requant.ir import DType, Node, Value
+from requant.passes.matching import made_by
 from requant.quantize.layers import Layer
 from requant.quantize.options import Effort
 from requant.quantize.problem import Problem
@@ -86,6 +87,8 @@ def _unsaturated(layer: Layer) -> Interval:
     """Where a function is still over half a step of its result from its limit."""
     bits = min(layer.types.activations.bits, DType.INT16.bits)
     reach = (bits + 1) * math.log(2)
+    if _is_silu(layer.node):
+        return Interval(low=-reach - 1)  # the gate is shut there, whichever way it rounds
     by_operator = {
         ops.Logistic: Interval(-reach, reach),
         ops.Tanh: Interval(-reach / 2, reach / 2),
@@ -94,3 +97,10 @@ def _unsaturated(layer: Layer) -> Interval:
         ops.HardSwish: Interval(low=-3.0),
     }
     return by_operator.get(type(layer.node.op), Interval())
+
+
+def _is_silu(node: Node) -> bool:
+    if not isinstance(node.op, ops.Mul):
+        return False
+    gates = [made_by(value, ops.Logistic) for value in node.inputs]
+    return any(gate and gate.input in node.inputs for gate in gates)
