@@ -23,6 +23,7 @@ def call(program, *arguments):
     print("$", program, *arguments, flush=True)
     path = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"
     variables = os.environ | {"PATH": path, "VIRTUAL_ENV": str(ENVIRONMENT)}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start many processes
     if status := subprocess.call([PROGRAMS / program, *arguments], cwd=ROOT, env=variables):
         sys.exit(status)
 

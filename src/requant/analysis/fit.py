@@ -10,6 +10,7 @@ from requant.ir import Model
 from requant.quantize.options import Effort, QuantizeOptions
 from requant.quantize.pipeline import quantize_model
 from requant.targets.base import Target
+from requant.targets.catalog import check_source
 from requant.units import counted
 
 
@@ -23,6 +24,7 @@ class Fit:
 def fit_to(model: Model, target: Target) -> Fit:
     """A float model is judged by what `quantize` would make of it in int8."""
     try:
+        check_source(model, target.name)
         with collect_remarks():
             integer = model if _is_quantized(model) else _trial(model, target)
             refusals = tuple(each for graph in integer.graphs for each in target.refusals(graph))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from requant import ops
+from requant import ops, prims
 from requant.analysis.matching import weights_of
 from requant.ir import Array, Graph, Node, Value
 
@@ -20,12 +20,13 @@ def rescaled_values(quantized: Graph, twins: Mapping[Value, Value]) -> set[Value
             twin = twins.get(node.output)
             if twin and twin.producer and _weights_moved(node, twin.producer):
                 rescaled.add(node.output)
-        elif not rescaled.isdisjoint(node.inputs):
+        # A primitive's weights have no scale, and so cannot be held against the float ones.
+        elif isinstance(node.op, prims.Product) or not rescaled.isdisjoint(node.inputs):
             rescaled.update(node.outputs)
     # Whatever reaches an output with no weights between must be at its true size.
     true_size = set(quantized.outputs.values())
     for node in reversed(quantized.nodes):
-        undoes = isinstance(node.op, ops.Weighted)
+        undoes = isinstance(node.op, ops.Weighted | prims.Product)
         if not undoes and not true_size.isdisjoint(node.outputs):
             true_size.update(node.inputs)
     return {value for value in rescaled - true_size if value in twins}

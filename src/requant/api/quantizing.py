@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from requant import prims
 from requant.analysis.explain import Explanation, explain_tensor
 from requant.analysis.outputs import feed, tally_outputs
 from requant.analysis.plausibility import check_samples
@@ -32,7 +31,7 @@ from requant.api.result import (
     spelling,
 )
 from requant.diagnostics import Remarks, collect_remarks
-from requant.errors import ModelError, UsageError
+from requant.errors import UsageError
 from requant.execute.shards import on_cluster
 from requant.files import PathLike, check_writable, write_file
 from requant.formats.samples import Samples, SamplesLike
@@ -48,7 +47,7 @@ from requant.quantize.options import (
 from requant.quantize.pipeline import Quantized, quantize_model
 from requant.quantize.recipe import Recipe, format_recipe, read_recipe
 from requant.targets.base import Artifact, Target, WriteOptions
-from requant.targets.catalog import find_target, suffix_for, target_for
+from requant.targets.catalog import check_source, find_target, suffix_for, target_for
 
 _MEASURED_SAMPLES = 32
 _TYPE_OPTIONS = {
@@ -107,8 +106,7 @@ def convert(
     )
     with collect_remarks() as remarks:
         converted = as_model(model, keywords)
-        if target.name != "tosa":
-            _refuse_primitives(converted)
+        check_source(converted, target.name)
         if writing.suffix == ".tflite" or DType.INT8 in (input_type, output_type):
             converted = converted.map(to_signed)
         converted = converted.map(lambda graph: set_io_types(graph, input_type, output_type))
@@ -149,18 +147,6 @@ def _with_recipe(keywords: Keywords) -> Keywords:
     return {**read_recipe(path).options, **keywords, "recipe": path}
 
 
-def _refuse_primitives(model: Model) -> None:
-    every_op = (node.op for graph in model.graphs for node in graph.nodes)
-    if any(
-        prims.is_primitive(op) and not isinstance(op, prims.SHARED_WITH_OPERATORS)
-        for op in every_op
-    ):
-        raise ModelError(
-            f"{model.source}: a TOSA graph is already lowered, and converts only to TOSA. "
-            "Start from the model that it was made from."
-        )
-
-
 def _destination(output: PathLike | None, keywords: Keywords) -> tuple[Target, WriteOptions]:
     path = None if output is None else Path(output)
     name = target_for(path, keywords.get("target"))
@@ -181,7 +167,7 @@ def _quantize(
 ) -> tuple[Quantized, Sequence[Samples]]:
     options = quantize_options(keywords)
     source = as_model(model, keywords)
-    _refuse_primitives(source)
+    check_source(source)
     opened = [] if samples is None else samples_by_graph(source, samples, keywords)
     quantized = quantize_model(source, opened or None, target.description, options)
     for graph, own in zip(quantized.source.graphs, opened, strict=False):

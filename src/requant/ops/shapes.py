@@ -9,7 +9,7 @@ from requant.numerics.windows import Window
 def broadcast(*shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)
-    except ValueError:
+    except (ValueError, RuntimeError):  # the latter past NumPy's highest rank
         raise ShapeError("the shapes do not broadcast") from None
 
 

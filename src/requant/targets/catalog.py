@@ -4,7 +4,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from requant.errors import UsageError, suggest
+from requant import prims
+from requant.errors import ModelError, UsageError, suggest
+from requant.ir import Model
 from requant.targets.base import Target
 
 C_SUFFIXES = (".h", ".cc")
@@ -68,6 +70,19 @@ def suffix_for(output: Path | None, name: str) -> str:
         writes = " or ".join(own) or "a folder"
         raise UsageError(f"{output}: the target {name} writes {writes}. Rename the output.")
     return own[0] if own else ""
+
+
+def check_source(model: Model, target: str | None = None) -> None:
+    """A graph of primitives cannot be quantized again, nor raised back to operators."""
+    every_op = (node.op for graph in model.graphs for node in graph.nodes)
+    if target != "tosa" and any(
+        prims.is_primitive(op) and not isinstance(op, prims.SHARED_WITH_OPERATORS)
+        for op in every_op
+    ):
+        raise ModelError(
+            f"{model.source}: a TOSA graph is already lowered, and converts only to TOSA. "
+            "Start from the model that it was made from."
+        )
 
 
 def _entry(name: str) -> _Entry:

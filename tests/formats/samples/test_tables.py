@@ -46,6 +46,7 @@ def test_a_spreadsheet_gives_what_a_clean_file_does(tmp_path, text, labels, enco
         ("1,250;2;3;4", "'1,250' may be 1250 or 1.25"),
         ("1,5;2.5;3;4", "column 2: '2.5' is not a number like the others"),
         ("1,2,3,4,5\n2,2,3,4,6", "unclear which"),
+        ("1,e1,3,4", "'e1' is not a number"),
         ("1,2,3", "3 values, but the model takes 4"),
         ("p0,p2,p1,p3\n1,2,3,4", "out of order"),
         ("a,b,c,d", "no samples"),

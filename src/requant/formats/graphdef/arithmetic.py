@@ -45,6 +45,7 @@ _PLAIN: dict[str, Op] = {
     "Sub": ops.Sub(),
     "Tanh": ops.Tanh(),
 }
+_ON_INTEGERS = (ops.Abs(), ops.Neg(), ops.Square())
 _REDUCTIONS = {"Max": ops.ReduceMax, "Mean": ops.Mean, "Min": ops.ReduceMin, "Sum": ops.Sum}
 _ON_CONSTANTS = {
     "Ceil": np.ceil,
@@ -63,6 +64,9 @@ def _plain(op: Op) -> Reader:
     def read(call: Call) -> Value:
         operands = [call[0], call[1]] if isinstance(op, ops.Binary) else [call[0]]
         expect(call[0].dtype is operands[-1].dtype, "the operands' types differ")
+        is_curve = isinstance(op, ops.Pointwise | ops.Normalization) and op not in _ON_INTEGERS
+        if is_curve and not call[0].dtype.is_float:
+            raise DeclinedError(f"it is supported on float, not on {call[0].dtype}")
         return call.add(op, *operands)
 
     return read
@@ -159,6 +163,7 @@ def _fake_quant(call: Call) -> Value:
     else:
         low, high = call.constant(1, "range"), call.constant(2, "range")
     bits = node.integer("num_bits", 8)
+    expect(x.dtype.is_float, "its input must be float")
     expect(2 <= bits <= 16, f"it cannot have {bits} bits")
     expect(np.isfinite(high - low).all() and (low <= high).all(), "its range is impossible")
     axis = from_front(-1, x.rank) if node.op.endswith("PerChannel") else None

@@ -1,5 +1,6 @@
 """Pictures of any mode and size, as the pixels from 0 to 255 that an input wants."""
 
+import logging
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,9 @@ SUFFIXES = frozenset(
     ]
 )
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+# Pillow logs what it then raises, and Python would print that for want of a handler.
+logging.getLogger("PIL").addHandler(logging.NullHandler())
+
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 

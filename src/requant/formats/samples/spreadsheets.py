@@ -17,7 +17,7 @@ _DELIMITERS = ("\t", ";", ",", "|", " ")
 _GROUPING = re.compile("(?<=\\d)[ '\u00a0\u2019\u202f](?=\\d{3}(?!\\d))")
 _SPELLINGS = {
     mark: re.compile(
-        rf"[+-]?(?=.?\d)(\d*|[1-9]\d{{0,2}}([{other}]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?",
+        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other}]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?",
         re.ASCII,
     )
     for mark, other in (".,", ",.")
