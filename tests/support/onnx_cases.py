@@ -11,9 +11,10 @@ from requant.diagnostics import collect_remarks
 from requant.errors import UnsupportedError
 from requant.formats.onnx import read_onnx
 from requant.formats.options import ReadOptions
-from requant.formats.tflite import write_tflite
 from requant.ir import verify
 from requant.passes import simplify
+from requant.targets.base import WriteOptions
+from requant.targets.tflite import LITERT
 
 DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
 CASES = sorted(
@@ -55,7 +56,8 @@ def read_case(case, path, *, bind_all=False):
 
 def run_as_tflite(model, inputs):
     """The outputs, in order, of the model converted to TFLite."""
-    flatbuffer = write_tflite(model.map(verify).map(simplify))
+    with collect_remarks():
+        flatbuffer = LITERT.write(model.map(verify).map(simplify), WriteOptions())
     resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreter = Interpreter(model_content=flatbuffer, experimental_op_resolver_type=resolver)
     interpreter.allocate_tensors()

@@ -66,11 +66,19 @@ def test_a_models_own_functions_are_inlined(tmp_path):
     assert kinds(check_meaning(path)) == ["Tanh", "Tanh"]
 
 
+def test_a_function_takes_its_callers_attributes(tmp_path):
+    leaky = "b = LeakyRelu<alpha: float = @slope>(a)"
+    graph = read_graph(
+        with_functions(tmp_path, "t = other.F1<slope=0.5>(a)  b = other.F1(t)", leaky)
+    )
+    assert [node.op.slope for node in graph.nodes] == [0.5, 0.01]
+
+
 def test_functions_that_never_end_are_refused(tmp_path):
-    with pytest.raises(ModelError, match="cannot be inlined"):
+    with pytest.raises(ModelError, match="without end"):
         read_graph(with_functions(tmp_path, "b = other.F0(a)"))
     doubling = [f"t = other.F{i}(a)  b = other.F{i}(t)" for i in range(1, 40)]
-    with pytest.raises(ModelError, match="over 100,000 operators"):
+    with pytest.raises(ModelError, match="limit of 100,000 operators"):
         read_graph(with_functions(tmp_path, *doubling))
 
 
@@ -105,6 +113,19 @@ def test_huge_tensors_are_refused_before_they_are_made(tmp_path, body, constants
 def test_malformed_graphs_are_explained(tmp_path, body, message):
     with pytest.raises(ModelError, match=f"(?s)model.onnx.*{message}"):
         read_graph(save_model(tmp_path, "float[1,3] x", body))
+
+
+def test_a_stride_that_no_format_holds_is_refused(tmp_path):
+    body = f"y = MaxPool<kernel_shape=[1], strides=[{2**62}]>(x)"
+    with pytest.raises(ModelError, match="is impossible"):
+        read_graph(save_model(tmp_path, "float[1,1,3] x", body))
+
+
+def test_a_node_that_onnxs_own_inference_aborts_on_is_only_refused(tmp_path):
+    body = "t = ConvTranspose(x, w)  y = Relu(t)"
+    path = save_model(tmp_path, "float[1,1,3,3,3] x", body, w=(1,))
+    with pytest.raises(ModelError, match="Give --input-shape t="):
+        read_graph(path, inputs=("t",))
 
 
 def test_a_tensor_with_too_little_data_is_refused(tmp_path):

@@ -6,6 +6,7 @@ from onnx import TensorProto
 
 from requant import diagnostics
 from requant.errors import ModelError, UsageError, suggest
+from requant.formats.onnx.inference import infer_types
 from requant.formats.onnx.source import Source, nodes_between, operand_names
 from requant.formats.onnx.tensors import Declined, element
 from requant.formats.onnx.translation import Translation
@@ -19,6 +20,7 @@ Dimensions = tuple[int | str, ...]
 class Interface:
     def __init__(self, source: Source, options: ReadOptions) -> None:
         self._source = source
+        self._declared = dict(source.declared)
         self._given = options.input_shapes
         self._check_names("--inputs", options.inputs, source.tensor_names)
         self._check_names("--outputs", options.outputs, source.tensor_names)
@@ -93,13 +95,15 @@ class Interface:
             if not any(map(_is_open, shape[1:])):
                 inputs[name] = TensorType(dtype, _fixed(shape, 1))
         found = Translation(self._source, inputs).types_of(names)
+        if len(found) < len(names):
+            self._declared |= infer_types(self._source, inputs)
         return {
             name: (type.dtype, tuple(self._given.get(name, type.shape)))
             for name, type in found.items()
         }
 
     def _declared_type(self, name: str) -> DType:
-        info = self._source.declared.get(name)
+        info = self._declared.get(name)
         if info and info.type.WhichOneof("value") not in (None, "tensor_type"):
             raise ModelError(f"the input {name} is no tensor. Start after it with --inputs.")
         code = (info.type.tensor_type.elem_type if info else 0) or TensorProto.FLOAT
@@ -112,7 +116,7 @@ class Interface:
         return dtype
 
     def _declared_shape(self, name: str) -> Dimensions | None:
-        info = self._source.declared.get(name)
+        info = self._declared.get(name)
         if not info or not info.type.tensor_type.HasField("shape"):
             return None
         return tuple(

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from requant.errors import ModelError, UnsupportedError
+from requant.files import read_file
 from requant.formats.onnx.erf import compose_erf
 from requant.formats.onnx.interface import Interface
 from requant.formats.onnx.source import Source
@@ -16,8 +17,9 @@ from requant.passes.spelled import SPELLED_RULES
 
 
 def read(path: Path, options: ReadOptions) -> Model:
-    source = Source.load(path)
+    data = read_file(path)
     try:
+        source = Source.parse(data, path)
         graph = settle_layout(_read_graph(source, options), keep_layout=options.keep_layout)
     except UnsupportedError:
         raise

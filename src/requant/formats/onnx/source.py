@@ -11,10 +11,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from requant import diagnostics
 from requant.errors import ModelError
-from requant.files import read_file
-from requant.formats.onnx.functions import inline_functions
+from requant.formats.onnx.functions import own_functions
 from requant.formats.onnx.tensors import TensorStore
-from requant.limits import MAX_NODES
 
 EXPORT_AGAIN = "Export the model again."
 
@@ -25,20 +23,19 @@ class Source:
         self.model = model
         self.graph = model.graph
         self.opsets = {domain_of(each.domain): each.version for each in model.opset_import}
+        self.functions = own_functions(model)
         self.tensors = TensorStore(path)
         self.initializers: dict[str, TensorProto] = {t.name: t for t in self.graph.initializer}
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def parse(cls, data: bytes, path: Path) -> Self:
         try:
-            model = ModelProto.FromString(read_file(path))
+            model = ModelProto.FromString(data)
         except (DecodeError, UnicodeDecodeError):
             model = ModelProto()
         if not model.graph.output or not model.opset_import or _has_broken_text(model):
-            raise ModelError(f"{path}: it is no ONNX model, or is damaged. {EXPORT_AGAIN}")
-        if len(model.graph.node) > MAX_NODES:
-            raise ModelError(f"{path}: it is over the limit of {MAX_NODES:,} operators. Split it.")
-        source = cls(path, inline_functions(model, path))
+            raise ModelError(f"it is no ONNX model, or is damaged. {EXPORT_AGAIN}")
+        source = cls(path, model)
         known = onnx.defs.onnx_opset_version()
         if (opset := source.opsets.get("", 0)) > known:
             diagnostics.warn(f"{path} has opset {opset}. It is read as opset {known}, the newest.")

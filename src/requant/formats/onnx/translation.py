@@ -1,6 +1,6 @@
 """Translating a graph node by node, and carrying on past those that cannot be, to list them all."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
@@ -9,6 +9,7 @@ from requant import ops
 from requant.errors import ModelError, Refusal, UnsupportedError
 from requant.formats.onnx import schemas
 from requant.formats.onnx.call import Call, OnnxBuilder
+from requant.formats.onnx.functions import callee, instantiate
 from requant.formats.onnx.operators import WITH_BODIES, apply_reader, check_known
 from requant.formats.onnx.source import (
     EXPORT_AGAIN,
@@ -19,7 +20,7 @@ from requant.formats.onnx.source import (
     operand_names,
 )
 from requant.formats.onnx.tensors import Declined, element
-from requant.ir import Array, Graph, ShapeError, TensorType, Value
+from requant.ir import Array, DType, Graph, ShapeError, TensorType, Value
 
 
 class _UnknownError(Exception):
@@ -34,6 +35,7 @@ class Translation:
         self._named = set(self._values.values())
         self._unknown = set(source.inputs) - set(inputs)
         self._outputs: set[str] = set()
+        self._may_guess = True
         self._refusals: list[Refusal] = []
         for name, type in inputs.items():
             if not type.size:
@@ -53,6 +55,7 @@ class Translation:
 
     def types_of(self, names: Sequence[str]) -> dict[str, TensorType]:
         """The types of those of some tensors that can be worked out."""
+        self._may_guess = False
         self._translate(self._source.graph, names)
         return {name: self._values[name].type for name in names if name in self._values}
 
@@ -74,12 +77,16 @@ class Translation:
                 self._unknown.update(node.output)  # A stand-in's guessed type may be the cause.
 
     def _translate_node(self, node: NodeProto, read: set[str]) -> None:
+        if function := self._source.functions.get(callee(node)):
+            body = instantiate(function, node, layer_name(node), function.attribute_proto)
+            self._translate(body, [name for name in node.output if name in read])
+            return
         check_known(node)
         operands = [self._value(name) if name else None for name in node.input]
         opset = self._source.opsets.get(domain_of(node.domain), 0)
         call = Call(node, opset, operands, self._b, self._source.tensors)
         try:
-            schemas.check_node(node, self._source)
+            schemas.check_node(call)
             with np.errstate(all="ignore"):
                 results = self._inline(call) if node.op_type in WITH_BODIES else apply_reader(call)
         except (ShapeError, ValueError, IndexError, ArithmeticError) as error:
@@ -98,7 +105,7 @@ class Translation:
         if call.kind == "If":  # Exporters leave conditions on shapes, which are settled by now.
             body = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
         else:
-            body = schemas.definition(call.node, self._source, call.operands)
+            body = schemas.definition(call)
         for tensor in body.initializer:
             self._store(tensor, self._source.tensors.decode(tensor))
         outputs = [each.name for each in body.output]
@@ -148,20 +155,11 @@ class Translation:
         return value
 
     def _stand_in(self, node: NodeProto) -> None:
-        """Let inputs stand for a declined node's results, so that later nodes are still judged."""
-        types = schemas.result_types(node, self._source, self._known(node.input))
+        """Guess a declined node's results, so that the nodes below it are still judged."""
+        first = self._values.get(node.input[0]) if node.input and self._may_guess else None
+        if first is None:
+            self._unknown.update(node.output)
+            return
         for name in filter(None, node.output):
-            if name in types:
-                self._values[name] = Value(name, types[name])
-                self._named.add(self._values[name])
-            else:
-                self._unknown.add(name)
-
-    def _known(self, names: Iterable[str]) -> dict[str, Value]:
-        known = {}
-        for name in filter(None, names):
-            try:
-                known[name] = self._value(name)
-            except (_UnknownError, Declined, ModelError):
-                continue
-        return known
+            self._values[name] = Value(name, TensorType(DType.FLOAT32, first.shape))
+            self._named.add(self._values[name])

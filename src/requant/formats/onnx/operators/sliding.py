@@ -7,6 +7,7 @@ from typing import TypeVar
 from requant.formats.onnx.call import Call
 from requant.formats.onnx.tensors import Declined
 from requant.ir import Shape, Value, expect
+from requant.limits import MAX_TENSOR_ELEMENTS
 from requant.numerics.windows import Pair, Window
 from requant.passes.layout import TO_NCHW, TO_NHWC
 
@@ -55,7 +56,8 @@ def explicit_window(n: Call, kernel: Shape) -> Window:
     expect(len(pads) == 2 * count and len(kernel) == count, "its window does not fit its input")
     padding = pair(list(zip(pads[:count], pads[count:], strict=True)), (0, 0))
     window = Window(pair(kernel, 1), spatial(n, "strides", 1), spatial(n, "dilations", 1), padding)
-    expect(window.is_sound, f"the window ({window}) is impossible")
+    is_modest = max(*window.stride, *window.reach, *map(max, padding)) <= MAX_TENSOR_ELEMENTS
+    expect(window.is_sound and is_modest, f"the window ({window}) is impossible")
     return window
 
 
