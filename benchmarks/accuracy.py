@@ -81,10 +81,12 @@ def run_process(command, variables):
         child = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        lines = log.read().strip().splitlines()
         if child.returncode:
-            log.seek(0)
-            return {"refused": log.read().strip().rpartition("\n")[2]}
+            return {"refused": lines[-1]}
     return {
+        "notes": [line for line in lines if "minmax" in line],
         "seconds": time.perf_counter() - start,
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
         "peak_mb": usage.ru_maxrss / 1024,
@@ -111,6 +113,8 @@ def show(label, figures):
     if "cpu_seconds" in figures:
         cells.append(f"({figures['cpu_seconds']:.1f} s of CPU)")
     print(f"  {label:<24}", figures.get("refused") or " ".join(cells), flush=True)
+    for note in figures.get("notes", ()):
+        print(f"    {note}")
 
 
 def parse_arguments():

@@ -42,7 +42,7 @@ STAGES = (
         variants=[{"caution": 0.3}, {"caution": 3}],
     ),
     Stage(Method("weight ranges", clip_weights)),
-    Stage(Method("weight and bias fitting", fit_layers), variants=[{"thoroughness": 4}]),
+    Stage(Method("layer fitting", fit_layers), variants=[{"thoroughness": 4}]),
 )
 
 _FEWEST_SAMPLES = 8
@@ -94,12 +94,17 @@ def _search(trials: Trials, *, thorough: bool) -> Plan:
     def better(*plans: Plan) -> Plan:
         return max(plans, key=lambda plan: (trials.beats_minmax(plan), trials.score(plan).merit))
 
-    best = Plan()
-    for stage in STAGES:
-        plans = (*best, stage.fallback), (*best, stage.method)
-        best = max(plans, key=lambda plan: trials.score(plan).merit)
+    def stage_by_stage(fallbacks: Sequence[Method]) -> Plan:
+        plan = Plan()
+        for stage, fallback in zip(STAGES, fallbacks, strict=True):
+            plans = (*plan, fallback), (*plan, stage.method)
+            plan = max(plans, key=lambda each: trials.score(each).merit)
+        return plan
+
     # Errors that fitting removes can hide what an earlier method gains, so all are heard again.
-    best = better(best, _everything())
+    best = better(stage_by_stage([stage.fallback for stage in STAGES]), _everything())
+    if not trials.beats_minmax(best):
+        best = stage_by_stage([NOTHING] * len(STAGES))
     for i, stage in enumerate(STAGES if thorough else ()):
         best = better(best, *((*best[:i], rival, *best[i + 1 :]) for rival in stage.rivals))
     return best
@@ -111,18 +116,29 @@ def _everything() -> Plan:
 
 def _account(trials: Trials, chosen: Plan) -> Iterator[str]:
     plan = trials.effective(chosen)
-    figures = [trials.minmax.worst_db]
-    figures += [trials.score(plan[: count + 1]).worst_db for count in range(len(plan))]
-    gains = [f"{each.name} {gain:+.1f}" for each, gain in zip(plan, np.diff(figures), strict=True)]
     kept = {method.name for method in plan}
     dropped = [each.name for each in trials.effective(_everything()) if each.name not in kept]
     yield (
         f"Refinement took the SQNR{' of the logits' * trials.judges_logits} on {trials.held_out} "
-        f"held-out samples from {figures[0]:.1f} dB with minmax to {figures[-1]:.1f} dB. "
-        f"Kept: {', '.join(gains)} dB." + f" Did not help: {', '.join(dropped)}." * bool(dropped)
+        f"held-out samples from {trials.minmax.worst_db:.1f} dB with minmax to "
+        f"{trials.score(plan).worst_db:.1f} dB. Kept: {'; '.join(_gains(trials, plan))}."
+        + f" Did not help: {', '.join(dropped)}."
+        * bool(dropped)
     )
     for name, error in trials.obstacles.items():
         yield f"Refinement went without {name}, as {_first_line(error)}"
+
+
+def _gains(trials: Trials, plan: Plan) -> Iterator[str]:
+    """What each method added. One that pays off only with later ones is listed with them."""
+    before, names = trials.minmax.worst_db, []
+    for count, method in enumerate(plan, 1):
+        names.append(method.name)
+        after = trials.score(plan[:count]).worst_db
+        if round(after - before, 1) > 0 or count == len(plan):
+            listed = f"{', '.join(names[:-1])} and " * (len(names) > 1) + names[-1]
+            yield f"{listed} {after - before:+.1f} dB"
+            before, names = after, []
 
 
 def _first_line(error: Exception) -> str:
