@@ -28,7 +28,7 @@ from tests.support.cases_integer import Scheme, code_samples, integer_graph
 from tests.support.needs import need_package
 from tests.support.quantizing import Net
 from tests.support.rewriting import names, rewritten
-from tests.support.tflite_files import RawFile
+from tests.support.tflite_files import RawFile, run
 
 INT8, INT16, FLOAT = DType.INT8, DType.INT16, DType.FLOAT32
 RUNTIMES = pytest.mark.parametrize(
@@ -101,8 +101,12 @@ def test_what_is_not_refused_runs_and_is_right(kernels, judge, dtype):
         else:
             continue
         if not kernels.refusals(graph):
-            found = judge.run(write_tflite(Model((kernels.fit(graph),))), graph, batch)
-            _check_meaning(graph, batch, found, each.name)
+            fitted = write_tflite(Model((kernels.fit(graph),)))
+            _check_meaning(graph, batch, judge.run(fitted, graph, batch), each.name)
+            if judge is LITERT_JUDGE:
+                results = run(fitted, *(x[0] for x in batch.values()), delegate=True)
+                found = {port: [y] for port, y in zip(graph.outputs, results, strict=True)}
+                _check_meaning(graph, batch, found, each.name)
 
 
 def _is_unsound(each, kernels, dtype):

@@ -5,6 +5,7 @@ import pytest
 from flatbuffers import flexbuffers
 from numpy.testing import assert_array_equal
 
+from requant.diagnostics import collect_remarks
 from requant.errors import ModelError, UnsupportedError
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
@@ -113,7 +114,7 @@ def test_a_custom_operator_keeps_its_options_constants_and_state():
 
 
 def test_it_cannot_be_resized():
-    with pytest.raises(ModelError, match=r"no shape rule for Magic.*\[1, 4\]"):
+    with collect_remarks(), pytest.raises(ModelError, match=r"no shape rule for Magic.*\[1, 4\]"):
         rewritten(custom_operator(), input_shapes={"x": (1, 5)})
 
 

@@ -130,6 +130,12 @@ def test_other_open_dimensions_must_be_given():
     assert read(data, input_shapes={"x": (1, 9, 3)}).graph().nodes[0].output.shape == (1, 9, 3)
 
 
+def test_resizing_what_was_not_open_gets_a_warning():
+    with collect_remarks() as remarks:
+        read(flattening(), input_shapes={"x": (1, 3, 2)})
+    assert "exported for x of [1, 2, 3]" in remarks.warnings[0]
+
+
 def with_metadata(**entries):
     f = RawFile()
     f.model.metadata = [tfl.MetadataT(name, f.buffer(data)) for name, data in entries.items()]

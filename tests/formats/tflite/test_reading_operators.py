@@ -44,6 +44,7 @@ def _fake_quant(low, high, bits):
         ("POW", ["x", np.float32(3)], None),
         ("SELECT", [np.array([True, False, True]), "x", -X], None),
         ("EMBEDDING_LOOKUP", [[2, 0], "x"], None),
+        ("GATHER_ND", ["x", [[[2, 0, 1], [0, 0, 3]]]], None),
         ("RELU_0_TO_1", ["x"], None),
         ("RELU_N1_TO_1", ["x"], None),
         ("ZEROS_LIKE", ["x"], None),

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import DType, Model, format_graph, verify
+from requant.numerics.nudging import nudged_grid
 from requant.numerics.windows import Window
 from requant.passes import simplify
 from tests.support.cases import (
@@ -36,6 +37,9 @@ RESPELLED = [
     case(
         "spread_and_enlarged", ops.TransposeConv2D(SPREAD, (19, 13)), PICTURE, constant(2, 2, 2, 5)
     ),
+    case("four_bit_range", ops.FakeQuant(*nudged_grid(-1, 2, 4, narrow_range=True)), ROWS),
+    case("wide_range", ops.FakeQuant(*nudged_grid(-1, 2, 16, narrow_range=False)), ROWS),
+    case("channel_ranges", ops.FakeQuant(*nudged_grid([-1, -2, 0], [3, 1, 2], 8, False, 0)), ROWS),
     case("odd_clamp", ODD_CLAMP, ROWS),
     case("odd_activation", ops.Add(ODD_CLAMP), ROWS, ROWS),
     case("reversed", ops.Slice((ops.Span(step=-1), ops.Span(-2, -(2**63), -4))), ROWS),

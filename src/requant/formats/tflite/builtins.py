@@ -1,6 +1,6 @@
 """The builtin operators that correspond to ours field for field. One row serves both directions.
 
-The rest take code, in `read_operators` and `write_operators`.
+The rest take code, in `readers` and `write_operators`.
 """
 
 from collections.abc import Mapping

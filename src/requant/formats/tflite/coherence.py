@@ -43,10 +43,10 @@ def check_types(node: Node) -> None:
         only_if(x.dtype is DType.FLOAT32)
     elif any(value.is_quantized for value in data):
         only_if(isinstance(op, ops.Movement) or x.dtype.bits in (8, 16))
-        only_if(all(value.is_quantized for value in data))
+        bare = [value.name for value in data if not value.is_quantized]
+        only_if(not bare or not isinstance(op, ops.Movement))  # moving codes takes no scale
+        require(not bare, f"{' and '.join(bare)} should have a scale, as the rest do")
         only_if(all(value.quantization.axis is None for value in data))
-        for value in data:
-            _check_scale(value, may_be_zero=value.is_constant or isinstance(op, ops.Movement))
     else:
         only_if(isinstance(op, _ON_PLAIN_INTEGERS))
         only_if(
@@ -63,10 +63,6 @@ def _data(node: Node) -> list[Value]:
     return list(node.inputs[:2] if isinstance(node.op, ops.Select) else node.inputs)
 
 
-def _check_scale(value: Value, may_be_zero: bool = False) -> None:
-    require(may_be_zero or min(value.quantization.scales) > 0, f"{value.name} has a scale of 0")
-
-
 def _check_conversion(node: Node) -> None:
     x, result = node.input, node.output
     match node.op:
@@ -79,8 +75,6 @@ def _check_conversion(node: Node) -> None:
         case _:
             fits = True
     require(fits, f"it cannot turn {x.type} into {result.type}")
-    if isinstance(node.op, ops.Quantize):
-        _check_scale(result)
 
 
 def _check_parameters(node: Node) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 
 import numpy as np
 
@@ -106,6 +107,8 @@ class SubgraphDraft:
         self.operators: list[Table] = []
         self._names, self._open_shapes = names, open_shapes
         self._indices: dict[object, int] = {}
+        taken, numbered = set(names.values()), (f"operand_{number}" for number in count())
+        self._spare_names = (name for name in numbered if name not in taken)
 
     def open_axes(self, value: Value) -> list[int]:
         return [axis for axis, n in enumerate(self._open_shapes.get(value.name, ())) if n == -1]
@@ -120,7 +123,7 @@ class SubgraphDraft:
                 self._indices[key] = self.index(integers(data.shape, data))
             return self._indices[key]
         if operand not in self._indices:
-            name = self._names.get(operand, f"requant/{len(self.tensors)}")
+            name = self._names.get(operand) or next(self._spare_names)
             tensor = write_tensor(name, operand.type, self._open_shapes.get(operand.name))
             if operand.is_constant:
                 tensor.buffer = self.file.buffer(write_contents(operand))

@@ -8,8 +8,7 @@ import numpy as np
 
 from requant.formats.tflite.carried import Carried
 from requant.formats.tflite.carried_types import result_types
-from requant.formats.tflite.layer import Layer
-from requant.formats.tflite.read_operators import READERS
+from requant.formats.tflite.readers import READERS, Layer
 from requant.formats.tflite.schema import (
     ABSENT,
     InexpressibleError,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from requant.diagnostics import note
+from requant.diagnostics import note, warn
 from requant.errors import ModelError, Refusal, UnsupportedError, UsageError, suggest
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import is_tflite
@@ -192,6 +192,8 @@ def _read_region(region: Region, given: Mapping[str, Shape]) -> Graph:
             shape = _stored_shape(port, region.tensor(index))
             if shape[:1] == (1,) and 0 in open_axes(region.tensor(index)):
                 open_ports.append(port)
+        else:
+            _warn_if_resized(port, region.tensor(index), shape)
         shapes[port] = tuple(shape)
 
     def read_at(batch: int) -> Graph:
@@ -201,6 +203,18 @@ def _read_region(region: Region, given: Mapping[str, Shape]) -> Graph:
     if open_ports:
         return for_any_batch(read_at, sizes=(1, 3))  # 1 is the size that the file vouches for
     return read_graph(region, shapes)
+
+
+def _warn_if_resized(port: str, tensor: Table, shape: Shape) -> None:
+    stored = listed(tensor.shape)
+    changed = {
+        axis for axis, pair in enumerate(zip(stored, shape, strict=False)) if pair[0] != pair[1]
+    }
+    if changed - {0, *open_axes(tensor)}:
+        warn(
+            f"The model was exported for {port} of {stored}. Sizes that it stores, such as those of"
+            " resizes, pools and transposed convolutions, do not follow --input-shape."
+        )
 
 
 def _stored_shape(port: str, tensor: Table) -> Shape:

@@ -155,15 +155,24 @@ def crop_after_transposed_convolution(node: Node, b: Rewriter) -> Value | None:
 @rewrite(ops.FakeQuant)
 def quantize_and_dequantize(node: Node, b: Rewriter) -> Value:
     """LiteRT's FAKE_QUANT has neither channels nor narrow ranges."""
-    op, x = node.op, node.input
+    op, x, grid = node.op, node.input, node.op.grid
     dtype = DType.INT8 if op.lowest >= -128 and op.highest <= 127 else DType.INT16
+    has_offset = dtype is DType.INT16 and any(grid.zero_points)  # which int16 kernels do not take
     if x.is_constant:
-        return b.add(ops.Dequantize(), b.constant(op.codes(x.array), dtype, op.grid))
-    bounds = ((ops.Maximum(), op.lowest), (ops.Minimum(), op.highest))
-    for extreme, code in bounds:
+        if has_offset:
+            return b.constant(op.evaluate(x.array))
+        return b.add(ops.Dequantize(), b.constant(op.codes(x.array), dtype, grid))
+
+    def real(code: int) -> Value:
+        return b.constant(op.grid.dequantize(np.full((1,) * x.rank, code)))
+
+    for extreme, code in ((ops.Maximum(), op.lowest), (ops.Minimum(), op.highest)):
         if dtype.lowest < code < dtype.highest:
-            x = b.add(extreme, x, b.constant(op.grid.dequantize(np.full((1,) * x.rank, code))))
-    return b.add(ops.Dequantize(), b.add(ops.Quantize(), x, like=TensorType(dtype, (), op.grid)))
+            x = b.add(extreme, x, real(code))
+    if has_offset:
+        x, grid = b.add(ops.Sub(), x, real(0)), replace(grid, zero_points=(0,) * len(grid.scales))
+    x = b.add(ops.Dequantize(), b.add(ops.Quantize(), x, like=TensorType(dtype, (), grid)))
+    return b.add(ops.Add(), x, real(0)) if has_offset else x
 
 
 SPELLING_RULES = (

@@ -1,6 +1,6 @@
-"""One operator of a file, as the functions that read it see it."""
+"""One operator of a file as a reader sees it, and the table of readers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
@@ -74,3 +74,18 @@ class Layer:
 
 def from_front(axis: int, rank: int) -> int:
     return axis + rank if axis < 0 else axis
+
+
+Results = Sequence[Value]
+Reader = Callable[[Layer], Results]
+
+READERS: dict[str, Reader] = {}
+"""By the name of a builtin or custom operator."""
+
+
+def reads(*names: str) -> Callable[[Reader], Reader]:
+    def enter(reader: Reader) -> Reader:
+        READERS.update(dict.fromkeys(names, reader))
+        return reader
+
+    return enter
