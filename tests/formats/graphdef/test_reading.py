@@ -104,6 +104,12 @@ def test_a_depthwise_filter_with_a_multiplier_keeps_its_trained_ranges(tmp_path)
         (lambda g, x: g.add("ConcatV2", x, g.add("Relu", x), 1), np.hstack([X, X.clip(0)])),
         (lambda g, x: g.add("Mean", x, [-2, 1], keep_dims=True), X.mean((1, 2), keepdims=True)),
         (lambda g, x: g.add("ClipByValue", x, -0.5, 0.25), X.clip(-0.5, 0.25)),
+        (lambda g, x: g.add("Softplus", x), np.logaddexp(X, 0)),
+        (lambda g, x: g.add("Selu", x), 1.05070099 * np.where(X < 0, 1.67326324 * np.expm1(X), X)),
+        (
+            lambda g, x: g.add("Mul", x, g.add("Erfc", g.add("Mul", x, -(0.5**0.5)))),
+            2 * ops.Gelu().evaluate(X),
+        ),
         (lambda g, x: g.add("LeakyRelu", x), np.maximum(X, 0.2 * X)),
         (lambda g, x: g.add("SelectV2", g.add("Less", x, 0.0), x, 1.0), np.where(X < 0, X, 1)),
         (

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from requant.errors import ModelError, UnsupportedError
+from requant.formats.erf import recover_operators
 from requant.formats.graphdef.interface import Interface
 from requant.formats.graphdef.nodes import SourceNode, parse_nodes
 from requant.formats.graphdef.translation import Translation
@@ -37,6 +38,6 @@ def _read_graph(nodes: Mapping[str, SourceNode], source: str, options: ReadOptio
         for name in set(interface.outputs) - done.values.keys():
             raise ModelError(f"{name} is a further result that is not supported. Leave it out.")
         outputs = {name: done.values[name] for name in interface.outputs}
-        return done.b.finish(outputs, open_batch=interface.open_batch)
+        return recover_operators(done.b.finish(outputs, open_batch=interface.open_batch))
 
     return for_any_batch(at_batch) if interface.open_batch else at_batch(1)

@@ -5,6 +5,7 @@ from functools import reduce
 import numpy as np
 
 from requant import ops
+from requant.formats.erf import Erf
 from requant.formats.folding import from_front
 from requant.formats.graphdef.call import READERS, Call, Reader, reads
 from requant.formats.graphdef.nodes import DeclinedError
@@ -13,6 +14,7 @@ from requant.numerics.nudging import nudged_grid
 from requant.ops.shapes import broadcast
 
 _INT64 = 9
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 _PLAIN: dict[str, Op] = {
     "Abs": ops.Abs(),
@@ -21,6 +23,7 @@ _PLAIN: dict[str, Op] = {
     "Div": ops.Div(),
     "Elu": ops.Elu(),
     "Equal": ops.Compare(ops.Relation.EQUAL),
+    "Erf": Erf(),
     "Exp": ops.Exp(),
     "Greater": ops.Compare(ops.Relation.GREATER),
     "GreaterEqual": ops.Compare(ops.Relation.GREATER_EQUAL),
@@ -109,6 +112,24 @@ def _add_all(call: Call) -> Value:
 @reads("LeakyRelu")
 def _leaky_relu(call: Call) -> Value:
     return call.add(ops.LeakyRelu(call.node.real("alpha", 0.2)), call[0])
+
+
+@reads("Erfc")
+def _erfc(call: Call) -> Value:
+    return call.add(ops.Sub(), call.scalar(1, call[0]), call.add(Erf(), call[0]))
+
+
+@reads("Selu")
+def _selu(call: Call) -> Value:
+    bent = call.add(ops.LeakyRelu(_SELU_ALPHA), call.add(ops.Elu(), call[0]))
+    return call.add(ops.Mul(), bent, call.scalar(_SELU_SCALE, bent))
+
+
+@reads("Softplus")
+def _softplus(call: Call) -> Value:
+    """As relu(x) - log(sigmoid(|x|)), whose logarithm sees only 0.5 to 1."""
+    bend = call.add(ops.Log(), call.add(ops.Logistic(), call.add(ops.Abs(), call[0])))
+    return call.add(ops.Sub(), call.add(ops.RELU, call[0]), bend)
 
 
 @reads("ClipByValue")

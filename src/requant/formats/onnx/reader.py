@@ -5,15 +5,14 @@ from pathlib import Path
 
 from requant.errors import ModelError, UnsupportedError
 from requant.files import read_file
-from requant.formats.onnx.erf import compose_erf
+from requant.formats.erf import recover_operators
 from requant.formats.onnx.interface import Interface
 from requant.formats.onnx.source import Source
 from requant.formats.onnx.translation import Translation
 from requant.formats.options import ReadOptions
-from requant.ir import Graph, Model, Signature, apply_rules
+from requant.ir import Graph, Model, Signature
 from requant.passes.batch import for_any_batch
 from requant.passes.layout import settle_layout
-from requant.passes.spelled import SPELLED_RULES
 
 
 def read(path: Path, options: ReadOptions) -> Model:
@@ -34,7 +33,7 @@ def _read_graph(source: Source, options: ReadOptions) -> Graph:
 
     def at_batch(size: int) -> Graph:
         graph = Translation(source, interface.input_types(size)).graph(interface.outputs)
-        graph = apply_rules(apply_rules(graph, SPELLED_RULES), [compose_erf])
+        graph = recover_operators(graph)
         return replace(graph, open_batch=interface.open_batch)
 
     return for_any_batch(at_batch) if interface.open_batch else at_batch(1)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from requant import ops
+from requant.formats.erf import Erf
 from requant.formats.onnx.call import NUMBERS, Call, known_number, reads
-from requant.formats.onnx.erf import Erf
 from requant.ir import Value
 
 _PLAIN = {

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Node, Rewriter, Value, rewrite
+from requant.ir import Array, Graph, Node, Rewriter, Value, apply_rules, rewrite
+from requant.passes.spelled import SPELLED_RULES
 
 # erf(x) = tanh(x * p(x^2)) within 3e-6 up to the limit, beyond which both are 1 in float32.
 _ERF_LIMIT = 4.0
@@ -19,8 +20,13 @@ class Erf(ops.Pointwise):
         return np.asarray(np.vectorize(math.erf, otypes=[x.dtype])(x))
 
 
+def recover_operators(graph: Graph) -> Graph:
+    """Find the operators that an exporter spelled out, and compose each Erf that is left."""
+    return apply_rules(apply_rules(graph, SPELLED_RULES), [_compose_erf])
+
+
 @rewrite(Erf)
-def compose_erf(node: Node, b: Rewriter) -> Value:
+def _compose_erf(node: Node, b: Rewriter) -> Value:
     x = b.add(ops.Clamp(-_ERF_LIMIT, _ERF_LIMIT), node.input)
     square = b.add(ops.Mul(), x, x)
     highest, *others = _ERF_POLYNOMIAL
