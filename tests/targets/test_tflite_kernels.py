@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
-from requant.ir import DType, Model, apply_rules, verify
+from requant.ir import DType, Model, Quantization, TensorType, apply_rules, verify
 from requant.ops import Span
 from requant.passes.compose.arithmetic import div_by_rsqrt
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
@@ -177,3 +177,11 @@ def test_micro_refuses_by_layer_the_carried_operators_that_it_lacks():
     graph = read_tflite(f.finish(f.apply("SIGN", [x], [2], name="sign"))).graph()
     assert [each.layer for each in MICRO_KERNELS.refusals(graph)] == ["custom", "sign"]
     assert LITERT_KERNELS.refusals(graph) == []
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [(DType.UINT16, 0), (INT16, 5)], ids=str)
+def test_16_bit_codes_that_no_kernel_takes_are_refused(dtype, zero_point):
+    b = Net()
+    x = b.input("x", TensorType(dtype, (2,), Quantization.per_tensor(0.5, zero_point)))
+    (refusal,) = LITERT_KERNELS.refusals(b.finish([b.add(ops.Dequantize(), x, name="real")]))
+    assert (refusal.layer, "float32" in refusal.reason) == ("real", True)

@@ -47,6 +47,11 @@ def _has_computed_parameters(use: Use) -> bool:
     return use.is_quantized and not all(map(stored_weights, use.node.inputs[1:]))
 
 
+def _has_unusual_codes(use: Use) -> bool:
+    wide = (v for v in use.node.inputs + use.node.outputs if v.is_quantized and v.dtype.bits == 16)
+    return any(v.dtype is DType.UINT16 or any(v.quantization.zero_points) for v in wide)
+
+
 def _converts(*pairs: tuple[DType, DType]) -> Callable[[Use], bool]:
     return lambda use: (use.node.input.dtype, use.node.output.dtype) in pairs
 
@@ -94,6 +99,11 @@ _SHARED_LIMITS = (
         "gives wrong results for int16 activations with int4 weights",
     ),
     Limit(ops.DepthwiseConv2D, _has_narrow_bias, "needs an int64 bias for int16 activations"),
+    Limit(
+        (ops.Quantize, ops.Dequantize),
+        _has_unusual_codes,
+        "takes 16-bit codes only as int16 with a zero point of 0; at a port, ask for float32",
+    ),
     Limit(ops.Quantize, _converts((DType.INT16, DType.UINT8)), "cannot turn int16 into uint8"),
     rank_limit((ops.Pad, ops.BatchMatMul), 5),
     rank_limit((ops.Concat, ops.Split, ops.Reduction, ops.Softmax, ops.FullyConnected), 6),
