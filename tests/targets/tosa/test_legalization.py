@@ -82,6 +82,7 @@ FORMULAS = {
     "divide": (lambda a, b: a.divide(b >> 6), (INT8, ROWS), (INT8, ROWS)),
     "truths": (lambda a, b: ((a & b) ^ (a > b)).where(a, b), (BOOL, ROWS), (BOOL, (3,))),
     "scalars": (lambda a, b: (a * b).maximum(3), (INT16, ()), (INT16, ())),
+    "to a scalar": (lambda x: x.reduce(Fold.ARGMAX).reshape(()), (INT8, (9,))),
     "argmax of int32": (lambda x: (x >> 29).reduce(Fold.ARGMAX, 0), (INT32, ROWS)),
     "strided slice": (sliced((), (6, 0, -2), (1, None, 3), (None, None, -1)), (INT8, PICTURE)),
     "reversal": (sliced((None, None, -1), (None, None, -1)), (INT16, ROWS)),

@@ -27,18 +27,22 @@ POINTWISE = [pair for pair in EXPRESSIBLE if isinstance(pair[0].op, ops.Pointwis
 WEIGHTED = [case for case in BY_NAME.values() if isinstance(case.op, ops.Weighted)]
 
 
+def assert_computes_as_micro(graph, batch):
+    ours, micro = compute(graph, batch), compute(graph, batch, TFLITE_MICRO)
+    if isinstance(graph.nodes[0].op, ops.Div):  # Micro's shift overflows for a quotient of zero
+        is_zero = ours["y0"] == graph.outputs["y0"].zero_point
+        micro["y0"] = np.where(is_zero, ours["y0"], micro["y0"])
+    assert_same(ours, micro)
+
+
 @pytest.mark.parametrize(("case", "dtype"), EXPRESSIBLE, ids=str)
 def test_operator_is_exact(case, dtype):
     for power_of_two in (False, True):
         graph = integer_graph(case, Scheme(dtype, power_of_two))
         batch = code_samples(case, graph, 2)
         assert_exact_in_tosa(graph, batch)
-        ours, micro = compute(graph, batch), compute(graph, batch, TFLITE_MICRO)
-        if isinstance(case.op, ops.Div):  # Micro's shift overflows for a quotient of zero
-            micro["y0"] = np.where(
-                ours["y0"] == graph.outputs["y0"].zero_point, ours["y0"], micro["y0"]
-            )
-        assert_same(ours, micro)
+        if dtype is not DType.UINT8:  # which Micro does not run
+            assert_computes_as_micro(graph, batch)
 
 
 @pytest.mark.parametrize(("case", "dtype"), POINTWISE, ids=str)
@@ -50,7 +54,7 @@ def test_function_is_exact_on_every_code(case, dtype):
     graph = b.finish([b.add(node.op, x, like=node.output.type)])
     batch = {"x": codes[np.newaxis]}
     assert_exact_in_tosa(graph, batch)
-    assert_same(compute(graph, batch), compute(graph, batch, TFLITE_MICRO))
+    assert_computes_as_micro(graph, batch)
 
 
 @pytest.mark.parametrize("case", WEIGHTED, ids=str)

@@ -111,7 +111,8 @@ def _overflow(node: Node, bounds: Bounds) -> str | None:
     bits = 48 if node.output.dtype is DType.INT64 else 32
     if reach.within(_INT48 if bits == 48 else Interval.of_type(DType.INT32)):
         return None
-    complaint = f"its sums can reach {reach.magnitude:,}, which overflows {bits} bits"
+    sums = "rescaled sums" if is_wide_rescale else "sums"
+    complaint = f"its {sums} can reach {reach.magnitude:,}, which overflows {bits} bits"
     if isinstance(node.op, prims.Product) and not isinstance(node.op, prims.MatMul):
         return complaint
     diagnostics.warn(f"{node.layer}: {complaint}. On such inputs TOSA's result is undefined.")

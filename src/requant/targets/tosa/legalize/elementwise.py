@@ -63,32 +63,27 @@ def drop_rescales_by_one(node: Node, x: Term, *_: Term) -> Term | None:
     return x if same and np.all(np.ldexp(multipliers.astype(np.float64), -shifts) == 1) else None
 
 
-def _widened_codes(value: Value) -> tuple[Value, int] | None:
-    """The int8 codes and the zero point that `value` is the int32 difference of, if it is one."""
-    match value.producer:
-        case Node(op=prims.Convert(DType.INT32), inputs=(x,)) if x.dtype is DType.INT8:
-            return x, 0
-        case Node(op=prims.Combine(Function.ADD), inputs=(wide, offset)) if _is_number(offset):
-            source = wide.producer and wide.producer.op == prims.Convert(DType.INT32)
-            if source and (found := _widened_codes(wide)) and -127 <= offset.array.item() <= 128:
-                return found[0], -offset.array.item()
-    return None
-
-
-def _is_number(value: Value) -> bool:
-    return value.is_constant and value.type.size == 1
+def _with_number(node: Node | None, function: Function) -> tuple[Value, int] | None:
+    """The operands of `node`, if it combines a tensor with one constant by `function`."""
+    if node is None or node.op != prims.Combine(function):
+        return None
+    x, other = node.inputs
+    is_number = other.is_constant and other.type.size == 1 and x.shape == node.output.shape
+    return (x, other.array.item()) if is_number else None
 
 
 @legalization(prims.Combine)
-def widen_by_one_rescale(node: Node, x: Term, amount: Term) -> Term | None:
-    """Widening, centring and shifting int8 codes is one RESCALE, which NPUs fuse into an ADD."""
-    found = _widened_codes(node.input)
-    if node.op.function is not Function.SHIFT_LEFT or not found or not _is_number(node.inputs[1]):
+def widen_by_one_rescale(node: Node, x: Term, _: Term) -> Term | None:
+    """Widening, centring and shifting int8 codes is one RESCALE, where it would be three steps."""
+    if not (shifted := _with_number(node, Function.SHIFT_LEFT)):
         return None
-    (codes, zero_point), left = found, node.inputs[1].array.item()
-    if not 0 <= left <= _MOST_HEADROOM or codes.shape != node.output.shape:
-        return None
-    return recentre(Term(x.builder, codes), DType.INT32, x_zero=zero_point, left=left)
+    centred, left = shifted
+    wide, offset = _with_number(centred.producer, Function.ADD) or (centred, 0)
+    match wide.producer:
+        case Node(op=prims.Convert(to=DType.INT32), inputs=(codes,)) if codes.dtype is DType.INT8:
+            if 0 <= left <= _MOST_HEADROOM and -128 <= -offset <= 127:
+                return recentre(Term(x.builder, codes), DType.INT32, x_zero=-offset, left=left)
+    return None
 
 
 RULES = (
