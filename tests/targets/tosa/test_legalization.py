@@ -93,6 +93,10 @@ FORMULAS = {
     "unreached rows": (
         lambda x: x.apply(prims.WindowMax(Window((2, 3), (3, 2), padding=((0, 0), (1, 2))))),
         (INT8, PICTURE)),
+    "only padding": (
+        lambda x: convolved(x, prims.Conv(Window((1, 1), (1, 9), padding=((0, 0), (2, 0))),
+                                          x_zero=9), 2, 1, 1, 4),
+        (INT8, PICTURE)),
     "large average": (
         lambda x: x.apply(prims.WindowAverage(Window((130, 130)))), (INT16, (1, 130, 130, 2))),
     "groups": (lambda x: convolved(x, prims.Conv(Window((2, 2))), 6, 2, 2, 2), (INT8, PICTURE)),

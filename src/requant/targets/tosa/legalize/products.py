@@ -36,7 +36,10 @@ def end_with_the_last_window(node: Node, x: Term, *others: Term) -> Term | None:
     padding = []
     for axis, (before, _) in enumerate(window.padding):
         end = (node.output.shape[1 + axis] - 1) * window.stride[axis] + window.reach[axis] - before
-        if 0 < end < x.shape[1 + axis]:
+        if end <= 0:  # a convolution that reads nothing but padding along this axis
+            amounts = tuple((before if each == 1 + axis else 0, 0) for each in range(4))
+            x, before, end = x.apply(ops.Pad(amounts), x.like(node.op.x_zero)), 0, end + before
+        if end < x.shape[1 + axis]:
             x = along(x, 1 + axis, 0, end)
         padding.append((before, max(end - x.shape[1 + axis], 0)))
     exact = replace(window, padding=(padding[0], padding[1]))
