@@ -30,7 +30,7 @@ def _partial_sums(
     with tile.taps([*others, unrolled], sums) as (along, across):
         rows, weights = [row + along for row in rows], weights + across
         for turn in range(core.unroll):
-            columns = _columns(tile, weights + turn * last.weight_stride)
+            columns = _columns(tile, weights + turn * last.weight_stride, rows[0].element)
             for i, row in enumerate(rows):
                 data = _word(tile, row + turn * last.stride)
                 for j, column in enumerate(columns, start=i * len(columns)):
@@ -59,11 +59,12 @@ def _word(tile: Tile, data: Pointer) -> Vector:
     return data.load(1, I32).shuffle([0] * tile.kernel.tiling.width).bits_as(data.element)
 
 
-def _columns(tile: Tile, weights: Pointer) -> list[Vector]:
+def _columns(tile: Tile, weights: Pointer, data: Element) -> list[Vector]:
     """A word for each channel of the block, a register at a time."""
-    tiling, per_word = tile.kernel.tiling, I32.itemsize // weights.element.itemsize
+    tiling, per_word = tile.kernel.tiling, I32.itemsize // data.itemsize
     starts = range(0, tiling.block, tiling.width)
-    return [(weights + start * per_word).load(tiling.width * per_word) for start in starts]
+    loaded = ((weights + start * per_word).load(tiling.width * per_word) for start in starts)
+    return [each.to(np.dtype(f"int{8 * data.itemsize}")) for each in loaded]
 
 
 def _registers(tile: Tile, element: Element) -> list[Vector]:

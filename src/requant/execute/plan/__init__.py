@@ -1,8 +1,9 @@
 """From primitives to a plan: fused kernels, their layouts and tiles, and a place for each buffer.
 
     canonical   rewrites that leave fewer cases for the rest
+    pruning     channels that provably make no difference
     fusion      which primitives share a kernel
-    products, windows, movement, elementwise, rescaling
+    products, winograd, depthwise, folds, movement, elementwise, rescaling
                 what each kernel computes, drafted in a `Draft` over the views of a `Workspace`
     allocation  where each buffer lies
     verifier    that no kernel reaches outside its buffers

@@ -10,9 +10,11 @@ from requant.execute.plan import tiles
 from requant.execute.plan.cores import set_core
 from requant.execute.plan.draft import Draft, block_channels
 from requant.execute.plan.factors import Factors, largest_sum
-from requant.execute.plan.kernels import I32, I64, Axis, Dot, Element, Tap
+from requant.execute.plan.kernels import I8, I32, I64, Axis, Dot, Element, Tap
 from requant.execute.plan.runs import Runs
 from requant.execute.plan.views import WORD
+from requant.ir import DType
+from requant.prims.bounds import Interval
 
 _UNROLLS = (2, 3, 5, 1)  # in order of preference
 
@@ -35,6 +37,9 @@ def convolve(draft: Draft, factors: Factors, runs: Runs, *, interleaved: bool = 
     lanes = block_channels(tiling, channels)[:, : tiling.block]
     packed = words.reshape(sets, channels, -1)[:, lanes].transpose(1, 0, 3, 2)
     weights = np.ascontiguousarray(packed).view(runs.weights.dtype)
+    is_used_once = math.prod(draft.shape[:3]) == 1
+    if is_used_once and Interval.around(weights.min(), weights.max()).fits(DType.INT8):
+        weights = weights.astype(I8)  # fetching them takes longer than widening them
     data = draft.walk(runs.data(channels), runs.taps)
     arguments = data, draft.pack("weights", weights, per_line=sets > 1)
 

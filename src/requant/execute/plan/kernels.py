@@ -114,7 +114,8 @@ class Tap(NamedTuple):
 class Dot:
     """Sums of products. A 32-bit word of data meets a word of weights for every channel.
 
-    A word holds one, two or four factors, depending on the element type of the two arguments.
+    A word holds one, two or four factors, depending on the element type of the data. The
+    weights are signed, and may be held in a narrower type.
     """
 
     data: int
