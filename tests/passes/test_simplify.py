@@ -102,6 +102,29 @@ def test_a_gate_that_only_resembles_hard_swish_stays():
     assert names(simplified(b, _times(b, x, _gate(b, x, shift=2.5)))) == ["Add", "Mul"]
 
 
+def test_prelu_is_recognized_as_keras_spells_it():
+    b = Net()
+    x = convolved(b)
+    below = _times(b, b.normal(5), b.add(ops.RELU, b.add(ops.Neg(), x)))
+    assert names(simplified(b, b.add(ops.Add(), b.add(ops.RELU, x), below))) == ["Conv2D", "Prelu"]
+
+
+@pytest.mark.parametrize(("bound", "is_leaky"), [(0.0, True), (0.5, False)])
+def test_a_scaled_minimum_beside_a_relu_is_leaky_only_if_they_meet_at_zero(bound, is_leaky):
+    b = Net()
+    x = b.real("x", 20)
+    below = _times(b, b.add(ops.Minimum(), x, b.constant(bound)), 0.25)
+    graph = simplified(b, b.add(ops.Sub(), b.add(ops.RELU, x), below))
+    assert ([node.op for node in graph.nodes] == [ops.LeakyRelu(-0.25)]) == is_leaky
+
+
+@pytest.mark.parametrize(("slope", "expected"), [(0.1, ["LeakyRelu"]), (2.0, ["Mul", "Maximum"])])
+def test_a_maximum_with_a_multiple_is_leaky_only_below_one(slope, expected):
+    b = Net()
+    x = b.real("x", 20)
+    assert names(simplified(b, b.add(ops.Maximum(), _times(b, x, slope), x))) == expected
+
+
 MARGINS = ((0, 0), (2, 0), (1, 2), (0, 0))
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic with constants: batch norm, biases, input scaling, and hard swish spelled out."""
+"""Arithmetic with constants: batch norm, biases and input scaling."""
 
 import math
 from dataclasses import replace
@@ -9,11 +9,10 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, Node, Rewriter, Value, rewrite
 from requant.passes.fake_quant import scale_trained_weights
-from requant.passes.matching import fusable, is_float, made_by, variable_and_constant
+from requant.passes.matching import fusable, is_float, variable_and_constant
 
 _AFFINE_OPS = (ops.BinaryArithmetic, ops.Neg)
 _ONE, _ZERO = np.ones(()), np.zeros(())
-_SIXTH_TOLERANCE = 1e-4  # exporters write a sixth with as few as five digits
 
 
 class Affine(NamedTuple):
@@ -36,9 +35,8 @@ class Affine(NamedTuple):
     def build(self, b: Rewriter) -> Value:
         x, steps = self.x, self.steps()
         for index, (op, data) in enumerate(steps, start=1):
-            x = b.add(
-                op(self.activation if index == len(steps) else ops.UNCLAMPED), x, b.constant(data)
-            )
+            activation = self.activation if index == len(steps) else ops.UNCLAMPED
+            x = b.add(op(activation), x, b.constant(data))
         return x if steps or self.activation == ops.UNCLAMPED else b.add(self.activation, x)
 
 
@@ -108,7 +106,7 @@ def _scaled_weights(b: Rewriter, weights: Value, factors: Array, axis: int) -> V
 def absorb_input_factor(node: Node, b: Rewriter) -> Value | None:
     """Only one factor for all channels: several would leave the weights harder to quantize."""
     x, weights, *bias = node.inputs
-    source, factor = _without_factor(x)
+    source, factor = without_factor(x)
     if source is x or not (is_float(node) and b.is_used_once(x) and weights.is_constant):
         return None
     scaled = _scaled_weights(b, weights, np.array([factor]), axis=0)
@@ -135,53 +133,13 @@ def _is_compact(outer: Affine, inner: Affine) -> bool:
     return math.prod(np.broadcast_shapes(*shapes)) == max(map(math.prod, shapes))
 
 
-@rewrite(ops.Mul)
-def recognize_hard_swish(node: Node, b: Rewriter) -> Value | None:
-    """x * relu6(x + 3), with constant factors anywhere in it."""
-    if not is_float(node) or any(value.shape != node.output.shape for value in node.inputs):
-        return None
-    for first, second in (node.inputs, node.inputs[::-1]):
-        (x, x_factor), (gate, gate_factor) = _without_factor(first), _without_factor(second)
-        if height := _ramp_height(gate, x):
-            factor = np.array(x_factor * gate_factor * height)
-            return Affine(b.add(ops.HardSwish(), x), factor, _ZERO, node.op.activation).build(b)
-    return None
-
-
-@rewrite(ops.Mul)
-def drop_rounded_sixth(node: Node, b: Rewriter) -> Value | None:
-    """What is left after a hard swish of 6 * 0.16667."""
-    x, factor = _without_factor(node.output)
-    is_left_over = x is not node.output and made_by(x, ops.HardSwish)
-    return x if is_left_over and abs(factor - 1) < _SIXTH_TOLERANCE else None
-
-
-def _without_factor(value: Value) -> tuple[Value, float]:
+def without_factor(value: Value) -> tuple[Value, float]:
     """`value` as another value times a number."""
     affine = as_affine(value.producer)
     if not affine or affine.activation != ops.UNCLAMPED:
         return value, 1.0
     is_number = affine.factor.size == 1 and not affine.offset.any()
     return (affine.x, affine.factor.item()) if is_number else (value, 1.0)
-
-
-def _ramp_height(gate: Value, x: Value) -> float | None:
-    """The height of `gate`, if it rises from 0 at x = -3 to its top at x = 3."""
-    ramp = as_affine(gate.producer)
-    if clamp := made_by(gate, ops.Clamp):
-        ramp = Affine(clamp.input, activation=clamp.op)
-    for _ in range(2):
-        inner = ramp and ramp.x is not x and as_affine(ramp.x.producer)
-        if ramp and inner and inner.activation == ops.UNCLAMPED:
-            ramp = ramp.after(inner)
-    if not ramp or ramp.x is not x or ramp.activation.low != 0:
-        return None
-    height = ramp.activation.high
-    lines_up = all(
-        np.allclose(data, height / parts, rtol=_SIXTH_TOLERANCE, atol=0)
-        for data, parts in ((ramp.factor, 6), (ramp.offset, 2))
-    )
-    return height if lines_up else None
 
 
 @rewrite(ops.Div)
@@ -193,8 +151,6 @@ def multiply_by_reciprocal(node: Node, b: Rewriter) -> Value | None:
 AFFINE_RULES = (
     fold_into_weights,
     absorb_input_factor,
-    recognize_hard_swish,
-    drop_rounded_sixth,
     shorten_chain,
     multiply_by_reciprocal,
 )

@@ -18,7 +18,7 @@ _MOST_VALUES_GAINED = 2**22  # beyond this, a broadcast is better done when the 
 
 @rewrite(Op)
 def fold_constants(node: Node, b: Rewriter) -> list[Value] | None:
-    gained = sum(v.type.size for v in node.outputs) - sum(v.type.size for v in node.inputs)
+    gained = sum(v.type.size for v in node.outputs) - sum(v.type.size for v in set(node.inputs))
     if gained > _MOST_VALUES_GAINED or (arrays := fold(node)) is None:
         return None
     pairs = zip(arrays, node.outputs, strict=True)

@@ -31,10 +31,8 @@ def _reach(port: str, dtype: DType, inner: list[TensorType]) -> TensorType:
     if usable := [type for type in held if type.dtype in family]:
         widest = max(usable, key=lambda type: type.quantization.scales if type.quantization else ())
         return as_byte(widest, dtype) if dtype in BYTES else widest
-    advice = (
-        f"Ask for {held[0].dtype} or float32" if held else "Quantize the model, or keep float32"
-    )
     found = (held or inner)[0].dtype
+    advice = f"Ask for {found} or float32" if held else "Quantize the model, or keep float32"
     raise ModelError(f"{port} cannot be {dtype}: the model computes there in {found}.\n{advice}.")
 
 
@@ -101,9 +99,11 @@ def _retype_outputs(graph: Graph, dtype: DType) -> Graph:
         _copy(b, node, mapped, [names.get(value, value.name) for value in node.outputs])
     outputs = {}
     for port, value in graph.outputs.items():
-        outputs[port] = mapped.get(source := sources.get(value, value), source)
+        source = sources.get(value, value)
+        outputs[port] = mapped.get(source, source)
         if value in changing:
-            b.layer, name = value.name, value.name if value.producer else f"{value.name}/{dtype}"
+            b.layer = value.name
+            name = value.name if value.producer else f"{value.name}/{dtype}"
             outputs[port] = _convert(b, outputs[port], types[value], name)
     return replace(graph, nodes=tuple(b.nodes)).with_outputs(outputs)
 

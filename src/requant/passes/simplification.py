@@ -5,6 +5,7 @@ integer keep their arithmetic.
 """
 
 from requant.ir import Graph, Node, Rewriter, Value, apply_rules, rebuild
+from requant.passes.activations import ACTIVATION_RULES
 from requant.passes.affine import AFFINE_RULES
 from requant.passes.batch import keeping_batch_open
 from requant.passes.constants import fold_constants, widen_hybrid_weights
@@ -19,6 +20,7 @@ _RULES = (
     *MOVEMENT_RULES,
     *FUSION_RULES,
     *AFFINE_RULES,
+    *ACTIVATION_RULES,
 )
 
 

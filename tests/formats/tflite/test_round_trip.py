@@ -40,6 +40,7 @@ RESPELLED = [
     case("four_bit_range", ops.FakeQuant(*nudged_grid(-1, 2, 4, narrow_range=True)), ROWS),
     case("wide_range", ops.FakeQuant(*nudged_grid(-1, 2, 16, narrow_range=False)), ROWS),
     case("channel_ranges", ops.FakeQuant(*nudged_grid([-1, -2, 0], [3, 1, 2], 8, False, 0)), ROWS),
+    case("wide_channels", ops.FakeQuant(*nudged_grid([-1, -2, 0], [3, 1, 2], 12, False, 0)), ROWS),
     case("odd_clamp", ODD_CLAMP, ROWS),
     case("odd_activation", ops.Add(ODD_CLAMP), ROWS, ROWS),
     case("reversed", ops.Slice((ops.Span(step=-1), ops.Span(-2, -(2**63), -4))), ROWS),

@@ -9,7 +9,7 @@ import numpy as np
 
 from requant import ops
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
-from requant.ir import DType, Node, Rewriter, TensorType, Value, rewrite
+from requant.ir import DType, Node, Quantization, Rewriter, TensorType, Value, rewrite
 from requant.ir.rewrite import Replacement
 from requant.numerics.windows import Pair, Window
 from requant.ops import Span
@@ -157,22 +157,23 @@ def quantize_and_dequantize(node: Node, b: Rewriter) -> Value:
     """LiteRT's FAKE_QUANT has neither channels nor narrow ranges."""
     op, x, grid = node.op, node.input, node.op.grid
     dtype = DType.INT8 if op.lowest >= -128 and op.highest <= 127 else DType.INT16
-    has_offset = dtype is DType.INT16 and any(grid.zero_points)  # which int16 kernels do not take
-    if x.is_constant:
-        if has_offset:
-            return b.constant(op.evaluate(x.array))
+    # The int16 kernels take neither a zero point nor channels.
+    is_direct = dtype is DType.INT8 or (grid.axis is None and not grid.zero_point)
+    if x.is_constant and is_direct:
         return b.add(ops.Dequantize(), b.constant(op.codes(x.array), dtype, grid))
-
-    def real(code: int) -> Value:
-        return b.constant(op.grid.dequantize(np.full((1,) * x.rank, code)))
-
     for extreme, code in ((ops.Maximum(), op.lowest), (ops.Minimum(), op.highest)):
         if dtype.lowest < code < dtype.highest:
-            x = b.add(extreme, x, real(code))
-    if has_offset:
-        x, grid = b.add(ops.Sub(), x, real(0)), replace(grid, zero_points=(0,) * len(grid.scales))
-    x = b.add(ops.Dequantize(), b.add(ops.Quantize(), x, like=TensorType(dtype, (), grid)))
-    return b.add(ops.Add(), x, real(0)) if has_offset else x
+            x = b.add(extreme, x, b.constant(grid.dequantize(np.full((1,) * x.rank, code))))
+    if is_direct:
+        return _snapped(b, x, TensorType(dtype, (), grid))
+    scales, zeros = (b.constant(each, DType.FLOAT32) for each in grid.broadcast(x.rank))
+    steps = b.add(ops.Add(), b.add(ops.Div(), x, scales), zeros)
+    codes = _snapped(b, steps, TensorType(dtype, (), Quantization.per_tensor(1)))
+    return b.add(ops.Mul(), b.add(ops.Sub(), codes, zeros), scales)
+
+
+def _snapped(b: Rewriter, x: Value, type: TensorType) -> Value:
+    return b.add(ops.Dequantize(), b.add(ops.Quantize(), x, like=type))
 
 
 SPELLING_RULES = (

@@ -27,8 +27,12 @@ def densify(values: Array, sparsity: Table, shape: Shape) -> Array:
         lengths[axis] //= block
         steps[axis] *= block
 
+    # Each node of the tree owns a value or a segment, so the file's size bounds the work.
+    most = len(values) + sum(len(_integers(level.arraySegments)) for level in levels)
     offsets = np.zeros(1, np.int64)
     for dimension, level in zip(order, levels, strict=True):
+        is_dense = level.format == tfl.DimensionType.DENSE
+        require(not is_dense or len(offsets) * lengths[dimension] <= most, _DAMAGED)
         offsets = _descend(offsets, level, lengths[dimension], steps[dimension])
     require(len(offsets) <= len(values), _DAMAGED)
     dense = np.zeros(math.prod(shape), values.dtype)
@@ -40,12 +44,13 @@ def _descend(offsets: Array, level: Table, length: int, step: int) -> Array:
     """The offsets of the children of the tree's nodes at `offsets`."""
     if level.format == tfl.DimensionType.DENSE:
         return np.add.outer(offsets, np.arange(length) * step).ravel()
-    segments, indices = (
-        np.array(listed(vector and vector.values), np.int64)
-        for vector in (level.arraySegments, level.arrayIndices)
-    )
+    segments, indices = _integers(level.arraySegments), _integers(level.arrayIndices)
     counts = np.diff(segments)
     require(len(counts) == len(offsets) and counts.sum() == len(indices), _DAMAGED)
     require(np.all((counts >= 0) & (counts <= length)), _DAMAGED)
     require(np.all((indices >= 0) & (indices < length)), _DAMAGED)
     return np.asarray(np.repeat(offsets, counts) + indices * step)
+
+
+def _integers(vector: Table) -> Array:
+    return np.array(listed(vector and vector.values), np.int64)

@@ -27,7 +27,8 @@ def _rank(layer: Layer) -> Results:
 
 @reads("ZEROS_LIKE")
 def _zeros_like(layer: Layer) -> Results:
-    return layer.fold(np.broadcast_to(0, layer.operand(0).shape))
+    zero = np.zeros((), layer.types[0].dtype.numpy)
+    return layer.fold(np.broadcast_to(zero, layer.operand(0).shape))
 
 
 @reads("RANGE")

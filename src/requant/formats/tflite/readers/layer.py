@@ -72,10 +72,6 @@ class Layer:
         return (self.b.constant(data, type.dtype, type.quantization, name=name),)
 
 
-def from_front(axis: int, rank: int) -> int:
-    return axis + rank if axis < 0 else axis
-
-
 Results = Sequence[Value]
 Reader = Callable[[Layer], Results]
 

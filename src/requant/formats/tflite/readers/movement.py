@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 
 from requant import ops
+from requant.formats.folding import from_front
 from requant.formats.strided_slice import Masks, strided_slice
-from requant.formats.tflite.readers.layer import READERS, Layer, Results, from_front, reads
+from requant.formats.tflite.readers.layer import READERS, Layer, Results, reads
 from requant.formats.tflite.schema import listed, only_if, require
 from requant.ir import DType, Shape, Value
 from requant.ops import Span

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from requant.formats.folding import from_front
 from requant.formats.tflite.builtins import BUILTINS, Builtin
-from requant.formats.tflite.readers.layer import READERS, Layer, Reader, Results, from_front
+from requant.formats.tflite.readers.layer import READERS, Layer, Reader, Results
 from requant.formats.tflite.schema import DTYPES, only_if, require, tfl
 from requant.ir import DType, TensorType
 
@@ -34,7 +35,7 @@ def _from_field(attribute: str, stored: Any, layer: Layer) -> object:
         case "axis":
             return from_front(stored, layer.operand(0).rank)
         case "batch_dims":
-            return from_front(stored, layer.operand(1).rank)
+            return from_front(stored, layer.operand(1).rank) if stored < 0 else stored
         case "index_type":
             only_if(DTYPES.get(stored) in (DType.INT32, DType.INT64))
             return DTYPES[stored]
