@@ -74,7 +74,7 @@ def least_result_scale(node: Node) -> float:
     if isinstance(node.op, ops.Mean):
         count = node.input.type.size // node.output.type.size
         return 1.001 * node.input.scale / min(count, 127)
-    return sum(operand.scale for operand in node.inputs) / 63
+    return sum(operand.scale for operand in node.inputs) / 256
 
 
 def coarsen_result(node: Node, b: Rewriter) -> Value:
@@ -116,6 +116,18 @@ def take_every_step(node: Node, b: Rewriter) -> Value | None:
     if node.op.window.stride == (1, 1):
         return None
     return _spatial_slice(b, _redo(node, b, _with_window(node, stride=(1, 1))), rows, columns)
+
+
+def fold_stride_into_depth(node: Node, b: Rewriter) -> Value | None:
+    """Square patches that tile the picture are single pixels, once each is laid along the depth."""
+    x, weights = node.inputs[:2]
+    block = node.op.window.stride[0]
+    tiles = Window((block, block), (block, block))
+    if node.op.window != tiles or x.shape[1] % block or x.shape[2] % block:
+        return take_every_step(node, b)
+    filters = _weights(node, b, weights.array.reshape(weights.shape[0], 1, 1, -1))
+    op = replace(node.op, window=Window((1, 1)))
+    return _redo(node, b, op, b.add(ops.SpaceToDepth(block), x), filters)
 
 
 def fold_dilation_into_batch(node: Node, b: Rewriter) -> Value:
@@ -206,15 +218,13 @@ def broadcast_first(node: Node, b: Rewriter) -> Value:
     return _redo(node, b, node.op, *whole)
 
 
-def resize_twice_as_fine(node: Node, b: Rewriter) -> Value | None:
+def resize_twice_as_fine(node: Node, b: Rewriter) -> Value:
     """Enlarging by a whole factor f, output pixel i has its centre at (2i + 1 - f) / 2f.
 
     Those are the odd or the even pixels of a plain enlargement by 2f, once the edge is repeated.
     """
     x, (height, width) = node.input, node.op.size
-    (rows, row_rest), (columns, column_rest) = divmod(height, x.shape[1]), divmod(width, x.shape[2])
-    if row_rest or column_rest or node.op.align_corners:
-        return None
+    rows, columns = height // x.shape[1], width // x.shape[2]
     edged = b.add(ops.MirrorPad(((0, 0), (1, 0), (1, 0), (0, 0)), repeat_edge=True), x)
     size = (2 * (height + rows), 2 * (width + columns))
     fine = b.add(ops.ResizeBilinear(size), edged, like=node.output.type)

@@ -4,6 +4,7 @@ Each was recorded from the library or read in its source. The first that a node 
 remedied, again and again; one that is left over becomes a refusal.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ from requant.targets.rewrites import (
 
 @dataclass(frozen=True)
 class Trap:
-    """A trap without a remedy looks at no scale, so it can be tested before quantizing too."""
+    """A trap without a remedy is also tested on float layers, before they are quantized."""
 
     ops: tuple[type[Op], ...]
     catches: Callable[[Node], object]
@@ -81,8 +82,13 @@ def _misreads_corners(node: Node) -> bool:
     return bool(node.op.half_pixel or (node.op.align_corners and min(node.op.size) == 1))
 
 
-def _operand_sizes(node: Node) -> list[int]:
-    return [operand.type.size for operand in node.inputs]
+def _enlarges_evenly(node: Node) -> bool:
+    return not node.op.align_corners and not np.remainder(node.op.size, node.input.shape[1:3]).any()
+
+
+def _is_too_steep(node: Node) -> bool:
+    """One code of the input may be worth less than a factor of 2**128."""
+    return node.input.is_quantized and not 0 < node.input.scale * node.op.beta < 128 * math.log(2)
 
 
 _CONVOLUTIONS = (ops.Conv2D, ops.DepthwiseConv2D)
@@ -111,6 +117,12 @@ TRAPS = (
         lambda node: node.input.shape[-1] > 2**16,
         "a softmax spans at most 65,536 values",
     ),
+    Trap(
+        (ops.ResizeBilinear,),
+        lambda node: _misreads_corners(node) and not _enlarges_evenly(node),
+        "half-pixel centres can be had only for an enlargement by a whole factor",
+    ),
+    Trap((ops.Softmax,), _is_too_steep, "beta times the input's scale must lie between 0 and 88"),
     Trap(
         _TRANSPOSED,
         lambda node: max(node.op.window.stride) > 3,
@@ -168,7 +180,7 @@ TRAPS = (
         (ops.Conv2D,),
         lambda node: max(node.op.window.stride) > 3,
         "strides are known to work only up to 3",
-        remedies.take_every_step,
+        remedies.fold_stride_into_depth,
     ),
     Trap(
         _DEPTHWISE,
@@ -226,14 +238,8 @@ TRAPS = (
     ),
     Trap(
         (ops.Add, ops.Sub),
-        lambda node: max(_operand_sizes(node)) < node.output.type.size,
+        lambda node: max(x.type.size for x in node.inputs) < node.output.type.size,
         "only one operand of a sum can be broadcast",
-        remedies.broadcast_first,
-    ),
-    Trap(
-        (ops.Minimum, ops.Maximum),
-        lambda node: min(_operand_sizes(node)) < node.output.type.size,
-        "the kernel takes a broadcast code of 0 for no broadcast at all",
         remedies.broadcast_first,
     ),
     Trap(
@@ -251,7 +257,7 @@ TRAPS = (
     Trap(
         (ops.ResizeBilinear,),
         _misreads_corners,
-        "half-pixel centres can be had only for an enlargement by a whole factor",
+        "resizing has no half-pixel centres",
         remedies.resize_twice_as_fine,
     ),
     Trap(

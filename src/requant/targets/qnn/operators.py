@@ -122,14 +122,12 @@ def convolution(node: Node, a: "Assembler") -> None:
 def transposed_convolution(node: Node, a: "Assembler") -> None:
     (x, weights, *bias), window = node.inputs, node.op.window
     axes = zip(x.shape[2:], window.stride, window.reach, window.padding, node.op.size, strict=True)
-    padding, extra = [], []
-    for length, stride, reach, (before, _), size in axes:
-        excess = (length - 1) * stride + reach - before - size
-        padding.append((before, max(excess, 0)))
-        extra.append(max(-excess, 0))
-    sliding = _sliding(replace(window, padding=tuple(padding)))
+    rows, columns = (
+        (before, (length - 1) * stride + reach - before - size)
+        for length, stride, reach, (before, _), size in axes
+    )
     node = replace(node, inputs=(x, _reordered(weights, (3, 0, 1, 2)), *bias))
-    _write(node, a, "ConvTranspose", **sliding, output_padding=extra)
+    _write(node, a, "ConvTranspose", **_sliding(replace(window, padding=(rows, columns))))
 
 
 @OPERATORS.register(ops.FullyConnected)

@@ -188,10 +188,11 @@ def trim_window(node: Node, b: Rewriter) -> Value | None:
 
 @rewrite(ops.TransposeConv2D)
 def reach_whole_result(node: Node, b: Rewriter) -> Value | None:
-    """ONNX's result can end less than a stride beyond the kernel. Zeros carry it further."""
+    """The HTP gets ONNX's output_padding wrong, so zeros carry the kernel to the end instead."""
     x, *parameters = node.inputs
     rows, columns = (
-        gap // stride for gap, stride in zip(unreached(node), node.op.window.stride, strict=True)
+        -(-gap // stride)
+        for gap, stride in zip(unreached(node), node.op.window.stride, strict=True)
     )
     if not rows and not columns:
         return None

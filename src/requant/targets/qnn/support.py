@@ -11,6 +11,7 @@ from requant.targets.qnn.operators import OPERATORS
 
 NO_FLOAT = "the HTP has no float32, and would compute it in float16 or not at all"
 
+_MAX_RANK = 5  # Between the ports, axes are merged.
 _RESPELLED = (ops.Rsqrt, ops.SquaredDifference, ops.BatchShuffle)
 _TAKE_PLAIN_VALUES = (ops.Movement, ops.Cast)
 
@@ -45,7 +46,12 @@ def declined(node: Node) -> str | None:
 
 def refusals(graph: Graph) -> list[Refusal]:
     reasons = ((node, declined(node) or _type_flaw(node)) for node in graph.nodes)
-    return [Refusal(node.layer, node.op.name, reason) for node, reason in reasons if reason]
+    layers = [Refusal(node.layer, node.op.name, reason) for node, reason in reasons if reason]
+    return layers + [
+        Refusal(port, "port", f"tensors have at most {_MAX_RANK} axes")
+        for port, value in (*graph.inputs.items(), *graph.outputs.items())
+        if value.rank > _MAX_RANK
+    ]
 
 
 def _type_flaw(node: Node) -> str | None:

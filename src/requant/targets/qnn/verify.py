@@ -33,7 +33,7 @@ _RUNTIMES: dict[str, tuple[str, Callable[[bytes, Batch], Batch]]] = {
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _TRIALS = 3
 _MARGIN = 2
-"""A runtime may be this many times as far from us as the worst trial, and half a step more."""
+"""A runtime may be this many times as far from us as the worst trial, and its last rounding."""
 
 
 def verify_onnx(path: Path, feed: Feed) -> list[Check]:
@@ -44,7 +44,7 @@ def verify_onnx(path: Path, feed: Feed) -> list[Check]:
     ours, *trials = (Runner(each, LITERT_REFERENCE).run(batch) for each in variants)
     allowed = {
         port: _MARGIN * max(_distance(ours[port], trial[port]) for trial in trials)
-        + _byte_step(value.type, ours[port]) / 2
+        + _last_rounding(value.type, ours[port])
         for port, value in graph.outputs.items()
     }
     return [_check(name, read_file(path), batch, ours, allowed) for name in _RUNTIMES]
@@ -73,25 +73,29 @@ def _check(
 
 
 def _dithered(graph: Graph, seed: int) -> Graph:
-    """The graph with each rounding moved by up to half a code, or by 32 codes of 16 bits."""
+    """The graph with each rounding moved at random."""
     rng = np.random.default_rng(seed)
 
     def visit(node: Node, b: Rewriter) -> tuple[Value, ...]:
         op = node.op
         if not isinstance(op, ops.FakeQuant) or node.input.is_constant:
             return b.reconnect(node).outputs
-        reach = min(op.grid.scales) * (32 if op.highest - op.lowest > 255 else 0.5)
+        reach = min(op.grid.scales) * _slack(op.highest - op.lowest)
         dither = b.constant(rng.uniform(-reach, reach, node.input.shape))
         return (b.add(op, b.add(ops.Add(), b.mapped(node.input), dither)),)
 
     return rebuild(graph, visit)
 
 
-def _byte_step(type: TensorType, values: Array) -> float:
-    """One 255th of a tensor's range: of its type's if it holds codes, and otherwise of `values`."""
+def _slack(steps: int) -> float:
+    """How many codes one layer's rounding may be off. The HTP keeps about 10 of 16 bits."""
+    return 64 if steps > 255 else 0.5
+
+
+def _last_rounding(type: TensorType, values: Array) -> float:
     if type.quantization:
-        return (type.dtype.highest - type.dtype.lowest) / 255
-    return float(np.ptp(np.append(values.astype(np.float64), 0)) or 1) / 255
+        return _slack(type.dtype.highest - type.dtype.lowest)
+    return float(np.ptp(np.append(values.astype(np.float64), 0)) or 1) / 255 / 2
 
 
 def _distance(one: Array, other: Array) -> float:

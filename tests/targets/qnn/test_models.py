@@ -1,0 +1,94 @@
+"""Whole models for qnn: their types, their layout, and `verify`."""
+
+from collections import Counter
+
+import pytest
+
+import requant
+from requant import ops
+from requant.errors import UnsupportedError
+from requant.ir import Model
+from requant.targets.qnn import verify
+from tests.support import needs
+from tests.support.quantizing import Net, noise
+
+needs.need_package("onnx")
+needs.need_package("onnxruntime")
+
+
+def segmenter():
+    b = Net()
+    x = b.add(ops.RELU6, b.conv(b.real("x", 1, 9, 8, 3), b.normal(4, 3, 3, 3), b.normal(4)))
+    gate = b.add(ops.Logistic(), b.add(ops.Mean((1, 2), keep_dims=True), x))
+    joined = b.add(ops.Concat(3), x, b.add(ops.Mul(), x, gate))
+    mask = b.add(ops.Softmax(), b.conv(joined, b.normal(2, 1, 1, 8, gain=0.2), b.normal(2)))
+    scores = b.dense(b.add(ops.Reshape((1, -1)), joined), 5)
+    return Model((b.finish({"mask": mask, "scores": scores}),))
+
+
+def written(path, **options):
+    import onnx
+
+    model = segmenter()
+    requant.quantize(model, noise(model.graph(), 4), path, effort="minmax", **options)
+    onnx.checker.check_model(path, full_check=True)
+    return onnx.load(path).graph
+
+
+def ports(values):
+    from onnx import TensorProto
+
+    tensors = {value.name: value.type.tensor_type for value in values}
+    return {
+        name: (TensorProto.DataType.Name(t.elem_type), [axis.dim_value for axis in t.shape.dim])
+        for name, t in tensors.items()
+    }
+
+
+def statuses(path):
+    return [check.status for check in requant.verify(path, count=1).checks]
+
+
+@pytest.mark.parametrize(("activations", "stored"), [("int8", "UINT8"), ("int16", "UINT16")])
+def test_pictures_are_nchw_and_unsigned_and_never_move(tmp_path, activations, stored):
+    needs.need_package("onnxruntime_qnn")
+    graph = written(tmp_path / "m.onnx", activations=activations)
+    assert ports(graph.input) == {"x": (stored, [1, 3, 9, 8])}
+    assert ports(graph.output) == {"mask": (stored, [1, 2, 7, 6]), "scores": (stored, [1, 5])}
+    assert not Counter(node.op_type for node in graph.node)["Transpose"]
+    assert statuses(tmp_path / "m.onnx") == ["passed", "passed"]
+
+
+def test_the_layout_and_port_types_can_be_chosen(tmp_path):
+    needs.need_package("onnxruntime_qnn")
+    options = {"keep_layout": True, "input_type": "int8", "output_type": "float32"}
+    graph = written(tmp_path / "m.onnx", weights="int4", **options)
+    assert ports(graph.input) == {"x": ("INT8", [1, 9, 8, 3])}
+    assert ports(graph.output)["mask"] == ("FLOAT", [1, 7, 6, 2])
+    assert statuses(tmp_path / "m.onnx") == ["passed", "passed"]
+
+
+def test_verify_fails_a_runtime_that_computes_something_else(tmp_path, monkeypatch):
+    written(tmp_path / "m.onnx")
+
+    def mirrored(run, model, batch):
+        return {port: array[..., ::-1] for port, array in run(model, batch).items()}
+
+    monkeypatch.setattr(verify, "call_in_child", mirrored)
+    monkeypatch.setattr(verify, "is_installed", lambda package: package == "onnxruntime")
+    assert statuses(tmp_path / "m.onnx") == ["failed", "skipped"]
+
+
+def test_a_float_model_cannot_be_converted():
+    with pytest.raises(UnsupportedError, match=r"(?s)no float32.*Quantize the float model"):
+        requant.convert(segmenter(), target="qnn")
+
+
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+@pytest.mark.parametrize("name", ["resnet8_cifar10", "kws_dscnn", "mobilenet_v1_025_224"])
+def test_a_real_model_runs_wholly_on_the_htp(tmp_path, name, activations):
+    needs.need_package("onnxruntime_qnn")
+    model = requant.load(needs.corpus(f"models/{name}.tflite"))
+    options = {"activations": activations, "effort": "minmax"}
+    requant.quantize(model, noise(model.graph(), 2), tmp_path / "m.onnx", **options)
+    assert statuses(tmp_path / "m.onnx") == ["passed", "passed"]
