@@ -189,6 +189,26 @@ def test_an_epsilon_that_no_code_holds_does_not_set_a_range(activations):
     check(graph, batch, activations)
 
 
+def test_a_difference_that_vanishes_gets_a_scale_that_its_kernel_can_reach(activations):
+    b = Net()
+    x = b.real("x", 1, 8)
+    graph = b.finish([b.add(op, x, x) for op in (ops.SquaredDifference(), ops.Sub())])
+    batch = noise(graph, high=200)
+    found = quantize(graph, batch, activations=activations).run(batch)
+    assert not any(each.any() for each in found.values())
+
+
+def test_a_comparison_does_not_inherit_a_scale_that_it_cannot_take(activations):
+    b = Net()
+    small, _ = b.add_many(ops.Split(1, (4, 4)), b.real("x", 1, 8))
+    graph = b.finish([b.add(ops.Compare(ops.Relation.LESS), small, b.constant(25.0), name="y")])
+    batch = {
+        "x": np.tile(np.float32([0, 50, 0, 50, 0, 0, 0, 1.5 * 2**activations.bits]), (2, 1, 1))
+    }
+    found = quantize(graph, batch, activations=activations).run(batch)["y"]
+    assert np.array_equal(found, batch["x"][..., :4] < 25)
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_divisor_never_rounds_to_zero(activations, sign):
     b = Net()

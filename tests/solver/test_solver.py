@@ -130,6 +130,17 @@ def test_a_range_crosses_a_change_of_type():
     assert solution[B].quantization == grid(1, -128)
 
 
+def test_a_requantize_makes_no_steps_finer_than_could_matter():
+    solution = solved(
+        only(A, INT16),
+        seen(A, 0, 32767),
+        only(B, INT8),
+        Link(B, A, why="r"),
+        Cap(B, 0, 1e-9, why="a slice"),
+    )
+    assert solution[B].quantization.scale == 2**-16
+
+
 def test_coupled_scales_of_equal_salience_conflict_by_name():
     with pytest.raises(ConflictError) as caught:
         solved(

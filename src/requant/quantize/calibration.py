@@ -1,5 +1,6 @@
 """Calibration: one pass of the float graph over the samples, in constant memory."""
 
+import math
 from functools import partial, reduce
 
 import numpy as np
@@ -21,16 +22,14 @@ from requant.quantize.statistics import (
 _CHUNK_BYTES = 2**23
 """How much of the graph's tensors a thread holds at once."""
 
-_SHARD_BYTES = 2**29
-"""How much of them goes into one result. Merging histograms costs more than adding to them."""
-
 
 def calibrate(
     graph: Graph, samples: Samples, *, histograms: bool = False, threads: int | None = None
 ) -> Statistics:
     """The statistics of every float tensor that is not a constant."""
+    threads = thread_count(threads)
     observer = partial(_Observer, graph, histograms, threads)
-    size = max(samples.batch_size, min(8 * samples.batch_size, _samples_in(_SHARD_BYTES, graph)))
+    size = math.ceil(samples.batch_size / threads) * threads
     return reduce(merge_statistics, map_shards(observer, samples, "Calibrating", size))
 
 
@@ -38,17 +37,14 @@ def observed_values(graph: Graph) -> list[Value]:
     return [each for each in graph.values() if each.dtype.is_float and not each.is_constant]
 
 
-def _samples_in(budget: int, graph: Graph) -> int:
-    return max(1, budget // max(1, sum(each.type.nbytes for each in observed_values(graph))))
-
-
 class _Observer:
-    def __init__(self, graph: Graph, histograms: bool, threads: int | None) -> None:
+    def __init__(self, graph: Graph, histograms: bool, threads: int) -> None:
         self._graph = graph.with_outputs({each.name: each for each in observed_values(graph)})
         self._runner = FloatRunner(self._graph, threads=1)
         self._histograms = histograms
-        self._threads = thread_count(threads)
-        self._chunk = _samples_in(_CHUNK_BYTES, graph)
+        self._threads = threads
+        sample_bytes = sum(each.type.nbytes for each in self._graph.outputs.values())
+        self._chunk = max(1, _CHUNK_BYTES // max(1, sample_bytes))
 
     def __call__(self, batch: Batch, first: int) -> Statistics:
         shares: list[Statistics] = []

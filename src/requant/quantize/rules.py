@@ -57,6 +57,18 @@ def rescale_product(layer: Layer) -> Iterator[Constraint]:
     yield Floor(layer.result, 1 / MAX_GAIN, tuple(layer.operands), why=gain_limit(layer))
 
 
+@RULES.register(ops.SquaredDifference)
+def rescale_squares(layer: Layer) -> Iterator[Constraint]:
+    for operand in layer.operands:
+        yield Floor(layer.result, 1 / MAX_GAIN, (operand, operand), why=gain_limit(layer))
+
+
+@RULES.register(ops.Prelu)
+def rescale_both_halves(layer: Layer) -> Iterator[Constraint]:
+    yield Floor(layer.result, 1 / MAX_GAIN, (layer.operand(0),), why=gain_limit(layer))
+    yield from rescale_product(layer)
+
+
 def fixed_result(grids: Mapping[DType, tuple[float, int]]) -> ScaleRule:
     """The rule of a kernel that writes on one grid: (scale, zero point), by storage type."""
 

@@ -70,17 +70,28 @@ def _operands(problem: Problem, assignment: Assignment, position: int) -> Iterat
         if value.is_constant:
             yield from _constant(problem, layer, index, candidate)
         else:
-            apart = _deserves_own_scale(problem, layer, value)
-            why = f"{layer.title} reads it" + apart * " in a range too wide for its other readers"
-            yield Link(anchor, Anchor(value.name), position, apart, why=why)
+            objection = _why_not_share(problem, layer, value)
+            why = objection or f"{layer.title} reads it"
+            yield Link(anchor, Anchor(value.name), position, apart=bool(objection), why=why)
     if has_weights:
         yield from weight_constraints(problem, layer)
+
+
+def _why_not_share(problem: Problem, layer: Layer, value: Value) -> str | None:
+    """Why an operand is not to share the scale of the tensor that it reads, though it could."""
+    if layer.candidate == FLOAT:
+        return None
+    if problem.description.scale_limit(layer.node, layer.types) < math.inf:
+        return f"{layer.title} might be handed a larger scale than it can take"
+    if _deserves_own_scale(problem, layer, value):
+        return f"{layer.title} needs a range too wide for the tensor's other readers"
+    return None
 
 
 def _deserves_own_scale(problem: Problem, layer: Layer, value: Value) -> bool:
     """Whether taking the scale of a much wider result would cost the operand's other readers."""
     node, graph = layer.node, problem.graph
-    if len(layer.operands) < 2 or layer.candidate == FLOAT or not problem.follows(node):
+    if len(layer.operands) < 2 or not problem.follows(node):
         return False
     others = len(graph.users[value]) - 1
     while (maker := value.producer) and problem.follows(maker) and len(maker.inputs) == 1:

@@ -136,7 +136,7 @@ def settle_scales(shares: Sequence[Share]) -> dict[Share, Grid]:
     lacking: list[str] = []
     for share in shares:
         try:
-            if share.candidates[0].scheme is not Scheme.FLOAT:
+            if not share.is_float:
                 settled[share] = Grid(share)
         except UnknownRangeError as error:
             lacking += error.tensors

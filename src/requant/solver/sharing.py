@@ -26,6 +26,10 @@ class Share:
     def of(cls, group: Group) -> "Share":
         return cls([group], group.candidates, group.need, group if group.is_pinned else None)
 
+    @property
+    def is_float(self) -> bool:
+        return self.candidates[0] == FLOAT
+
     def common(self, other: "Share") -> tuple[Candidate, ...]:
         return tuple(each for each in self.candidates if each in other.candidates)
 

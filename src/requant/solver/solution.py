@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from requant.numerics.quantization import Quantization
 from requant.solver.candidates import Candidate
-from requant.solver.constraints import Anchor, Constraint, Fixed, Link, Range, Salience
-from requant.solver.groups import form_groups
+from requant.solver.constraints import Anchor, Constraint, Fixed, Floor, Link, Range, Salience
+from requant.solver.groups import Group, form_groups
 from requant.solver.interval import Interval
 from requant.solver.scales import Grid, settle_scales
 from requant.solver.sharing import Share, share_types
@@ -52,11 +52,23 @@ def solve(constraints: Iterable[Constraint], candidates: Sequence[Candidate]) ->
     """
     groups = form_groups(list(constraints), candidates)
     shares, conversions = share_types(groups)
+    _limit_conversions(groups, shares, conversions)
     grids = settle_scales(shares)
     clusters = sorted((_cluster(s, grids.get(s)) for s in shares), key=lambda each: each.anchors)
     by_anchor = {anchor: cluster for cluster in clusters for anchor in cluster.anchors}
     needs = {anchor: group.need.clipped(group.cap(anchor)) for anchor, group in groups.items()}
     return Solution(tuple(clusters), by_anchor, needs, conversions)
+
+
+def _limit_conversions(
+    groups: Mapping[Anchor, Group], shares: Sequence[Share], conversions: Iterable[Link]
+) -> None:
+    """No type has codes enough to gain from steps finer than this, and kernels overflow on them."""
+    in_float = {group for share in shares if share.is_float for group in share.groups}
+    for link in conversions:
+        if in_float.isdisjoint(groups[anchor] for anchor in link.anchors):
+            floor = Floor(link.anchor, 2.0**-16, (link.source,), why="it is requantized from there")
+            groups[link.anchor].constraints.append(floor)
 
 
 def _cluster(share: Share, grid: Grid | None) -> Cluster:
