@@ -74,7 +74,7 @@ def test_a_detector_head_that_ends_channels_last_keeps_no_transpose():
 
 def test_a_channel_shuffle_moves_only_channels():
     n = Net(1, 3, 4, 5)
-    groups = n.add(ops.Reshape((1, 2, 3, 4, 5)), n.conv(n.x, 6))
+    groups = n.add(ops.Reshape((1, 2, 3, 4, 5)), n.add(ops.Concat(1), n.x, n.conv(n.x, 3)))
     mixed = n.add(ops.Reshape((1, 6, 4, 5)), n.add(ops.Transpose((0, 2, 1, 3, 4)), groups))
     (shuffle,) = transposes(settled(n.finish(n.conv(mixed, 2)), picture_out=True))
     assert (shuffle.input.shape, shuffle.op.order) == ((20, 2, 3), (0, 2, 1))
@@ -91,6 +91,25 @@ def test_trained_dense_weights_absorb_the_transpose_before_a_flatten():
     assert transposes(new) == []
     assert new.open_batch == {"x"}
     assert new.nodes[-1].inputs[1].producer.op.grid == grid
+
+
+def test_a_dense_layer_reads_joined_and_scaled_pictures_as_they_lie():
+    n = Net(1, 3, 4, 5)
+    parts = [n.add(ops.Reshape((1, -1)), n.conv(n.x, channels)) for channels in (2, 3)]
+    joined = n.add(ops.Concat(1), parts[0], n.constant(1, 7), parts[1])
+    scaled = n.add(ops.Tanh(), n.add(ops.Sub(), n.constant(107), joined))
+    y = n.add(ops.FullyConnected(), scaled, n.constant(4, 107))
+    assert transposes(settled(n.finish(y), picture_out=False)) == []
+
+
+def test_a_dense_layer_writes_a_picture_as_it_is_wanted():
+    n = Net(1, 3, 4, 5)
+    code = n.add(ops.Mean((2, 3)), n.conv(n.x, 6))
+    grid = Quantization.per_channel(np.linspace(0.01, 0.1, 24), axis=0)
+    weights = n.add(ops.FakeQuant(grid), n.constant(24, 6))
+    flat = n.add(ops.RELU, n.add(ops.FullyConnected(), code, weights, n.constant(24)))
+    y = n.conv(n.add(ops.Reshape((1, 4, 2, 3)), flat), 2)
+    assert transposes(settled(n.finish(y), picture_out=True)) == []
 
 
 def test_per_channel_ranges_follow_their_axis():
@@ -128,7 +147,7 @@ def test_a_batch_that_a_reshape_fixes_is_closed_with_a_warning():
 def random_step(n, x, earlier):
     random, rank = n.random, x.rank
     axis = int(random.integers(rank))
-    match random.integers(12):
+    match random.integers(13):
         case 0 | 1 | 2:
             return n.add(ops.Transpose(tuple(random.permutation(rank).tolist())), x)
         case 3 if rank > 2 and axis:
@@ -148,6 +167,8 @@ def random_step(n, x, earlier):
         case 9 if 2 < rank < 6:
             indices = random.integers(x.shape[axis], size=(2,) * random.integers(3))
             return n.add(ops.Gather(axis), x, n.b.constant(indices))
+        case 11:
+            return n.add(ops.FullyConnected(keep_dims=True), x, n.constant(6, x.shape[-1]))
         case 10:
             lower = n.add(ops.Sum((0,)), x)
             return n.add(ops.Add(), x, lower)

@@ -102,6 +102,20 @@ def test_recurrent_layers(tmp_path, direction, layer, gates):
     check_meaning(path, batch=2)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        'y = DepthToSpace<blocksize=2, mode="CRD">(c)',
+        "g = Reshape(c, to)  n = InstanceNormalization(g, b, b)  s = Shape(c)  y = Reshape(n, s)",
+    ],
+)
+def test_pytorchs_pixel_shuffle_and_group_norm_keep_no_transpose(tmp_path, body):
+    constants = {"w": (8, 3, 1, 1), "to": [0, 2, -1], "b": (2,)}
+    path = save_model(tmp_path, "float[N,3,4,5] x", "c = Conv(x, w) " + body, **constants)
+    check_meaning(path, batch=2)
+    assert "Transpose" not in kinds(read_graph(path))
+
+
 def test_shape_arithmetic_is_folded_and_leaves_the_batch_open(tmp_path):
     body = """c = Conv(x, w)  s = Shape(c)  n = Gather(s, first)
         to = Concat<axis=0>(n, rest)  f = Reshape(c, to)  y = Gemm<transB=1>(f, dense)"""

@@ -12,7 +12,7 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, Op, Value, apply_rules
 from requant.passes.batch import keeping_batch_open
 from requant.passes.layout.carriers import carry, data_operands, data_rank, is_carrier
-from requant.passes.layout.dense import absorb_transpose
+from requant.passes.layout.dense import absorb_transpose_after, absorb_transpose_before
 from requant.passes.layout.orders import (
     Crossing,
     Order,
@@ -38,7 +38,7 @@ def propagate_layout(graph: Graph) -> Graph:
 
 
 def _propagate(graph: Graph) -> Graph:
-    return apply_rules(_Propagation(graph).run(), [absorb_transpose])
+    return apply_rules(_Propagation(graph).run(), [absorb_transpose_before, absorb_transpose_after])
 
 
 def _is_anchor(node: Node) -> bool:

@@ -12,6 +12,7 @@ from requant.formats.onnx.operators.arithmetic import raised
 from requant.formats.onnx.tensors import Declined
 from requant.ir import Value, expect
 from requant.passes.layout.orders import inverse, moved
+from requant.passes.matching import made_by
 
 _TINY = 1e-30  # keeps a vector of zeros at zero
 
@@ -43,15 +44,20 @@ def batch_normalization(n: Call) -> Value:
 
 @reads("InstanceNormalization")
 def instance_normalization(n: Call) -> Value:
-    y = _normalized(n, n.x, range(2, n.x.rank))
-    return _affine(n, y, *(_per_channel(n, x) for x in n.all_operands[1:]))
+    x = n.x
+    if x.rank == 3 and (reshape := made_by(x, ops.Reshape)):
+        # PyTorch spells a group norm so, by a reshape that would mix channels with pixels.
+        whole, groups = reshape.input, x.shape[1]
+        if whole.rank == 4 and whole.shape[0] == x.shape[0] and whole.shape[1] % groups == 0:
+            x = _grouped(n, whole, groups)
+    parameters = (n.reshape(each, (-1, *[1] * (x.rank - 2))) for each in n.all_operands[1:])
+    return n.reshape(_affine(n, _normalized(n, x, range(2, x.rank)), *parameters), n.x.shape)
 
 
 @reads("GroupNormalization")
 def group_normalization(n: Call) -> Value:
-    x, groups = n.x, n.attribute("num_groups")
-    grouped = n.reshape(x, (x.shape[0], groups, -1, math.prod(x.shape[2:])))
-    y = _normalized(n, grouped, (2, 3))
+    x = n.x
+    y = _normalized(n, _grouped(n, x, n.attribute("num_groups")), (2, 3))
     if n.opset < 21:  # Gain and offset were then per group.
         parameters = (n.reshape(each, (-1, 1, 1)) for each in n.all_operands[1:])
         return n.reshape(_affine(n, y, *parameters), x.shape)
@@ -106,6 +112,10 @@ def local_response_normalization(n: Call) -> Value:
     energy = n.emit(ops.FullyConnected(keep_dims=True), n.emit(ops.Mul(), x, x), weights, bias)
     y = n.emit(ops.Mul(), x, raised(n, energy, -n.attribute("beta", 0.75)))
     return n.transpose(y, inverse(order))
+
+
+def _grouped(n: Call, x: Value, groups: int) -> Value:
+    return n.reshape(x, (x.shape[0], groups, -1, math.prod(x.shape[2:])))
 
 
 def _per_channel(n: Call, values: Value) -> Value:
