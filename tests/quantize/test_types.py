@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from requant import ops
+from requant.diagnostics import collect_remarks
 from requant.errors import ModelError, UnsupportedError, UsageError
 from requant.formats.tflite import write_tflite
-from requant.ir import DType, Quantization
+from requant.ir import DType, Model, Quantization, TensorType
 from requant.quantize.application import apply_solution
 from requant.quantize.layers import LayerTypes, operand_anchor
-from requant.quantize.options import Effort
+from requant.quantize.options import Effort, QuantizeOptions
+from requant.quantize.pipeline import quantize_model
 from requant.solver import Anchor, Fixed, Range, Salience
 from requant.targets.tflite import LITERT, MICRO
 from tests.support.quantizing import BOTH_WIDTHS, Net, noise, quantize
@@ -120,6 +122,32 @@ def test_what_moves_between_float_layers_is_not_rounded():
 def test_a_float_port_beside_a_float_layer_is_not_rounded():
     outcome = quantize(GRAPH, BATCH, declining(ops.FullyConnected), input_type=FLOAT32)
     assert outcome.operators[0] == "FullyConnected"
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(None, FLOAT32), (INT8, INT8)], ids=str)
+def test_the_results_of_a_foreign_detector_stay_float_unless_asked(asked, expected):
+    b = Net()
+    detector = ops.Opaque("Detector", ((1, 4),), ((1, 4), (1,)), payload=None)
+    graph = b.finish(b.add_many(detector, b.dense(b.real("x", 1, 8), 4), names=["boxes", "count"]))
+    options = QuantizeOptions(output_type=asked)
+    with collect_remarks() as remarks:
+        quantized = quantize_model(Model((graph,)), None, declining(), options, assume=(-1, 1))
+
+    result = quantized.model.graph()
+    assert [node.op.name for node in result.nodes[:3]] == [
+        "FullyConnected",
+        "Dequantize",
+        "Detector",
+    ]
+    assert {value.dtype for value in result.outputs.values()} == {expected}
+    assert remarks.warnings[0].startswith("Detector stays in float")
+
+
+def test_float16_activations_are_refused():
+    b = Net()
+    graph = b.finish([b.add(ops.Cast(FLOAT32), b.input("x", TensorType(DType.FLOAT16, (1, 4))))])
+    with pytest.raises(ModelError, match="computes in float16: x"):
+        quantize(graph, None)
 
 
 def test_a_target_without_float_refuses_every_such_layer():
