@@ -34,6 +34,15 @@ class _Variance(NamedTuple):
     epsilon: float
 
 
+class _Stages(NamedTuple):
+    """`evened` is x * rough, and rough * fine is the inverse deviation of x."""
+
+    x: Value
+    rough: Value
+    evened: Value
+    fine: Value
+
+
 def steady_variances(graph: Graph, samples: Samples | None) -> Graph:
     """`graph` with two stages in each normalization that the samples show to need them."""
     variances = {node: found for node in graph.nodes if (found := _variance_under(node))}
@@ -44,10 +53,18 @@ def steady_variances(graph: Graph, samples: Samples | None) -> Graph:
         return graph
     note(f"{len(offsets)} normalizations take two stages, as their variances differ widely.")
 
+    stages: dict[Value, _Stages] = {}
+
     def visit(node: Node, b: Rewriter) -> tuple[Value, ...]:
-        if node not in offsets:
-            return b.reconnect(node).outputs
-        return (_in_two_stages(b, variances[node], offsets[node]),)
+        if node in offsets:
+            own = stages[node.output] = _in_two_stages(b, variances[node], offsets[node])
+            return (b.add(ops.Mul(), own.rough, own.fine),)
+        if isinstance(node.op, ops.Mul):
+            # The stages' product has a wider range than either, so it is avoided where it can be.
+            for x, factor in (node.inputs, node.inputs[::-1]):
+                if factor in stages and stages[factor].x is b.mapped(x):
+                    return (b.add(node.op, stages[factor].evened, stages[factor].fine),)
+        return b.reconnect(node).outputs
 
     return rebuild(graph, visit)
 
@@ -76,8 +93,11 @@ def _offsets(graph: Graph, variances: dict[Node, _Variance], samples: Samples) -
     names = [node.input.name for node in variances]
     lows, highs = dict.fromkeys(names, math.inf), dict.fromkeys(names, 0.0)
     for tensors in tapped(graph, names, samples):
-        for name, values in tensors.items():
-            lows[name] = min(lows[name], float(values.min()))
+        for node, variance in variances.items():
+            name = node.input.name
+            values = tensors[name]
+            filled = values[values > 2 * variance.epsilon]  # A row of zeros stays so at any scale.
+            lows[name] = min(lows[name], float(filled.min(initial=math.inf)))
             highs[name] = max(highs[name], float(values.max()))
     offsets = {}
     for node, variance in variances.items():
@@ -89,7 +109,7 @@ def _offsets(graph: Graph, variances: dict[Node, _Variance], samples: Samples) -
     return offsets
 
 
-def _in_two_stages(b: Rewriter, variance: _Variance, offset: float) -> Value:
+def _in_two_stages(b: Rewriter, variance: _Variance, offset: float) -> _Stages:
     def inverse_root(value: Value, added: float) -> Value:
         return b.add(ops.Rsqrt(), b.add(ops.Add(), value, b.constant(added)))
 
@@ -99,4 +119,4 @@ def _in_two_stages(b: Rewriter, variance: _Variance, offset: float) -> Value:
     rough = inverse_root(b.mapped(variance.mean.output), offset)
     evened = b.add(ops.Mul(), x, rough)
     rest = b.add(variance.mean.op, b.add(ops.Mul(), evened, evened))
-    return b.add(ops.Mul(), rough, inverse_root(rest, variance.epsilon / offset))
+    return _Stages(x, rough, evened, inverse_root(rest, variance.epsilon / offset))

@@ -41,7 +41,7 @@ __all__ = [
     "resize",
 ]
 
-WITH_BODIES = ("If", "Attention", "CenterCropPad", "RotaryEmbedding")
+WITH_BODIES = ("If", "Attention", "RotaryEmbedding")
 """Operators that are read as the nodes they hold, or as those that the standard defines them by."""
 
 _FOREIGN = {"com.microsoft": ("QuantizeLinear", "DequantizeLinear", "Gelu")}

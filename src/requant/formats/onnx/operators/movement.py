@@ -174,6 +174,19 @@ def _padded_with_itself(n: Call, x: Value, amounts: tuple[Pair, ...], mode: str)
     return x
 
 
+@reads("CenterCropPad", types=ANY_TYPE)
+def centre_crop_pad(n: Call) -> Value:
+    x, amounts = n.x, [(0, 0)] * n.x.rank
+    axes = [from_front(axis, x.rank) for axis in n.attribute("axes") or range(x.rank)]
+    for axis, length in zip(axes, n.integers("shape", 1) or [], strict=True):
+        spare = x.shape[axis] - length
+        if spare > 0:
+            x = n.cut(x, axis, ops.Span(spare // 2, spare // 2 + length))
+        else:
+            amounts[axis] = -spare // 2, -(spare // 2)
+    return n.emit(ops.Pad(tuple(amounts)), x)
+
+
 @reads("Trilu", types=ANY_TYPE)
 def triangle(n: Call) -> Value:
     expect(n.x.rank >= 2, "it needs matrices")
