@@ -73,6 +73,15 @@ def test_every_float_operator_can_be_quantized_for_tosa(activations):
         assert requant.verify(result, count=1).passed, case
 
 
+@pytest.mark.parametrize("dtype", [DType.BOOL, DType.UINT8], ids=str)
+def test_a_cast_to_float_leaves_no_float(dtype):
+    b = Builder()
+    real = b.add(ops.Cast(DType.FLOAT32), b.input("x", TensorType(dtype, (64,))))
+    graph = b.finish([b.add(ops.Mul(), real, b.constant(np.linspace(-1, 1, 64)))])
+    result = requant.quantize(Model((graph,)), any_codes(graph), target="tosa", effort="minmax")
+    assert_exact_in_tosa(result.model.graph())
+
+
 def test_an_lstm_is_refused_by_name():
     with pytest.raises(UnsupportedError, match="UNIDIRECTIONAL_SEQUENCE_LSTM") as caught:
         requant.convert(corpus("models/dtln_int8_lstm.tflite"), target="tosa")

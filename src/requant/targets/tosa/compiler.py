@@ -6,11 +6,12 @@ from requant import diagnostics, ops, prims
 from requant.errors import Refusal, UnsupportedError
 from requant.formats.tosa import Program, encode
 from requant.formats.tosa.profile import level_breach, profile_breach
-from requant.ir import DType, Graph, Node, Value
+from requant.ir import DType, Graph, Node, Value, apply_rules
 from requant.lowering import TOSA, lower
 from requant.numerics.rounding import Rounding
 from requant.prims import Fold
 from requant.prims.bounds import Bounds, Interval, unwrapped_bounds, value_bounds
+from requant.targets.tosa.casts import look_up_cast_codes
 from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.legalize.rescales import rounding_once
 
@@ -20,6 +21,7 @@ _INT48 = Interval(-(2**47), 2**47 - 1)
 
 def compile_graph(graph: Graph, *, single_rounding: bool = False) -> Program:
     """It computes exactly what `graph` does in the arithmetic `tosa`, unless told to round once."""
+    graph = apply_rules(graph, [look_up_cast_codes])
     _require_integer_ports(graph)
     sources = {node.layer: node.op.name for node in graph.nodes}
     lowered = lower(graph, TOSA)

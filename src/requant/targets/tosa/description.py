@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from requant import ops
 from requant.formats.tosa.profile import MAX_RANK
-from requant.ir import DType, Op
+from requant.ir import DType, Graph, Op, apply_rules
 from requant.passes.compose.ranks import RANK_RULES
 from requant.targets.tflite.descriptions import MICRO_DESCRIPTION
 from requant.targets.tflite.kernel_table import Kernels, rank_limit
 from requant.targets.tflite.kernels import MICRO_KERNELS
+from requant.targets.tosa.casts import select_one_or_zero
 
 _UNSOUND = (ops.Cast, ops.Div, ops.Neg, ops.Softmax)
 """TOSA computes these as TFLite does, so it shares TFLite's reasons to avoid them."""
@@ -31,11 +32,16 @@ TOSA_KERNELS = Kernels(
     exact_rules=RANK_RULES,
 )
 
+
+def _legalize(graph: Graph, activations: DType) -> Graph:
+    return TOSA_KERNELS.legalize(apply_rules(graph, [select_one_or_zero]), activations)
+
+
 TOSA_DESCRIPTION = replace(
     MICRO_DESCRIPTION,
     name="tosa",
     like="tosa",
-    legalize=TOSA_KERNELS.legalize,
+    legalize=_legalize,
     declines=lambda node, types: TOSA_KERNELS.declines(node, *types),
     per_channel=lambda node, types: True,
 )
