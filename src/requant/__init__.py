@@ -18,6 +18,7 @@ from requant.errors import (
     UnsupportedError,
     UsageError,
 )
+from requant.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from requant.api import (
@@ -37,8 +38,6 @@ if TYPE_CHECKING:
         run,
         verify,
     )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Comparison",

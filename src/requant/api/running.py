@@ -22,7 +22,7 @@ from requant.execute.shards import map_shards, on_cluster
 from requant.files import PathLike, check_writable
 from requant.formats.results import save_arrays
 from requant.formats.samples import Samples, SamplesLike, open_samples
-from requant.ir import Array, Batch, TensorType
+from requant.ir import Array, Batch
 
 
 class Executor:
@@ -60,6 +60,9 @@ class Executor:
 
         An array of exactly an integer input's type is taken as codes; anything else as real values.
         """
+        if isinstance(samples, np.ndarray) and not options and self._are_ready(samples):
+            batch = self._run(dict.fromkeys(self._program.inputs, samples[:, None]), 0)
+            return _folded(batch, self._program, 1, dequantize)
         reading = sample_options(given(options, SampleKeywords))
         opened = open_samples(samples, self._program.inputs, reading)
         size = 8 * opened.batch_size
@@ -67,6 +70,12 @@ class Executor:
             self._run(batch, index * size) for index, batch in enumerate(opened.batches(size))
         )
         return _joined(_by_sample(batches, self._program, opened, dequantize))
+
+    def _are_ready(self, x: Array) -> bool:
+        """Whether these are codes just as the only input takes them, with nothing to check."""
+        takes = [(type.dtype.numpy, type.shape) for type in self._program.inputs.values()]
+        are_codes = x.dtype.kind in "iu" and x.ndim > 0 and len(x) > 0 and x.flags.c_contiguous
+        return are_codes and takes == [(x.dtype, (1, *x.shape[1:]))]
 
 
 def run(
@@ -98,18 +107,23 @@ def run(
 def _by_sample(
     batches: Iterable[Batch], program: Program, samples: Samples, dequantize: bool
 ) -> Iterator[Batch]:
-    """Fold the model's own batch axis into the samples', and drop what filled the last run."""
     per_run, rows_left = samples.rows_per_run, samples.row_count
-
-    def folded(values: Array, type: TensorType) -> Array:
-        values = real(values, type) if dequantize else values
-        if type.shape[:1] != (per_run,):
-            return values
-        return values.reshape(len(values) * per_run, *type.shape[1:])[:rows_left]
-
     for batch in batches:
-        yield {port: folded(batch[port], type) for port, type in program.outputs.items()}
+        yield _folded(batch, program, per_run, dequantize, rows_left)
         rows_left -= per_run * len(next(iter(batch.values()), ()))
+
+
+def _folded(
+    batch: Batch, program: Program, per_run: int, dequantize: bool, rows: int | None = None
+) -> Batch:
+    """Fold the model's own batch axis into the samples', and drop what filled the last run."""
+    results = {}
+    for port, type in program.outputs.items():
+        values = real(batch[port], type) if dequantize else batch[port]
+        if type.shape[:1] == (per_run,):
+            values = values.reshape(len(values) * per_run, *type.shape[1:])[:rows]
+        results[port] = values
+    return results
 
 
 def _joined(batches: Iterable[Batch]) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """Element types, and how NumPy holds them."""
 
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,28 +31,28 @@ class DType(Enum):
     def of(cls, array: Array) -> "DType":
         return cls(array.dtype.name)
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype("int8" if self is DType.INT4 else self.value)
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return 4 if self is DType.INT4 else 8 * self.numpy.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.numpy.kind == "f"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.numpy.kind in "iu"
 
-    @property
+    @cached_property
     def lowest(self) -> int:
         assert self.is_integer, self
         return -(1 << (self.bits - 1)) if self.numpy.kind == "i" else 0
 
-    @property
+    @cached_property
     def highest(self) -> int:
         return self.lowest + (1 << self.bits) - 1
 

@@ -2,10 +2,11 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from requant import __version__, units
+from requant import units
 from requant.analysis.compare import Comparison
 from requant.analysis.diagnosis import SOUND_DB
 from requant.analysis.report import plots
+from requant.version import __version__
 
 
 def render_report(comparison: Comparison, title: str) -> str:
