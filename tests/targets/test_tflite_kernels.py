@@ -171,6 +171,15 @@ def test_composing_keeps_the_batch_open():
     assert names(graph) == ["Reshape", "Transpose", "Reshape"]
 
 
+def test_micro_gets_stored_shapes_though_the_batch_was_open():
+    need_package(MICRO_JUDGE.package)
+    b = Net()
+    y = b.add(ops.Tile((1, 2)), b.real("x", 1, 2), name="y")
+    graph = MICRO_KERNELS.fit(b.finish([y], open_batch=["x"]))
+    found = MICRO_JUDGE.run(write_tflite(Model((graph,))), graph, {"x": np.float32([[[1, 2]]])})
+    assert_array_equal(found["y"], [[[1, 2, 1, 2]]])
+
+
 def test_micro_refuses_by_layer_the_carried_operators_that_it_lacks():
     f = RawFile()
     x = f.apply("Magic", [f.apply("SIN", [f.input([2])], [2])], [2], name="custom")

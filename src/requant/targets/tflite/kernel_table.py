@@ -1,10 +1,11 @@
 """The form in which a runtime's kernels are described, and what follows from a description."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from requant import ops
+from requant.diagnostics import note
 from requant.errors import Refusal
 from requant.formats.tflite.respell import SPELLING_RULES, pad_before_average_pool
 from requant.ir import DType, Graph, Node, Op, Rule, apply_rules
@@ -56,6 +57,8 @@ class Kernels:
     limits: Sequence[Limit]
     exact_rules: Sequence[Rule]
     """Ways round what it declines that hold for codes as for floats."""
+    needs_stored_shape: Families = ()
+    """Operators whose result's shape must be a constant, and so cannot follow an open batch."""
 
     def declines(self, node: Node, activations: DType, weights: DType = DType.INT8) -> str | None:
         """Why a float node should not be given these types. Any other keeps those that it has."""
@@ -72,7 +75,11 @@ class Kernels:
 
     def fit(self, graph: Graph) -> Graph:
         """Spell a finished graph, float or integer, in kernels that exist. Its values stay."""
-        return _rewrite(graph, (*SPELLING_RULES, *where_declined(self.exact_rules, self._refuses)))
+        graph = _rewrite(graph, (*SPELLING_RULES, *where_declined(self.exact_rules, self._refuses)))
+        if graph.open_batch and any(isinstance(n.op, self.needs_stored_shape) for n in graph.nodes):
+            note(f"The batch is fixed at 1, as {self.runtime} cannot compute shapes as it runs.")
+            return replace(graph, open_batch=frozenset())
+        return graph
 
     def refusals(self, graph: Graph) -> list[Refusal]:
         """The layers of a finished graph that cannot run, even when it is fitted."""

@@ -225,4 +225,5 @@ MICRO_KERNELS = Kernels(
         concat_in_groups(_MOST_PARTS_ON_MICRO),
         clamp_by_extremes,
     ),
+    needs_stored_shape=(ops.Broadcast, ops.TransposeConv2D),
 )
