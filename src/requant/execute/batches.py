@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from requant.errors import SamplesError, UsageError
-from requant.ir import Batch, Value
+from requant.errors import ModelError, SamplesError, UsageError
+from requant.ir import Array, Batch, DType, Graph, Value
 
 
 def thread_count(threads: int | None) -> int:
@@ -35,6 +35,29 @@ def count_samples(batch: Batch, ports: Mapping[str, Value]) -> int:
 
 def empty_batch(ports: Mapping[str, Value], count: int) -> Batch:
     return {port: np.empty((count, *each.shape), each.dtype.numpy) for port, each in ports.items()}
+
+
+def by_port(graph: Graph, known: Mapping[str, Array], count: int) -> Batch:
+    """The outputs, from tensors by name. One that no sample affects is repeated for each."""
+
+    def output(value: Value) -> Array:
+        array = value.array[None] if value.is_constant else known[value.name]
+        return (
+            array
+            if value.producer and len(array) == count
+            else np.resize(array, (count, *value.shape))
+        )
+
+    return {port: output(value) for port, value in graph.outputs.items()}
+
+
+def refuse_foreign_ports(graph: Graph) -> None:
+    for port, value in (*graph.inputs.items(), *graph.outputs.items()):
+        if value.dtype is DType.FOREIGN:
+            raise ModelError(
+                f"{port} is no array of numbers with a fixed shape, so requant cannot hold it. "
+                "Cut it off with --inputs or --outputs."
+            )
 
 
 def spread(work: Callable[[range], None], count: int, threads: int) -> None:

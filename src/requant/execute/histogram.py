@@ -14,7 +14,7 @@ BINS = 2**16
 
 def count_top_bits(values: Array, counts: Array) -> None:
     """Add to `counts`, which is int64[BINS]. Other threads run meanwhile."""
-    assert (counts.dtype, counts.shape, counts.flags.carray) == (np.int64, (BINS,), True)
+    assert (counts.dtype.name, counts.shape, counts.flags.carray) == ("int64", (BINS,), True)
     floats = np.ascontiguousarray(values, np.float32)
     if floats.size:
         _counter()(floats.ctypes.data, floats.size, counts.ctypes.data)

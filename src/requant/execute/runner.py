@@ -2,12 +2,13 @@
 
 from typing import Literal, Protocol
 
-from requant.execute.batches import count_samples, empty_batch, thread_count
+from requant import diagnostics
+from requant.execute.batches import by_port, count_samples, refuse_foreign_ports, thread_count
 from requant.execute.floating import FloatRunner
 from requant.execute.plain import PlainRunner
-from requant.execute.stretches import Stretch, split
-from requant.ir import Batch, Graph
-from requant.lowering import Arithmetic, lower
+from requant.execute.stretches import Stretch, detached, split
+from requant.ir import Batch, DType, Graph
+from requant.lowering import LITERT_REFERENCE, Arithmetic, lower
 
 Engine = Literal["native", "numpy"]
 
@@ -31,10 +32,15 @@ class Runner:
         threads: int | None = None,
         engine: Engine = "native",
     ) -> None:
-        self.graph = lower(graph, arithmetic)
+        refuse_foreign_ports(graph)
         self._threads = thread_count(threads)
         self._engine = engine
-        self._stages = [self._prepare(stretch) for stretch in split(self.graph)]
+        self._has_codes = any(each.is_quantized for each in graph.values() if not each.is_constant)
+        self.graph = lower(graph, arithmetic)
+        stretches = split(self.graph)
+        if any(_passes_foreign_values(each.graph) for each in stretches):
+            self.graph, stretches = graph, [_left_whole(graph, arithmetic)]
+        self._stages = [self._prepare(stretch) for stretch in stretches]
 
     def run(self, batch: Batch, first: int = 0) -> Batch:
         """The outputs for each sample. Messages number the samples from `first`."""
@@ -42,22 +48,27 @@ class Runner:
         known = {value.name: batch[port] for port, value in self.graph.inputs.items()}
         for stage in self._stages:
             known |= stage.run(known, first)
-        results = {}
-        for port, value in self.graph.outputs.items():
-            if value.producer is not None and len(known[value.name]) == count:
-                results[port] = known[value.name]
-            else:
-                results |= empty_batch({port: value}, count)
-                results[port][...] = value.array if value.is_constant else known[value.name]
-        return results
+        return by_port(self.graph, known, count)
 
     def _prepare(self, stretch: Stretch) -> _Stage:
-        if stretch.is_primitive and self._engine == "numpy":
+        if not stretch.is_primitive:
+            return FloatRunner(stretch.graph, self._threads, reference=self._has_codes)
+        if self._engine == "numpy":
             return PlainRunner(stretch.graph, self._threads)
-        if stretch.is_primitive:
-            from requant.execute.native import NativeRunner  # LLVM loads on first use
+        from requant.execute.native import NativeRunner  # LLVM loads on first use
 
-            return NativeRunner(stretch.graph, self._threads)
-        computed = (value for value in self.graph.values() if not value.is_constant)
-        has_codes = any(value.is_quantized for value in computed)
-        return FloatRunner(stretch.graph, self._threads, reference=has_codes)
+        return NativeRunner(stretch.graph, self._threads)
+
+
+def _passes_foreign_values(graph: Graph) -> bool:
+    return any(value.dtype is DType.FOREIGN for value in graph.inputs.values())
+
+
+def _left_whole(graph: Graph, arithmetic: Arithmetic) -> Stretch:
+    """A variable's handle, or a tensor whose shape varies, cannot pass between interpreters."""
+    if arithmetic != LITERT_REFERENCE:
+        diagnostics.warn(
+            "The model carries state across its integer layers, so LiteRT's reference kernels run "
+            f"all of it. {arithmetic.name} may give other codes."
+        )
+    return Stretch(detached(graph), is_primitive=False)

@@ -1,7 +1,7 @@
 """Cutting a lowered graph into stretches of primitives, and stretches that only LiteRT can run."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from requant import prims
 from requant.ir import Graph, Node, Value, rebuild
@@ -32,13 +32,17 @@ def split(graph: Graph) -> list[Stretch]:
         read = (value for node in nodes for value in node.inputs if not value.is_constant)
         inputs = {value.name: value for value in read if value not in made}
         outputs = {value.name: value for value in made if leaves(value, turn)}
-        part = _detached(Graph(inputs, tuple(nodes), outputs, graph.name))
+        part = detached(Graph(inputs, tuple(nodes), outputs, graph.name))
         stretches.append(Stretch(part, is_primitive=turn % 2 == 0))
     return stretches
 
 
-def _detached(part: Graph) -> Graph:
-    """With inputs of its own, so that no rewrite can look past them into another stretch."""
+def detached(graph: Graph) -> Graph:
+    """With ports named after their tensors, and inputs that no rewrite can look past."""
+    inputs, outputs = (
+        {v.name: v for v in ports.values()} for ports in (graph.inputs, graph.outputs)
+    )
+    part = replace(graph, inputs=inputs, outputs=outputs, open_batch=frozenset())
     return rebuild(part, lambda node, b: b.reconnect(node).outputs, part.input_types)
 
 

@@ -35,11 +35,19 @@ def load(identity: str, emit: Emit, isa: InstructionSet) -> int:
 
 
 def compile_object(text: str, isa: InstructionSet, triple: str) -> bytes:
-    return bytes(target_machine(triple, *_processor(isa)).emit_object(binding.parse_assembly(text)))
+    machine = _machine(triple, *_processor(isa))
+    return bytes(machine.emit_object(_module(text, machine)))
 
 
 def compile_assembly(text: str, isa: InstructionSet, triple: str) -> str:
-    return str(target_machine(triple, *_processor(isa)).emit_assembly(binding.parse_assembly(text)))
+    machine = _machine(triple, *_processor(isa))
+    return str(machine.emit_assembly(_module(text, machine)))
+
+
+def _module(text: str, machine: Any) -> Any:
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return module
 
 
 def _processor(isa: InstructionSet) -> tuple[str, str]:
@@ -56,7 +64,7 @@ def _host_processor() -> tuple[str, str]:
 
 
 @cache
-def target_machine(triple: str, cpu: str, features: str) -> Any:
+def _machine(triple: str, cpu: str, features: str) -> Any:
     """No pass runs on the IR, which is written as it should be. Level 1 is enough for the rest."""
     return _target(triple).create_target_machine(
         cpu, features, opt=1, reloc="pic", codemodel="small", jit=True
@@ -71,8 +79,9 @@ def _target(triple: str) -> Any:
 
 @cache
 def _engine() -> Any:
-    machine = _target(binding.get_process_triple()).create_target_machine()
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    machine = _target(binding.get_process_triple()).create_target_machine(jit=True)
+    # llvmlite's own memory manager keeps an object's constants within reach of its code.
+    return binding.create_mcjit_compiler(_module("", machine), machine, use_lmm=True)
 
 
 @cache

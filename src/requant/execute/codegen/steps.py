@@ -35,7 +35,7 @@ def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
                     _access(step, tile, step.argument, places[step.argument][i], operands)
                 )
             elif step.opcode is Opcode.PACK:
-                values.append(_pack(tile, *operands, step.element))
+                values.append(_pack(tile, operands[0], step.element))
             else:
                 values.append(_ARITHMETIC[step.opcode](*operands).to(step.element))
 

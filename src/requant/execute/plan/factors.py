@@ -64,7 +64,7 @@ def centred_weights(node: Node, factors: Factors) -> Array:
 
 def corrected_bias(node: Node, factors: Factors, filters: Array) -> Array:
     """The bias, less what the stored zero point adds. `filters` has a row for each channel."""
-    bias = node.inputs[2].array.astype(np.int64)
+    bias: Array = node.inputs[2].array.astype(np.int64)
     if factors.layout.fill:
         bias -= factors.layout.fill * filters.reshape(len(bias), -1).sum(1, np.int64)
     return bias

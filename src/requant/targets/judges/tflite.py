@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from requant import extras
+from requant.child import RuntimeFailedError, call_in_child
 from requant.ir import Array, Batch, Graph
 from requant.lowering import LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
-from requant.targets.judges.child import RuntimeFailedError, call_in_child
 
 
 class Job(NamedTuple):

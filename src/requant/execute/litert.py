@@ -1,0 +1,81 @@
+"""One LiteRT interpreter, on one thread."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import Enum
+from typing import Any
+
+from requant.ir import Array
+
+FAILURES = (RuntimeError, ValueError)
+"""What LiteRT raises."""
+
+_STDERR = 2
+_stderr_lock = threading.Lock()
+
+
+class Kernels(Enum):
+    REFERENCE = "BUILTIN_REF"
+    OPTIMIZED = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+    DELEGATED = "AUTO"
+
+
+class Session:
+    def __init__(self, flatbuffer: bytes, choices: Sequence[Kernels]) -> None:
+        """It takes the first of `choices` that can load the model."""
+        self._interpreter = _first_to_load(flatbuffer, choices)
+        self._inputs = [each["index"] for each in self._interpreter.get_input_details()]
+        self._outputs = [each["index"] for each in self._interpreter.get_output_details()]
+
+    def reset(self) -> None:
+        """Clear recurrent state. Resource variables keep theirs."""
+        self._interpreter.reset_all_variables()
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array] = ()) -> None:
+        for index, array in zip(self._inputs, inputs, strict=True):
+            self._interpreter.set_tensor(index, array)
+        self._interpreter.invoke()
+        for index, array in zip(self._outputs, outputs, strict=False):
+            if array.size:
+                array[...] = self._interpreter.tensor(index)().reshape(array.shape)
+
+
+def rehearse(flatbuffer: bytes, choices: Sequence[Kernels], inputs: Sequence[Array]) -> None:
+    """Load a model and run it once, to see whether the process survives that."""
+    with suppress(*FAILURES):
+        Session(flatbuffer, choices).run(inputs)
+
+
+def _first_to_load(flatbuffer: bytes, choices: Sequence[Kernels]) -> Any:
+    for kernels in choices[:-1]:
+        with suppress(*FAILURES):
+            return _load(flatbuffer, kernels)
+    return _load(flatbuffer, choices[-1])
+
+
+def _load(flatbuffer: bytes, kernels: Kernels) -> Any:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    with _quiet():
+        interpreter = Interpreter(
+            model_content=flatbuffer,
+            num_threads=1,
+            experimental_op_resolver_type=OpResolverType[kernels.value],
+        )
+        interpreter.allocate_tensors()
+    return interpreter
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """LiteRT announces its delegate on the process's standard error, and has no switch for it."""
+    with _stderr_lock, open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        saved = os.dup(_STDERR)
+        os.dup2(nowhere.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(saved, _STDERR)
+            os.close(saved)
