@@ -22,6 +22,7 @@ from tests.support.cases import (
     data,
     float_graph,
     float_samples,
+    indices,
     truths,
 )
 from tests.support.cases_integer import Scheme, code_samples, integer_graph
@@ -51,6 +52,14 @@ AWKWARD = [
     case("deep_prelu", ops.Prelu(), DEEP, constant(2)),
     case("deep_broadcast", ops.Broadcast(DEEP.shape), data(2, 3, 1, 1, 1, 1, 2)),
     case("deep_select", ops.Select(), DEEP, DEEP, truths(2)),
+    case(
+        "select_indices",
+        ops.Select(),
+        indices(2, 3, below=9),
+        indices(3, below=9),
+        truths(2, 3),
+        types=(),
+    ),
     case("wide_concat", ops.Concat(0), *[ROWS] * 21),
     case("prelu_enlarging", ops.Prelu(), data(5), constant(3, 5)),
     case("softmax_reversed", ops.Softmax(-1.0), ROWS),

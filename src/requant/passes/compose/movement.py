@@ -3,7 +3,7 @@
 import math
 
 from requant import ops
-from requant.ir import Builder, Node, Rewriter, Rule, Shape, Value, rewrite
+from requant.ir import Builder, DType, Node, Rewriter, Rule, Shape, Value, rewrite
 from requant.numerics.windows import Window
 from requant.ops import Span
 from requant.ops.shapes import with_length
@@ -93,6 +93,18 @@ def broadcast_before_prelu(node: Node, b: Rewriter) -> Value | None:
     return b.add(node.op, b.add(ops.Broadcast(node.output.shape), x), slopes, like=node.output.type)
 
 
+@rewrite(ops.Select)
+def select_indices_by_arithmetic(node: Node, b: Rewriter) -> Value | None:
+    """Keras wraps an embedding's negative indices with a select."""
+    if_true, if_false, condition = node.inputs
+    if if_true.dtype is not DType.INT32 or if_true.is_quantized:
+        return None
+    gap = b.add(ops.Sub(), if_true, if_false)
+    return b.add(
+        ops.Add(), if_false, b.add(ops.Mul(), gap, b.add(ops.Cast(DType.INT32), condition))
+    )
+
+
 def concat_in_groups(most: int) -> Rule:
     """The rule for a kernel that joins at most so many parts."""
 
@@ -115,4 +127,5 @@ MOVEMENT_RULES = (
     mirror_pad_by_concat,
     reduce_max_by_pool,
     broadcast_before_prelu,
+    select_indices_by_arithmetic,
 )

@@ -92,6 +92,11 @@ _SHARED_LIMITS = (
         lambda use: use.is_quantized and use.node.op.beta <= 0,
         "needs a positive beta",
     ),
+    Limit(
+        ops.Prelu,
+        lambda use: use.node.input.shape != use.node.output.shape,
+        "needs the slopes to be no larger than the data",
+    ),
     Limit(ops.TransposeConv2D, _has_int4_weights, "takes no int4 weights here"),
     Limit(
         ops.DepthwiseConv2D,
@@ -129,14 +134,7 @@ LITERT_KERNELS = Kernels(
         ops.Elu: FLOAT | INT8,
         ops.Square: FLOAT,
     },
-    limits=(
-        *_SHARED_LIMITS,
-        Limit(
-            ops.Prelu,
-            lambda use: use.node.input.shape != use.node.output.shape,
-            "broadcasts only the slopes",
-        ),
-    ),
+    limits=_SHARED_LIMITS,
     exact_rules=(*RANK_RULES, *MOVEMENT_RULES),
 )
 
@@ -171,6 +169,12 @@ MICRO_KERNELS = Kernels(
     limits=(
         *_SHARED_LIMITS,
         Limit(ops.Opaque, _lacks_operator, "lacks it, or an operator that it runs"),
+        Limit(
+            ops.SquaredDifference,
+            _is_int16,
+            "has the int16 kernel, but LiteRT could then not load the model",
+            still_runs=True,
+        ),
         Limit(ops.Clamp, _is_rescaling_relu6, "ignores the scale of RELU6's result"),
         Limit(
             ops.Weighted,
