@@ -30,7 +30,7 @@ class RuntimeFailedError(RequantError):
 
 class _Child:
     def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
@@ -43,7 +43,8 @@ class _Child:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests
         assert replies
-        self._log.truncate(0)
+        self._log.seek(0)  # the child shares this position
+        self._log.truncate()
         watchdog = threading.Timer(_PATIENCE_SECONDS, self._process.kill)
         watchdog.start()
         try:

@@ -75,6 +75,7 @@ def test_every_refused_layer_is_named():
         (ops.RELU, None, [(coded(INT16, 0.1, 5), [1])], "zero point must be 0"),
         (ops.Concat(0), coded(INT8, 0.2), [CODES] * 2, "the output's scale"),
         (ops.Tanh(), coded(INT16, 0.1), [(coded(INT16, 0.1), [1])], "1/32768"),
+        (ops.Softmax(), coded(INT8, 1 / 128), [CODES], "scale 1/256 and zero point -128"),
         (ops.Softmax(0.0), coded(INT8, 1 / 256, -128), [CODES], "times beta"),
         (ops.Compare(ops.Relation.LESS), None, [(coded(INT8, 2), [1])] * 2, "scales under 1"),
         (ops.Reshape((2,)), coded(INT16, 0.1), [CODES], "gives int16"),

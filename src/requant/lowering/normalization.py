@@ -14,6 +14,7 @@ from requant.lowering.registry import (
     on_codes,
     require,
     require_codes,
+    require_fixed_output,
 )
 from requant.lowering.scaling import multiplier, scale
 from requant.lowering.term import Term
@@ -64,13 +65,14 @@ def _sum_in_q12(powers: Term) -> Term:
 
 @on_codes.register(ops.Softmax)
 def softmax(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
-    """Probabilities fill the output's type, whatever its scale."""
     require_codes(node.input)
     to = node.output.dtype
     require(to in (x.dtype, DType.INT16), f"no runtime has a kernel from {x.dtype} to {to}")
     beta = float(np.float32(node.op.beta))
     if x.dtype is DType.INT16:
+        require_fixed_output(node.output, 2**15, 0)
         return _softmax_int16(x, node.input.scale * beta, arithmetic)
+    require_fixed_output(node.output, 2**to.bits, to.lowest)
     powers = Exponents.of(beta * node.input.scale).powers(_below_maximum(x))
     inverse, zeros = fixed_point.reciprocal(_sum_in_q12(powers))
     shift = 12 + 31 - to.bits - zeros
@@ -103,8 +105,8 @@ def _softmax_tables(real: Precision) -> tuple[Array, Array]:
 
 @on_codes.register(ops.LogSoftmax)
 def log_softmax(node: Node, _: Arithmetic, x: Term) -> Term:
-    """The result is in 16ths below the highest code, whatever the output's scale."""
     require_codes(node.input, node.output, types=EIGHT_BITS)
+    require_fixed_output(node.output, 16, 127)
     exponents = Exponents.of(node.input.scale)
     steps = _below_maximum(x)
     logarithm = fixed_point.log(_sum_in_q12(exponents.powers(steps)))
@@ -116,8 +118,8 @@ def log_softmax(node: Node, _: Arithmetic, x: Term) -> Term:
 
 @on_codes.register(ops.L2Normalize)
 def l2_normalize(node: Node, _: Arithmetic, x: Term) -> Term:
-    """The result is in 128ths from the middle code, whatever the output's scale."""
     require_codes(node.input, node.output, types=EIGHT_BITS)
+    require_fixed_output(node.output, 128, 0)
     steps = x.centred(node.input.zero_point)
     factor, shift = fixed_point.inverse_sqrt((steps * steps).reduce(Fold.SUM))
     # The uint8 kernel multiplies by 128 first. The int8 one takes that out of the shift.

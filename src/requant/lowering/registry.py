@@ -44,6 +44,14 @@ def require_codes(*values: Value, types: Sequence[DType] = CODE_TYPES) -> None:
         require(symmetric, f"{value.name} is int16, so its zero point must be 0")
 
 
+def require_fixed_output(output: Value, steps: int, zero_point: int) -> None:
+    """A kernel that always writes in 1/`steps` checks that its output says so, unless uint8."""
+    require_one_scale(output)
+    fits = abs(output.scale * steps - 1) <= 1e-3 and output.zero_point == zero_point
+    needed = f"scale 1/{steps} and zero point {zero_point}"
+    require(fits or output.dtype is DType.UINT8, f"its output must have {needed}")
+
+
 def require_same_scale(output: Value, *operands: Value) -> None:
     for operand in operands:
         scales = {each.type.quantization for each in (operand, output) if each.is_quantized}

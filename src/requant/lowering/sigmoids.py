@@ -1,4 +1,4 @@
-"""Logistic and Tanh, whose output scales the kernels take for granted."""
+"""Logistic and Tanh, whose outputs have fixed scales."""
 
 import math
 from functools import partial
@@ -10,7 +10,7 @@ from requant.ir import DType, Node
 from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.pointwise import from_float
-from requant.lowering.registry import on_codes, require, require_codes
+from requant.lowering.registry import on_codes, require, require_codes, require_fixed_output
 from requant.lowering.term import Term
 from requant.numerics import libm
 from requant.numerics.rounding import to_multiplier
@@ -26,6 +26,7 @@ def sigmoid(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
         formula = partial(_tanh_int16 if is_tanh else _logistic_int16, scale=node.input.scale)
         return formula(x) if arithmetic.narrow else x.tabulate(formula)
     if arithmetic.fixed_point_sigmoids:
+        require_fixed_output(node.output, *((128, 0) if is_tanh else (256, -128)))
         return x.tabulate(partial(_by_series, node))
     return from_float(
         node, arithmetic, x, libm.tanh if is_tanh else lambda v: 1 / (1 + libm.exp(-v))

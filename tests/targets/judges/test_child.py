@@ -23,3 +23,12 @@ def test_an_abort_becomes_an_error_and_the_next_call_works():
     with pytest.raises(RuntimeFailedError, match=r"Its process ended \(Abort"):
         call_in_child(os.abort)
     assert call_in_child(os.getppid) == os.getpid()
+
+
+def test_an_error_quotes_only_what_its_own_call_printed():
+    call_in_child(os.write, 2, b"an earlier call's noise\n")
+    with pytest.raises(RuntimeFailedError, match=r"^\[Errno \d+\] Bad file descriptor$"):
+        call_in_child(os.write, -1, b"")
+    call_in_child(os.write, 2, b"an earlier call's noise\n")
+    with pytest.raises(RuntimeFailedError, match=r"status 3\)\. last words$"):
+        call_in_child(os.execv, "/bin/sh", ["sh", "-c", "echo last words; exit 3"])
