@@ -7,7 +7,7 @@ import pytest
 import requant
 from requant import ops
 from requant.errors import UnsupportedError
-from requant.ir import Model
+from requant.ir import Builder, DType, Model, Quantization, TensorType
 from requant.targets.qnn import verify
 from tests.support import needs
 from tests.support.quantizing import Net, noise
@@ -77,6 +77,16 @@ def test_verify_fails_a_runtime_that_computes_something_else(tmp_path, monkeypat
     monkeypatch.setattr(verify, "call_in_child", mirrored)
     monkeypatch.setattr(verify, "is_installed", lambda package: package == "onnxruntime")
     assert statuses(tmp_path / "m.onnx") == ["failed", "skipped"]
+
+
+def test_outputs_may_repeat_each_other_an_input_or_a_constant(tmp_path):
+    needs.need_package("onnxruntime_qnn")
+    b, grid = Builder(), Quantization.per_tensor(0.1, 3)
+    x = b.input("x", TensorType(DType.INT8, (1, 4), grid))
+    y, fixed = b.add(ops.Add(), x, x), b.constant([1, 2], DType.INT8, grid)
+    graph = b.finish({"y": y, "again": y, "x": x, "fixed": fixed})
+    requant.convert(Model((graph,)), tmp_path / "m.onnx")
+    assert statuses(tmp_path / "m.onnx") == ["passed", "passed"]
 
 
 def test_a_float_model_cannot_be_converted():

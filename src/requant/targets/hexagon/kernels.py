@@ -16,6 +16,7 @@ from requant.targets.hexagon.graph import Padding, as_4d
 from requant.targets.hexagon.operands import Operands, Results
 from requant.targets.hexagon.ranges import SIGNED_UNIT, STEPS, UNIT, Range
 
+_FINISH_INPUTS = 5  # A supernode's bias and two ranges. Channel scales may follow.
 _TANH = Range.around(1 / 127, 127)
 
 
@@ -71,6 +72,8 @@ def depthwise_supernode(take: Operands) -> Results:
     height, width = window.kernel
     has_kernel = height >= 2 and width in (3, 5, 7) and window.stride[1] <= 2
     expect(has_kernel, f"the library has no depthwise kernel for {window}")
+    is_faulty = (width, window.stride[1]) == (5, 2) and take.left > _FINISH_INPUTS
+    expect(not is_faulty or x.shape[3] <= 32, "the library gets channels from 32 on wrong")
     filters = weights.reshape(1, height, width, -1)
     return _finish_supernode(take, take.apply(ops.DepthwiseConv2D(window), x, filters))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from requant.ir import Array, DType, Op, Shape, expect
+from requant.ir import Array, DType, Op, Shape, ShapeError, expect
 from requant.numerics.windows import Pair, Window
 from requant.targets.hexagon.graph import Operation, Padding
 from requant.targets.hexagon.ranges import Range
@@ -32,9 +32,9 @@ class Operands:
     def array(self, dtype: DType | None = None) -> Array:
         expect(self._arrays, "it has too few inputs")
         array = self._arrays.pop()
-        position = len(self.node.inputs) - self.left - 1
-        fits = dtype is None or array.dtype == dtype.numpy
-        expect(fits, f"input {position} is {array.dtype}, and must be {dtype}")
+        if dtype is not None and array.dtype != dtype.numpy:
+            position = len(self.node.inputs) - self.left - 1
+            raise ShapeError(f"input {position} is {array.dtype}, and must be {dtype}")
         return array
 
     def codes(self) -> Array:
@@ -55,7 +55,7 @@ class Operands:
 
     def real(self) -> float:
         value = float(self.array(DType.FLOAT32).item())
-        expect(np.isfinite(value), "an input is not finite")
+        expect(math.isfinite(value), "an input is not finite")
         return value
 
     def range(self) -> Range:

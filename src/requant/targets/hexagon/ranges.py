@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from requant.ir import Array, DType, TensorType
-from requant.numerics.rounding import round_half_away
 
 STEPS = 255
 _WHOLE_ENOUGH = 2**-14
@@ -40,14 +39,13 @@ class Range(NamedTuple):
 
     @property
     def zero(self) -> int:
-        return int(self.encode(np.zeros(())))
+        return min(max(math.floor(-self.low / self.step + 0.5), 0), STEPS)
 
     def decode(self, codes: Array) -> Array:
         return (codes.astype(np.float64) - self.zero) * self.step
 
     def encode(self, real: Array) -> Array:
-        steps = np.clip((real - self.low) / self.step, 0, STEPS)
-        return round_half_away(steps).astype(np.uint8)
+        return np.asarray(np.clip((real - self.low) / self.step + 0.5, 0, STEPS), np.uint8)
 
     def holding_zero(self) -> "Range":
         """The library's widening, by the end that moves least, that makes real zero a code."""

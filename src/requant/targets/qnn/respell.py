@@ -10,7 +10,7 @@ import numpy as np
 
 from requant import diagnostics, ops
 from requant.formats.tflite.respell import clamp_by_extremes, spread_dilated_kernel
-from requant.ir import DType, Node, Quantization, Rewriter, TensorType, Value, rewrite
+from requant.ir import DType, Graph, Node, Quantization, Rewriter, TensorType, Value, rewrite
 from requant.ir.rewrite import Replacement
 from requant.numerics.windows import Window
 from requant.ops.saturation import is_implied
@@ -37,7 +37,7 @@ _LOG_MARGIN = 2.0
 
 
 def _one(b: Rewriter, like: Value, scale: float = 1.0) -> Value:
-    return b.constant([1], like.dtype, Quantization.per_tensor(scale))
+    return b.constant(np.ones((1,) * min(like.rank, 1)), like.dtype, Quantization.per_tensor(scale))
 
 
 def _spanning(low: float, high: float, dtype: DType) -> Quantization:
@@ -217,6 +217,19 @@ def narrow_indices(node: Node, b: Rewriter) -> Value | None:
         return None
     wide = b.add(replace(node.op, index_type=DType.INT64), node.input)
     return b.add(ops.Cast(node.op.index_type), wide)
+
+
+def compute_every_output(graph: Graph) -> Graph:
+    """The provider takes no Identity on codes, so an output that merely repeats is times one."""
+    b = Rewriter(graph)
+    b.inputs, b.nodes = dict(graph.inputs), list(graph.nodes)
+    outputs, claimed = {}, set()
+    for port, y in graph.outputs.items():
+        b.begin(port)
+        repeats = y.is_quantized and (y.producer is None or y in claimed)
+        outputs[port] = b.add(ops.Mul(), y, _one(b, y)) if repeats else y
+        claimed.add(y)
+    return b.finish(outputs, name=graph.name)
 
 
 SPELLING_RULES = (

@@ -10,7 +10,7 @@ from requant.passes.movement import drop_empty_parts, drop_if_type_stays, merge_
 from requant.targets.base import WriteOptions
 from requant.targets.qnn.layout import to_channels_first
 from requant.targets.qnn.operators import write_node
-from requant.targets.qnn.respell import SPELLING_RULES
+from requant.targets.qnn.respell import SPELLING_RULES, compute_every_output
 from requant.targets.qnn.storage import to_unsigned, with_signed_ports
 from requant.targets.qnn.support import refusals
 
@@ -25,7 +25,7 @@ def fit(graph: Graph, options: WriteOptions) -> Graph:
     graph = to_unsigned(replace(graph, open_batch=frozenset()))
     graph = apply_rules(graph, (drop_empty_parts, drop_if_type_stays, *SPELLING_RULES))
     graph = to_channels_first(graph, keep_layout=options.keep_layout)
-    graph = apply_rules(graph, (*RANK_RULES, merge_reshapes))
+    graph = compute_every_output(apply_rules(graph, (*RANK_RULES, merge_reshapes)))
     signed_in, signed_out = options.input_type in _SIGNED, options.output_type in _SIGNED
     return with_signed_ports(graph, inputs=signed_in, outputs=signed_out)
 
