@@ -2,8 +2,8 @@
 
 from requant import ops
 from requant.ir import DType, Node, Value
-from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.fixed_point import reciprocal, shift_ties_away
 from requant.lowering.integers import relate
 from requant.lowering.registry import on_codes, require, require_codes
 from requant.lowering.scaling import activate, multiplier, scale, to_codes
@@ -35,11 +35,8 @@ def _align(node: Node, a: Term, b: Term, headroom: int) -> tuple[Term, Term, flo
     """Both operands in one unit, and that unit: twice the larger scale, over 2**headroom."""
     left, right = node.inputs
     common = 2 * max(left.scale, right.scale)
-    return (
-        _widen(a, left, headroom, common),
-        _widen(b, right, headroom, common),
-        common / 2**headroom,
-    )
+    a, b = _widen(a, left, headroom, common), _widen(b, right, headroom, common)
+    return a, b, common / 2**headroom
 
 
 def _widen(x: Term, source: Value, headroom: int, unit: float) -> Term:
@@ -82,19 +79,17 @@ def divide(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
     require_codes(left, right, node.output)
     dividend, divisor = a.centred(left.zero_point), b.centred(right.zero_point)
     dividend = dividend.where(divisor >= 0, -dividend)
-    inverse, zeros = fixed_point.reciprocal(abs(divisor).maximum(1))
+    inverse, zeros = reciprocal(abs(divisor).maximum(1))
     headroom = (dividend ^ (dividend >> 31)).leading_zeros() - 1
     by = multiplier(left.scale, right.scale * node.output.scale)
     quotient = (dividend << headroom).times_fraction(inverse).times_fraction(by.factor)
     amount = headroom - zeros + by.shift
     if arithmetic.narrow:
-        steps = fixed_point.shift_ties_away(quotient, amount.clip(0, 31)).unless(amount > 31, 0)
+        steps = shift_ties_away(quotient, amount.clip(0, 31)).unless(amount > 31, 0)
     else:
         # The kernels shift by any amount at all. This is what x86-64 makes of one outside 0..31.
         garbled = (quotient >> amount) + (quotient >> 31) + 1
-        steps = fixed_point.shift_ties_away(quotient, amount & 31).unless(
-            (amount & 32) > 0, garbled
-        )
+        steps = shift_ties_away(quotient, amount & 31).unless((amount & 32) > 0, garbled)
     return activate(to_codes(steps, node.output), node.op.activation, node.output)
 
 

@@ -20,6 +20,7 @@ from requant.lowering import (  # noqa: F401
     reduction,
     resize,
     sigmoids,
+    tabulated,
 )
 from requant.lowering.arithmetic import Arithmetic, arithmetic_for
 from requant.lowering.faults import warn_of_faults

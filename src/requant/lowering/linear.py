@@ -1,7 +1,7 @@
 """Convolutions and matrix products: an exact sum, then one rescale."""
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,13 +29,10 @@ def convolution(
 ) -> Term:
     require(all(each.is_constant for each in node.inputs[1:]), "its weights must be constant")
     bias = _checked_bias(node, x, bias)
-    common = {
-        "x_zero": node.input.zero_point,
-        # Only the old uint8 kernels heed a zero point of the weights.
-        "weight_zero": _weight_zero(node.inputs[1]) if x.dtype is DType.UINT8 else 0,
-        "accumulator": bias.dtype,
-    }
-    total = x.apply(_convolution_primitive(node.op, common), weights, bias)
+    # Only the old uint8 kernels heed a zero point of the weights.
+    weight_zero = _weight_zero(node.inputs[1]) if x.dtype is DType.UINT8 else 0
+    product = _with_operands(_convolution_primitive(node.op), node, weight_zero, bias.dtype)
+    total = x.apply(product, weights, bias)
     codes = _scale_sums(node, total, _reach(node, bias), arithmetic)
     return activate(codes, node.op.activation, node.output)
 
@@ -61,9 +58,7 @@ def batch_matmul(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
     a = _transposed(a) if node.op.transpose_a else a
     b = _transposed(b) if node.op.transpose_b else b
     accumulator = DType.INT64 if left.dtype is DType.INT16 else DType.INT32
-    product = prims.MatMul(
-        x_zero=left.zero_point, weight_zero=right.zero_point, accumulator=accumulator
-    )
+    product = _with_operands(prims.MatMul(), node, right.zero_point, accumulator)
     # Matrices that all meet the same right one are the rows of a single, taller matrix.
     if math.prod(b.shape[:-2]) == 1:
         tall = a.reshape((1, math.prod(a.shape[:-1]), a.shape[-1]))
@@ -75,31 +70,32 @@ def batch_matmul(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
     return _scale_sums(node, total, reach, arithmetic).reshape(node.output.shape)
 
 
-def _convolution_primitive(op: ops.Weighted, common: dict[str, Any]) -> prims.Product:
-    match op:
-        case ops.TransposeConv2D():
-            return prims.TransposeConv(op.window, op.size, **common)
-        case ops.DepthwiseConv2D():
-            return prims.DepthwiseConv(op.window, **common)
-    assert isinstance(op, ops.Conv2D)
-    return prims.Conv(op.window, **common)
+def _convolution_primitive(
+    op: ops.Conv2D | ops.DepthwiseConv2D | ops.TransposeConv2D,
+) -> prims.Product:
+    if isinstance(op, ops.TransposeConv2D):
+        return prims.TransposeConv(op.window, op.size)
+    return prims.Conv(op.window) if isinstance(op, ops.Conv2D) else prims.DepthwiseConv(op.window)
+
+
+def _with_operands(
+    product: prims.Product, node: Node, weight_zero: int, accumulator: DType
+) -> prims.Product:
+    x_zero = node.input.zero_point
+    return replace(product, x_zero=x_zero, weight_zero=weight_zero, accumulator=accumulator)
 
 
 def _dense_sums(node: Node, x: Term, weights: Term, bias: Term) -> Term:
     channels, depth = weights.shape
     rows = node.input.type.size // depth
-    source = node.inputs[1]
-    common: dict[str, Any] = {
-        "x_zero": node.input.zero_point,
-        "weight_zero": 0 if _is_per_channel(source) else _weight_zero(source),
-        "accumulator": bias.dtype,
-    }
+    weight_zero = 0 if _is_per_channel(node.inputs[1]) else node.inputs[1].zero_point
     if weights.data is None or bias.data is None:
+        product = _with_operands(prims.MatMul(), node, weight_zero, bias.dtype)
         columns = _transposed(weights).reshape((1, depth, channels))
-        return x.reshape((1, rows, depth)).apply(prims.MatMul(**common), columns) + bias
-    pointwise = prims.Conv(Window((1, 1)), **common)
+        return x.reshape((1, rows, depth)).apply(product, columns) + bias
+    product = _with_operands(prims.Conv(Window((1, 1))), node, weight_zero, bias.dtype)
     filters = weights.reshape((channels, 1, 1, depth))
-    return x.reshape((1, 1, rows, depth)).apply(pointwise, filters, bias)
+    return x.reshape((1, 1, rows, depth)).apply(product, filters, bias)
 
 
 def _checked_bias(node: Node, x: Term, bias: Term | None) -> Term:
@@ -109,16 +105,13 @@ def _checked_bias(node: Node, x: Term, bias: Term | None) -> Term:
     fits = weights.dtype in _WEIGHT_TYPES[x.dtype]
     require(fits, f"no runtime has a kernel for {x.dtype} with {weights.dtype} weights")
     require(weights.is_quantized, "its weights have no scale")
-    along_channels = (
-        not _is_per_channel(weights) or weights.quantization.axis == node.op.channel_axis
-    )
-    require(along_channels, "its weights' scales do not run along the output channels")
+    if _is_per_channel(weights):
+        fits = weights.quantization.axis == node.op.channel_axis
+        require(fits, "its weights' scales do not run along the output channels")
     allowed = (DType.INT64, DType.INT32) if x.dtype is DType.INT16 else (DType.INT32,)
     if bias is None:
         return x.constant(np.zeros(node.output.shape[-1]), allowed[0])
-    require(
-        bias.dtype in allowed, f"no runtime has a kernel for {x.dtype} with a {bias.dtype} bias"
-    )
+    require(bias.dtype in allowed, f"no runtime has a kernel for {x.dtype} with {bias.dtype} bias")
     return bias
 
 

@@ -8,7 +8,6 @@ from requant import ops
 from requant.ir import Array, DType, Node
 from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic, Precision
-from requant.lowering.pointwise import interpolate
 from requant.lowering.registry import (
     EIGHT_BITS,
     on_codes,
@@ -17,6 +16,7 @@ from requant.lowering.registry import (
     require_fixed_output,
 )
 from requant.lowering.scaling import multiplier, scale
+from requant.lowering.tabulated import interpolate
 from requant.lowering.term import Term
 from requant.numerics import libm
 from requant.numerics.rounding import to_multiplier

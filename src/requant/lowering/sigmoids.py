@@ -9,8 +9,8 @@ from requant import ops
 from requant.ir import DType, Node
 from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic
-from requant.lowering.pointwise import from_float
 from requant.lowering.registry import on_codes, require, require_codes, require_fixed_output
+from requant.lowering.tabulated import from_float
 from requant.lowering.term import Term
 from requant.numerics import libm
 from requant.numerics.rounding import to_multiplier

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from requant import extras
+from requant import extras, ops
 from requant.child import RuntimeFailedError, call_in_child
 from requant.ir import Array, Batch, Graph
 from requant.lowering import LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
@@ -18,9 +18,13 @@ class Job(NamedTuple):
 
     flatbuffer: bytes
     signature: str | None
-    samples: Sequence[Batch]
     outputs: Sequence[str]
     arena_size: int
+    may_keep_state: bool
+
+
+Session = Callable[[Batch], list[Array]]
+"""A loaded model, from one sample to its outputs."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class TFLiteJudge:
     title: str
     package: str
     arithmetic: Arithmetic
-    invoke: Callable[[Job], list[list[Array]]]
+    load: Callable[[Job], Session]
     has_signatures: bool
 
     @property
@@ -49,8 +53,9 @@ class TFLiteJudge:
         """The outputs of `graph`, which is the file's first or the one behind `signature`."""
         count = len(next(iter(batch.values()))) if batch else 1
         samples = [{port: batch[port][i, ...] for port in graph.inputs} for i in range(count)]
-        job = Job(flatbuffer, signature, samples, list(graph.outputs), _arena_size(graph))
-        columns = zip(*call_in_child(self.invoke, job), strict=True)
+        has_opaque = any(isinstance(node.op, ops.Opaque) for node in graph.nodes)
+        job = Job(flatbuffer, signature, list(graph.outputs), _arena_size(graph), has_opaque)
+        columns = zip(*call_in_child(_run_samples, self.load, job, samples), strict=True)
         results = dict(zip(graph.outputs, map(np.stack, columns), strict=True))
         for port, value in graph.outputs.items():
             if results[port].size != count * value.type.size:
@@ -65,7 +70,16 @@ def _arena_size(graph: Graph) -> int:
     return min(2**24 + sum(12 * value.type.size + 1024 for value in graph.values()), 2**31 - 1)
 
 
-def _on_litert(job: Job) -> list[list[Array]]:
+def _run_samples(
+    load: Callable[[Job], Session], job: Job, samples: Sequence[Batch]
+) -> list[list[Array]]:
+    """Each sample starts from a fresh state, and only loading again resets every kind."""
+    if job.may_keep_state:
+        return [load(job)(sample) for sample in samples]
+    return list(map(load(job), samples))
+
+
+def _load_on_litert(job: Job) -> Session:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     interpreter = Interpreter(
@@ -76,7 +90,6 @@ def _on_litert(job: Job) -> list[list[Array]]:
     interpreter.allocate_tensors()
 
     def run(sample: Batch) -> list[Array]:
-        interpreter.reset_all_variables()
         if job.signature is not None:
             named = interpreter.get_signature_runner(job.signature)(**sample)
             return [named[port] for port in job.outputs]
@@ -85,28 +98,27 @@ def _on_litert(job: Job) -> list[list[Array]]:
         interpreter.invoke()
         return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
 
-    return list(map(run, job.samples))
+    return run
 
 
-def _on_micro(job: Job) -> list[list[Array]]:
+def _load_on_micro(job: Job) -> Session:
     from tflite_micro.python.tflite_micro.runtime import Interpreter
 
     interpreter = Interpreter.from_bytes(job.flatbuffer, arena_size=job.arena_size)
 
     def run(sample: Batch) -> list[Array]:
-        interpreter.reset()
         for index, array in enumerate(sample.values()):
             interpreter.set_input(array, index)
         if interpreter.invoke():
             raise RuntimeError("A kernel failed.")
         return [np.array(interpreter.get_output(index)) for index in range(len(job.outputs))]
 
-    return list(map(run, job.samples))
+    return run
 
 
 LITERT_JUDGE = TFLiteJudge(
-    "LiteRT reference", "ai_edge_litert", LITERT_REFERENCE, _on_litert, has_signatures=True
+    "LiteRT reference", "ai_edge_litert", LITERT_REFERENCE, _load_on_litert, has_signatures=True
 )
 MICRO_JUDGE = TFLiteJudge(
-    "TFLite Micro", "tflite_micro", TFLITE_MICRO, _on_micro, has_signatures=False
+    "TFLite Micro", "tflite_micro", TFLITE_MICRO, _load_on_micro, has_signatures=False
 )

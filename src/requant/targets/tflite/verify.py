@@ -9,7 +9,7 @@ from requant.execute import Runner
 from requant.files import read_file
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
-from requant.ir import Batch, Graph, Model, Node
+from requant.ir import Batch, DType, Graph, Model, Node
 from requant.lowering import is_left_to_litert
 from requant.targets.base import Check, Feed
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE, RuntimeFailedError, TFLiteJudge
@@ -48,10 +48,11 @@ def _check(
     check = Check.exact(judge.name, ours, theirs)
     if check.status == "passed":
         return check
+    if judge is not LITERT_JUDGE and any(each.dtype is DType.FOREIGN for each in graph.values()):
+        detail = "requant leaves a model with variables or varying shapes to LiteRT"
+        return replace(check, status="skipped", detail=detail)
     sample = min(_differing_samples(ours, theirs))
-    return _locate(
-        check, judge, graph, {port: each[[sample]] for port, each in batch.items()}, sample
-    )
+    return _locate(check, judge, graph, batch, sample)
 
 
 def _differing_samples(ours: Batch, theirs: Batch) -> list[int]:
@@ -62,11 +63,9 @@ def _differing_samples(ours: Batch, theirs: Batch) -> list[int]:
 def _locate(check: Check, judge: TFLiteJudge, graph: Graph, batch: Batch, sample: int) -> Check:
     """`check`, saying where the two first part on a sample."""
     try:
-        node = _first_difference(judge, graph, batch)
+        node = _first_difference(judge, graph, {port: x[[sample]] for port, x in batch.items()})
     except RuntimeFailedError as failure:
-        return replace(
-            check, detail=f"sample {sample} differs; its layers cannot be read: {failure}"
-        )
+        return replace(check, detail=f"sample {sample} differs; no layer can be read: {failure}")
     if node is None:
         detail = "no layer differs once the file is written again: try `requant convert` on it"
         return replace(check, detail=f"sample {sample} differs, but {detail}")
@@ -77,10 +76,10 @@ def _locate(check: Check, judge: TFLiteJudge, graph: Graph, batch: Batch, sample
 
 
 def _first_difference(judge: TFLiteJudge, graph: Graph, batch: Batch) -> Node | None:
-    tapped = graph.with_outputs({each.name: each for node in graph.nodes for each in node.outputs})
+    results = (each for node in graph.nodes for each in node.outputs)
+    taps = {each.name: each for each in results if each.dtype is not DType.FOREIGN}
+    tapped = graph.with_outputs(taps)
     theirs = judge.run(write_tflite(Model((tapped,))), tapped, batch)
     ours = Runner(tapped, judge.arithmetic).run(batch)
-    for node in tapped.nodes:
-        if any(not np.array_equal(ours[each.name], theirs[each.name]) for each in node.outputs):
-            return node
-    return None
+    differing = (name for name in taps if not np.array_equal(ours[name], theirs[name]))
+    return next((taps[name].producer for name in differing), None)
