@@ -102,3 +102,18 @@ def test_a_real_model_runs_wholly_on_the_htp(tmp_path, name, activations):
     options = {"activations": activations, "effort": "minmax"}
     requant.quantize(model, noise(model.graph(), 2), tmp_path / "m.onnx", **options)
     assert statuses(tmp_path / "m.onnx") == ["passed", "passed"]
+
+
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+def test_integer_inputs_are_compared_cast_and_gathered(tmp_path, activations):
+    needs.need_package("onnxruntime_qnn")
+    b = Net()
+    tokens = b.input("tokens", TensorType(DType.INT32, (1, 6, 1)))
+    is_three = b.add(ops.Compare(ops.Relation.EQUAL), tokens, b.constant([3], DType.INT32))
+    flags, numbers = (b.add(ops.Cast(DType.FLOAT32), x) for x in (is_three, tokens))
+    rows = b.add(ops.Reshape((1, 6, 4)), b.add(ops.Gather(0), b.normal(8, 4), tokens))
+    graph = b.finish([b.add(ops.Add(), b.add(ops.Mul(), rows, flags), numbers)])
+    samples = b.rng.integers(0, 8, (4, 6, 1), "int32")
+    requant.quantize(Model((graph,)), samples, tmp_path / "m.onnx", activations=activations)
+    checks = requant.verify(tmp_path / "m.onnx", samples).checks
+    assert [check.status for check in checks] == ["passed", "passed"], checks

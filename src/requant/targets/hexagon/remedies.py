@@ -17,6 +17,7 @@ from requant.targets.rewrites import unreached
 
 DEPTH_CHUNK = 32
 _MAX_DENSE_WEIGHTS = 2**24
+_SAFETY = 1.001  # over float32's rounding of a scale
 _ALL = ops.Span()
 
 
@@ -60,26 +61,28 @@ def raise_weight_scales(node: Node, b: Rewriter) -> Value:
         "small for Hexagon NN. They were raised, and their weights rounded again."
     )
     codes = grid.quantize(old.dequantize(weights.array), weights.dtype)
-    bias_grid = Quantization.per_channel(
-        np.broadcast_to(x.scale * scales, node.output.shape[-1:]), 0
-    )
+    bias_scales = np.broadcast_to(x.scale * scales, node.output.shape[-1:])
+    bias_grid = Quantization.per_channel(bias_scales, axis=0)
     bias = b.constant(round_half_away(bias_codes(node) * shrinkage), DType.INT32, bias_grid)
     return _redo(node, b, node.op, x, b.constant(codes, weights.dtype, grid), bias)
 
 
 def least_result_scale(node: Node) -> float:
-    """The least output scale at which the fixed-point kernel for a sum or a mean holds up."""
+    """The least output scale at which the fixed-point kernel for a sum or a mean holds up.
+
+    A mean's multiplier must be under 1 and its result fit 16 bits. An addition's have 14 bits.
+    """
     if isinstance(node.op, ops.Sum):
-        return 1.001 * node.input.scale
+        return _SAFETY * node.input.scale
     if isinstance(node.op, ops.Mean):
         count = node.input.type.size // node.output.type.size
-        return 1.001 * node.input.scale / min(count, 127)
+        return _SAFETY * node.input.scale / min(count, 127)
     return sum(operand.scale for operand in node.inputs) / 256
 
 
 def coarsen_result(node: Node, b: Rewriter) -> Value:
     y = node.output
-    grid = Quantization.per_tensor(1.001 * least_result_scale(node), y.zero_point)
+    grid = Quantization.per_tensor(_SAFETY * least_result_scale(node), y.zero_point)
     diagnostics.warn(
         f"{node.layer}: Hexagon NN cannot reach the scale {y.scale:.3g} from these operands. "
         f"The layer is computed at {grid.scale:.3g} and requantized."
@@ -133,9 +136,8 @@ def fold_stride_into_depth(node: Node, b: Rewriter) -> Value | None:
 def fold_dilation_into_batch(node: Node, b: Rewriter) -> Value:
     window: Window = node.op.window
     pads, crops = [], []
-    for length, (before, after), dilation in zip(
-        node.input.shape[1:3], window.padding, window.dilation, strict=True
-    ):
+    axes = zip(node.input.shape[1:3], window.padding, window.dilation, strict=True)
+    for length, (before, after), dilation in axes:
         excess = -(length + before + after) % dilation
         pads.append((before, after + excess))
         crops.append((0, excess))

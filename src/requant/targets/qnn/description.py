@@ -12,7 +12,7 @@ from requant.passes.compose import where_declined
 from requant.passes.compose.arithmetic import ARITHMETIC_RULES
 from requant.quantize.description import INT8_STORAGE, INT16_STORAGE
 from requant.quantize.layers import LayerTypes
-from requant.targets.qnn.support import NO_FLOAT, declined
+from requant.targets.qnn.support import NO_FLOAT, casts_plain_values, declined
 from requant.targets.tflite.descriptions import LITERT_DESCRIPTION
 
 _NEED_A_STAND_IN = (ops.Pointwise, ops.Binary, ops.Normalization, ops.ArgExtreme)
@@ -20,7 +20,7 @@ _NEED_A_STAND_IN = (ops.Pointwise, ops.Binary, ops.Normalization, ops.ArgExtreme
 
 def _declines(node: Node, types: LayerTypes) -> str | None:
     if types.activations.is_float:
-        return NO_FLOAT
+        return None if casts_plain_values(node) else NO_FLOAT
     if isinstance(node.op, _NEED_A_STAND_IN) and LITERT_DESCRIPTION.declines(node, types):
         return f"requant cannot predict it in {types.activations}"
     return declined(node)

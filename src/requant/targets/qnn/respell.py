@@ -37,7 +37,8 @@ _LOG_MARGIN = 2.0
 
 
 def _one(b: Rewriter, like: Value, scale: float = 1.0) -> Value:
-    return b.constant(np.ones((1,) * min(like.rank, 1)), like.dtype, Quantization.per_tensor(scale))
+    """The code 1, which means `scale`."""
+    return b.constant([1] if like.rank else 1, like.dtype, Quantization.per_tensor(scale))
 
 
 def _spanning(low: float, high: float, dtype: DType) -> Quantization:
@@ -107,9 +108,14 @@ def multiply_by_beta(node: Node, b: Rewriter) -> Value | None:
 @rewrite(ops.Clamp)
 def spell_clamp(node: Node, b: Rewriter) -> Replacement | None:
     """The provider drops a Clip that follows another layer, whether or not it clips anything."""
-    if is_implied(node.op, node.output):
-        return b.add(ops.Quantize(), node.input, like=node.output.type)
-    return None if node.op == ops.RELU else clamp_by_extremes.apply(node, b)
+    op, y = node.op, node.output
+    if is_implied(op, y):
+        return b.add(ops.Quantize(), node.input, like=y.type)
+    if op == ops.RELU:
+        return None
+    if op.low == 0 and is_implied(ops.Clamp(high=op.high), y):
+        return b.add(ops.RELU, node.input, like=y.type)
+    return clamp_by_extremes.apply(node, b)
 
 
 @rewrite(ops.Logistic, ops.Tanh)
@@ -148,9 +154,8 @@ def requantize_first(node: Node, b: Rewriter) -> tuple[Value, ...] | None:
         if not x.is_quantized or (x.dtype, x.quantization) == (y.dtype, y.quantization):
             return x
         if x.is_constant:
-            return b.constant(
-                y.quantization.quantize(ops.real_values(x), y.dtype), y.dtype, y.quantization
-            )
+            codes = y.quantization.quantize(ops.real_values(x), y.dtype)
+            return b.constant(codes, y.dtype, y.quantization)
         return b.add(ops.Quantize(), x, like=y.type)
 
     operands = tuple(map(on_grid, node.inputs))
@@ -168,9 +173,8 @@ def pad_last_axis_apart(node: Node, b: Rewriter) -> Value | None:
     if not any(last) or not any(map(any, others)) or not x.is_quantized:
         return None
     rows = reshaped(b, b.add(ops.Pad((*others, (0, 0))), x, *fill), (1, -1, x.shape[-1], 1))
-    return reshaped(
-        b, b.add(ops.Pad(((0, 0), (0, 0), last, (0, 0))), rows, *fill), node.output.shape
-    )
+    padded = b.add(ops.Pad(((0, 0), (0, 0), last, (0, 0))), rows, *fill)
+    return reshaped(b, padded, node.output.shape)
 
 
 @rewrite(ops.AveragePool)

@@ -13,7 +13,7 @@ NO_FLOAT = "the HTP has no float32, and would compute it in float16 or not at al
 
 _MAX_RANK = 5  # Between the ports, axes are merged.
 _RESPELLED = (ops.Rsqrt, ops.SquaredDifference, ops.BatchShuffle)
-_TAKE_PLAIN_VALUES = (ops.Movement, ops.Cast)
+_TAKE_PLAIN_VALUES = (ops.Movement, ops.Compare)
 
 _LIMITS: tuple[tuple[type[Op], Callable[[Node], object], str], ...] = (
     (
@@ -44,6 +44,13 @@ def declined(node: Node) -> str | None:
     return next(limits, None)
 
 
+def casts_plain_values(node: Node) -> bool:
+    """The one layer that may give floats: the provider joins it to the quantize that follows."""
+    return isinstance(node.op, ops.Cast) and not (
+        node.input.is_quantized or node.input.dtype.is_float
+    )
+
+
 def refusals(graph: Graph) -> list[Refusal]:
     reasons = ((node, declined(node) or _type_flaw(node)) for node in graph.nodes)
     layers = [Refusal(node.layer, node.op.name, reason) for node, reason in reasons if reason]
@@ -58,20 +65,20 @@ def _type_flaw(node: Node) -> str | None:
     if isinstance(node.op, ops.Quantize | ops.Dequantize):
         has_codes = any(value.is_quantized for value in node.inputs + node.outputs)
         return None if has_codes else NO_FLOAT
+    if casts_plain_values(node):
+        return None
     if any(value.dtype.is_float for value in node.inputs + node.outputs):
         return NO_FLOAT
-    if isinstance(node.op, ops.Cast) and node.input.is_quantized:
+    if isinstance(node.op, ops.Cast):
         return "it casts codes, not their values"
     if not node.input.is_quantized and not isinstance(node.op, _TAKE_PLAIN_VALUES):
         return f"it computes on plain {node.input.dtype}"
     if isinstance(node.op, ops.Weighted):
         return _parameters_flaw(*node.inputs[1:])
     grids = (value.quantization for value in node.inputs + node.outputs if value.is_quantized)
-    return (
-        "only weights can have a scale per channel"
-        if any(g.axis is not None for g in grids)
-        else None
-    )
+    if any(grid.axis is not None for grid in grids):
+        return "only weights can have a scale per channel"
+    return None
 
 
 def _parameters_flaw(weights: Value, bias: Value | None = None) -> str | None:
