@@ -11,7 +11,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +32,14 @@ MODES = {
     "int4": Mode(("--weights", "int4"), None),
 }
 COLUMNS = {"sqnr_db": "dB", "top1": "top-1", "kilobytes": "kB", "seconds": "s", "peak_mb": "MB"}
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:])
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+sys.exit(status)
+"""
 
 
 class Trial:
@@ -48,7 +55,7 @@ class Trial:
         self.with_top1 = with_top1 and name in suite.CLASSIFIERS
 
     def requant(self, mode, effort):
-        command = [sys.executable, "-c", "from requant.cli import main; main()", "quantize"]
+        command = [sys.executable, "-m", "requant", "quantize"]
         command += [self.model, "--samples", self.samples, "-o", self.out, "--effort", effort]
         command += ["--input-type", "float32", "--output-type", "float32", *mode.ours]
         with tempfile.TemporaryDirectory() as cold_cache:
@@ -76,21 +83,14 @@ class Trial:
 
 
 def run_process(command, variables):
-    start = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as log:
-        child = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-        log.seek(0)
-        lines = log.read().strip().splitlines()
-        if child.returncode:
-            return {"refused": lines[-1]}
-    return {
-        "notes": [line for line in lines if "minmax" in line],
-        "seconds": time.perf_counter() - start,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_mb": usage.ru_maxrss / 1024,
-    }
+    # A child's peak memory starts from its parent's, so a small process stands between.
+    launcher = [sys.executable, "-S", "-c", LAUNCHER, *command]
+    done = subprocess.run(launcher, capture_output=True, text=True, env=os.environ | variables)
+    if done.returncode:
+        return {"refused": done.stderr.strip().rpartition("\n")[2]}
+    *summary, usage = done.stdout.splitlines()
+    figures = zip(("seconds", "cpu_seconds", "peak_mb"), map(float, usage.split()), strict=True)
+    return {"notes": [line for line in summary if "minmax" in line], **dict(figures)}
 
 
 def peer_figures(trial, mode_name, arguments):

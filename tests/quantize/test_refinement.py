@@ -161,3 +161,16 @@ def test_constant_samples_do_no_harm():
     graph = separable(100)
     batch = {"x": np.zeros((16, 1, 8, 8, 3), np.float32)}
     assert refined(graph, batch).sqnr(graph, batch) >= quantize(graph, batch).sqnr(graph, batch)
+
+
+def test_layers_after_a_float_one_and_rows_within_channels_are_refined():
+    net = Net()
+    x = net.add(ops.Cast(DType.FLOAT32), net.input("x", TensorType(DType.INT32, (1, 12))))
+    x = net.dense(net.dense(x, 12), 12)
+    x = net.add(ops.FullyConnected(), x, net.normal(8, 4), net.normal(8))
+    graph = net.finish([net.dense(x, 4)])
+    batch = {"x": np.random.default_rng(0).integers(0, 99, (200, 1, 12), np.int32)}
+    outcome = refined(graph, batch, weights=DType.INT4)
+    assert not outcome.is_wholly_integer
+    assert "Kept:" in notes(outcome)
+    assert "went without" not in notes(outcome)

@@ -8,7 +8,7 @@ from itertools import chain
 from requant.diagnostics import note
 from requant.errors import SamplesError
 from requant.formats.samples import Samples
-from requant.ir import Graph, Model, Signature
+from requant.ir import Model, Signature
 from requant.quantize.assignment import assign_types
 from requant.quantize.bounds import derive_ranges
 from requant.quantize.calibration import observed_values
@@ -25,6 +25,7 @@ from requant.quantize.recipe import Entries, Recipe, read_recipe
 from requant.quantize.recipe.matching import check_patterns, follow_entries
 from requant.quantize.refine import Draft, Refined, refine, shared_layers
 from requant.quantize.statistics import TensorStatistics
+from requant.quantize.trained import trained_grid
 from requant.quantize.variances import steady_variances
 from requant.solver import Solution, UnknownRangeError
 
@@ -73,10 +74,8 @@ def quantize_model(
             signatures = _rename_outputs(signatures, index, successors)
     source = replace(model, graphs=tuple(each.graph for each in problems), signatures=signatures)
 
-    decide = partial(_decide, recipe.layers)
-    choices, drafts = zip(
-        *map(decide, problems, samples, shared_layers(source.graphs)), strict=True
-    )
+    decided = map(partial(_decide, recipe.layers), problems, samples, shared_layers(source.graphs))
+    choices, drafts = zip(*decided, strict=True)
     return Quantized(
         replace(source, graphs=tuple(draft.finished for draft in drafts)),
         source,
@@ -118,14 +117,16 @@ def _decide(
     try:
         report_departures(refined.draft.problem, refined.draft.solution)
     except UnknownRangeError as error:
-        raise error if samples else _needs_samples(problem.graph, error) from None
+        raise error if samples else _needs_samples(problem, error) from None
     for message in refined.notes:
         note(message)
     return spared + widened, refined.draft
 
 
-def _needs_samples(graph: Graph, error: UnknownRangeError) -> SamplesError:
-    lacking = set(error.tensors)
+def _needs_samples(problem: Problem, error: UnknownRangeError) -> SamplesError:
+    graph, lacking = problem.graph, set(error.tensors)
+    if not (problem.trained or problem.options.recipe or any(map(trained_grid, graph.nodes))):
+        return SamplesError("The model has no trained ranges. Give --samples to measure them.")
     lines = [f"  {name}" for name in graph.by_name if name in lacking]
     if (rest := len(lines) - _MOST_TENSORS_LISTED) > 0:
         lines[_MOST_TENSORS_LISTED:] = [f"  and {rest} more"]

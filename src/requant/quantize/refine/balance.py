@@ -146,12 +146,10 @@ def _best_change(tensors: Mapping[str, Tensor], kernels: Sequence[Kernel], gains
         np.maximum.at(least, source.numbers, filled.max(1).ravel())
         # A filter with a scale of its own and one input channel does not notice that one's gain.
         is_indifferent = kernel.per_channel and kernel.peaks.shape[2] == 1
-        np.add.at(
-            weight_noise,
-            source.numbers,
-            variance * kernel.taps / (_INDIFFERENCE if is_indifferent else 1),
-        )
+        pull = kernel.taps / (_INDIFFERENCE if is_indifferent else 1)
+        np.add.at(weight_noise, source.numbers, pull * variance)
         if not kernel.per_channel:
+            # With one scale for all filters, a channel's gain also decides how fine its own are.
             np.minimum.at(most, result.numbers, 1 / np.maximum(filled.max(2).ravel(), 1e-30))
             made = scales.item() ** 2 * kernel.taps * variance.reshape(len(filled), -1).sum(1)
             np.add.at(inherited, result.numbers, made.repeat(filled.shape[1]))

@@ -14,7 +14,7 @@ from requant.quantize.refine.channels import observe_channels
 from requant.quantize.refine.draft import Draft, Lesson, is_open
 from requant.quantize.refine.patches import Unrolled
 from requant.quantize.refine.ties import PINNED, clamp_of, tie_channels
-from requant.solver import Anchor
+from requant.solver import FLOAT, Anchor, Candidate
 
 _MOST_SAMPLES = 256
 
@@ -35,7 +35,7 @@ def equalize(draft: Draft, lesson: Lesson, daring: float = 1.0) -> Draft | None:
             numbers[value],
             *expected_reach(seen[value.name], daring),
             seen[value.name].variance,
-            draft.solution[Anchor(value.name)].candidate,
+            _storage(draft, value),
             clamp_of(value.producer) if value.producer else ops.UNCLAMPED,
         )
         for value in watched
@@ -81,6 +81,12 @@ def _pinned(draft: Draft, free: Sequence[Node]) -> set[str]:
     decided = (cluster for cluster in draft.solution.clusters if not is_open(cluster))
     tensors = {anchor.tensor for cluster in decided for anchor in cluster.anchors}
     return tensors | held - set(map(layer_name, free))
+
+
+def _storage(draft: Draft, value: Value) -> Candidate:
+    """A float tensor is quantized on its way into an integer layer."""
+    own, problem = draft.solution[Anchor(value.name)].candidate, draft.problem
+    return problem.candidates[problem.options.activations] if own == FLOAT else own
 
 
 def _kernel(draft: Draft, node: Node) -> Kernel:

@@ -118,12 +118,12 @@ def _account(trials: Trials, chosen: Plan) -> Iterator[str]:
     plan = trials.effective(chosen)
     kept = {method.name for method in plan}
     dropped = [each.name for each in trials.effective(_everything()) if each.name not in kept]
+    subject = "the SQNR of the logits" if trials.judges_logits else "the SQNR"
+    rest = f" Did not help: {', '.join(dropped)}." if dropped else ""
     yield (
-        f"Refinement took the SQNR{' of the logits' * trials.judges_logits} on {trials.held_out} "
-        f"held-out samples from {trials.minmax.worst_db:.1f} dB with minmax to "
-        f"{trials.score(plan).worst_db:.1f} dB. Kept: {'; '.join(_gains(trials, plan))}."
-        + f" Did not help: {', '.join(dropped)}."
-        * bool(dropped)
+        f"Refinement took {subject} on {trials.held_out} held-out samples from "
+        f"{trials.minmax.worst_db:.1f} dB with minmax to {trials.score(plan).worst_db:.1f} dB. "
+        f"Kept: {'; '.join(_gains(trials, plan))}.{rest}"
     )
     for name, error in trials.obstacles.items():
         yield f"Refinement went without {name}, as {_first_line(error)}"
@@ -136,7 +136,7 @@ def _gains(trials: Trials, plan: Plan) -> Iterator[str]:
         names.append(method.name)
         after = trials.score(plan[:count]).worst_db
         if round(after - before, 1) > 0 or count == len(plan):
-            listed = f"{', '.join(names[:-1])} and " * (len(names) > 1) + names[-1]
+            listed = " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
             yield f"{listed} {after - before:+.1f} dB"
             before, names = after, []
 

@@ -94,9 +94,9 @@ def _weighted(node: Node, ties: _Ties) -> bool:
     if not all(value.is_constant for value in parameters) or x.is_constant:
         return False
     ties.of(node.output)
-    if isinstance(node.op, ops.FullyConnected) and parameters[0].shape[1] % len(ties.of(x)):
-        ties.pin(x)
-    return True
+    # A dense layer may cut its input into rows anywhere, even within the channels.
+    is_dense = isinstance(node.op, ops.FullyConnected)
+    return not is_dense or parameters[0].shape[1] % len(ties.of(x)) == 0
 
 
 @_RULES.register(ops.Clamp, ops.LeakyRelu, ops.Pool, ops.Resize, ops.Neg, ops.Abs)
