@@ -9,10 +9,9 @@ import numpy as np
 from requant.errors import ModelError
 from requant.execute.batches import Spares, bad_index
 from requant.execute.codegen import machine
-from requant.execute.codegen.driver import emit_driver
-from requant.execute.codegen.kernel import emit_kernel
+from requant.execute.isa import InstructionSet
 from requant.execute.plan import Plan
-from requant.execute.plan.kernels import Pick
+from requant.execute.plan.kernels import Kernel, Pick
 from requant.execute.plan.views import Space, aligned_bytes
 from requant.ir import Array, Batch
 
@@ -24,10 +23,10 @@ class LoadedPlan:
     def __init__(self, plan: Plan) -> None:
         self._plan, isa = plan, plan.isa
         functions = {
-            kernel: machine.load(repr(kernel), partial(emit_kernel, kernel=kernel, isa=isa), isa)
+            kernel: machine.load(repr(kernel), partial(_emit_kernel, kernel, isa), isa)
             for kernel in dict.fromkeys(call.kernel for call in plan.calls)
         }
-        self._driver = _Driver(machine.load("driver", emit_driver, isa))
+        self._driver = _Driver(machine.load("driver", _emit_driver, isa))
         self._desks = Spares(partial(_Desk, plan, [functions[call.kernel] for call in plan.calls]))
 
     def run(self, inputs: Batch, results: Batch, start: int, turns: int, first: int) -> None:
@@ -46,6 +45,21 @@ class LoadedPlan:
             core = calls[number].kernel.core
             assert isinstance(core, Pick)
             raise bad_index(first + start + turn, calls[number].layer, core.axis.length)
+
+
+# The emitters take longer to import than cached code takes to load, so they wait for a miss.
+
+
+def _emit_kernel(kernel: Kernel, isa: InstructionSet, name: str) -> str:
+    from requant.execute.codegen.kernel import emit_kernel
+
+    return emit_kernel(name, kernel, isa)
+
+
+def _emit_driver(name: str) -> str:
+    from requant.execute.codegen.driver import emit_driver
+
+    return emit_driver(name)
 
 
 class _Desk:

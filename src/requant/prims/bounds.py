@@ -131,10 +131,12 @@ def _reduce(node: Node, x: Interval) -> Interval:
 @_RULES.register(prims.Rescale)
 def _rescale(node: Node, x: Interval, *_: Interval) -> Interval:
     op: prims.Rescale = node.op
-    multipliers, shifts = (operand.array.ravel().tolist() for operand in node.inputs[1:])
+    factors = np.stack([operand.array.ravel() for operand in node.inputs[1:]], axis=1)
+    ratios = np.ldexp(factors[:, 0], -factors[:, 1].astype(np.int32), dtype=np.float64)
+    extremes = factors[(ratios == ratios.min()) | (ratios == ratios.max())]
     ends = [
         (end - op.x_zero) * multiplier * 2 ** max(1 - shift, 0) >> max(shift - 1, 0)
-        for multiplier, shift in set(zip(multipliers, shifts, strict=True))
+        for multiplier, shift in extremes.tolist()
         for end in x
     ]
     # The ends are in halves, rounded down. Roundings but the single one may add or take a half.
@@ -152,10 +154,11 @@ def _product(node: Node, x: Interval, weights: Interval, *_: Interval) -> Interv
         terms = [a * b for a, b in product(data, weights.moved(-op.weight_zero))]
         depth = node.input.shape[-1]
         return Interval(min(terms) * depth, max(terms) * depth)
-    filters, bias = (operand.array.astype(np.int64) for operand in node.inputs[1:])
-    filters = filters - op.weight_zero
+    filters, bias = (operand.array for operand in node.inputs[1:])
+    filters = np.subtract(filters, op.weight_zero, dtype=np.int32) if op.weight_zero else filters
     axes = (0, 1, 2) if isinstance(op, prims.DepthwiseConv) else (1, 2, 3)
-    positive, negative = np.maximum(filters, 0).sum(axes), np.minimum(filters, 0).sum(axes)
+    positive = np.maximum(filters, 0).sum(axes, np.int64)
+    negative = filters.sum(axes, np.int64) - positive
     lows = positive * data.low + negative * data.high + bias.astype(object)
     highs = positive * data.high + negative * data.low + bias.astype(object)
     return Interval(int(lows.min()), int(highs.max()))

@@ -31,9 +31,9 @@ class Runs:
         words = Axis(math.ceil(run.length / factors.per_word), factors.per_word)
         sets, channels = math.prod(filters.shape[:-4]), filters.shape[-4]
         given = filters.reshape(sets, channels, -1, run.length)
-        weights = np.zeros((*given.shape[:3], words.length * words.stride), factors.weights)
-        weights[..., : run.length] = given
-        return cls(first, (*outer, words), weights)
+        if lacking := -run.length % factors.per_word:
+            given = np.pad(given, ((0, 0), (0, 0), (0, 0), (0, lacking)))
+        return cls(first, (*outer, words), np.ascontiguousarray(given, factors.weights))
 
     @property
     def words(self) -> Array:
