@@ -16,8 +16,6 @@ from requant.execute.plan.views import WORD
 from requant.ir import DType
 from requant.prims.bounds import Interval
 
-_UNROLLS = (2, 3, 5, 1)  # in order of preference
-
 Bound = Callable[[int], int]
 """The largest sum of so many consecutive words, which start at a multiple of their number."""
 
@@ -66,7 +64,7 @@ def dot(
             partial = I64
         else:
             loops, flush = _flushing(loops, bound)
-    unroll = next(each for each in _UNROLLS if loops[-1].length % each == 0)
+    unroll = math.gcd(loops[-1].length, 2)  # any more, and LLVM runs out of registers
     core = Dot(*arguments, _nest(loops, weight_stride), unroll, partial, total, flush)
     return set_core(draft, core, total)
 
