@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from requant import ops, prims
-from requant.ir import DType, Graph, Node, Registry, Value
+from requant.ir import Array, DType, Graph, Node, Registry, Value
 from requant.numerics.rounding import Rounding
 from requant.prims import Fold, Function
 
@@ -149,11 +149,19 @@ def _rescale(node: Node, x: Interval, *_: Interval) -> Interval:
 @_RULES.register(prims.Product)
 def _product(node: Node, x: Interval, weights: Interval, *_: Interval) -> Interval:
     op: prims.Product = node.op
+    if not isinstance(op, prims.MatMul):
+        lows, highs = channel_bounds(node, x)
+        return Interval(int(lows.min()), int(highs.max()))
+    data = Interval.around(0, *x.moved(-op.x_zero))
+    terms = [a * b for a, b in product(data, weights.moved(-op.weight_zero))]
+    depth = node.input.shape[-1]
+    return Interval(min(terms) * depth, max(terms) * depth)
+
+
+def channel_bounds(node: Node, x: Interval) -> tuple[Array, Array]:
+    """The lowest and the highest sum of each channel of a convolution, as Python's integers."""
+    op: prims.Product = node.op
     data = Interval.around(0, *x.moved(-op.x_zero))  # padding is a factor of 0
-    if isinstance(op, prims.MatMul):
-        terms = [a * b for a, b in product(data, weights.moved(-op.weight_zero))]
-        depth = node.input.shape[-1]
-        return Interval(min(terms) * depth, max(terms) * depth)
     filters, bias = (operand.array for operand in node.inputs[1:])
     filters = np.subtract(filters, op.weight_zero, dtype=np.int32) if op.weight_zero else filters
     axes = (0, 1, 2) if isinstance(op, prims.DepthwiseConv) else (1, 2, 3)
@@ -161,7 +169,7 @@ def _product(node: Node, x: Interval, weights: Interval, *_: Interval) -> Interv
     negative = filters.sum(axes, np.int64) - positive
     lows = positive * data.low + negative * data.high + bias.astype(object)
     highs = positive * data.high + negative * data.low + bias.astype(object)
-    return Interval(int(lows.min()), int(highs.max()))
+    return lows, highs
 
 
 _MONOTONIC: dict[Function, Callable[[int, int], int]] = {

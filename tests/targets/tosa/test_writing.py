@@ -212,6 +212,18 @@ def test_a_sum_that_may_overflow_is_warned_of():
     assert remarks.warnings[0].startswith("layer: its sums can reach 2,293,760,000")
 
 
+@pytest.mark.parametrize(("shifts", "warnings"), [([40, 14], 0), ([14, 40], 1)])
+def test_rescaled_sums_are_bounded_channel_by_channel(shifts, warnings):
+    def formula(x):
+        op = prims.Conv(Window((1, 1)), accumulator=INT64)
+        weights, bias = x.constant(np.ones((2, 1, 1, 2)), INT8), x.constant([2**40, 0], INT64)
+        return rescaled(x.apply(op, weights, bias), Rounding.SINGLE, INT16, [2**14] * 2, shifts)
+
+    with collect_remarks() as remarks:
+        compile_graph(graph_of(formula, (INT16, PIXEL)))
+    assert len(remarks.warnings) == warnings
+
+
 def test_verify_reports_a_graph_that_the_reference_model_rejects(tmp_path):
     path = tmp_path / "overflowing.tosa"
     graph = graph_of(lambda x: (x + (2**31 - 1)) + 5, (INT32, (2,)))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from requant import diagnostics, ops, prims
 from requant.errors import Refusal, UnsupportedError
 from requant.formats.tosa import Program, encode
@@ -10,13 +12,13 @@ from requant.ir import DType, Graph, Node, Value, apply_rules
 from requant.lowering import TOSA, lower
 from requant.numerics.rounding import Rounding
 from requant.prims import Fold
-from requant.prims.bounds import Bounds, Interval, unwrapped_bounds, value_bounds
+from requant.prims.bounds import Bounds, Interval, channel_bounds, unwrapped_bounds, value_bounds
 from requant.targets.tosa.casts import look_up_cast_codes
 from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.legalize.rescales import rounding_once
 
 _HEADLINE = "TOSA's integer profile cannot express these layers:"
-_INT48 = Interval(-(2**47), 2**47 - 1)
+_CONVOLUTIONS = (prims.Conv, prims.DepthwiseConv, prims.TransposeConv)
 
 
 def compile_graph(graph: Graph, *, single_rounding: bool = False) -> Program:
@@ -105,17 +107,29 @@ def _overflow(node: Node, bounds: Bounds) -> str | None:
 
     A convolution's bound is met by some input, so that is refused. Others are only warned of.
     """
-    reach = unwrapped_bounds(node, bounds)
-    is_sum = isinstance(node.op, prims.Reduce) and node.op.fold is Fold.SUM
-    is_wide_rescale = isinstance(node.op, prims.Rescale) and node.input.dtype is DType.INT64
-    if reach is None or not (is_sum or is_wide_rescale or isinstance(node.op, prims.Product)):
-        return None
+    match node.op:
+        case prims.Product() | prims.Reduce(fold=Fold.SUM):
+            what, reach = "sums", unwrapped_bounds(node, bounds)
+        case prims.Rescale() if node.input.dtype is DType.INT64:
+            what, reach = "rescaled sums", _rescaled_bounds(node, bounds)
+        case _:
+            return None
     bits = 48 if node.output.dtype is DType.INT64 else 32
-    if reach.within(_INT48 if bits == 48 else Interval.of_type(DType.INT32)):
+    if reach is None or reach.within(Interval(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)):
         return None
-    sums = "rescaled sums" if is_wide_rescale else "sums"
-    complaint = f"its {sums} can reach {reach.magnitude:,}, which overflows {bits} bits"
-    if isinstance(node.op, prims.Product) and not isinstance(node.op, prims.MatMul):
+    complaint = f"its {what} can reach {reach.magnitude:,}, which overflows {bits} bits"
+    if isinstance(node.op, _CONVOLUTIONS):
         return complaint
     diagnostics.warn(f"{node.layer}: {complaint}. On such inputs TOSA's result is undefined.")
     return None
+
+
+def _rescaled_bounds(node: Node, bounds: Bounds) -> Interval | None:
+    """Channel by channel where it can be, as large sums tend to come with small multipliers."""
+    source = node.input.producer
+    if source is None or not isinstance(source.op, _CONVOLUTIONS):
+        return unwrapped_bounds(node, bounds)
+    multipliers, shifts = (value.array.astype(np.int64) for value in node.inputs[1:])
+    ends = np.array(channel_bounds(source, bounds[source.input]), np.float64)
+    rescaled = np.ldexp(ends * multipliers, -shifts)
+    return Interval.around(np.floor(rescaled.min()), np.ceil(rescaled.max()))
