@@ -37,14 +37,15 @@ class TensorType:
         return self._quantization_flaw(self.quantization) if self.quantization else None
 
     def _quantization_flaw(self, quantization: Quantization) -> str | None:
-        axis, scales, zero_points = quantization.axis, quantization.scales, quantization.zero_points
+        axis, scales = quantization.axis, quantization.scales
         if not self.dtype.is_integer:
             return f"it is {self.dtype}, yet has a scale"
         if axis is not None and (axis < 0 or self.shape[axis : axis + 1] != (len(scales),)):
             return f"its {len(scales)} scales do not fit axis {axis} of {list(self.shape)}"
-        if not all(0 <= scale < math.inf for scale in scales):
+        if not quantization.has_sound_scales:
             return "it has a scale that is negative or not finite"
-        if min(zero_points) < self.dtype.lowest or max(zero_points) > self.dtype.highest:
+        least, greatest = quantization.zero_point_span
+        if least < self.dtype.lowest or greatest > self.dtype.highest:
             return f"it has a zero point outside {self.dtype}"
         return None
 

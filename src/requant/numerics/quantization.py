@@ -1,6 +1,8 @@
 """The affine map between codes and real values: real = scale * (code - zero point)."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -33,7 +35,7 @@ class Quantization:
     def per_channel(cls, scales: npt.ArrayLike, axis: int, zero_points: npt.ArrayLike = 0) -> Self:
         narrowed = np.asarray(scales, np.float32).ravel()
         zeros = np.broadcast_to(np.ravel(zero_points), narrowed.shape)
-        return cls(tuple(narrowed.tolist()), tuple(map(int, zeros)), axis)
+        return cls(tuple(narrowed.tolist()), tuple(zeros.astype(np.int64).tolist()), axis)
 
     @property
     def scale(self) -> float:
@@ -44,6 +46,15 @@ class Quantization:
     def zero_point(self) -> int:
         (only,) = set(self.zero_points)
         return only
+
+    @cached_property
+    def has_sound_scales(self) -> bool:
+        """A scale of zero passes, as files do hold them."""
+        return min(self.scales, default=0) >= 0 and math.isfinite(sum(self.scales))
+
+    @cached_property
+    def zero_point_span(self) -> tuple[int, int]:
+        return min(self.zero_points, default=0), max(self.zero_points, default=0)
 
     def quantize(self, real: Array, dtype: DType) -> Array:
         """The nearest codes, ties away from zero, as TFLite's reference QUANTIZE gives them."""
