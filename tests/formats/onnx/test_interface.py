@@ -2,7 +2,7 @@ import pytest
 
 from requant.diagnostics import collect_remarks
 from requant.errors import ModelError, UnsupportedError, UsageError
-from tests.support.onnx_models import kinds, read_graph, save_model
+from tests.support.onnx_models import check_meaning, kinds, read_graph, save_model
 
 
 @pytest.fixture
@@ -68,6 +68,13 @@ def test_a_batch_that_the_model_fixes_is_closed_with_a_warning(tmp_path):
     with collect_remarks() as remarks:
         assert read_graph(path).open_batch == set()
     assert "fixed at 1" in remarks.warnings[0]
+
+
+def test_a_squeeze_that_would_drop_the_batch_fixes_it(tmp_path):
+    path = save_model(tmp_path, "float[N,3,1,4] x", "s = Squeeze(x)  y = Softmax<axis=1>(s)")
+    with collect_remarks():
+        graph = check_meaning(path)
+    assert (graph.outputs["y"].shape, graph.open_batch) == ((3, 4), set())
 
 
 def test_a_model_that_takes_nhwc_already_keeps_its_ports(tmp_path):

@@ -57,8 +57,10 @@ def instantiate(
         inner.input[:] = map(renamed, list(inner.input))
         inner.output[:] = map(renamed, list(inner.output))
         for attribute in inner.attribute:
-            for named in (*attribute.g.initializer, *attribute.g.output):
-                named.name = renamed(named.name)
+            for tensor in attribute.g.initializer:
+                tensor.name = renamed(tensor.name)
+            for output in attribute.g.output:
+                output.name = renamed(output.name)
         _bind_attributes(inner, attributes)
     return body
 

@@ -15,7 +15,8 @@ from requant.passes.batch import for_any_batch
 from requant.passes.layout import settle_layout
 
 
-def read(path: Path, options: ReadOptions) -> Model:
+def read_onnx(path: Path, options: ReadOptions) -> Model:
+    """The model in `path`, with its constants folded and its pictures NHWC."""
     data = read_file(path)
     try:
         source = Source.parse(data, path)
@@ -36,4 +37,6 @@ def _read_graph(source: Source, options: ReadOptions) -> Graph:
         graph = recover_operators(graph)
         return replace(graph, open_batch=interface.open_batch)
 
-    return for_any_batch(at_batch) if interface.open_batch else at_batch(1)
+    if not interface.open_batch:
+        return at_batch(1)
+    return for_any_batch(at_batch, (1, 2)) if source.minds_lengths_of_1 else for_any_batch(at_batch)

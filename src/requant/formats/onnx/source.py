@@ -54,6 +54,17 @@ class Source:
         return {each.name: each for each in (*graph.value_info, *graph.output, *graph.input)}
 
     @cached_property
+    def minds_lengths_of_1(self) -> bool:
+        """Whether some node may do one thing to a single sample and another to several."""
+        bodies = [self.graph.node, *(function.node for function in self.functions.values())]
+        return any(
+            node.op_type == "If"
+            or (node.op_type == "Squeeze" and not node.attribute and not any(node.input[1:]))
+            for body in bodies
+            for node in body
+        )
+
+    @cached_property
     def tensor_names(self) -> list[str]:
         results = [name for node in self.graph.node for name in node.output if name]
         return [*self.inputs, *results, *self.initializers]

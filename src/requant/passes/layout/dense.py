@@ -101,11 +101,12 @@ def _unshuffled(
 def _joined(b: Rewriter, concat: Node, found: list[_Unshuffled | None]) -> _Unshuffled | None:
     if not any(found):
         return None
-    parts, columns = [], []
+    parts, columns, start = [], [], 0
     for x, each in zip(concat.inputs, found, strict=True):
         rows, own = each or _Unshuffled(x, np.arange(x.shape[-1]))
         parts.append(rows)
-        columns.append(own + sum(map(len, columns)))
+        columns.append(own + start)
+        start += len(own)
     b.layer = concat.layer
     return _Unshuffled(b.add(concat.op, *parts), np.concatenate(columns))
 

@@ -29,7 +29,7 @@ def softmax(n: Call) -> Value:
 
 @reads("BatchNormalization")
 def batch_normalization(n: Call) -> Value:
-    if n.attribute("training_mode"):
+    if n.attribute("training_mode") or any(n.node.output[1:]):
         raise Declined("it is in training mode")
     if not n.attribute("spatial", 1):
         raise Declined("it must normalize whole channels")
