@@ -9,7 +9,7 @@ from requant import ops, prims
 from requant.execute.codegen.kernel import emit_kernel
 from requant.execute.isa import INSTRUCTION_SETS
 from requant.execute.plan import format_plan, make_plan
-from requant.execute.plan.kernels import Dot
+from requant.execute.plan.kernels import Dot, Opcode
 from requant.execute.plan.verifier import verify
 from requant.ir import DType
 from requant.prims.bounds import Interval
@@ -65,6 +65,19 @@ def test_a_residual_addition_joins_the_convolution_before_it():
     wide = [b.add(prims.Convert(DType.INT32), each) for each in (x, b.conv(x, 16, zero=0))]
     total = b.rescale(b.add(prims.Combine(prims.Function.ADD), *wide), 0.5)
     assert len(checked_plan(b.finish([total])).calls) == 3  # the first widens the input
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "portable"])
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.UINT8])
+def test_a_gated_activation_becomes_one_table(isa, dtype):
+    b = Layers()
+    x = b.picture(256, dtype=dtype)
+    gate = b.add(prims.Lookup(), x, b.constant(b.weights(256), DType.INT8))
+    wide = [b.add(prims.Convert(DType.INT32), each) for each in (x, gate)]
+    y = b.rescale(b.add(prims.Combine(prims.Function.MULTIPLY), *wide), 1 / 200, to=dtype)
+    codes = np.arange(256).astype(dtype.numpy).reshape(1, 1, 256)
+    (call,) = checked_plan(b.finish([y]), {"x": codes}, isa).calls
+    assert not any(step.opcode is Opcode.MULTIPLY for step in call.kernel.steps)
 
 
 def test_padding_joins_the_convolution_after_it():

@@ -28,6 +28,7 @@ class InstructionSet:
     quads: Mapping[int, str] = field(default_factory=dict, repr=False)
     pack: Mapping[int, str] = field(default_factory=dict, repr=False)
     pack_unsigned: Mapping[int, str] = field(default_factory=dict, repr=False)
+    shuffle_bytes: Mapping[int, str] = field(default_factory=dict, repr=False)
 
     def emulated(self) -> "InstructionSet":
         """The same plans, with each intrinsic replaced by its meaning, for any CPU to run."""
@@ -45,6 +46,7 @@ _AVX2 = InstructionSet(
     pairs={4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd"},
     pack={4: "llvm.x86.sse2.packssdw.128", 8: "llvm.x86.avx2.packssdw"},
     pack_unsigned={4: "llvm.x86.sse41.packusdw", 8: "llvm.x86.avx2.packusdw"},
+    shuffle_bytes={8: "llvm.x86.avx2.pshuf.b"},
 )
 _AVX512 = replace(
     _AVX2,

@@ -86,6 +86,11 @@ class Pointer:
         base = builder.gep(self.base, [offset.value], source_etype=scalar_type(element))
         return Pointer(builder, base, element, room, self.displacement)
 
+    @property
+    def length(self) -> int:
+        """How many elements are in reach from here on."""
+        return self.room.high + 1 - self.displacement
+
     def load(self, lanes: int, element: Element | None = None) -> Vector:
         """Consecutive elements; or the bytes from here on, taken as `element`s."""
         element = self.element if element is None else element
@@ -124,8 +129,8 @@ class Pointer:
         return None
 
     def gather(self, indices: Vector) -> Vector:
-        """The elements at `indices`, modulo the room from here on, which is a power of two."""
-        size, lanes = self.room.high + 1 - self.displacement, indices.lanes
+        """The elements at `indices`, modulo `length`, which is a power of two."""
+        size, lanes = self.length, indices.lanes
         assert size & (size - 1) == 0
         masked = (indices & (size - 1)).value
         addresses = self.builder.gep(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
-from requant.execute.codegen.instructions import pack
+from requant.execute.codegen.instructions import look_up, pack
 from requant.execute.codegen.tile import Place, Tile
 from requant.execute.codegen.vectors import Vector
 from requant.execute.plan.kernels import F64, I32, I64, Element, Opcode, Step, interleaving
@@ -53,7 +53,7 @@ def _access(step: Step, tile: Tile, argument: int, place: Place, operands: list[
     if step.opcode is Opcode.LOAD:
         return tile.load(argument, place, step.offset).shuffle(tiling.order).to(step.element)
     if step.opcode is Opcode.LOOKUP:
-        return place[0].gather(*operands)
+        return look_up(tile.isa, place[0], *operands).to(step.element)
     (value,) = operands
     is_packed = value.element.itemsize == 2
     order = range(tiling.lanes) if is_packed else np.argsort(tiling.order).tolist()

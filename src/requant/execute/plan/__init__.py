@@ -1,6 +1,7 @@
 """From primitives to a plan: fused kernels, their layouts and tiles, and a place for each buffer.
 
     canonical   rewrites that leave fewer cases for the rest
+    tabulation  long calculations on one 8-bit code become tables
     pruning     channels that provably make no difference
     fusion      which primitives share a kernel
     products, winograd, depthwise, folds, movement, elementwise, rescaling

@@ -8,7 +8,7 @@ import numpy as np
 from requant import ops, prims
 from requant.execute.plan import terms
 from requant.execute.plan.draft import Draft
-from requant.execute.plan.kernels import F32, F64, I32, I64, Opcode
+from requant.execute.plan.kernels import F32, F64, I8, I32, I64, U8, Opcode
 from requant.execute.plan.rescaling import rescale, round_to
 from requant.execute.plan.terms import UNBOUNDED, Term, apply, convert, lanes_for, settle
 from requant.execute.plan.workspace import Workspace
@@ -82,7 +82,8 @@ def _interpolate(node: Node, chain: Chain) -> Term:
 
 def _look_up(draft: Draft, table: Array, index: int) -> int:
     element = terms.lanes_of(table.dtype)
-    argument = draft.pack("table", table.astype(element)[None])
+    held = table if table.dtype in (I8, U8) else table.astype(element)
+    argument = draft.pack("table", held[None])
     return draft.step(Opcode.LOOKUP, element, index, argument=argument)
 
 

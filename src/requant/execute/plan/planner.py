@@ -11,8 +11,9 @@ from requant.execute.plan.cores import CORES, LAYOUTS
 from requant.execute.plan.elementwise import Chain
 from requant.execute.plan.fusion import Group, fuse
 from requant.execute.plan.movement import MOVEMENTS
-from requant.execute.plan.pruning import prune_channels
 from requant.execute.plan.program import Plan
+from requant.execute.plan.pruning import prune_channels
+from requant.execute.plan.tabulation import tabulate
 from requant.execute.plan.verifier import verify
 from requant.execute.plan.views import Layout, Space
 from requant.execute.plan.workspace import Workspace, port_view
@@ -21,7 +22,7 @@ from requant.ir import Graph, Node, Value
 
 def make_plan(graph: Graph, isa: InstructionSet) -> Plan:
     """The verified plan for a graph of primitives."""
-    graph = prune_channels(canonicalize(graph))
+    graph = prune_channels(tabulate(canonicalize(graph)))
     groups = fuse(graph)
     workspace = Workspace(graph, isa, dict(_layouts(graph, isa)))
     for node in graph.nodes:
