@@ -45,7 +45,7 @@ class Draft:
         return verify(set_io_types(self.integer, options.input_type, options.output_type))
 
     @property
-    def is_open(self) -> bool:
+    def has_choices(self) -> bool:
         """Whether any grid is left to choose. In a model that was trained on grids, none may be."""
         return any(cluster.deciders and is_open(cluster) for cluster in self.solution.clusters)
 

@@ -63,7 +63,7 @@ def refine(problem: Problem, samples: Samples | None, shared: frozenset[str]) ->
     def unrefined(why: str) -> Refined:
         return Refined(minmax, (f"Fell back to minmax: {why}",))
 
-    if samples is None or problem.options.effort is Effort.MINMAX or not minmax.is_open:
+    if samples is None or problem.options.effort is Effort.MINMAX or not minmax.has_choices:
         return Refined(minmax)
     if len(samples) < _FEWEST_SAMPLES:
         return unrefined(

@@ -12,6 +12,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Graph, Node, Registry, Value
+from requant.solver.groups import Partition
 
 PINNED = 0
 """The number of all channels that must stay as they are."""
@@ -34,16 +35,16 @@ def tie_channels(graph: Graph, pinned: Collection[str]) -> dict[Value, Array]:
 
 
 class _Ties:
-    """A union-find over channels. The lowest number of a set stands for it."""
+    """Sets of channel numbers. The lowest of a set stands for it."""
 
     def __init__(self) -> None:
-        self._parents = [PINNED]
+        self._sets: Partition[int] = Partition()
+        self._count = PINNED + 1
         self._numbers: dict[Value, Array] = {}
 
     def fresh(self, count: int) -> Array:
-        first = len(self._parents)
-        self._parents += range(first, first + count)
-        return np.arange(first, first + count)
+        self._count += count
+        return np.arange(self._count - count, self._count)
 
     def of(self, value: Value) -> Array:
         count = value.shape[-1] if value.rank else 1
@@ -57,8 +58,7 @@ class _Ties:
         """Tie the channels of `value` to `numbers`. Either side may be one for all."""
         pairs = np.stack(np.broadcast_arrays(self.of(value), numbers), 1)
         for pair in pairs.tolist():
-            low, high = sorted(map(self._root, pair))
-            self._parents[high] = low
+            self._sets.join(*sorted(map(self._sets.find, pair)))
 
     def pin(self, *values: Value) -> None:
         for value in values:
@@ -66,16 +66,9 @@ class _Ties:
                 self.join(value, np.array([PINNED]))
 
     def settled(self) -> dict[Value, Array]:
-        roots = [self._root(number) for number in range(len(self._parents))]
+        roots = [self._sets.find(number) for number in range(self._count)]
         _, dense = np.unique(roots, return_inverse=True)
         return {value: dense[numbers] for value, numbers in self._numbers.items()}
-
-    def _root(self, number: int) -> int:
-        parents = self._parents
-        while parents[number] != number:
-            parents[number] = parents[parents[number]]
-            number = parents[number]
-        return number
 
 
 _RULES = Registry[Callable[[Node, _Ties], bool]]()
