@@ -23,9 +23,7 @@ def checked(ratio: npt.ArrayLike, limit: float = _LARGEST_RATIO) -> Array:
     ratios = np.asarray(ratio, np.float64)
     require(np.isfinite(ratios).all(), "it divides by a scale that is zero, or nearly")
     largest = np.abs(ratios).max()
-    require(
-        largest < limit, f"its scales are {largest:.3g} times apart, and {limit:.3g} is the limit"
-    )
+    require(largest < limit, f"its scales are {largest:.3g} times apart; the limit is {limit:.3g}")
     return ratios
 
 

@@ -82,9 +82,6 @@ class Term:
     def __rsub__(self, other: int) -> "Term":
         return self.like(other) - self
 
-    def __lt__(self, other: "Operand") -> "Term":
-        return self.like(other) > self
-
     def __neg__(self) -> "Term":
         return 0 - self
 

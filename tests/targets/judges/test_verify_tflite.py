@@ -7,6 +7,7 @@ from requant import ops
 from requant.diagnostics import collect_remarks
 from requant.formats.samples.noise import noise
 from requant.formats.tflite import write_tflite
+from requant.formats.tflite.schema import tfl
 from requant.ir import Builder, DType, Model, Signature
 from requant.targets.judges import MICRO_JUDGE
 from requant.targets.tflite import verify
@@ -14,6 +15,7 @@ from tests.support.cases import BY_NAME, float_graph
 from tests.support.cases_integer import Scheme, integer_graph
 from tests.support.judging import coded
 from tests.support.needs import corpus, need_package
+from tests.support.tflite_files import RawFile
 
 need_package("tflite_micro")
 
@@ -69,6 +71,28 @@ def test_an_absent_runtime_is_skipped(check, monkeypatch):
     _, micro = check(integer_graph(BY_NAME["add"]))
     assert (micro.status, micro.runtime) == ("skipped", "TFLite Micro")
     assert "not installed" in micro.detail
+
+
+def test_each_sample_starts_from_a_fresh_state(tmp_path):
+    f = RawFile()
+    main, options = f.graph, tfl.VarHandleOptionsT("", "total")
+    initializer = f.begin()
+    handle = f.apply("VAR_HANDLE", [], options=options, dtype="resource")
+    f.operator("ASSIGN_VARIABLE", [handle, f.constant([10], "int32")], [])
+    f.graph = main
+    f.operator("CALL_ONCE", [], [], tfl.CallOnceOptionsT(initializer))
+    handle = f.apply("VAR_HANDLE", [], options=options, dtype="resource")
+    before = f.apply("READ_VARIABLE", [handle], [1], dtype="int32")
+    total = f.apply(
+        "ADD", [f.input([1], dtype="int32"), before], [1], tfl.AddOptionsT(), dtype="int32"
+    )
+    f.operator("ASSIGN_VARIABLE", [handle, total], [])
+    path = tmp_path / "counter.tflite"
+    path.write_bytes(f.finish(total))
+
+    with collect_remarks():
+        checks = verify.verify_tflite(path, partial(noise, count=8))
+    assert [each.status for each in checks] == ["passed"] * 2
 
 
 def test_a_float_model_has_nothing_to_predict(check):
