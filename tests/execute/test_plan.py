@@ -11,7 +11,7 @@ from requant.execute.isa import INSTRUCTION_SETS
 from requant.execute.plan import format_plan, make_plan
 from requant.execute.plan.kernels import Dot, Opcode
 from requant.execute.plan.verifier import verify
-from requant.ir import DType
+from requant.ir import DType, TensorType
 from requant.prims.bounds import Interval
 from tests.support.engines import Layers, checked_plan, small_network
 
@@ -110,7 +110,15 @@ def test_winograd_holds_at_the_edge_of_its_proof(depth, points):
     weights[:2] = np.reshape([127, -127], (2, 1, 1, 1))
     samples = np.stack([np.full(x.shape, 127), b.rng.choice([-128, 127], x.shape)]).astype(np.int8)
     plan = checked_plan(b.finish([b.sums(x, weights, x_zero=-128)]), {"x": samples})
-    assert [kernel.lines for kernel in dots(plan)] == [points]
+    assert {kernel.lines for kernel in dots(plan)} == {points}
+
+
+def test_winograd_takes_large_pictures_in_bands():
+    b = Layers()
+    x = b.input("x", TensorType(DType.INT8, (2, 43, 61, 17)))
+    kernels = dots(checked_plan(b.finish([b.conv(x, 24, 3)])))
+    assert len(kernels) > 2
+    assert len(set(kernels)) == 1
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,13 @@ def stacked(graph: Graph, count: int) -> Graph:
     """`graph` with `count` in place of the 1 that leads the shape of every value."""
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
-        op = ops.Reshape((count, *node.output.shape[1:])) if isinstance(node.op, ops.Reshape) else node.op
+        op = node.op
+        if isinstance(op, ops.Reshape):
+            op = ops.Reshape((count, *node.output.shape[1:]))
         return [b.add(op, *map(b.mapped, node.inputs), like=node.output.type)]
 
-    types = graph.input_types.items()
-    return rebuild(graph, visit, {port: replace(t, shape=(count, *t.shape[1:])) for port, t in types})
+    types = {port: replace(x.type, shape=(count, *x.shape[1:])) for port, x in graph.inputs.items()}
+    return rebuild(graph, visit, types)
 
 
 def _is_one_sample(value: Value) -> bool:

@@ -34,10 +34,10 @@ def slide(data: View, window: Window, shape: Shape) -> tuple[View, tuple[Axis, A
 
 
 def corners(data: View, first: Pair, stride: Pair, shape: Shape) -> View:
-    batch, rows, columns, channels = data.axes
+    (_, picture), rows, columns, channels = data.axes
     pixels = Axis(shape[1], rows.stride * stride[0]), Axis(shape[2], columns.stride * stride[1])
     moved = first[0] * rows.stride + first[1] * columns.stride
-    return data.with_axes((batch, *pixels, channels), moved)
+    return data.with_axes((Axis(shape[0], picture), *pixels, channels), moved)
 
 
 def taps(data: View, window: Window) -> tuple[Axis, Axis]:

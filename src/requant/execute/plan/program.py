@@ -16,6 +16,13 @@ class Call:
     arguments: tuple[View, ...]
     layer: str
 
+    def moved(self, distances: Mapping[Buffer, int]) -> "Call":
+        """The same work, so many elements further on in some of its buffers."""
+        views = (
+            view.with_axes(view.axes, distances.get(view.buffer, 0)) for view in self.arguments
+        )
+        return Call(self.kernel, tuple(views), self.layer)
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:

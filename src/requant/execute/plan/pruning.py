@@ -1,8 +1,8 @@
 """Leaving out channels that provably make no difference.
 
 Training with weight decay often leaves channels that give one code whatever the input is, and
-structured pruning leaves channels that no weight reads. Between two convolutions such a channel need
-not be computed: what it adds to the second one's sums goes into that one's bias.
+structured pruning leaves channels that no weight reads. Between two convolutions such a channel
+need not be computed: what it adds to the second one's sums goes into that one's bias.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,9 @@ def prune_channels(graph: Graph) -> Graph:
         if node.output not in kept and node.input not in kept:
             return b.reconnect(node).outputs
         constants = _narrowed_constants(node, kept, bounds)
-        operands = (b.constant(new, old.dtype) for new, old in zip(constants, node.inputs[1:], strict=True))
+        operands = (
+            b.constant(new, old.dtype) for new, old in zip(constants, node.inputs[1:], strict=True)
+        )
         return [b.add(node.op, b.mapped(node.input), *operands, like=node.output.type)]
 
     return rebuild(graph, visit) if kept else graph
