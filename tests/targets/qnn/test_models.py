@@ -56,6 +56,9 @@ def test_pictures_are_nchw_and_unsigned_and_never_move(tmp_path, activations, st
     assert ports(graph.input) == {"x": (stored, [1, 3, 9, 8])}
     assert ports(graph.output) == {"mask": (stored, [1, 2, 7, 6]), "scores": (stored, [1, 5])}
     assert not Counter(node.op_type for node in graph.node)["Transpose"]
+    model = segmenter()
+    outputs = requant.compare(model, tmp_path / "m.onnx", noise(model.graph(), 4)).outputs
+    assert min(output.sqnr_db for output in outputs) > 25
     assert statuses(tmp_path / "m.onnx") == ["passed", "passed"]
 
 

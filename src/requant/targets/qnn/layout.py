@@ -38,7 +38,7 @@ def to_channels_first(graph: Graph, *, keep_layout: bool) -> Graph:
             f"Pictures are NCHW in the ONNX model: {listed}. --keep-layout keeps the source's."
         )
     graph = propagate_layout(apply_rules(graph, [rewrite(*_PICTURE_OPS)(_wrap)]))
-    return propagate_layout(apply_rules(graph, [_normalize_in_place]))
+    return propagate_layout(apply_rules(graph, [_normalize_in_place, _flatten_in_place]))
 
 
 def _wrap(node: Node, b: Rewriter) -> Value:
@@ -52,3 +52,18 @@ def _normalize_in_place(node: Node, b: Rewriter) -> Value | None:
     """ONNX normalizes along any axis, so a picture need not move for it."""
     transpose = made_by(node.input, ops.Transpose)
     return _wrap(node, b) if transpose and transpose.op.order == TO_NHWC else None
+
+
+@rewrite(ops.FullyConnected)
+def _flatten_in_place(node: Node, b: Rewriter) -> Value | None:
+    """Reorder the weights in place of the picture. The layout pass does so only for floats."""
+    x, weights, *bias = node.inputs
+    reshape = made_by(x, ops.Reshape)
+    if not reshape or not (transpose := made_by(reshape.input, ops.Transpose)):
+        return None
+    if transpose.op.order != TO_NHWC or transpose.output.shape[0] != x.shape[0]:
+        return None
+    codes = weights.array.reshape(-1, *transpose.output.shape[1:]).transpose(TO_NCHW)
+    reordered = b.constant(codes.reshape(weights.shape), weights.dtype, weights.quantization)
+    rows = b.add(reshape.op, transpose.input)
+    return b.add(node.op, rows, reordered, *bias, like=node.output.type)
