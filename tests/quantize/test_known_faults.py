@@ -9,11 +9,11 @@ from requant import ops
 from requant.diagnostics import collect_remarks
 from requant.formats.samples import open_samples
 from requant.formats.tflite import write_tflite
-from requant.ir import DType, Model, Signature
+from requant.ir import DType, Model, Signature, TensorType
 from requant.numerics.windows import Window
 from requant.quantize.options import Effort, QuantizeOptions
 from requant.quantize.pipeline import quantize_model
-from requant.targets.tflite import LITERT
+from requant.targets.tflite import LITERT, MICRO
 from tests.support.quantizing import BOTH_WIDTHS, Net, meaning, noise, quantize
 
 pytestmark = pytest.mark.parametrize("activations", BOTH_WIDTHS, ids=str)
@@ -244,3 +244,75 @@ def test_signatures_store_their_shared_weights_once(activations):
     assert model.graphs[1].inputs["x"].scale > 5 * model.graphs[0].inputs["x"].scale
     assert write_tflite(model).count(model.graphs[0].nodes[0].inputs[1].array.tobytes()) == 1
     assert np.array_equal(*(graph.nodes[0].inputs[1].array for graph in model.graphs))
+
+
+def test_softplus_spelled_with_exp_keeps_its_resolution(activations):
+    b = Net()
+    total = b.add(ops.Add(), b.add(ops.Exp(), b.real("x", 1, 32)), b.constant(1.0))
+    graph = b.finish([b.add(ops.Log(), total)])
+    check(graph, noise(graph, low=-20, high=20), activations)
+
+
+@pytest.mark.parametrize("relation", [ops.Relation.GREATER, ops.Relation.LESS])
+def test_the_branch_of_a_selu_that_is_not_taken_sets_no_range(activations, relation):
+    b = Net()
+    x = b.real("x", 1, 32)
+    bend = b.add(ops.Sub(), b.add(ops.Exp(), x), b.constant(1.0))
+    branches = [x, b.add(ops.Mul(), bend, b.constant(1.67))]
+    if relation is ops.Relation.LESS:
+        branches.reverse()
+    test = b.add(ops.Compare(relation), x, b.constant(0.0))
+    graph = b.finish([b.add(ops.Select(), *branches, test)])
+    check(graph, noise(graph, low=-12, high=12), activations)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [(DType.BOOL, 0, 1), (DType.UINT8, 0, 255), (DType.INT8, -128, 127), (DType.INT64, -2, 9)],
+    ids=str,
+)
+def test_a_cast_of_small_integers_needs_no_float(activations, dtype, low, high):
+    b = Net()
+    plain = b.input("x", TensorType(dtype, (1, 16)))
+    graph = b.finish([b.dense(b.add(ops.Cast(DType.FLOAT32), plain), 8)])
+    check(graph, {"x": b.rng.integers(low, high + 1, (32, 1, 16)).astype(dtype.numpy)}, activations)
+
+
+def test_a_mask_that_is_stored_in_float16_sets_no_range(activations):
+    b = Net()
+    stored = b.constant([0] * 6 + [-65504] * 2, DType.FLOAT16)
+    scores = b.add(ops.Add(), b.real("x", 1, 8), b.add(ops.Dequantize(), stored))
+    graph = b.finish([b.add(ops.Softmax(), scores)])
+    check(graph, noise(graph, low=-3, high=3), activations, least_sqnr=25)
+
+
+def test_micro_gets_its_indices_as_int32(activations):
+    b = Net()
+    best = b.add(ops.ArgMax(1, DType.INT64), b.real("x", 1, 8))
+    graph = b.finish({"best": b.add(ops.Reshape((1, 1)), best)})
+    batch = {"x": np.eye(8, dtype=np.float32)[:, None]}
+    outcome = quantize(graph, batch, MICRO.description, activations=activations)
+    assert outcome.run(batch)["best"].ravel().tolist() == list(range(8))
+    assert "The output best is now int32" in outcome.remarks.notes[0]
+
+
+@pytest.mark.parametrize("target", [LITERT, MICRO], ids=lambda target: target.name)
+@pytest.mark.parametrize("reach", [3e3, 1e9])
+def test_a_sigmoid_is_never_handed_a_scale_that_overflows_it(activations, target, reach):
+    b = Net()
+    graph = b.finish({"y": b.add(ops.Logistic(), b.real("x", 1, 3))})
+    batch = {"x": np.array([[[-reach, 0, reach]]], np.float32)}
+    outcome = quantize(graph, batch, target.description, activations=activations)
+    np.testing.assert_allclose(outcome.run(batch)["y"].ravel(), [0, 0.5, 1], atol=1 / 256)
+
+
+def test_a_logarithm_of_more_decades_than_codes_hold_is_flagged(activations):
+    b = Net()
+    graph = b.finish([b.add(ops.Log(), b.real("x", 1, 8), name="decibels")])
+
+    def warnings(low):
+        batch = {"x": np.geomspace(low, 1, 8, dtype=np.float32)[None, None]}
+        return quantize(graph, batch, activations=activations).remarks.warnings
+
+    assert not warnings(0.01)
+    assert "decibels: it takes logarithms of values from 1e-10 to 1" in warnings(1e-10)[0]

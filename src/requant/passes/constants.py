@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from requant.ir import Array, Node, Op, Rewriter, Value, rewrite
+from requant.ir import Array, DType, Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
+from requant.ir.rewrite import Replacement
 from requant.ops import (
     BatchMatMul,
+    Cast,
     Dequantize,
     FakeQuant,
     Movement,
@@ -64,3 +66,13 @@ def _moves_codes(node: Node) -> bool:
     same_grid = all(value.type.quantization == grid for value in node.outputs)
     is_plain = len(node.inputs) == 1 and node.outputs[0].type.size <= node.input.type.size
     return same_grid and is_plain and grid is not None and grid.axis is None
+
+
+def widen_halves(graph: Graph) -> Graph:
+    """Fold float16 constants alone, which leaves the graph as it was before they were stored so."""
+
+    @rewrite(Dequantize, Cast)
+    def widen(node: Node, b: Rewriter) -> Replacement | None:
+        return fold_constants.apply(node, b) if node.input.dtype is DType.FLOAT16 else None
+
+    return apply_rules(graph, [widen])

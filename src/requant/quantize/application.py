@@ -58,7 +58,7 @@ class _Application:
         bias = self._constant(node.inputs[2] if len(node.inputs) > 2 else absent, anchor)
         if node.inputs[1].name in self._problem.trained:
             # A trained bias may come a little too near to the end of the accumulator.
-            room = bias_room(self._problem, node.op, x, weights)
+            room = bias_room(self._problem, node.op, x.dtype, weights.array)
             if (np.abs(bias.array, dtype=np.int64) > room).any():
                 codes = np.clip(bias.array, -room, room)
                 return self._b.constant(codes, bias.dtype, bias.quantization)

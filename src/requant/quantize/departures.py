@@ -12,17 +12,21 @@ from requant.quantize.heads import warn_of_lost_parts
 from requant.quantize.layers import layer_name, operand_anchor
 from requant.quantize.problem import Problem
 from requant.quantize.trained import span, trained_grid
+from requant.quantize.weights import bias_room
 from requant.solver import FLOAT, Anchor, Cluster, Fixed, Interval, Range, Salience, Solution
 from requant.units import some
 
 _SLIGHT = 0.01
 """The share of a range that may be cut off without a word."""
 
+_DEEP = 100
+"""A logarithm is flagged if its operand falls to this many times less than a step."""
+
 
 def report_departures(problem: Problem, solution: Solution) -> None:
     for (outcome, in_float), layers in _retyped(assign_types(problem), solution).items():
         (warn if in_float else note)(f"{outcome}: {', '.join(dict.fromkeys(layers))}.")
-    for find in (_changed_grids, _overridden, _clipped):
+    for find in (_changed_grids, _trimmed_biases, _overridden, _clipped, _floored_logarithms):
         for message in find(problem, solution):
             warn(message)
     _note_requantizes(solution)
@@ -88,6 +92,25 @@ def _change(trained: Quantization, solved: Quantization) -> str | None:
     return f"in {changed.sum()} of {changed.size} channels" if changed.any() else None
 
 
+def _trimmed_biases(problem: Problem, solution: Solution) -> Iterator[str]:
+    """Where a bias is cut, to spare the trained scale of its weights."""
+    for node in problem.graph.nodes:
+        has_bias = isinstance(node.op, ops.Weighted) and len(node.inputs) > 2
+        if not has_bias or node.inputs[1].name not in problem.trained:
+            continue
+        data, weights, bias = (solution[operand_anchor(node, index)] for index in range(3))
+        if weights.quantization and bias.quantization:
+            codes = weights.quantization.quantize(node.inputs[1].array, weights.candidate.dtype)
+            room = bias_room(problem, node.op, data.candidate.dtype, codes)
+            cuts = np.abs(node.inputs[2].array) - room * np.array(bias.quantization.scales)
+            if (cuts > 0).any():
+                yield (
+                    f"{node.layer}: to keep the trained scales, its bias is cut by up to "
+                    f"{cuts.max():.2g} in {(cuts > 0).sum()} of {cuts.size} channels, "
+                    "where it would overflow the accumulator."
+                )
+
+
 def _overridden(problem: Problem, solution: Solution) -> Iterator[str]:
     """What a recipe demanded in vain."""
     for fact in problem.facts:
@@ -109,6 +132,22 @@ def _clipped(problem: Problem, solution: Solution) -> Iterator[str]:
                 held = Interval.of_codes(fact.quantization, storage.lowest, storage.highest)
                 if not held.holds(seen.range, slack=_SLIGHT * held.width):
                     yield f"{fact.anchor}: {seen.range} is clipped to {held}, as {fact.why}."
+
+
+def _floored_logarithms(problem: Problem, solution: Solution) -> Iterator[str]:
+    """Codes are evenly spaced, so they lack most of the decades that a spectrum spans."""
+    for node in problem.graph.nodes:
+        if not isinstance(node.op, ops.Log):
+            continue
+        seen = problem.observed(node.input)
+        coded = solution[Anchor(node.input.name)] if seen.is_finite else None
+        if coded and coded.quantization and 0 < seen.low * _DEEP < coded.quantization.scale:
+            yield (
+                f"{node.layer}: it takes logarithms of values from {seen}, but in "
+                f"{coded.candidate.dtype} all below {coded.quantization.scale:.3g} count as that. "
+                "If they matter, leave this layer and those before it in float with a recipe, "
+                "or cut them off with --inputs."
+            )
 
 
 def _causes(cluster: Cluster, salience: Salience) -> str:

@@ -8,10 +8,12 @@ from itertools import chain
 from requant.diagnostics import note
 from requant.errors import SamplesError
 from requant.formats.samples import Samples
-from requant.ir import Model, Signature
+from requant.ir import Graph, Model, Signature
+from requant.passes.constants import widen_halves
 from requant.quantize.assignment import assign_types
 from requant.quantize.bounds import derive_ranges
 from requant.quantize.calibration import observed_values
+from requant.quantize.casts import tabulate_casts
 from requant.quantize.departures import report_departures
 from requant.quantize.description import Description
 from requant.quantize.domains import measure
@@ -59,8 +61,7 @@ def quantize_model(
     """
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
     samples = samples or [None] * len(model.graphs)
-    graphs = map(steady_variances, map(tame_masks, model.graphs, samples), samples)
-    problems = [prepare(graph, description, options) for graph in graphs]
+    problems = list(map(partial(_prepare, description, options), model.graphs, samples))
     # Refuse now, rather than after calibration.
     check_patterns(recipe, [problem.graph for problem in problems])
     for problem in problems:
@@ -83,6 +84,13 @@ def quantize_model(
         tuple(draft.solution for draft in drafts),
         (*chain.from_iterable(choices), *recipe.layers),
     )
+
+
+def _prepare(
+    description: Description, options: QuantizeOptions, graph: Graph, samples: Samples | None
+) -> Problem:
+    graph = steady_variances(tame_masks(widen_halves(graph), samples), samples)
+    return tabulate_casts(prepare(graph, description, options), samples)
 
 
 def _observe(

@@ -81,7 +81,8 @@ def _why_not_share(problem: Problem, layer: Layer, value: Value) -> str | None:
     """Why an operand is not to share the scale of the tensor that it reads, though it could."""
     if layer.candidate == FLOAT:
         return None
-    if problem.description.scale_limit(layer.node, layer.types) < math.inf:
+    is_limited = problem.description.scale_limit(layer.node, layer.types) < math.inf
+    if is_limited and len(layer.operands) > 1:  # they would join each other's clusters
         return f"{layer.title} might be handed a larger scale than it can take"
     if _deserves_own_scale(problem, layer, value):
         return f"{layer.title} needs a range too wide for the tensor's other readers"

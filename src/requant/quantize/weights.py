@@ -51,11 +51,11 @@ def weight_constraints(problem: Problem, layer: Layer) -> Iterator[Constraint]:
     yield from _accumulator_constraints(problem, layer, rows, trained)
 
 
-def bias_room(problem: Problem, op: ops.Weighted, x: Value, weights: Value) -> Array:
-    """The largest bias codes with which an integer layer's accumulator cannot overflow."""
-    codes = np.abs(_by_channel(weights.array, op.channel_axis), dtype=np.int64)
-    activations = DType.INT8 if x.dtype.bits == DType.INT8.bits else DType.INT16
-    return np.asarray(_accumulator_limit(problem, activations) - codes.sum(1) * 2**x.dtype.bits)
+def bias_room(problem: Problem, op: ops.Weighted, data: DType, weights: Array) -> Array:
+    """The largest bias codes with which a layer's accumulator cannot overflow, given its codes."""
+    codes = np.abs(_by_channel(weights, op.channel_axis), dtype=np.int64)
+    activations = DType.INT8 if data.bits == DType.INT8.bits else DType.INT16
+    return np.asarray(_accumulator_limit(problem, activations) - codes.sum(1) * 2**data.bits)
 
 
 def _accumulator_limit(problem: Problem, activations: DType) -> int:

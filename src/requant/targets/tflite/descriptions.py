@@ -43,8 +43,13 @@ def _exponent_floor(layer: Layer, beta: float) -> Floor:
 
 
 def _scale_limit(node: Node, types: LayerTypes) -> float:
-    """The comparison kernels abort at a scale of 1."""
-    return 1 if isinstance(node.op, ops.Compare) else math.inf
+    """The comparison kernels abort at a scale of 1. The others' 32-bit products would wrap."""
+    if isinstance(node.op, ops.Compare):
+        return 1
+    is_exponential = isinstance(node.op, ops.Softmax | ops.Logistic | ops.Tanh)
+    if is_exponential and types.activations is DType.INT16:
+        return 5 / (abs(getattr(node.op, "beta", 1)) or 1)
+    return math.inf
 
 
 def _operand_type(node: Node, index: int, types: LayerTypes) -> DType:
@@ -69,6 +74,12 @@ def _micro_takes_channel_scales(node: Node, types: LayerTypes) -> bool:
     return not (isinstance(node.op, ops.FullyConnected) and types.weights is DType.INT4)
 
 
+def _micro_scale_limit(node: Node, types: LayerTypes) -> float:
+    """From a scale of 8, its int8 sigmoids take zero for saturated."""
+    is_sigmoid = isinstance(node.op, ops.Logistic | ops.Tanh)
+    return 8 if is_sigmoid and types.activations is DType.INT8 else _scale_limit(node, types)
+
+
 MICRO_DESCRIPTION = replace(
     LITERT_DESCRIPTION,
     name="tflite-micro",
@@ -76,4 +87,5 @@ MICRO_DESCRIPTION = replace(
     legalize=MICRO_KERNELS.legalize,
     declines=lambda node, types: MICRO_KERNELS.declines(node, *types),
     per_channel=_micro_takes_channel_scales,
+    scale_limit=_micro_scale_limit,
 )

@@ -12,6 +12,7 @@ from requant.ir import DType, Graph, Node, Op, Rule, apply_rules
 from requant.passes.batch import keeping_batch_open
 from requant.passes.compose import where_declined
 from requant.passes.compose.arithmetic import ARITHMETIC_RULES
+from requant.passes.indices import narrow_indices
 from requant.passes.movement import drop_if_type_stays, merge_reshapes
 
 Families = type[Op] | tuple[type[Op], ...]
@@ -59,6 +60,7 @@ class Kernels:
     """Ways round what it declines that hold for codes as for floats."""
     needs_stored_shape: Families = ()
     """Operators whose result's shape must be a constant, and so cannot follow an open batch."""
+    takes_int64: bool = True
 
     def declines(self, node: Node, activations: DType, weights: DType = DType.INT8) -> str | None:
         """Why a float node should not be given these types. Any other keeps those that it has."""
@@ -71,10 +73,11 @@ class Kernels:
         rules = where_declined(
             (*self.exact_rules, *ARITHMETIC_RULES), lambda node: self.declines(node, activations)
         )
-        return _rewrite(graph, (pad_before_average_pool, *rules))
+        return _rewrite(self._with_own_indices(graph), (pad_before_average_pool, *rules))
 
     def fit(self, graph: Graph) -> Graph:
         """Spell a finished graph, float or integer, in kernels that exist. Its values stay."""
+        graph = self._with_own_indices(graph)
         graph = _rewrite(graph, (*SPELLING_RULES, *where_declined(self.exact_rules, self._refuses)))
         if graph.open_batch and any(isinstance(n.op, self.needs_stored_shape) for n in graph.nodes):
             note(f"The batch is fixed at 1, as {self.runtime} cannot compute shapes as it runs.")
@@ -86,6 +89,9 @@ class Kernels:
         nodes = self.fit(graph).nodes
         found = (Refusal(n.layer, n.op.name, why) for n in nodes if (why := self._refuses(n)))
         return list(dict.fromkeys(found))
+
+    def _with_own_indices(self, graph: Graph) -> Graph:
+        return graph if self.takes_int64 else narrow_indices(graph)
 
     def _refuses(self, node: Node) -> str | None:
         return next(self._objections(_as_it_is(node), choosing=False), None)

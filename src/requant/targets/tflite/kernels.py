@@ -230,4 +230,5 @@ MICRO_KERNELS = Kernels(
         clamp_by_extremes,
     ),
     needs_stored_shape=(ops.Broadcast, ops.TransposeConv2D),
+    takes_int64=False,
 )
