@@ -8,7 +8,7 @@ from requant import ops
 from requant.analysis.diagnosis import worst_layers
 from requant.ir import Model, rebuild
 from tests.support.example import MODEL, TEST, pictures, quantized
-from tests.support.needs import corpus
+from tests.support.needs import corpus, need_package
 from tests.support.quantizing import Net
 
 X = np.random.default_rng(0).uniform(-1, 1, (64, 16)).astype(np.float32)
@@ -117,6 +117,79 @@ def test_rescaled_channels_are_not_mistaken_for_error():
 
     equalized = requant.quantize(net(np.linspace(0.5, 2, 8)), X, effort="minmax")
     assert worst_layers(requant.compare(net(np.ones(8)), equalized, X).layers)[0][0] > 33
+
+
+def test_a_model_cut_before_its_softmax_is_held_against_the_logits():
+    comparison = requant.compare(MODEL, quantized(outputs="dense"), pictures(32))
+    (output,) = comparison.outputs
+    assert output.sqnr_db == pytest.approx(comparison.layers[-1].sqnr_db)
+    assert output.sqnr_db > 35
+
+
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+@pytest.mark.parametrize(("target", "name"), [("qnn", "m.onnx"), ("tosa", "m.tosa")])
+def test_each_format_shows_the_same_layers(tmp_path, target, name, activations):
+    need_package("onnx" if target == "qnn" else "tosa_tools")
+    quantized(target=target, activations=activations).save(tmp_path / name)
+    found, wanted = (
+        requant.compare(MODEL, each, pictures(32)).layers
+        for each in (tmp_path / name, quantized(activations=activations))
+    )
+    assert [(x.name, x.operator) for x in found] == [(x.name, x.operator) for x in wanted]
+    for ours, theirs in zip(found[:-1], wanted, strict=False):
+        assert ours.sqnr_db == pytest.approx(theirs.sqnr_db, abs=1)
+        assert ours.own_sqnr_db == pytest.approx(theirs.own_sqnr_db, abs=1)
+
+
+@pytest.mark.parametrize("type", ["int8", "uint8"])
+def test_codes_of_the_quantized_model_are_made_real_for_the_float_one(type):
+    model = quantized(input_type=type)
+    (port,) = model.summary.graphs[0].inputs
+    codes = np.rint(pictures(32) / port.scale + port.zero_point).astype(type)
+    real = (codes.astype(np.float32) - port.zero_point) * np.float32(port.scale)
+    assert (
+        requant.compare(MODEL, model, codes).outputs == requant.compare(MODEL, model, real).outputs
+    )
+
+
+def test_pixels_that_fit_a_uint8_input_stay_real_values():
+    model, x = quantized(input_type="uint8"), pictures(32)
+    assert x.dtype == np.uint8
+    assert (
+        requant.compare(MODEL, model, x).outputs == requant.compare(MODEL, model, x * 1.0).outputs
+    )
+
+
+def test_top1_comes_from_the_output_that_holds_the_classes():
+    b = Net()
+    x = b.real("x", 1, 16)
+    source = Model((b.finish([b.dense(x, 4, "box"), b.dense(x, 9, "classes")]),))
+    labels = requant.run(source, X)["classes"].argmax(axis=1)
+    result = requant.quantize(source, X, effort="minmax")
+    assert requant.compare(source, result, X, labels=labels).top1.float == 1
+
+
+def test_one_score_tells_two_classes_and_no_more():
+    b = Net()
+    source = Model((b.finish([b.dense(b.real("x", 1, 16), 1, "logit")]),))
+    result = requant.quantize(source, X, effort="minmax")
+    labels = requant.run(source, X)["logit"] > 0
+    assert requant.compare(source, result, X, labels=labels).top1.float == 1
+    assert requant.compare(source, result, {"x": X, "y": np.arange(len(X))}).top1 is None
+
+
+def test_renamed_ports_are_paired_around_those_that_kept_their_names():
+    source = requant.load(MODEL, outputs=["conv1", "dense", "probabilities"])
+    result = requant.quantize(source, pictures(32), effort="minmax").model
+    first, second, third = result.graph().outputs.values()
+    other = result.graph().with_outputs({"probabilities": third, "a": second, "b": first})
+    outputs = requant.compare(source, Model((other,)), pictures(32)).outputs
+    assert min(each.sqnr_db for each in outputs) > 30
+
+
+def test_models_given_the_wrong_way_round_get_a_warning():
+    (warning,) = requant.compare(quantized(), MODEL, pictures(8)).warnings
+    assert "float one first" in warning
 
 
 def test_models_that_do_not_belong_together_are_refused():

@@ -73,6 +73,15 @@ def test_signatures_can_have_samples_of_their_own():
         result = requant.quantize(Model(tuple(graphs), signatures), samples, effort="minmax")
         assert [graph.inputs[0].scale for graph in result.summary.graphs] == [1, 4]
     assert requant.Executor(result, signature="loud").inputs[0].scale == 4
+    source = Model(tuple(graphs), signatures)
+    assert requant.compare(source, result, samples, signature="loud").layers[0].observed[1] == 1020
+    found = requant.run(result, samples, signature="loud")["y"]
+    assert_array_equal(found, requant.run(result, 4 * x, signature="loud")["y"])
+
+    loud_first = Model(result.model.graphs[1:], (Signature("loud", 0, ("x",), ("y",)),))
+    comparison = requant.compare(source, loud_first, samples)
+    assert comparison.outputs[0].sqnr_db > 30
+    assert "for the signature loud" in comparison.notes[0]
 
 
 def test_a_saved_recipe_gives_the_same_model_and_yields_to_options(tmp_path):
@@ -93,6 +102,8 @@ def test_a_saved_recipe_gives_the_same_model_and_yields_to_options(tmp_path):
         ({"activations": "int4"}, "--activations cannot be 'int4'"),
         ({"effort": "best"}, "--effort cannot be 'best'"),
         ({"threads": 0}, "--threads"),
+        ({"threads": "2"}, "--threads"),
+        ({"mean": "half"}, "--mean"),
         ({"std": 0}, "--std"),
         ({"single_rounding": True}, "applies to the target tosa"),
         ({"target": "qnn", "output": "model.tflite"}, r"writes \.onnx"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from requant import ops
+from requant.cli.terminal import say_json
 from requant.formats.tflite import write_tflite
 from requant.ir import Model
 from tests.support.example import CALIBRATION, MODEL, TEST, call, command, pictures
@@ -106,6 +107,26 @@ def test_progress_shows_on_a_terminal_and_an_interrupt_leaves_nothing(tmp_path, 
     assert process.wait() == 128 + number
     os.close(screen)
     assert [each.name for each in tmp_path.iterdir()] == ["x.npy"]
+
+
+def test_json_has_no_nan_and_no_infinity(capsys):
+    say_json({"figures": (np.float32("nan"), -np.inf, np.int64(3), 0.5)})
+    assert json.loads(capsys.readouterr().out) == {"figures": [None, None, 3, 0.5]}
+
+
+def test_a_closed_pipe_is_no_failure_but_a_full_disk_is(tmp_path):
+    arguments = command("convert", MODEL, "-o", tmp_path / "m.tflite")
+    reader, writer = os.pipe()
+    os.close(reader)
+    full = os.open("/dev/full", os.O_WRONLY)
+    environment = os.environ | {"REQUANT_DEBUG": ""}
+    endings = []
+    for stdout in (writer, full):
+        done = subprocess.run(arguments, stdout=stdout, stderr=subprocess.PIPE, env=environment)
+        endings.append((done.returncode, done.stderr.decode()))
+        os.close(stdout)
+    complaint = "error: Cannot write to standard output (No space left on device).\n"
+    assert endings == [(0, ""), (1, complaint)]
 
 
 def test_help_loads_nothing_heavy():

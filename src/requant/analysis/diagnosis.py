@@ -4,8 +4,9 @@ import glob
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from requant.analysis.layers import LayerFigures
+from requant.analysis.figures import LayerFigures
 from requant.units import counted, decibels
 
 SOUND_DB = 30.0
@@ -14,6 +15,7 @@ _GRAVE_DB = 20.0
 _JUMP_DB = 5.0
 _STEADY = 0.2
 _SHOWN = 5
+_WIDEN = 'activations = "int16"'
 _REFINE = "Quantize at the default effort, if this is --effort minmax or another tool's work"
 
 
@@ -26,7 +28,11 @@ class Finding:
     """Lines for a recipe that carry the cure out."""
 
 
-Diagnosis = tuple[str, str, str | None]
+class Diagnosis(NamedTuple):
+    cause: str
+    cure: str
+    setting: str | None = None
+    """A line for the layer's table in a recipe."""
 
 
 def _drowned_part(layer: LayerFigures) -> Diagnosis | None:
@@ -37,7 +43,7 @@ def _drowned_part(layer: LayerFigures) -> Diagnosis | None:
         f"({_span(layer.range)}), which leaves them {_codes(layer)}."
     )
     cure = "Pass --split-outputs if that concatenation is an output, or else --activations int16."
-    return cause, cure, None
+    return Diagnosis(cause, cure)
 
 
 def _clipping(layer: LayerFigures) -> Diagnosis | None:
@@ -48,7 +54,7 @@ def _clipping(layer: LayerFigures) -> Diagnosis | None:
         f"and its codes cover {_span(layer.range)}."
     )
     cure = "Calibrate on samples like these, or set the range in a recipe."
-    return cause, cure, "range = [{:.6g}, {:.6g}]".format(*layer.observed)
+    return Diagnosis(cause, cure, "range = [{:.6g}, {:.6g}]".format(*layer.observed))
 
 
 def _coarse_weights(layer: LayerFigures) -> Diagnosis | None:
@@ -57,25 +63,20 @@ def _coarse_weights(layer: LayerFigures) -> Diagnosis | None:
         return None
     alive = sorted(reach for reach in layer.weight_ranges if reach > 0)
     if layer.weight_dtype == "int4":
-        return (
-            "Its 4-bit weights cause most of its error.",
-            "Keep them in int8.",
-            'weights = "int8"',
+        return Diagnosis(
+            "Its 4-bit weights cause most of its error.", "Keep them in int8.", 'weights = "int8"'
         )
     if layer.weight_scales == 1 < len(layer.weight_ranges) and alive:
         spread = alive[-1] / alive[len(alive) // 2]
         cause = (
             f"Its weights share one scale, and the widest channel is {spread:.0f} times the median."
         )
-        return (
-            cause,
-            f"Use per-channel weights (no --per-tensor). {_REFINE}: it evens channels out.",
-            None,
+        return Diagnosis(
+            cause, f"Use per-channel weights (no --per-tensor). {_REFINE}: it evens channels out."
         )
-    return (
+    return Diagnosis(
         "Rounding its weights causes most of its error.",
         f"{_REFINE}: it refits weights and biases.",
-        None,
     )
 
 
@@ -88,8 +89,8 @@ def _wasted_range(layer: LayerFigures) -> Diagnosis | None:
     )
     if layer.keeps_scale:
         cure = f"{_REFINE}: it narrows ranges. Or widen the layer."
-        return f"It must keep the scale of its input. {cause}", cure, _WIDEN
-    return cause, "Calibrate on samples like these, or widen the layer.", _WIDEN
+        return Diagnosis(f"It must keep the scale of its input. {cause}", cure, _WIDEN)
+    return Diagnosis(cause, "Calibrate on samples like these, or widen the layer.", _WIDEN)
 
 
 def _uneven_channels(layer: LayerFigures) -> Diagnosis | None:
@@ -99,21 +100,22 @@ def _uneven_channels(layer: LayerFigures) -> Diagnosis | None:
         f"Its channels share one scale, and the widest reaches {layer.channel_spread:.0f} times as "
         "far as the median, so most use few codes."
     )
-    return cause, f"{_REFINE}: it evens channels out. Or widen the layer.", _WIDEN
+    return Diagnosis(cause, f"{_REFINE}: it evens channels out. Or widen the layer.", _WIDEN)
 
 
 def _coarse_steps(layer: LayerFigures) -> Diagnosis:
     cause = "Most of its values are small beside its largest, so its steps are coarse for them."
     if layer.dtype == "int16":
-        return (
+        return Diagnosis(
             cause,
             "Leave the layer in float, where the target allows it.",
             'activations = "float32"',
         )
-    return cause, f"{_REFINE}: it picks ranges of least error. Or widen the layer.", _WIDEN
+    return Diagnosis(
+        cause, f"{_REFINE}: it picks ranges of least error. Or widen the layer.", _WIDEN
+    )
 
 
-_WIDEN = 'activations = "int16"'
 _SUSPECTS: tuple[Callable[[LayerFigures], Diagnosis | None], ...] = (
     _drowned_part,
     _clipping,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from requant import ops, prims
-from requant.analysis.matching import weights_of
+from requant.analysis.matching import channel_reach, weights_of
 from requant.ir import Array, Graph, Node, Value
 
 _MOVED = 0.05
@@ -29,15 +29,14 @@ def rescaled_values(quantized: Graph, twins: Mapping[Value, Value]) -> set[Value
         undoes = isinstance(node.op, ops.Weighted | prims.Product)
         if not undoes and not true_size.isdisjoint(node.outputs):
             true_size.update(node.inputs)
-    return {value for value in rescaled - true_size if value in twins}
+    return rescaled - true_size
 
 
 def _weights_moved(node: Node, original: Node) -> bool:
     ours, theirs = weights_of(node), weights_of(original)
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return False
-    others = tuple(axis for axis in range(ours.rank) if axis != node.op.channel_axis)
-    actual, wanted = (np.abs(ops.real_values(each)).max(others) for each in (ours, theirs))
+    actual, wanted = channel_reach(node, ours), channel_reach(node, theirs)
     step: Array | int = np.array(ours.quantization.scales) if ours.is_quantized else 0
     return bool(np.any(np.abs(actual - wanted) > _MOVED * wanted + 2 * step))
 

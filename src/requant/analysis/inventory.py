@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from requant import ops, prims
-from requant.ir import Graph, Node, TensorType
+from requant.ir import Graph, Model, Node, TensorType
 from requant.passes.batch import open_shapes
 
 
@@ -45,7 +45,19 @@ def describe_ports(
     return tuple(ports)
 
 
-def take_inventory(graph: Graph, ends: Graph, signature: str | None) -> Inventory:
+def signature_keys(model: Model) -> list[str | None]:
+    """The first signature of each graph."""
+    keys = {each.graph: each.key for each in reversed(model.signatures)}
+    return [keys.get(index) for index in range(len(model.graphs))]
+
+
+def inventories(model: Model, written: Model | None = None) -> tuple[Inventory, ...]:
+    """`written` has the ports of the file that the model became."""
+    ends = (written or model).graphs
+    return tuple(map(_take_inventory, model.graphs, ends, signature_keys(model)))
+
+
+def _take_inventory(graph: Graph, ends: Graph, signature: str | None) -> Inventory:
     """The layers of `graph`, between the ports of `ends`."""
     varying = open_shapes(ends)
     open_outputs = frozenset(
@@ -56,11 +68,15 @@ def take_inventory(graph: Graph, ends: Graph, signature: str | None) -> Inventor
         describe_ports(ends.input_types, ends.open_batch),
         describe_ports({port: value.type for port, value in ends.outputs.items()}, open_outputs),
         dict(Counter(node.op.name for node in graph.nodes).most_common()),
-        any(value.is_quantized and not value.is_constant for value in graph.values()),
+        has_codes(graph),
         tuple(dict.fromkeys(node.layer for node in graph.nodes if computes_in_float(node))),
         sum(value.type.nbytes for value in graph.values() if value.is_constant),
         sum(map(count_macs, graph.nodes)),
     )
+
+
+def has_codes(graph: Graph) -> bool:
+    return any(value.is_quantized and not value.is_constant for value in graph.values())
 
 
 def computes_in_float(node: Node) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from requant import ops
-from requant.ir import Graph, Node, Value
+from requant.ir import Array, Graph, Node, Value
 
 CONVERSIONS = (ops.Quantize, ops.Dequantize, ops.FakeQuant)
 _FARTHEST = 8
@@ -24,20 +24,44 @@ def match_values(
     twins = {quantized.inputs[ours]: reference.inputs[theirs] for ours, theirs in inputs.items()}
     upstream = dict(twins)  # for every value, the nearest twin at or before it
     claimed: set[Value] = set()
+    promised = _outputs_by_name(reference, quantized)
     for node in quantized.nodes:
         start = next((upstream[value] for value in node.inputs if value in upstream), None)
         for index, value in enumerate(node.outputs):
-            twin = _by_name(reference, node, value)
+            twin = promised.get(value) or _by_name(reference, node, value)
             if twin is None and isinstance(node.op, CONVERSIONS):
                 twin = twins.get(node.input)
             elif twin is None and start is not None:
                 twin = _by_structure(reference, node, index, start, twins, claimed)
+            if twin is not None and (clamped := _unfused_clamp(quantized, node, twin)):
+                promised[clamped], twin = twin, None
             if twin is not None:
                 twins[value] = twin
                 claimed.add(twin)
             if nearest := twin or start:
                 upstream[value] = nearest
     return twins
+
+
+def _outputs_by_name(reference: Graph, quantized: Graph) -> dict[Value, Value]:
+    """Some formats name an output's tensor after its port."""
+    return {
+        value: twin
+        for port, value in quantized.outputs.items()
+        if (twin := reference.outputs.get(port)) and twin.type.size == value.type.size
+    }
+
+
+def _unfused_clamp(quantized: Graph, node: Node, twin: Value) -> Value | None:
+    """The result of a separate activation after `node`, where `twin` comes from a fused one."""
+    original = twin.producer
+    if not (original and _activation(node) == ops.UNCLAMPED != _activation(original)):
+        return None
+    while len(node.outputs) == 1 and len(quantized.users[node.output]) == 1:
+        (node,) = quantized.users[node.output]
+        if not isinstance(node.op, CONVERSIONS):
+            return node.output if node.op == _activation(original) else None
+    return None
 
 
 def _by_name(reference: Graph, node: Node, value: Value) -> Value | None:
@@ -112,6 +136,12 @@ def weights_of(node: Node) -> Value | None:
     if weights.producer and isinstance(weights.producer.op, CONVERSIONS):
         weights = weights.producer.input
     return weights if weights.is_constant else None
+
+
+def channel_reach(node: Node, weights: Value) -> Array:
+    """The largest of a layer's weights in each output channel."""
+    others = tuple(axis for axis in range(weights.rank) if axis != node.op.channel_axis)
+    return np.asarray(np.abs(ops.real_values(weights)).max(others))
 
 
 def _activation(node: Node) -> ops.Clamp:

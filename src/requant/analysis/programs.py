@@ -1,15 +1,18 @@
 """One face for all that can be run on samples: graphs, and written Hexagon NN folders."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from requant.errors import UsageError, suggest
 from requant.execute import FloatRunner, Runner
 from requant.execute.shards import Worker
 from requant.ir import Batch, Graph, TensorType, Value
 from requant.lowering import ARITHMETICS
+
+if TYPE_CHECKING:
+    from requant.targets.hexagon import Simulator
 
 Like = Literal["litert-reference", "tflite-micro", "tosa"]
 DEFAULT_LIKE = "litert-reference"
@@ -21,6 +24,8 @@ class Program:
 
     inputs: Mapping[str, TensorType]
     outputs: Mapping[str, TensorType]
+    signature: str | None = field(default=None, kw_only=True)
+    """The key of the entry point that it was taken from."""
 
     def start(self) -> Worker[Batch]:
         raise NotImplementedError
@@ -53,17 +58,14 @@ class GraphProgram(Program):
 
 @dataclass(frozen=True)
 class HexagonProgram(Program):
-    folder: Path
+    simulator: "Simulator"
 
     @staticmethod
     def of(folder: Path) -> "HexagonProgram":
         from requant.targets.hexagon import Simulator
 
         simulator = Simulator.open(folder)
-        return HexagonProgram(simulator.input_types, simulator.output_types, folder)
+        return HexagonProgram(simulator.input_types, simulator.output_types, simulator)
 
     def start(self) -> Worker[Batch]:
-        from requant.targets.hexagon import Simulator
-
-        simulator = Simulator.open(self.folder)
-        return lambda batch, first: simulator.run(batch)
+        return lambda batch, _first: self.simulator.run(batch)

@@ -1,16 +1,20 @@
-"""Samples for each entry point of a model."""
+"""Samples for each entry point of a model, and for two models at once."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
+import numpy as np
+
+from requant.analysis.inventory import signature_keys
+from requant.analysis.ports import Ports, feed, pair_ports
 from requant.api.keywords import Keywords, sample_options
-from requant.api.result import signature_keys
-from requant.formats.samples import Samples, SamplesLike, Source, open_samples, read_source
+from requant.diagnostics import note
+from requant.formats.samples import Samples, SamplesLike, open_samples, read_source
 from requant.formats.samples.noise import noise
-from requant.ir import Batch, Model, TensorType
+from requant.ir import Array, Batch, DType, Model, TensorType
 from requant.targets.base import Feed
 
-DEFAULT_COUNT = 4
+_LOOKED_AT = 8
+_MOSTLY = 0.95
 
 
 def samples_by_graph(model: Model, samples: SamplesLike, keywords: Keywords) -> list[Samples]:
@@ -19,25 +23,53 @@ def samples_by_graph(model: Model, samples: SamplesLike, keywords: Keywords) -> 
     if isinstance(samples, Mapping) and len(keys) > 1 and all(key in samples for key in keys):
         sources = [read_source(samples[str(key)]) for key in keys]
     else:
-        shared = read_source(samples)
-        sources = [_part_for(shared, key) for key in keys]
-    pairs = zip(sources, model.graphs, strict=True)
-    return [open_samples(source, graph.input_types, options) for source, graph in pairs]
+        sources = [read_source(samples)] * len(keys)
+    return [
+        open_samples(source, graph.input_types, options, key)
+        for source, graph, key in zip(sources, model.graphs, keys, strict=True)
+    ]
 
 
-def _part_for(source: Source, signature: str | None) -> Source:
-    prefix = f"{signature}/"
-    own = {k.removeprefix(prefix): v for k, v in source.columns.items() if k.startswith(prefix)}
-    return replace(source, columns={**source.columns, **own}) if own else source
+def noise_feed(count: int) -> Feed:
+    return lambda inputs: noise(inputs, count)
 
 
-def make_feed(samples: SamplesLike | Source | None, keywords: Keywords, count: int) -> Feed:
-    """Some of the user's samples for whichever inputs are asked for, or else seeded noise."""
-    source = None if samples is None else read_source(samples)
+def samples_feed(samples: SamplesLike, keywords: Keywords, count: int) -> Feed:
+    """Some of the user's samples, read for whichever inputs are asked for."""
+    source, options = read_source(samples), sample_options(keywords)
+    return lambda inputs: open_samples(source, inputs, options).spread(count).read()
 
-    def feed(inputs: Mapping[str, TensorType]) -> Batch:
-        if source is None:
-            return noise(inputs, count)
-        return open_samples(source, inputs, sample_options(keywords)).spread(count).read()
 
-    return feed
+def calibration_feed(samples: Samples, count: int) -> Feed:
+    """Some of a float model's samples, for the inputs of a model that was made from it."""
+
+    def some(inputs: Ports) -> Batch:
+        return feed(samples.spread(count).read(), samples.input_types, inputs)
+
+    return some
+
+
+def with_codes_decoded(samples: Samples, quantized: Ports) -> Samples:
+    """A float model's samples, where those that are codes of the quantized one are made real."""
+    some = samples.spread(_LOOKED_AT).read()
+    grids = {}
+    for port, twin in pair_ports(samples.input_types, quantized, "inputs").items():
+        column, type = samples.columns[twin], quantized[port]
+        is_its_type = column.stored_type.name == type.dtype.numpy.name
+        is_for_float = column.port.type.dtype.is_float and not column.options.normalizes
+        if not (type.quantization and is_its_type and is_for_float):
+            continue
+        if _are_measurements(some[twin], type):
+            note(f"The {type.dtype} samples fit the range of {port}, so are taken as real values.")
+        else:
+            note(f"The {type.dtype} samples are taken as codes of {port}. --std 1 makes them real.")
+            grids[twin] = type.quantization
+    return samples.decoding(grids)
+
+
+def _are_measurements(values: Array, type: TensorType) -> bool:
+    """Pixels come as uint8 and sound as int16, so for those the type alone does not tell."""
+    assert type.quantization
+    beyond = np.array([type.dtype.lowest - 1, type.dtype.highest + 1])
+    low, high = type.quantization.dequantize(beyond)
+    return type.dtype is not DType.INT8 and np.mean((low < values) & (values < high)) > _MOSTLY

@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from numbers import Integral
 from typing import Any, Literal, TypedDict
 
 from requant.errors import UsageError, suggest
 from requant.files import PathLike
 from requant.formats.options import ReadOptions
 from requant.formats.samples import Resizing, SampleOptions
-from requant.ir import Array, DType
+from requant.ir import Array
+from requant.quantize.options import (
+    ACTIVATION_TYPES,
+    PORT_TYPES,
+    WEIGHT_TYPES,
+    Effort,
+    QuantizeOptions,
+)
 
 TargetName = Literal["litert", "tflite-micro", "ethos-u", "tosa", "hexagon-nn", "qnn"]
 PortType = Literal["float32", "int8", "uint8", "int16"]
@@ -56,15 +64,27 @@ class QuantizeKeywords(ConvertKeywords, WorkKeywords, total=False):
 
 Keywords = dict[str, Any]
 
+_CHOICES: Mapping[str, Sequence[object]] = {
+    "activations": ACTIVATION_TYPES,
+    "weights": WEIGHT_TYPES,
+    "input_type": PORT_TYPES,
+    "output_type": PORT_TYPES,
+    "effort": tuple(Effort),
+}
+
 
 def given(keywords: Mapping[str, Any], known: Any) -> Keywords:
     """The keywords that are set, None being as good as absent. `known` is their TypedDict."""
     for key in keywords.keys() - known.__annotations__.keys():
         raise UsageError(f"There is no option {key!r}. {suggest(key, known.__annotations__)}")
     set_ = {key: value for key, value in keywords.items() if value is not None}
-    if set_.get("threads", 1) < 1:
-        raise UsageError(f"--threads cannot be {set_['threads']}. Give 1 or more.")
+    check_count("threads", set_.get("threads", 1))
     return set_
+
+
+def check_count(key: str, count: object) -> None:
+    if not isinstance(count, Integral) or int(count) < 1:
+        raise UsageError(f"--{key} cannot be {count!r}. Give 1 or more.")
 
 
 def fields_from(keywords: Keywords, dataclass: Any) -> Keywords:
@@ -90,15 +110,19 @@ def sample_options(keywords: Keywords) -> SampleOptions:
     return SampleOptions(**fields_from(keywords, SampleOptions))
 
 
-def dtype_of(keywords: Keywords, key: str, known: Sequence[DType]) -> DType | None:
+def quantize_options(keywords: Keywords) -> QuantizeOptions:
+    settings = fields_from(keywords, QuantizeOptions)
+    for key in _CHOICES.keys() & settings.keys():
+        settings[key] = chosen(keywords, key)
+    return QuantizeOptions(**settings)
+
+
+def chosen(keywords: Keywords, key: str) -> Any:
+    """The type or the effort that a keyword names, if it is set."""
     if key not in keywords:
         return None
     name = str(getattr(keywords[key], "__name__", keywords[key]))  # np.int8 will do for "int8"
-    return DType(choice(key, name, [str(dtype) for dtype in known]))
-
-
-def choice(key: str, value: str, known: Sequence[str]) -> str:
-    if value not in known:
-        option = "--" + key.replace("_", "-")
-        raise UsageError(f"{option} cannot be {value!r}. {suggest(str(value), known)}")
-    return value
+    known = {str(each): each for each in _CHOICES[key]}
+    if name not in known:
+        raise UsageError(f"--{key.replace('_', '-')} cannot be {name!r}. {suggest(name, known)}")
+    return known[name]

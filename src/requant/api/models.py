@@ -1,16 +1,23 @@
 """Getting a model from whatever the caller has."""
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Unpack
 
+from requant.analysis.inventory import signature_keys
 from requant.analysis.programs import DEFAULT_LIKE, GraphProgram, HexagonProgram, Program
 from requant.api.keywords import Keywords, ModelKeywords, given, read_options
+from requant.api.paths import as_path
 from requant.api.result import Result
 from requant.errors import UsageError
 from requant.files import PathLike
+from requant.formats.foreign import is_hexagon_folder
 from requant.formats.loading import load_model
 from requant.ir import Model
+from requant.targets.catalog import find_target, suffix_for
 
 ModelLike = PathLike | Model | Result
 
@@ -21,36 +28,55 @@ def load(path: PathLike, **options: Unpack[ModelKeywords]) -> Model:
     `input_shape` fixes open dimensions, by input name. `inputs` and `outputs` cut the graph at
     named tensors. Channels-first pictures become NHWC, unless `keep_layout`.
     """
-    return load_model(Path(path), read_options(given(options, ModelKeywords)))
+    return as_model(path, given(options, ModelKeywords))
 
 
 def as_model(model: ModelLike, keywords: Keywords) -> Model:
-    if isinstance(model, str | os.PathLike):
-        return load_model(Path(model), read_options(keywords))
+    if path := as_path(model):
+        return load_model(path, read_options(keywords))
     if not isinstance(model, Model | Result):
         raise UsageError(
             f"A model cannot be {type(model).__name__}. "
             "Pass a path, or what requant.load or requant.quantize returned."
         )
-    for key in ("input_shape", "inputs", "outputs"):
-        if keywords.get(key):
-            raise UsageError(f"{key} applies when a model is read. Pass it to requant.load.")
+    for key in _reshaping(keywords):
+        raise UsageError(f"{key} applies when a model is read. Pass it to requant.load.")
     return model.model if isinstance(model, Result) else model
-
-
-def hexagon_folder(model: ModelLike) -> Path | None:
-    if isinstance(model, str | os.PathLike) and os.path.lexists(Path(model, "graph.json")):
-        return Path(model)
-    return None
 
 
 def as_program(
     model: ModelLike, like: str | None, signature: str | None, keywords: Keywords
 ) -> Program:
-    if folder := hexagon_folder(model):
-        if like is not None:
-            raise UsageError(f"{folder} is simulated as Hexagon NN computes. Leave --like out.")
+    if isinstance(model, Result):
+        target = find_target(model.summary.target)
+        if like is None and not target.is_exact:  # only its files tell what it computes
+            with saved(model) as written:
+                return as_program(written, None, signature, keywords)
+        like = like or target.like
+    elif (folder := as_path(model)) and is_hexagon_folder(folder):
+        for key in _reshaping(keywords) + ["like"] * bool(like):
+            option = key.replace("_", "-")
+            raise UsageError(f"{folder} is simulated just as it is written. Leave --{option} out.")
         return HexagonProgram.of(folder)
-    graph = as_model(model, keywords).graph(signature)
-    default = model.like if isinstance(model, Result) else DEFAULT_LIKE
-    return GraphProgram.of(graph, like or default, keywords.get("threads"))
+    loaded = as_model(model, keywords)
+    program = GraphProgram.of(
+        loaded.graph(signature), like or DEFAULT_LIKE, keywords.get("threads")
+    )
+    return replace(program, signature=signature or signature_keys(loaded)[0])
+
+
+@contextmanager
+def saved(result: Result) -> Iterator[Path]:
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "model" + suffix_for(None, result.summary.target))
+        result.save(path)
+        yield path
+
+
+def file_size(model: ModelLike) -> int | None:
+    path = as_path(model)
+    return path.stat().st_size if path else None
+
+
+def _reshaping(keywords: Keywords) -> list[str]:
+    return [key for key in ("input_shape", "inputs", "outputs") if keywords.get(key)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from requant.analysis.inventory import Inventory, take_inventory
+from requant.analysis.inventory import Inventory
 from requant.analysis.outputs import OutputFigures
 from requant.files import PathLike, write_file, write_folder
 from requant.ir import Model
@@ -42,11 +42,6 @@ class Result:
     _artifact: Artifact = field(repr=False)
     _written_with: WriteOptions = field(repr=False)
 
-    @property
-    def like(self) -> str:
-        """The arithmetic that an `Executor` uses for it by default."""
-        return find_target(self.summary.target).like
-
     def save(self, path: PathLike) -> None:
         """Write it, whole or not at all. The suffix chooses among the target's spellings."""
         output, name = Path(path), self.summary.target
@@ -67,19 +62,3 @@ class Result:
 def spelling(suffix: str) -> str:
     """What the target is asked to write: a C array holds an ordinary TFLite file."""
     return ".tflite" if suffix in C_SUFFIXES else suffix
-
-
-def size_of(artifact: Artifact) -> int:
-    return sum(map(len, artifact.values())) if isinstance(artifact, Mapping) else len(artifact)
-
-
-def signature_keys(model: Model) -> list[str | None]:
-    """The first signature of each graph."""
-    keys = {each.graph: each.key for each in reversed(model.signatures)}
-    return [keys.get(index) for index in range(len(model.graphs))]
-
-
-def inventories(model: Model, written: Model | None = None) -> tuple[Inventory, ...]:
-    """`written` has the ports of the file that the model became."""
-    ends = (written or model).graphs
-    return tuple(map(take_inventory, model.graphs, ends, signature_keys(model)))

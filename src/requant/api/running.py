@@ -10,6 +10,7 @@ from requant.analysis.inventory import Port, describe_ports
 from requant.analysis.plausibility import check_codes
 from requant.analysis.programs import Like, Program
 from requant.api.keywords import (
+    Keywords,
     ModelKeywords,
     SampleKeywords,
     WorkKeywords,
@@ -17,9 +18,10 @@ from requant.api.keywords import (
     sample_options,
 )
 from requant.api.models import ModelLike, as_program
+from requant.api.paths import check_outputs
 from requant.execute.error import real
 from requant.execute.shards import map_shards, on_cluster
-from requant.files import PathLike, check_writable
+from requant.files import PathLike
 from requant.formats.results import save_arrays
 from requant.formats.samples import Samples, SamplesLike, open_samples
 from requant.ir import Array, Batch
@@ -42,7 +44,7 @@ class Executor:
         **options: Unpack[ModelKeywords],
     ) -> None:
         keywords = given(given(options, ModelKeywords) | {"threads": threads}, WorkKeywords)
-        self._program = as_program(model, like, signature, keywords)
+        self._program = _as_on_device(model, like, signature, keywords)
         self._run = self._program.start()
 
     @property
@@ -64,7 +66,7 @@ class Executor:
             batch = self._run(dict.fromkeys(self._program.inputs, samples[:, None]), 0)
             return _folded(batch, self._program, 1, dequantize)
         reading = sample_options(given(options, SampleKeywords))
-        opened = open_samples(samples, self._program.inputs, reading)
+        opened = open_samples(samples, self._program.inputs, reading, self._program.signature)
         size = 8 * opened.batch_size
         batches = (
             self._run(batch, index * size) for index, batch in enumerate(opened.batches(size))
@@ -93,15 +95,21 @@ def run(
     With `output`, results stream to that .npz file, and the arrays returned are mapped from disk.
     """
     keywords = given(options, WorkKeywords)
-    if output is not None:
-        check_writable(Path(output))
-    program = as_program(model, like, signature, keywords)
-    opened = open_samples(samples, program.inputs, sample_options(keywords))
+    check_outputs([output], inputs=[model, samples])
+    program = _as_on_device(model, like, signature, keywords)
+    opened = open_samples(samples, program.inputs, sample_options(keywords), program.signature)
     check_codes(opened)
     with on_cluster(keywords.get("scheduler")):
         batches = map_shards(program.start, opened, "Running", 2 * opened.batch_size)
         results = _by_sample(batches, program, opened, dequantize)
         return _joined(results) if output is None else save_arrays(Path(output), results)
+
+
+def _as_on_device(
+    model: ModelLike, like: Like | None, signature: str | None, keywords: Keywords
+) -> Program:
+    """A file's ports keep their layout, since its outputs are to be those of its own runtime."""
+    return as_program(model, like, signature, {"keep_layout": True, **keywords})
 
 
 def _by_sample(

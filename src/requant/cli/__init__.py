@@ -12,6 +12,7 @@ from requant.diagnostics import RequantWarning, show_progress
 from requant.errors import RequantError, UsageError
 
 _REFUSED, _WRONG_CALL = 1, 2
+_STDERR = 2
 
 
 def main() -> None:
@@ -23,7 +24,7 @@ def main() -> None:
         warnings.simplefilter("ignore")
         warnings.simplefilter("default", RequantWarning)
     try:
-        with show_progress(progress_bar) if sys.stderr.isatty() else nullcontext():
+        with show_progress(progress_bar) if os.isatty(_STDERR) else nullcontext():
             app(prog_name="requant")
     except Exception as error:
         if is_debugging:

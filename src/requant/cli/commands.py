@@ -11,7 +11,6 @@ from requant.cli import texts
 from requant.cli.parsing import keywords
 from requant.cli.terminal import complain, say, say_json
 from requant.diagnostics import collect_remarks
-from requant.files import write_file
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -199,8 +198,6 @@ def explain(
 ) -> None:
     """Say why a tensor gets its type, scale and zero point."""
     explanation = requant.explain(**keywords(locals()))
-    if graphviz:
-        write_file(graphviz, explanation.graphviz.encode())
     _show(explanation, str(explanation).splitlines(), (), json)
 
 

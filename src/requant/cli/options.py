@@ -79,10 +79,7 @@ SingleRounding = Annotated[
     bool, _flag("--single-rounding", "For TOSA hardware without the doubleround extension.")
 ]
 SplitOutputs = Annotated[
-    bool,
-    _flag(
-        "--split-outputs", "Make each part of a mixed output, such as boxes and scores, an output."
-    ),
+    bool, _flag("--split-outputs", "Split an output that mixes ranges, such as boxes and scores.")
 ]
 Effort = Annotated[
     Literal["minmax", "default", "max"] | None,

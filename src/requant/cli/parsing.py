@@ -11,7 +11,7 @@ def keywords(parameters: Mapping[str, Any]) -> dict[str, Any]:
     given = {
         key: value
         for key, value in parameters.items()
-        if key not in _ABOUT_PRINTING and value is not None and value is not False and value != []
+        if key != "json" and value is not None and value is not False and value != []
     }
     return {
         key: _PARSERS[key](key, value) if key in _PARSERS else value for key, value in given.items()
@@ -42,7 +42,6 @@ def _shapes(_key: str, texts: list[str]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-_ABOUT_PRINTING = ("json", "graphviz")
 _PARSERS: dict[str, Callable[[str, Any], object]] = {
     "mean": _numbers,
     "std": _numbers,

@@ -1,34 +1,51 @@
 """Writing to the terminal. Names come from models, so nothing is printed as markup or escapes."""
 
 import json
+import math
+import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from typing import TextIO
 
 from requant.diagnostics import Advance
+from requant.errors import OutputError
 
 
 def say(lines: Iterable[str]) -> None:
-    for line in lines:
-        _write(line, sys.stdout)
+    """A reader that has seen enough, such as `head`, does not undo the work."""
+    try:
+        _write(lines, sys.stdout)
+    except BrokenPipeError:
+        pass
+    except OSError as failure:
+        raise OutputError(f"Cannot write to standard output ({failure.strerror}).") from None
 
 
 def complain(kind: str, message: str) -> None:
-    for line in f"{kind}: {message}".split("\n"):
-        _write(line, sys.stderr)
+    with suppress(OSError):
+        _write(f"{kind}: {message}".split("\n"), sys.stderr)
 
 
-def _write(line: str, stream: TextIO) -> None:
+def _write(lines: Iterable[str], stream: TextIO | None) -> None:
+    if stream is None:  # it was closed before we started
+        return
     encoding = stream.encoding or "utf-8"
-    print(
-        _inert(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
-    )
+    text = "".join(f"{_inert(line)}\n" for line in lines)
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError:
+        # Python would try the unwritten rest again as it exits, and report that failure too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
 
 
 def _inert(text: str) -> str:
     """`text` with its control characters spelled out."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -37,14 +54,25 @@ def show_warning(message: Warning | str, *_details: object, **_more: object) -> 
 
 
 def say_json(result: object) -> None:
-    """The fields of a result, less those that its repr leaves out as bulk."""
+    say(json.dumps(_plain(result), indent=2, allow_nan=False).split("\n"))
 
-    def plain(value: object) -> object:
-        if is_dataclass(value):
-            return {field.name: getattr(value, field.name) for field in fields(value) if field.repr}
-        return value.item() if hasattr(value, "item") else str(value)
 
-    print(json.dumps(result, indent=2, default=plain), flush=True)
+def _plain(value: object) -> object:
+    """A result as JSON can hold it, less the fields that its repr leaves out as bulk."""
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value) if field.repr}
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    match value:
+        case Mapping():
+            return {str(key): _plain(each) for key, each in value.items()}
+        case list() | tuple():
+            return [_plain(each) for each in value]
+        case float():
+            return value if math.isfinite(value) else None
+        case None | int() | str():
+            return value
+    return str(value)
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:

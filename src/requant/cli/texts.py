@@ -11,9 +11,9 @@ from requant.units import abbreviated, counted, decibels, percent, some
 
 if TYPE_CHECKING:
     from requant import Comparison, Inspection, Verification
+    from requant.analysis.figures import LayerFigures
     from requant.analysis.fit import Fit
     from requant.analysis.inventory import Inventory, Port
-    from requant.analysis.layers import LayerFigures
     from requant.api.result import Summary
     from requant.ir import Array
 

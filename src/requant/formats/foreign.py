@@ -1,5 +1,6 @@
-"""Models that only their own framework can read, and the lines that export them."""
+"""Models that we know but cannot read as graphs, and what to do with each."""
 
+import os
 from pathlib import Path
 from textwrap import indent
 from typing import NoReturn
@@ -19,9 +20,18 @@ model = ...  # your module, with the weights of {path!r} loaded
 torch.onnx.export(model.eval(), (example_input,), "model.onnx")"""
 
 
+def is_hexagon_folder(path: Path) -> bool:
+    return os.path.lexists(path / "graph.json")
+
+
 def refuse_folder(path: Path) -> NoReturn:
     if (path / "saved_model.pb").exists():
         _export(path, "a TensorFlow SavedModel", _SAVED_MODEL, path)
+    if is_hexagon_folder(path):
+        raise ModelError(
+            f"{path}: this is a Hexagon NN graph, which only run and compare take. "
+            "Name the model that it was made from."
+        )
     raise ModelError(f"{path}: this is a folder. Name the model's file.")
 
 

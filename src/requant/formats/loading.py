@@ -1,5 +1,6 @@
 """Telling a model's format from its bytes, and calling the reader for it."""
 
+import os
 from enum import Enum
 from pathlib import Path
 
@@ -25,7 +26,7 @@ _BY_FIRST_FIELD = {b"\x08": Format.ONNX, b"\x0a": Format.GRAPHDEF}
 
 
 def identify(path: Path) -> Format:
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
         refuse_folder(path)
     head = read_file(path, size=16)
     if head[4:8] in _BY_IDENTIFIER:

@@ -24,7 +24,9 @@ def windows(x, padding, kernel=(3, 2), strides=(2, 1)):
 
 
 def result(g, tmp_path, x=X, **options):
-    (only,) = requant.run(g.save(tmp_path / "g.pb"), x, **options).values()
+    (only,) = requant.run(
+        g.save(tmp_path / "g.pb"), x, **{"keep_layout": False, **options}
+    ).values()
     return only
 
 

@@ -80,6 +80,25 @@ def test_a_fixed_batch_is_filled_from_the_samples():
     assert_array_equal(samples[1:].labels, [4, 5])
 
 
+def test_channels_are_found_where_whole_batches_are_given():
+    x = np.arange(2 * 2 * 3 * 5 * 6, dtype=np.float32).reshape(2, 2, 3, 5, 6)
+    inputs = {"image": TensorType(DType.FLOAT32, x.shape[1:])}
+    found = open_samples(x, inputs, SampleOptions(mean=[1, 2, 3], bgr=True)).read()["image"]
+    assert_array_equal(found, x[:, :, ::-1] - np.float32([1, 2, 3])[:, None, None])
+
+
+def test_an_input_without_a_batch_axis_takes_samples_with_one():
+    inputs = {"image": TensorType(DType.FLOAT32, X.shape[1:])}
+    assert_array_equal(open_samples(X[:, None], inputs).read()["image"], X)
+
+
+def test_a_list_for_several_inputs_may_hold_a_scalar():
+    inputs = PICTURE | {"gain": TensorType(DType.FLOAT32, ())}
+    batch = open_samples(([x, gain] for gain, x in enumerate(X)), inputs).read()
+    assert_array_equal(batch["image"][:, 0], X)
+    assert_array_equal(batch["gain"], range(6))
+
+
 def test_inputs_are_bound_by_name():
     inputs = dict.fromkeys("zy", PICTURE["image"])
     samples = open_samples({"y": X, "z": -X, "labels": np.eye(6)[::-1]}, inputs)
@@ -107,6 +126,8 @@ def with_value(value):
         ([], "no samples"),
         (X[:, :3], r"\[6, 3, 5, 3\] does not fit the input image of shape \[1, 4, 5, 3\]"),
         (X.transpose(0, 2, 1, 3), "does not fit"),
+        (X.transpose(0, 2, 3, 1), "does not fit"),
+        ([[[[1], [2, 3]]]], "the shapes vary"),
         ([X[0], X[1, :2]], "sample 1: the shape"),
         (X.astype(complex), "complex128"),
         (5, "cannot be int"),

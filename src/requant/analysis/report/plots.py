@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from requant.analysis.layers import LayerFigures
+from requant.analysis.figures import LayerFigures
 
 DEPTH_WIDTH, DEPTH_HEIGHT = 1000, 200
 SMALL_WIDTH, SMALL_HEIGHT = 144, 32

@@ -16,12 +16,10 @@ LABEL_HEADINGS = frozenset({"category", "class", "label", "labels", "target", "y
 
 def class_numbers(origin: str, names: Sequence[str]) -> Array:
     """Numbers stand for themselves. Words are numbered in sorted order, as training tools do."""
-    numbers = [
-        parse_number(name) if parse_number(name) is not None else parse_number(name, ",")
-        for name in names
-    ]
-    if None not in numbers:
-        return np.array(numbers)
+    for decimal_mark in ".,":
+        numbers = [parse_number(name, decimal_mark) for name in names]
+        if None not in numbers:
+            return np.array(numbers)
     classes = {name: number for number, name in enumerate(sorted(set(names)))}
     shown = ", ".join(f"{number} {name}" for name, number in list(classes.items())[:3])
     more = ", ..." if len(classes) > 3 else ""

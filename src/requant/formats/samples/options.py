@@ -24,10 +24,10 @@ class SampleOptions:
     labels: PathLike | Sequence[int] | Array | None = None
 
     def __post_init__(self) -> None:
-        if self.mean is not None and not np.isfinite(self.mean).all():
-            raise UsageError("--mean must be finite.")
-        if self.std is not None and not (np.isfinite(self.std).all() and np.all(self.std)):
-            raise UsageError("--std must be finite, and not zero.")
+        if self.mean is not None and not _are_finite(self.mean):
+            raise UsageError(f"--mean cannot be {self.mean!r}. Give finite numbers.")
+        if self.std is not None and not (_are_finite(self.std) and np.all(self.std)):
+            raise UsageError(f"--std cannot be {self.std!r}. Give finite numbers other than 0.")
         if self.resize not in (None, *get_args(Resizing)):
             hint = suggest(str(self.resize), get_args(Resizing))
             raise UsageError(f"--resize cannot be {self.resize!r}. {hint}")
@@ -35,3 +35,8 @@ class SampleOptions:
     @property
     def normalizes(self) -> bool:
         return self.mean is not None or self.std is not None
+
+
+def _are_finite(numbers: object) -> bool:
+    values = np.asarray(numbers)
+    return values.dtype.kind in "iuf" and bool(np.isfinite(values).all())

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,23 +18,16 @@ from requant.ir import Array, Shape
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SUFFIXES = frozenset(
-    [
-        ".bmp",
-        ".gif",
-        ".jfif",
-        ".jpeg",
-        ".jpg",
-        ".pbm",
-        ".pgm",
-        ".png",
-        ".ppm",
-        ".tif",
-        ".tiff",
-        ".webp",
-    ]
-)
-_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_FORMATS = {
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "JPEG": (".jfif", ".jpeg", ".jpg"),
+    "PNG": (".png",),
+    "PPM": (".pbm", ".pgm", ".pnm", ".ppm"),
+    "TIFF": (".tif", ".tiff"),
+    "WEBP": (".webp",),
+}
+SUFFIXES = frozenset(chain.from_iterable(_FORMATS.values()))
 # Pillow logs what it then raises, and Python would print that for want of a handler.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
 
@@ -109,7 +103,7 @@ def _decode(path: Path) -> "Image":
     from PIL import Image, ImageOps
 
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as stored:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, "r", [*_FORMATS]) as stored:
             picture = ImageOps.exif_transpose(stored)
             if picture.mode == "P":
                 picture = picture.convert("RGBA")

@@ -76,7 +76,6 @@ class Spool:
 
     def keep(self, origin: str, array: Array) -> Piece:
         shape, dtype = array.shape, array.dtype
-        check_numeric(origin, dtype)
         offset = self.write(origin, [array.tobytes()])
         return Piece(origin, shape, dtype, lambda: map_array(self.file, offset, shape, dtype))
 

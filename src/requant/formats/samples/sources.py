@@ -29,7 +29,8 @@ def read_source(samples: SamplesLike | Source) -> Source:
     if isinstance(samples, str | os.PathLike):
         return _read_path(Path(samples))
     if isinstance(samples, Mapping):
-        pieces = {key: [_piece(f"the samples for {key}", each)] for key, each in samples.items()}
+        arrays = _by_key(samples).items()
+        pieces = {key: [_piece(f"the samples for {key}", each)] for key, each in arrays}
         return Source(_IN_MEMORY, pieces)
     if hasattr(samples, "__array__"):
         return Source(_IN_MEMORY, {UNNAMED: [_piece(_IN_MEMORY, samples)]})
@@ -60,13 +61,7 @@ def _read_items(items: Iterable[Any]) -> Source:
     spool = Spool()
     columns: dict[str, list[Part]] = {}
     for index, item in enumerate(items):
-        if (
-            isinstance(item, list | tuple)
-            and all(np.ndim(each) for each in item)
-            and _has_arrays(item)
-        ):
-            item = {position_key(position): each for position, each in enumerate(item)}
-        named = item if isinstance(item, Mapping) else {UNNAMED: item}
+        named = _by_key(item)
         if index and named.keys() != columns.keys():
             raise SamplesError(f"Sample {index} has other keys than sample 0. Give all the same.")
         for key, values in named.items():
@@ -75,9 +70,13 @@ def _read_items(items: Iterable[Any]) -> Source:
     return Source(_IN_MEMORY, columns)
 
 
-def _has_arrays(item: Iterable[Any]) -> bool:
-    """Whether a list holds an array for each input, and is not itself a nested list of numbers."""
-    return all(hasattr(each, "__array__") for each in item)
+def _by_key(item: Any) -> Mapping[str, Any]:
+    """A list may hold an array for each input, or be itself one sample's numbers."""
+    if isinstance(item, Mapping):
+        return {str(key): values for key, values in item.items()}
+    if isinstance(item, list | tuple) and any(len(getattr(each, "shape", ())) for each in item):
+        return {position_key(position): each for position, each in enumerate(item)}
+    return {UNNAMED: item}
 
 
 def _read_path(path: Path) -> Source:

@@ -1,0 +1,83 @@
+"""Holding a quantized model against the float one that it was made from."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+from requant.analysis.compare import Comparison, compare_programs
+from requant.analysis.inventory import has_codes, signature_keys
+from requant.analysis.plausibility import check_samples
+from requant.analysis.programs import GraphProgram, Like, Program
+from requant.api.feeding import with_codes_decoded
+from requant.api.keywords import Keywords, WorkKeywords, given, sample_options
+from requant.api.models import ModelLike, as_model, as_program
+from requant.api.paths import as_path, check_outputs
+from requant.diagnostics import collect_remarks, note, warn
+from requant.execute.shards import on_cluster
+from requant.files import PathLike, write_file
+from requant.formats.samples import SamplesLike, open_samples
+from requant.ir import Model
+from requant.passes import simplify
+from requant.quantize.masks import tame_masks
+
+_FOR_BOTH_MODELS = ("threads", "keep_layout")
+
+
+def compare(
+    float_model: ModelLike,
+    quantized_model: ModelLike,
+    samples: SamplesLike,
+    *,
+    like: Like | None = None,
+    signature: str | None = None,
+    report: PathLike | None = None,
+    **options: Unpack[WorkKeywords],
+) -> Comparison:
+    """The error of each output and layer, and top-1 accuracy if the samples have labels.
+
+    Options that cut or shape a model are for the float one.
+    """
+    keywords = given(options, WorkKeywords)
+    check_outputs([report], [float_model, quantized_model, samples, keywords.get("labels")])
+    with collect_remarks() as remarks, on_cluster(keywords.get("scheduler")):
+        source = as_model(float_model, keywords)
+        for_both = {key: keywords[key] for key in _FOR_BOTH_MODELS if key in keywords}
+        quantized = as_program(quantized_model, like, signature, for_both)
+        signature = signature or _same_entry_point(source, quantized)
+        comparison = _compare(source, signature, quantized, samples, keywords)
+    comparison = replace(comparison, notes=tuple(remarks.notes), warnings=tuple(remarks.warnings))
+    if report is not None:
+        from requant.analysis.report import render_report
+
+        title = (as_path(quantized_model) or Path(source.source)).name
+        write_file(Path(report), render_report(comparison, title).encode())
+    return comparison
+
+
+def _same_entry_point(source: Model, quantized: Program) -> str | None:
+    """Another tool may have put the signatures in another order."""
+    keys = signature_keys(source)
+    key = quantized.signature if quantized.signature in keys else keys[0]
+    if len(keys) > 1:
+        note(f"These figures are for the signature {key}. --signature picks another.")
+    return key
+
+
+def _compare(
+    source: Model,
+    signature: str | None,
+    quantized: Program,
+    samples: SamplesLike,
+    keywords: Keywords,
+) -> Comparison:
+    graph = simplify(source.graph(signature))
+    if has_codes(graph) and isinstance(quantized, GraphProgram) and not has_codes(quantized.graph):
+        warn("The first model is quantized, and the second is not. Name the float one first.")
+    opened = open_samples(samples, graph.input_types, sample_options(keywords), signature)
+    opened = with_codes_decoded(opened, quantized.inputs)
+    check_samples(graph, opened)
+    with collect_remarks():  # an attention mask's huge constant is no part of the signal
+        graph = tame_masks(graph, opened)
+    return compare_programs(
+        GraphProgram.of(graph, None, keywords.get("threads")), quantized, opened
+    )

@@ -1,0 +1,70 @@
+"""Where a model is bound for, and the `Result` of writing it there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from requant.analysis.inventory import inventories
+from requant.api.feeding import noise_feed
+from requant.api.keywords import Keywords, chosen, fields_from
+from requant.api.models import ModelLike, file_size
+from requant.api.paths import as_path
+from requant.api.result import Measurement, Result, Summary, spelling
+from requant.diagnostics import Remarks
+from requant.errors import UsageError
+from requant.files import PathLike
+from requant.ir import Model
+from requant.targets.base import Artifact, Feed, Target, WriteOptions
+from requant.targets.catalog import find_target, suffix_for, target_for
+
+MEASURED_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class Destination:
+    target: Target
+    options: WriteOptions
+
+    @staticmethod
+    def of(output: PathLike | None, keywords: Keywords) -> "Destination":
+        path = as_path(output)
+        name = target_for(path, keywords.get("target"))
+        if keywords.get("single_rounding") and name != "tosa":
+            raise UsageError(f"--single-rounding applies to the target tosa, not {name}.")
+        flags = fields_from(keywords, WriteOptions)
+        for key in flags.keys() & {"input_type", "output_type"}:
+            flags[key] = str(chosen(keywords, key))
+        suffix = spelling(suffix_for(path, name))
+        options = WriteOptions(suffix, feed=noise_feed(MEASURED_SAMPLES), **flags)
+        return Destination(find_target(name), options)
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.options.suffix
+
+    def fed_by(self, feed: Feed) -> Self:
+        return replace(self, options=replace(self.options, feed=feed))
+
+    def write(self, model: Model) -> Artifact:
+        return self.target.write(model, self.options)
+
+    def result(
+        self,
+        source: ModelLike,
+        model: Model,
+        artifact: Artifact,
+        remarks: Remarks,
+        errors: tuple[Measurement, ...] = (),
+    ) -> Result:
+        files = artifact.values() if isinstance(artifact, Mapping) else [artifact]
+        as_written = model.map(lambda graph: self.target.ports(graph, self.options))
+        summary = Summary(
+            target=self.target.name,
+            source_bytes=file_size(source),
+            bytes=sum(map(len, files)),
+            graphs=inventories(model, as_written),
+            errors=errors,
+            notes=tuple(remarks.notes),
+            warnings=tuple(remarks.warnings),
+        )
+        return Result(model, summary, artifact, self.options)

@@ -1,0 +1,42 @@
+"""What a model holds, and how it would fare on each target."""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+from requant.analysis.fit import Fit, fit_to
+from requant.analysis.inventory import Inventory, inventories
+from requant.api.keywords import ModelKeywords, TargetName, given
+from requant.api.models import ModelLike, as_model, file_size
+from requant.diagnostics import collect_remarks
+from requant.targets.catalog import TARGET_NAMES, find_target
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: str
+    bytes: int | None
+    graphs: tuple[Inventory, ...]
+    metadata: tuple[str, ...]
+    attachments: tuple[str, ...]
+    targets: tuple[Fit, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def inspect(
+    model: ModelLike, *, target: TargetName | None = None, **options: Unpack[ModelKeywords]
+) -> Inspection:
+    """A model's ports, operators and costs, and the layers that each target, or one, declines."""
+    targets = [find_target(name) for name in ([target] if target else TARGET_NAMES)]
+    with collect_remarks() as remarks:
+        loaded = as_model(model, given(options, ModelKeywords))
+    return Inspection(
+        source=loaded.source,
+        bytes=file_size(model),
+        graphs=inventories(loaded),
+        metadata=tuple(loaded.metadata),
+        attachments=tuple(loaded.attachments),
+        targets=tuple(fit_to(loaded, each) for each in targets),
+        notes=tuple(remarks.notes),
+        warnings=tuple(remarks.warnings),
+    )
