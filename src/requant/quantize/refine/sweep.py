@@ -24,7 +24,7 @@ _ROWS = 4096
 _ROWS_PER_DEPTH = 16
 _MOST_SAMPLES = 128
 _CARRIED_BYTES = 2**28
-_PATCH_VALUES = 2**24
+_PATCH_VALUES = 6 * 2**20
 
 
 def fit_layers(draft: Draft, lesson: Lesson, thoroughness: int = 1) -> Draft | None:
@@ -75,16 +75,14 @@ def _fit(
     filters = (layer.filters(node.inputs[1].array) / weight_scales.mT).astype(np.float32)
     offsets = bias.array.reshape(by_channel)
 
-    inputs = layer.patches(codes, picks, x.zero_point).astype(np.float32) - x.zero_point
-    lost = layer.patches(reals, picks) / np.float32(x.scale) - inputs
-    shortfall = lost @ filters.mT
+    wanted = layer.patches(reals, picks) @ (filters / np.float32(x.scale)).mT
+    inputs = np.subtract(layer.patches(codes, picks, x.zero_point), x.zero_point, dtype=np.float32)
     found = inputs @ filters.mT
     low, high = (
         (end / (x.scale * weight_scales) - offsets).astype(np.float32) for end in _visible(twin)
     )
-    wanted = found + shortfall
     matters = (np.maximum(found, wanted) > low) & (np.minimum(found, wanted) < high)
-    seen = Observations(inputs, shortfall, matters)
+    seen = Observations(inputs, wanted - found, matters)
 
     if storage:
         fitted = fit_filters(filters, seen, storage.lowest, storage.highest)
