@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import pytest
 import requant
 from requant import ops
 from requant.analysis.diagnosis import worst_layers
-from requant.ir import Model, rebuild
+from requant.ir import Model, Quantization, rebuild
 from tests.support.example import MODEL, TEST, pictures, quantized
 from tests.support.needs import corpus, need_package
 from tests.support.quantizing import Net
@@ -190,6 +191,32 @@ def test_renamed_ports_are_paired_around_those_that_kept_their_names():
 def test_models_given_the_wrong_way_round_get_a_warning():
     (warning,) = requant.compare(quantized(), MODEL, pictures(8)).warnings
     assert "float one first" in warning
+
+
+def test_the_parts_of_a_layer_that_another_tool_left_apart_make_one_row():
+    def net(is_apart):
+        b = Net()
+        grid = ops.FakeQuant(Quantization.per_tensor(1 / 16, 0), -128, 127)
+        held = partial(b.add, grid) if is_apart else lambda x: x
+        product = held(b.dense(held(b.real("x", 1, 16)), 8, "product"))
+        normal = held(b.add(ops.Mul(), product, b.constant(np.full(8, 2.0)), name="normal"))
+        return Model((b.finish({"y": held(b.dense(normal, 4, "y"))}),))
+
+    layers = requant.compare(net(False), net(True), X).layers
+    assert [each.name for each in layers] == ["x", "normal", "y"]
+    assert min(each.own_sqnr_db for each in layers) > 20
+
+
+def test_a_model_from_another_training_gets_a_warning():
+    def trained(seed):
+        b = Net()
+        b.rng = np.random.default_rng(seed)
+        return Model((b.finish([b.dense(b.real("x", 1, 16), 16, "y")]),))
+
+    other = requant.quantize(trained(1), X, effort="minmax")
+    assert not requant.compare(trained(1), other, X).warnings
+    (warning,) = requant.compare(trained(2), other, X).warnings
+    assert "weights are unrelated" in warning
 
 
 def test_models_that_do_not_belong_together_are_refused():

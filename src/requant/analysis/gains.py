@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from requant import ops, prims
-from requant.analysis.matching import channel_reach, weights_of
+from requant.analysis.weights import channel_reach, weights_of
 from requant.ir import Array, Graph, Node, Value
 
 _MOVED = 0.05
@@ -53,8 +53,9 @@ class GainFit:
         self._squares = self._squares + np.einsum("ij,ij->j", x, x, dtype=np.float64)
         self._products = self._products + np.einsum("ij,ij->j", x, y, dtype=np.float64)
 
-    def solve(self) -> Array:
+    def solve(self) -> Array | None:
+        """None where no channel has moved, since gains would then only hide some of the error."""
         # A channel that is dead on either side tells nothing, and keeps its error.
         is_told = (self._squares > 0) & (self._products > 0)
         gains = np.divide(self._products, self._squares, np.ones_like(self._squares), where=is_told)
-        return np.asarray(gains, np.float32)
+        return np.asarray(gains, np.float32) if np.any(np.abs(gains - 1) > _MOVED) else None

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from requant import ops
 from requant.analysis.figures import LayerFigures
 from requant.analysis.gains import GainFit, rescaled_values
-from requant.analysis.matching import CONVERSIONS, match_values
+from requant.analysis.matching import match_values
 from requant.analysis.ports import feed, laid_out, pair_ports
 from requant.analysis.probes import Probe
 from requant.analysis.programs import GraphProgram
-from requant.diagnostics import progress
+from requant.analysis.weights import CONVERSIONS, are_unrelated
+from requant.diagnostics import progress, warn
 from requant.execute.error import real
 from requant.formats.samples import Samples
 from requant.ir import Array, Graph, Value
@@ -29,6 +30,11 @@ def measure_layers(
     graph = quantized.graph
     inputs = pair_ports(reference.inputs, quantized.inputs, "inputs")
     matched = match_values(reference.graph, graph, inputs)
+    if are_unrelated(matched):
+        warn(
+            "The two models' weights are unrelated, so the figures for layers mean little. "
+            "Compare a model with the one that it was made from."
+        )
     comparable = {v: twin for v, twin in matched.items() if _is_real(v) and _is_real(twin)}
     results = [value for value in comparable if _is_result(graph, value)]
     if not results:
@@ -99,4 +105,4 @@ def _fit_gains(taps: _Taps, rescaled: Iterable[Value]) -> dict[Value, Array]:
         for wanted, actual in taps.read("Finding rescaled channels"):
             for value, fit in fits.items():
                 fit.add(wanted[value], actual[value])
-    return {value: fit.solve() for value, fit in fits.items()}
+    return {value: gains for value, fit in fits.items() if (gains := fit.solve()) is not None}

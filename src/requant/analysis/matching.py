@@ -4,15 +4,14 @@ Names decide where they survive. Other tools rename, so the rest follow by struc
 of operator, giving as many values, downstream of what is already matched.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from requant import ops
-from requant.ir import Array, Graph, Node, Value
+from requant.analysis.weights import CONVERSIONS, likeness
+from requant.ir import Graph, Node, Value
 
-CONVERSIONS = (ops.Quantize, ops.Dequantize, ops.FakeQuant)
 _FARTHEST = 8
 """How many float operators one quantized operator may have absorbed."""
 
@@ -21,20 +20,24 @@ def match_values(
     reference: Graph, quantized: Graph, inputs: Mapping[str, str]
 ) -> dict[Value, Value]:
     """Quantized values and their float twins. `inputs` pairs the ports."""
+    known = _named_twins(reference, quantized)
+    places = {y: place for place, node in enumerate(reference.nodes) for y in node.outputs}
+    limits = _next_named(quantized, {value: places.get(twin, 0) for value, twin in known.items()})
     twins = {quantized.inputs[ours]: reference.inputs[theirs] for ours, theirs in inputs.items()}
     upstream = dict(twins)  # for every value, the nearest twin at or before it
     claimed: set[Value] = set()
-    promised = _outputs_by_name(reference, quantized)
     for node in quantized.nodes:
         start = next((upstream[value] for value in node.inputs if value in upstream), None)
         for index, value in enumerate(node.outputs):
-            twin = promised.get(value) or _by_name(reference, node, value)
+            twin = known.get(value)
             if twin is None and isinstance(node.op, CONVERSIONS):
                 twin = twins.get(node.input)
             elif twin is None and start is not None:
                 twin = _by_structure(reference, node, index, start, twins, claimed)
+                # It may be only a part of its twin, such as a convolution before a batch norm.
+                twin = twin if twin and places[twin] < limits.get(value, math.inf) else None
             if twin is not None and (clamped := _unfused_clamp(quantized, node, twin)):
-                promised[clamped], twin = twin, None
+                known[clamped], twin = twin, None
             if twin is not None:
                 twins[value] = twin
                 claimed.add(twin)
@@ -43,13 +46,31 @@ def match_values(
     return twins
 
 
-def _outputs_by_name(reference: Graph, quantized: Graph) -> dict[Value, Value]:
-    """Some formats name an output's tensor after its port."""
-    return {
+def _named_twins(reference: Graph, quantized: Graph) -> dict[Value, Value]:
+    """By a port's name, by a tensor's, or by that of what the tensor is converted to."""
+    named = {
         value: twin
         for port, value in quantized.outputs.items()
         if (twin := reference.outputs.get(port)) and twin.type.size == value.type.size
     }
+    for node in reversed(quantized.nodes):
+        for value in node.outputs:
+            if twin := _by_name(reference, node, value):
+                named.setdefault(value, twin)
+        if isinstance(node.op, CONVERSIONS) and node.output in named and node.input.producer:
+            named.setdefault(node.input, named[node.output])
+    return named
+
+
+def _next_named(quantized: Graph, places: Mapping[Value, int]) -> dict[Value, float]:
+    """For each value, the earliest place in the float graph of a named value after it."""
+    limits: dict[Value, float] = {}
+    for node in reversed(quantized.nodes):
+        after = (places.get(y, limits.get(y, math.inf)) for y in node.outputs)
+        limit = min(after, default=math.inf)
+        for x in node.inputs:
+            limits[x] = min(limits.get(x, math.inf), limit)
+    return limits
 
 
 def _unfused_clamp(quantized: Graph, node: Node, twin: Value) -> Value | None:
@@ -98,7 +119,7 @@ def _by_structure(
 
     def unlikeness(candidate: tuple[int, Node]) -> tuple[int, int, float]:
         distance, other = candidate
-        return distance, len(reads - set(other.inputs)), -_likeness(node, other)
+        return distance, len(reads - set(other.inputs)), -likeness(node, other)
 
     _, best = min(candidates, key=unlikeness)
     is_fused = _activation(best) == ops.UNCLAMPED != _activation(node)
@@ -117,31 +138,6 @@ def _downstream(graph: Graph, start: Value, claimed: set[Value]) -> Iterator[tup
             yield distance, node
             if distance < _FARTHEST and not isinstance(node.op, ops.Weighted):
                 queue.extend((distance + 1, each) for each in node.outputs)
-
-
-def _likeness(node: Node, other: Node) -> float:
-    """The cosine between two layers' weights, which tells parallel branches apart."""
-    ours, theirs = weights_of(node), weights_of(other)
-    if ours is None or theirs is None or ours.shape != theirs.shape:
-        return float(node.op == other.op)
-    a, b = (ops.real_values(each).astype(np.float64).ravel() for each in (ours, theirs))
-    return float(a @ b / max(np.sqrt((a @ a) * (b @ b)), 1e-300))
-
-
-def weights_of(node: Node) -> Value | None:
-    """A layer's constant weights, also from behind a FakeQuant."""
-    if not isinstance(node.op, ops.Weighted):
-        return None
-    weights = node.inputs[1]
-    if weights.producer and isinstance(weights.producer.op, CONVERSIONS):
-        weights = weights.producer.input
-    return weights if weights.is_constant else None
-
-
-def channel_reach(node: Node, weights: Value) -> Array:
-    """The largest of a layer's weights in each output channel."""
-    others = tuple(axis for axis in range(weights.rank) if axis != node.op.channel_axis)
-    return np.asarray(np.abs(ops.real_values(weights)).max(others))
 
 
 def _activation(node: Node) -> ops.Clamp:

@@ -8,10 +8,10 @@ from requant import ops, prims
 from requant.analysis.figures import LayerFigures
 from requant.analysis.inventory import count_macs, weight_bytes
 from requant.analysis.isolation import Isolated, isolate, original_of
-from requant.analysis.matching import CONVERSIONS, channel_reach, weights_of
 from requant.analysis.ports import laid_out
 from requant.analysis.programs import GraphProgram
 from requant.analysis.spread import Spread, code_range
+from requant.analysis.weights import CONVERSIONS, channel_reach, weights_of
 from requant.execute.error import Energy, real, stored
 from requant.ir import Array, Batch, Graph, Node, Op, Value
 
@@ -62,7 +62,7 @@ class Probe:
     def figures(self) -> LayerFigures:
         value, twin, spread = self.value, self._twins[self.value], self._spread
         nodes, total = self._layer.nodes, self._total
-        main = _main_node(nodes)
+        main = _main_node(nodes, twin)
         weights = weights_of(main) if main else None
         weight_grid = weights.type.quantization if weights else None
         users = self._graph.users[value]
@@ -107,11 +107,12 @@ def _evaluate(graph: Graph, batch: Batch) -> Array:
         return np.stack([y for each in samples for y in ops.evaluate(graph, each).values()])
 
 
-def _main_node(nodes: Sequence[Node]) -> Node | None:
-    """Of the nodes that make up a layer, the first that does most work."""
+def _main_node(nodes: Sequence[Node], twin: Value) -> Node | None:
+    """Of the nodes that make up a layer, the one that does its work."""
 
-    def work(node: Node) -> tuple[int, bool]:
-        return count_macs(node), not isinstance(node.op, CONVERSIONS)
+    def work(node: Node) -> tuple[int, bool, bool]:
+        is_original = twin.producer is not None and type(node.op) is type(twin.producer.op)
+        return count_macs(node), not isinstance(node.op, CONVERSIONS), is_original
 
     return max(nodes, key=work, default=None)
 

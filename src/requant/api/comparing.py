@@ -20,8 +20,6 @@ from requant.ir import Model
 from requant.passes import simplify
 from requant.quantize.masks import tame_masks
 
-_FOR_BOTH_MODELS = ("threads", "keep_layout")
-
 
 def compare(
     float_model: ModelLike,
@@ -35,13 +33,13 @@ def compare(
 ) -> Comparison:
     """The error of each output and layer, and top-1 accuracy if the samples have labels.
 
-    Options that cut or shape a model are for the float one.
+    `inputs` and `outputs` cut the float model, as they did when the other was made.
     """
     keywords = given(options, WorkKeywords)
     check_outputs([report], [float_model, quantized_model, samples, keywords.get("labels")])
     with collect_remarks() as remarks, on_cluster(keywords.get("scheduler")):
         source = as_model(float_model, keywords)
-        for_both = {key: keywords[key] for key in _FOR_BOTH_MODELS if key in keywords}
+        for_both = _for_both(float_model, quantized_model, keywords)
         quantized = as_program(quantized_model, like, signature, for_both)
         signature = signature or _same_entry_point(source, quantized)
         comparison = _compare(source, signature, quantized, samples, keywords)
@@ -52,6 +50,15 @@ def compare(
         title = (as_path(quantized_model) or Path(source.source)).name
         write_file(Path(report), render_report(comparison, title).encode())
     return comparison
+
+
+def _for_both(float_model: ModelLike, quantized_model: ModelLike, keywords: Keywords) -> Keywords:
+    """Shapes are in the source's layout, so they hold only for a file of the same format."""
+    first, second = as_path(float_model), as_path(quantized_model)
+    keys = ["threads", "keep_layout"]
+    if first and second and first.suffix.lower() == second.suffix.lower():
+        keys.append("input_shape")
+    return {key: keywords[key] for key in keys if key in keywords}
 
 
 def _same_entry_point(source: Model, quantized: Program) -> str | None:

@@ -9,7 +9,7 @@ from requant.errors import UsageError, suggest
 from requant.files import PathLike
 from requant.formats.options import ReadOptions
 from requant.formats.samples import Resizing, SampleOptions
-from requant.ir import Array
+from requant.ir import Array, Shape
 from requant.quantize.options import (
     ACTIVATION_TYPES,
     PORT_TYPES,
@@ -94,12 +94,22 @@ def fields_from(keywords: Keywords, dataclass: Any) -> Keywords:
 
 
 def read_options(keywords: Keywords) -> ReadOptions:
-    shapes = {name: tuple(map(int, s)) for name, s in keywords.get("input_shape", {}).items()}
+    shapes = _shapes(keywords.get("input_shape", {}))
+    inputs, outputs = (_names(keywords.get(key, ())) for key in ("inputs", "outputs"))
+    return ReadOptions(shapes, inputs, outputs, keywords.get("keep_layout", False))
+
+
+def _shapes(given: Any) -> dict[str, Shape]:
+    try:
+        shapes = {name: tuple(map(int, shape)) for name, shape in given.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(
+            f"input_shape cannot be {given!r}. Write it as {{'NAME': (1, 3, 224, 224)}}."
+        ) from None
     for name, shape in shapes.items():
         if min(shape, default=1) < 1:
             raise UsageError(f"--input-shape {name}: every length must be 1 or more.")
-    inputs, outputs = (_names(keywords.get(key, ())) for key in ("inputs", "outputs"))
-    return ReadOptions(shapes, inputs, outputs, keywords.get("keep_layout", False))
+    return shapes
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """A model just quantized beside its source, on the calibration samples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from requant.analysis.compare import Comparison, compare_programs
@@ -10,6 +10,7 @@ from requant.analysis.programs import GraphProgram
 from requant.api.destination import MEASURED_SAMPLES
 from requant.api.result import Measurement, Summary
 from requant.diagnostics import collect_remarks
+from requant.errors import ModelError
 from requant.formats.samples import Samples
 from requant.ir import DType, Graph
 from requant.quantize.pipeline import Quantized
@@ -23,9 +24,12 @@ def measure_outputs(
     """One for each entry point that has samples."""
     keys, measurements = signature_keys(quantized.model), []
     for index, own in enumerate(samples):
-        graph, some = quantized.model.graphs[index], own.spread(MEASURED_SAMPLES)
+        source, graph = _measurable(quantized, index)
+        if not graph.outputs:
+            continue
+        some = own.spread(MEASURED_SAMPLES)
         like = None if _is_quick_in_litert(graph, target) else target.like
-        reference = GraphProgram.of(quantized.source.graphs[index], None, threads)
+        reference = GraphProgram.of(source, None, threads)
         tally = tally_outputs(reference, GraphProgram.of(graph, like, threads), some, "Checking")
         measurements.append(
             Measurement(keys[index], tally.errors, len(some.rows), like or "LiteRT")
@@ -37,11 +41,22 @@ def measure_for_report(
     quantized: Quantized, samples: Samples, summary: Summary, threads: int | None
 ) -> Comparison:
     """The first entry point, layer by layer, with what was said in making it."""
-    reference = GraphProgram.of(quantized.source.graph(), None, threads)
-    program = GraphProgram.of(quantized.model.graph(), find_target(summary.target).like, threads)
+    source, graph = _measurable(quantized, 0)
+    if not graph.outputs:
+        raise ModelError("No output has a fixed shape to measure. Leave --report out.")
+    reference = GraphProgram.of(source, None, threads)
+    program = GraphProgram.of(graph, find_target(summary.target).like, threads)
     with collect_remarks():
         comparison = compare_programs(reference, program, samples)
     return replace(comparison, notes=summary.notes, warnings=summary.warnings)
+
+
+def _measurable(quantized: Quantized, index: int) -> Iterator[Graph]:
+    """An entry point in float and in codes, without outputs whose shape depends on the data."""
+    for model in (quantized.source, quantized.model):
+        graph = model.graphs[index]
+        fixed = {port: y for port, y in graph.outputs.items() if y.dtype is not DType.FOREIGN}
+        yield graph.with_outputs(fixed)
 
 
 def _is_quick_in_litert(graph: Graph, target: Target) -> bool:

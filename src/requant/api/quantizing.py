@@ -21,12 +21,13 @@ from requant.api.models import ModelLike, as_model
 from requant.api.paths import also_writing, check_outputs
 from requant.api.recipes import recipe_text, with_recipe
 from requant.api.result import Result
-from requant.diagnostics import collect_remarks
+from requant.diagnostics import collect_remarks, note
 from requant.errors import UsageError
 from requant.execute.shards import on_cluster
 from requant.files import PathLike, write_file
 from requant.formats.samples import Samples, SamplesLike
 from requant.ir import DType
+from requant.ops import FakeQuant
 from requant.passes import set_io_types, to_signed
 from requant.quantize.pipeline import Quantized, quantize_model
 from requant.targets.base import Target
@@ -91,6 +92,8 @@ def convert(
             converted = converted.map(to_signed)
         converted = converted.map(lambda graph: set_io_types(graph, *port_types))
         artifact = destination.write(converted)
+        if any(isinstance(n.op, FakeQuant) for graph in converted.graphs for n in graph.nodes):
+            note("The model has trained ranges, which `requant quantize` makes integer layers of.")
     result = destination.result(model, converted, artifact, remarks)
     if output is not None:
         result.save(output)
