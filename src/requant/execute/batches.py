@@ -42,11 +42,9 @@ def by_port(graph: Graph, known: Mapping[str, Array], count: int) -> Batch:
 
     def output(value: Value) -> Array:
         array = value.array[None] if value.is_constant else known[value.name]
-        return (
-            array
-            if value.producer and len(array) == count
-            else np.resize(array, (count, *value.shape))
-        )
+        if value.producer and len(array) == count:
+            return array
+        return np.resize(array, (count, *value.shape))
 
     return {port: output(value) for port, value in graph.outputs.items()}
 

@@ -26,8 +26,7 @@ def emit_driver(name: str) -> str:
             with b.if_then(b.icmp_signed("!=", status, INTEGER(0))):
                 b.ret(b.add(b.add(b.mul(sample, call_count), number), INTEGER(1)))
         with code.repeat(address_count) as number:
-            address, advance = (
-                b.gep(x, [number], source_etype=INTEGER) for x in (addresses, advances)
-            )
+            address = b.gep(addresses, [number], source_etype=INTEGER)
+            advance = b.gep(advances, [number], source_etype=INTEGER)
             b.store(b.add(b.load(address, typ=INTEGER), b.load(advance, typ=INTEGER)), address)
     return code.finish()

@@ -12,17 +12,13 @@ _SHUFFLED = 16  # the bytes that a shuffle can choose among
 
 def dot(isa: InstructionSet, sums: Vector, data: Vector, weights: Vector) -> Vector:
     """`sums`, each lane with the products of its own word of `data` and `weights` added."""
-    builder, per_word = sums.builder, data.lanes // sums.lanes
+    per_word = data.lanes // sums.lanes
     if per_word == 2 and (name := isa.pairs.get(sums.lanes)):
-        pairs = intrinsic(builder, name, sums.value.type, data.value, weights.value)
-        return sums + Vector(builder, pairs, I32)
+        return sums + sums.like_result_of(name, data, weights)
     if per_word == 4 and (name := isa.quads.get(sums.lanes)):
-        # LLVM reads the x86 intrinsic with words for operands in every version, not with bytes.
-        as_words = isa.architecture == "x86_64"
-        operands = (each.bits_as(I32).value if as_words else each.value for each in (data, weights))
-        return Vector(
-            builder, intrinsic(builder, name, sums.value.type, sums.value, *operands), I32
-        )
+        if isa.architecture == "x86_64":  # every version of LLVM takes these operands as words
+            data, weights = data.bits_as(I32), weights.bits_as(I32)
+        return sums.like_result_of(name, sums, data, weights)
     products = data.to(sums.element) * weights.to(sums.element)
     first, *others = (products.shuffle(range(i, data.lanes, per_word)) for i in range(per_word))
     return sums + sum(others, first)
@@ -40,17 +36,12 @@ def look_up(isa: InstructionSet, table: Pointer, indices: Vector) -> Vector:
 
 def _look_up_bytes(name: str, table: Pointer, indices: Vector) -> Vector:
     """The low four bits pick from every 16 entries at once, and the other four among those."""
-    twice, builder = joined([indices, indices]), indices.builder
-    low, found = twice & 15, []
-    for start in range(0, 256, twice.lanes):
-        entries = (table + start).load(twice.lanes).value
-        found.append(
-            Vector(
-                builder, intrinsic(builder, name, entries.type, entries, low.value), table.element
-            )
-        )
+    twice = joined([indices, indices])
+    parts = ((table + start).load(twice.lanes) for start in range(0, table.length, twice.lanes))
+    low_bits = twice & 15
+    found = [part.like_result_of(name, part, low_bits) for part in parts]
     for bit in (7, 6, 5):
-        is_set, half = (twice << 7 - bit).compare("<", 0), len(found) // 2
+        is_set, half = (twice << (7 - bit)).compare("<", 0), len(found) // 2
         found = [is_set.select(b, a) for a, b in zip(found[:half], found[half:], strict=True)]
     a, b = found[0].halves()
     return (indices << 3).compare("<", 0).select(b, a)

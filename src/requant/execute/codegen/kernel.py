@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from requant.execute.codegen import folds, products
-from requant.execute.codegen.code import ADDRESS, Code, Offset, Pointer, at_most
+from requant.execute.codegen.code import ADDRESS, Code, Offset, at_most
 from requant.execute.codegen.steps import emit_steps
 from requant.execute.codegen.tile import Tile, locate
 from requant.execute.codegen.vectors import Vector
@@ -51,26 +51,22 @@ def _tiles(code: Code, kernel: Kernel, isa: InstructionSet) -> Iterator[Tile]:
             + block * access.block_stride
             for start, access in zip(starts, kernel.arguments, strict=True)
         ]
+        tile = Tile(code, isa, kernel, pointers, _start(number, tiling.rows, kernel.length))
         if tiling.prefetch:
-            assert isinstance(kernel.core, kernels.Dot)
-            weights = kernel.core.weights
-            following = pointers[weights] + kernel.arguments[weights].block_stride
-            _prefetch(
-                code,
-                following,
-                kernel.arguments[weights].block_stride,
-                line * tiles + number,
-                kernel.lines * tiles,
-            )
-        yield Tile(code, isa, kernel, pointers, _start(number, tiling.rows, kernel.length))
+            _prefetch_weights(tile, line * tiles + number, kernel.lines * tiles)
+        yield tile
 
 
-def _prefetch(code: Code, start: Pointer, size: int, part: Offset, parts: int) -> None:
-    """Ask for one of so many parts of the `size` elements at `start`."""
-    step = ALIGNMENT // start.element.itemsize
+def _prefetch_weights(tile: Tile, part: Offset, parts: int) -> None:
+    """Ask for one of so many parts of the next block's weights."""
+    assert isinstance(tile.kernel.core, kernels.Dot)
+    weights = tile.kernel.core.weights
+    size = tile.kernel.arguments[weights].block_stride
+    following = tile.pointers[weights] + size
+    step = ALIGNMENT // following.element.itemsize
     turns = math.ceil(size / (step * parts))
-    with code.loop(turns) as turn:
-        (start + (part * turns + turn) * step).prefetch()
+    with tile.code.loop(turns) as turn:
+        (following + (part * turns + turn) * step).prefetch()
 
 
 def _start(number: Offset, size: int, total: int) -> Offset:

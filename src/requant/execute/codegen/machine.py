@@ -66,9 +66,8 @@ def _host_processor() -> tuple[str, str]:
 @cache
 def _machine(triple: str, cpu: str, features: str) -> Any:
     """No pass runs on the IR, which is written as it should be. Level 1 is enough for the rest."""
-    return _target(triple).create_target_machine(
-        cpu, features, opt=1, reloc="pic", codemodel="small", jit=True
-    )
+    options = {"opt": 1, "reloc": "pic", "codemodel": "small", "jit": True}
+    return _target(triple).create_target_machine(cpu, features, **options)
 
 
 def _target(triple: str) -> Any:
@@ -88,11 +87,8 @@ def _engine() -> Any:
 def _generator() -> str:
     """What tells this code generator from any other: LLVM's version, and the source itself."""
     digest = hashlib.sha256(repr(binding.llvm_version_info).encode())
-    here = Path(__file__).parent
-    for path in (
-        *sorted(here.glob("*.py")),
-        here.parent / "isa.py",
-        here.parent / "plan/kernels.py",
-    ):
+    package = Path(__file__).parent.parent
+    sources = [package / "isa.py", package / "plan/kernels.py", *package.glob("codegen/*.py")]
+    for path in sorted(sources):
         digest.update(path.read_bytes())
     return digest.hexdigest()

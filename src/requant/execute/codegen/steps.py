@@ -31,9 +31,8 @@ def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
             elif step.opcode is Opcode.CORE:
                 values.append(results[i])
             elif step.argument is not None:
-                values.append(
-                    _access(step, tile, step.argument, places[step.argument][i], operands)
-                )
+                place = places[step.argument][i]
+                values.append(_access(step, tile, step.argument, place, operands))
             elif step.opcode is Opcode.PACK:
                 values.append(_pack(tile, operands[0], step.element))
             else:

@@ -130,6 +130,11 @@ class Vector:
         name = f"{family}.{self.suffix}"
         return self._made(intrinsic(self.builder, name, self.value.type, self.value, *others))
 
+    def like_result_of(self, name: str, *operands: "Vector") -> "Vector":
+        """The result of a CPU's intrinsic, which has the same type as this vector."""
+        values = (each.value for each in operands)
+        return self._made(intrinsic(self.builder, name, self.value.type, *values))
+
     def to(self, element: Element) -> "Vector":
         """C's conversion."""
         if element == self.element:

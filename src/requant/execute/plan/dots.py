@@ -10,10 +10,10 @@ from requant.execute.plan import tiles
 from requant.execute.plan.cores import set_core
 from requant.execute.plan.draft import Draft, block_channels
 from requant.execute.plan.factors import Factors, largest_sum
-from requant.execute.plan.kernels import I8, I32, I64, Axis, Dot, Element, Tap
+from requant.execute.plan.kernels import I8, I32, I64, Axis, Dot, Element, Tap, Tiling
 from requant.execute.plan.runs import Runs
 from requant.execute.plan.views import WORD
-from requant.ir import DType
+from requant.ir import Array, DType
 from requant.prims.bounds import Interval
 
 Bound = Callable[[int], int]
@@ -22,29 +22,41 @@ Bound = Callable[[int], int]
 
 def convolve(draft: Draft, factors: Factors, runs: Runs, *, interleaved: bool = True) -> int:
     """The step that gives the sums."""
-    words = runs.words
-    sets, channels = words.shape[:2]
-    line_ranks = (1,) if sets > 1 else (2, 0)
-    draft.line_rank, tiling = tiles.for_dot(draft.shape, line_ranks, draft.isa)
-    tiling = replace(tiling, interleaved=interleaved and not tiling.paired)
-    if sets == 1:
-        positions = math.prod(draft.shape[:3])
-        data_bytes = positions * runs.loops[-1].length * WORD
-        tiling = tiles.with_block_order(tiling, positions, data_bytes, words.nbytes)
-    draft.tiling = tiling
-    lanes = block_channels(tiling, channels)[:, : tiling.block]
-    packed = words.reshape(sets, channels, -1)[:, lanes].transpose(1, 0, 3, 2)
-    weights = np.ascontiguousarray(packed).view(runs.weights.dtype)
+    draft.tiling = tiling = _choose_tiling(draft, runs, interleaved)
+    data = draft.walk(runs.data(draft.shape[3]), runs.taps)
     is_used_once = math.prod(draft.shape[:3]) == 1
-    if is_used_once and Interval.around(weights.min(), weights.max()).fits(DType.INT8):
-        weights = weights.astype(I8)  # fetching them takes longer than widening them
-    data = draft.walk(runs.data(channels), runs.taps)
-    arguments = data, draft.pack("weights", weights, per_line=sets > 1)
+    weights = _packed_weights(runs, tiling, narrow=is_used_once)
+    arguments = data, draft.pack("weights", weights, per_line=len(runs.weights) > 1)
 
     def bound(turns: int) -> int:
         return largest_sum(factors, runs.weights.reshape(-1, turns * factors.per_word))
 
     return dot(draft, factors, arguments, runs.loops, tiling.block * factors.per_word, bound)
+
+
+def _choose_tiling(draft: Draft, runs: Runs, interleaved: bool) -> Tiling:
+    has_one_set = len(runs.weights) == 1
+    draft.line_rank, tiling = tiles.for_dot(draft.shape, (2, 0) if has_one_set else (1,), draft.isa)
+    tiling = replace(tiling, interleaved=interleaved and not tiling.paired)
+    if not has_one_set:
+        return tiling
+    positions = math.prod(draft.shape[:3])
+    data_bytes = positions * runs.loops[-1].length * WORD
+    return tiles.with_block_order(tiling, positions, data_bytes, runs.weights.nbytes)
+
+
+def _packed_weights(runs: Runs, tiling: Tiling, *, narrow: bool) -> Array:
+    """[blocks, sets, words, a word for each channel of the block].
+
+    A weight that is used once takes longer to fetch than to widen, so is best kept `narrow`.
+    """
+    sets, channels = runs.weights.shape[:2]
+    lanes = block_channels(tiling, channels)[:, : tiling.block]
+    words = runs.words.reshape(sets, channels, -1)[:, lanes].transpose(1, 0, 3, 2)
+    weights = np.ascontiguousarray(words).view(runs.weights.dtype)
+    if narrow and Interval.around(weights.min(), weights.max()).fits(DType.INT8):
+        return weights.astype(I8)
+    return weights
 
 
 def dot(

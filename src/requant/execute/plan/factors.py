@@ -56,10 +56,10 @@ def choose_factors(node: Node, isa: InstructionSet, *, allow_bytes: bool = True)
 
 
 def centred_weights(node: Node, factors: Factors) -> Array:
-    weights = node.inputs[1].array
-    if not node.op.weight_zero:
-        return weights.astype(factors.weights, copy=False)
-    return (weights.astype(np.int32) - node.op.weight_zero).astype(factors.weights)
+    weights: Array = node.inputs[1].array
+    if node.op.weight_zero:
+        weights = np.subtract(weights, node.op.weight_zero, dtype=np.int32)
+    return weights.astype(factors.weights, copy=False)
 
 
 def corrected_bias(node: Node, factors: Factors, filters: Array) -> Array:

@@ -171,6 +171,8 @@ Core = Dot | Depthwise | Sweep | Pick
 
 @dataclass(frozen=True)
 class Tiling:
+    """How a kernel's work is cut into register tiles, and in what order it takes them."""
+
     width: int
     """The 32-bit lanes of a register. Steps work on vectors that fill two."""
     rows: int = 1

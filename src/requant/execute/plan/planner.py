@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-# These modules register the cores.
 from requant.execute.isa import InstructionSet
-from requant.execute.plan import depthwise, folds, products, terms  # noqa: F401
+from requant.execute.plan import depthwise, folds, products, terms  # noqa: F401 (they register)
 from requant.execute.plan.allocation import allocate
 from requant.execute.plan.canonical import canonicalize
 from requant.execute.plan.cores import CORES, LAYOUTS

@@ -35,10 +35,8 @@ def prune_channels(graph: Graph) -> Graph:
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
         if node.output not in kept and node.input not in kept:
             return b.reconnect(node).outputs
-        constants = _narrowed_constants(node, kept, bounds)
-        operands = (
-            b.constant(new, old.dtype) for new, old in zip(constants, node.inputs[1:], strict=True)
-        )
+        narrowed = zip(_narrowed_constants(node, kept, bounds), node.inputs[1:], strict=True)
+        operands = (b.constant(new, old.dtype) for new, old in narrowed)
         return [b.add(node.op, b.mapped(node.input), *operands, like=node.output.type)]
 
     return rebuild(graph, visit) if kept else graph
@@ -110,7 +108,7 @@ def _centred_bounds(node: Node, bounds: Bounds) -> Array:
 def _sum_bounds(node: Node, bounds: Bounds) -> Array:
     """In float64, which is exact wherever the result is small enough to be used."""
     low, high = _centred_bounds(node, bounds)
-    weights = np.subtract(node.inputs[1].array, node.op.weight_zero, dtype=np.float64)
+    weights = np.subtract(node.inputs[1].array, node.op.weight_zero, dtype=np.int32)
     pattern = "nhwc,c->c" if isinstance(node.op, prims.DepthwiseConv) else "ohwc,c->o"
     middle = np.einsum(pattern, weights, (high + low) / 2) + node.inputs[2].array
     radius = np.einsum(pattern, np.abs(weights, out=weights), (high - low) / 2)

@@ -34,7 +34,9 @@ class Term:
         return replace(self, bounds=bounds, scale=self.scale * factor, offset=self.offset * factor)
 
     def without_offset(self) -> "Term":
-        low, high = int(np.min(self.offset)), int(np.max(self.offset))
+        if isinstance(self.offset, int):
+            return self.plus(-self.offset)
+        low, high = int(self.offset.min()), int(self.offset.max())
         bounds = Interval(self.bounds.low - high, self.bounds.high - low)
         return replace(self, bounds=bounds, offset=0)
 

@@ -51,9 +51,8 @@ def for_depthwise(shape: Shape, taps: int, isa: InstructionSet) -> Tiling:
 def with_block_order(tiling: Tiling, positions: int, data_bytes: int, weight_bytes: int) -> Tiling:
     """Pass over the data for each block where that moves less than the weights for each tile."""
     if data_bytes < weight_bytes or weight_bytes > _CACHED_BYTES:
-        return replace(
-            tiling, block_depth=0, prefetch=positions >= _PREFETCHING_TILES * tiling.rows
-        )
+        prefetch = positions >= _PREFETCHING_TILES * tiling.rows
+        return replace(tiling, block_depth=0, prefetch=prefetch)
     return tiling
 
 
