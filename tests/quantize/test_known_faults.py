@@ -316,3 +316,12 @@ def test_a_logarithm_of_more_decades_than_codes_hold_is_flagged(activations):
 
     assert not warnings(0.01)
     assert "decibels: it takes logarithms of values from 1e-10 to 1" in warnings(1e-10)[0]
+
+
+def test_a_sigmoid_spelled_with_exp_keeps_its_resolution(activations):
+    b = Net()
+    x = b.real("x", 1, 32)
+    total = b.add(ops.Add(), b.add(ops.Exp(), b.add(ops.Neg(), x)), b.constant(1.0))
+    quotients = [b.add(ops.Div(), dividend, total) for dividend in (x, b.constant(1.0))]
+    graph = b.finish(quotients)
+    check(graph, noise(graph, low=-12, high=12), activations)

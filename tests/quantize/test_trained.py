@@ -106,7 +106,7 @@ def test_a_trained_scale_stays_while_the_bias_fits_at_all():
     is_kept, (warning,) = with_bias(2**31 - 1000)
     assert is_kept
     assert "its bias is cut by up to 7.2e-06 in 1 of 2 channels" in warning
-    is_kept, (warning,) = with_bias(2**31 * 1.01)
+    is_kept, (warning, _) = with_bias(2**31 * 1.01)
     assert not is_kept
     assert "the bias of FullyConnected" in warning
 

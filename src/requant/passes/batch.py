@@ -12,7 +12,7 @@ import numpy as np
 from requant.diagnostics import collect_remarks, warn
 from requant.errors import ModelError
 from requant.ir import Graph, Node, Op, Rewriter, Shape, ShapeError, Value, rebuild
-from requant.ops import Broadcast, Opaque, Reshape, Slice, Span
+from requant.ops import Binary, Broadcast, Opaque, Reshape, Select, Slice, Span
 
 
 class _FixedBatchError(Exception):
@@ -94,13 +94,29 @@ def _generalize(first: Graph, second: Graph) -> dict[Node, Op]:
     for one, other in zip(first.nodes, second.nodes, strict=True):
         is_alike = (len(one.inputs), len(one.outputs)) == (len(other.inputs), len(other.outputs))
         op = _common_op(one, other) if is_alike else None
-        if op is None or not all(map(correspond, one.inputs, other.inputs)):
+        if op is None or not all(map(correspond, one.inputs, _unrepeated(other, one))):
             raise _FixedBatchError(f"{one.layer} varies with it")
         general[one] = op
         twins.update(zip(one.outputs, other.outputs, strict=True))
     if not all(map(correspond, first.outputs.values(), second.outputs.values())):
         raise _FixedBatchError("an output varies with it")
     return general
+
+
+def _unrepeated(node: Node, twin: Node) -> tuple[Value, ...]:
+    """`node`'s operands, with `twin`'s constants where broadcasting makes them the same."""
+
+    def repeats(wide: Value, narrow: Value) -> bool:
+        fits = wide.is_constant and narrow.is_constant and narrow.shape == with_batch(wide.shape, 1)
+        return fits and bool((wide.array == narrow.array).all())
+
+    if not isinstance(node.op, Binary | Select):
+        return node.inputs
+    operands = tuple(
+        y if repeats(x, y) else x for x, y in zip(node.inputs, twin.inputs, strict=True)
+    )
+    has_batch = node.op.shapes(*(x.shape for x in operands)) == (node.output.shape,)
+    return operands if has_batch else node.inputs
 
 
 def _common_op(one: Node, other: Node) -> Op | None:

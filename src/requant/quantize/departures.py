@@ -25,7 +25,11 @@ _DEEP = 100
 
 def report_departures(problem: Problem, solution: Solution) -> None:
     for (outcome, in_float), layers in _retyped(assign_types(problem), solution).items():
-        (warn if in_float else note)(f"{outcome}: {', '.join(dict.fromkeys(layers))}.")
+        names = dict.fromkeys(layers)
+        if in_float:
+            warn(f"{outcome}: {', '.join(names)}.")
+        else:
+            note(f"{outcome}: {some(names)}.")
     for find in (_changed_grids, _trimmed_biases, _overridden, _clipped, _floored_logarithms):
         for message in find(problem, solution):
             warn(message)
@@ -105,8 +109,8 @@ def _trimmed_biases(problem: Problem, solution: Solution) -> Iterator[str]:
             cuts = np.abs(node.inputs[2].array) - room * np.array(bias.quantization.scales)
             if (cuts > 0).any():
                 yield (
-                    f"{node.layer}: to keep the trained scales, its bias is cut by up to "
-                    f"{cuts.max():.2g} in {(cuts > 0).sum()} of {cuts.size} channels, "
+                    f"{node.layer}: its bias is cut by up to {cuts.max():.2g} "
+                    f"in {(cuts > 0).sum()} of {cuts.size} channels, "
                     "where it would overflow the accumulator."
                 )
 

@@ -61,3 +61,6 @@ class Description:
 
     min_channel_ratio: float = 0.0
     """The least that a channel's weight scale may be, as a share of the layer's largest."""
+
+    fuses_casts: bool = False
+    """Whether it joins a cast of plain integers to the quantize after it, needing no table."""

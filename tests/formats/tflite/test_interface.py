@@ -111,6 +111,29 @@ def test_operators_that_spell_their_whole_shape_follow_an_open_batch():
     assert write_tflite(read(data)) == data
 
 
+def test_zeros_in_the_shape_of_an_operand_leave_the_batch_open():
+    f, shape = RawFile(), {"shapeSignature": [-1, 4]}
+    x = f.input([1, 4], **shape)
+    zeros = f.apply("ZEROS_LIKE", [x], [1, 4], **shape)
+    data = write_tflite(read(f.finish(f.apply("MAXIMUM", [x, zeros], [1, 4], **shape))))
+    assert interpreter(data).get_input_details()[0]["shape_signature"][0] == -1
+    assert_array_equal(*run(data, noise(5, 4)), np.maximum(noise(5, 4), 0))
+
+
+def test_a_spectrum_has_the_frames_of_its_signal_though_the_file_leaves_them_open():
+    f, frames = RawFile(), {"shapeSignature": [-1, -1, 5]}
+    x = f.input([1, 3, 1, 8], shapeSignature=[-1, 3, 1, 8])
+    wide = {"dtype": "complex64", "shapeSignature": [-1, -1, 1, 5]}
+    y = f.apply("RFFT2D", [x, f.constant([1, 8])], [1, 1, 1, 5], **wide)
+    y = f.apply("SQUEEZE", [y], [1, 1, 5], tfl.SqueezeOptionsT([-2]), dtype="complex64", **frames)
+    model = read(f.finish(f.apply("COMPLEX_ABS", [y], [1, 1, 5], **frames)))
+    assert [y.type for y in model.graph().outputs.values()] == [
+        TensorType(DType.FLOAT32, (1, 3, 5))
+    ]
+    signal = noise(2, 3, 1, 8)
+    assert_allclose(*run(write_tflite(model), signal), abs(np.fft.rfft(signal[:, :, 0])), atol=1e-5)
+
+
 def test_a_batch_that_only_claims_to_be_open_is_fixed_with_a_warning():
     with collect_remarks() as remarks:
         assert not read(flattening(batch_from_shape=False)).graph().open_batch

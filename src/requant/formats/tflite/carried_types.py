@@ -14,6 +14,8 @@ from requant.ir import DType, Shape, TensorType, Value
 from requant.passes.batch import with_batch
 
 _SIZED_BY_DATA = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "RANGE", "UNIQUE", "WHERE")
+_KEEP_AXES = ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "SIN", "COS", "FLOOR", "ROUND", "CUMSUM")
+"""Where the file leaves a length of their result open, it is the operand's."""
 
 
 def result_types(carried: Carried, operands: Sequence[Value], layer: str) -> list[TensorType]:
@@ -25,10 +27,37 @@ def result_types(carried: Carried, operands: Sequence[Value], layer: str) -> lis
     results = [tensors[index] for index in listed(carried.operator.outputs)]
     if carried.kind == "TFLite_Detection_PostProcess" and len(results) == 4:
         return [TensorType(DType.FLOAT32, shape) for shape in _detection_shapes(carried.operator)]
+    is_unary = len(results) == len(operands) == 1
+    if is_unary and (shape := _followed_shape(carried, operands[0], results[0])):
+        return [replace(read_type(results[0]), shape=shape)]
     # An open batch that enters the operator is taken to leave it too.
     batches = (v.shape[0] for t, v in given if 0 in open_axes(t) and v.dtype is not DType.FOREIGN)
     batch = None if carried.kind in _SIZED_BY_DATA else next(batches, None)
     return [_result_type(tensor, batch, bool(carried.code.customCode)) for tensor in results]
+
+
+def _followed_shape(carried: Carried, x: Value, result: Table) -> Shape | None:
+    """With an open batch, converters lose track of other lengths too, as of a spectrum's frames."""
+    declared, free = listed(result.shape), open_axes(result)
+    lengths = list(x.shape)
+    if carried.kind == "SQUEEZE":
+        dropped = listed(getattr(carried.operator.builtinOptions, "squeezeDims", None))
+        lengths = [n for axis, n in enumerate(lengths) if {axis, axis - x.rank}.isdisjoint(dropped)]
+    elif carried.kind not in _KEEP_AXES:
+        return None
+    if not _has_known_shape(x) or len(lengths) != len(declared):
+        return None
+    return tuple(lengths[axis] if axis in free else n for axis, n in enumerate(declared))
+
+
+def _has_known_shape(value: Value) -> bool:
+    """A complex spectrum is FOREIGN only for its type."""
+    while value.dtype is DType.FOREIGN:
+        node = value.producer
+        if not node or not node.inputs or node.op.name not in ("RFFT2D", "SQUEEZE"):
+            return False
+        value = node.input
+    return True
 
 
 def _result_type(tensor: Table, batch: int | None, is_custom: bool) -> TensorType:

@@ -37,4 +37,5 @@ DESCRIPTION = replace(
     legalize=_legalize,
     declines=_declines,
     storage={DType.INT8: INT8_STORAGE, DType.INT16: replace(INT16_STORAGE, bias=DType.INT32)},
+    fuses_casts=True,
 )
