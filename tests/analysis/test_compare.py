@@ -207,6 +207,15 @@ def test_the_parts_of_a_layer_that_another_tool_left_apart_make_one_row():
     assert min(each.own_sqnr_db for each in layers) > 20
 
 
+def test_an_open_shape_is_fixed_for_both_models_of_one_format(tmp_path):
+    need_package("onnx")
+    from tests.support.onnx_models import save_model
+
+    path = save_model(tmp_path, "float[1, n] x", "y = Tanh(x)")
+    (output,) = requant.compare(path, path, X, input_shape={"x": (1, 16)}).outputs
+    assert output.largest_error == 0
+
+
 def test_a_model_from_another_training_gets_a_warning():
     def trained(seed):
         b = Net()

@@ -9,6 +9,7 @@ from requant.ir import Model, Signature
 from tests.support.example import CALIBRATION, MODEL, TEST, pictures, quantized
 from tests.support.needs import corpus
 from tests.support.quantizing import Net
+from tests.support.tflite_files import RawFile
 
 
 def litert_reference(path, samples):
@@ -129,6 +130,16 @@ def test_a_frameworks_own_file_gets_the_way_to_export_it(tmp_path, name, content
     (tmp_path / name).write_bytes(contents)
     with pytest.raises(requant.ModelError, match=message):
         requant.load(tmp_path / name)
+
+
+def test_an_output_whose_shape_depends_on_the_data_is_left_out_of_the_measurement(tmp_path):
+    f = RawFile()
+    y = f.apply("TANH", [f.input([1, 6])], [1, 6], name="y")
+    found = f.apply("WHERE", [y], [1, 2], dtype="int64", shapeSignature=[-1, 2])
+    (tmp_path / "m.tflite").write_bytes(f.finish(found, y))
+    x = np.linspace(-1, 1, 48).reshape(8, 6)
+    (measurement,) = requant.quantize(tmp_path / "m.tflite", x, effort="minmax").summary.errors
+    assert [(each.name, each.sqnr_db > 35) for each in measurement.outputs] == [("y", True)]
 
 
 def test_inspect_counts_operators_and_macs():

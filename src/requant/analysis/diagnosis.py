@@ -63,21 +63,15 @@ def _coarse_weights(layer: LayerFigures) -> Diagnosis | None:
         return None
     alive = sorted(reach for reach in layer.weight_ranges if reach > 0)
     if layer.weight_dtype == "int4":
-        return Diagnosis(
-            "Its 4-bit weights cause most of its error.", "Keep them in int8.", 'weights = "int8"'
-        )
+        cause = "Its 4-bit weights cause most of its error."
+        return Diagnosis(cause, "Keep them in int8.", 'weights = "int8"')
     if layer.weight_scales == 1 < len(layer.weight_ranges) and alive:
-        spread = alive[-1] / alive[len(alive) // 2]
-        cause = (
-            f"Its weights share one scale, and the widest channel is {spread:.0f} times the median."
-        )
-        return Diagnosis(
-            cause, f"Use per-channel weights (no --per-tensor). {_REFINE}: it evens channels out."
-        )
-    return Diagnosis(
-        "Rounding its weights causes most of its error.",
-        f"{_REFINE}: it refits weights and biases.",
-    )
+        ratio = alive[-1] / alive[len(alive) // 2]
+        cause = f"Its weights share one scale; the widest channel is {ratio:.0f} times the median."
+        cure = f"Use per-channel weights (no --per-tensor). {_REFINE}: it evens channels out."
+        return Diagnosis(cause, cure)
+    cause = "Rounding its weights causes most of its error."
+    return Diagnosis(cause, f"{_REFINE}: it refits weights and biases.")
 
 
 def _wasted_range(layer: LayerFigures) -> Diagnosis | None:
@@ -106,14 +100,10 @@ def _uneven_channels(layer: LayerFigures) -> Diagnosis | None:
 def _coarse_steps(layer: LayerFigures) -> Diagnosis:
     cause = "Most of its values are small beside its largest, so its steps are coarse for them."
     if layer.dtype == "int16":
-        return Diagnosis(
-            cause,
-            "Leave the layer in float, where the target allows it.",
-            'activations = "float32"',
-        )
-    return Diagnosis(
-        cause, f"{_REFINE}: it picks ranges of least error. Or widen the layer.", _WIDEN
-    )
+        cure = "Leave the layer in float, where the target allows it."
+        return Diagnosis(cause, cure, 'activations = "float32"')
+    cure = f"{_REFINE}: it picks ranges of least error. Or widen the layer."
+    return Diagnosis(cause, cure, _WIDEN)
 
 
 _SUSPECTS: tuple[Callable[[LayerFigures], Diagnosis | None], ...] = (

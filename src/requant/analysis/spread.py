@@ -61,9 +61,8 @@ class Spread:
         self._kept.append(ideal.ravel()[picks] if ideal.size > _KEPT_A_BATCH else ideal.ravel())
         if self._codes and self._range:
             (grid, lowest, _), (low, high) = self._codes, self._range
-            self._clipped += np.count_nonzero(
-                (ideal < low - grid.scale) | (ideal > high + grid.scale)
-            )
+            is_beyond = (ideal < low - grid.scale) | (ideal > high + grid.scale)
+            self._clipped += np.count_nonzero(is_beyond)
             steps = np.rint(actual / np.float32(grid.scale)).astype(np.int64)
             self._seen.put(steps + (grid.zero_point - lowest), True, mode="clip")
 

@@ -39,7 +39,7 @@ def as_model(model: ModelLike, keywords: Keywords) -> Model:
             f"A model cannot be {type(model).__name__}. "
             "Pass a path, or what requant.load or requant.quantize returned."
         )
-    for key in _reshaping(keywords):
+    if key := _reshaping(keywords):
         raise UsageError(f"{key} applies when a model is read. Pass it to requant.load.")
     return model.model if isinstance(model, Result) else model
 
@@ -54,7 +54,7 @@ def as_program(
                 return as_program(written, None, signature, keywords)
         like = like or target.like
     elif (folder := as_path(model)) and is_hexagon_folder(folder):
-        for key in _reshaping(keywords) + ["like"] * bool(like):
+        if key := "like" if like else _reshaping(keywords):
             option = key.replace("_", "-")
             raise UsageError(f"{folder} is simulated just as it is written. Leave --{option} out.")
         return HexagonProgram.of(folder)
@@ -78,5 +78,6 @@ def file_size(model: ModelLike) -> int | None:
     return path.stat().st_size if path else None
 
 
-def _reshaping(keywords: Keywords) -> list[str]:
-    return [key for key in ("input_shape", "inputs", "outputs") if keywords.get(key)]
+def _reshaping(keywords: Keywords) -> str | None:
+    """A keyword that is set, and that only a reader of graphs can carry out."""
+    return next(filter(keywords.get, ("input_shape", "inputs", "outputs")), None)

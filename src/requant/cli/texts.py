@@ -102,7 +102,7 @@ def verification(verification: Verification) -> Iterator[str]:
 def verification_failure(verification: Verification, model: Path) -> str:
     if any(check.status == "failed" for check in verification.checks):
         return f"{model}: a runtime disagrees with requant. Trust the runtime, and report this."
-    return f"{model}: no installed runtime could run it, so nothing was verified."
+    return f"{model}: every check was skipped, so nothing was verified."
 
 
 def inspection(inspection: Inspection) -> Iterator[str]:

@@ -4,6 +4,7 @@ import os
 from enum import Enum
 from pathlib import Path
 
+from requant import extras
 from requant.errors import ModelError
 from requant.files import read_file
 from requant.formats.foreign import refuse_folder, refuse_foreign
@@ -54,6 +55,7 @@ def load_model(path: Path, options: ReadOptions | None = None) -> Model:
 
             return read_tosa(read_file(path), str(path), options)
         case Format.ONNX:
+            extras.require("onnx", extra="onnx", purpose=f"Reading {path}")
             from requant.formats.onnx import read_onnx
 
             return read_onnx(path, options).map(simplify)

@@ -207,3 +207,9 @@ def test_micro_speech_from_its_features_on(tmp_path):
     (graph,) = requant.quantize(source, features, path, inputs=["Reshape_2"]).summary.graphs
     assert_array_equal(graph.float_layers, ())
     assert requant.verify(path).passed
+
+
+def test_an_exponent_of_higher_rank_broadcasts(tmp_path):
+    g = GraphDef()
+    g.add("Pow", g.input(*X.shape), np.full((1,) * 5, 2.0))
+    assert_allclose(result(g, tmp_path), np.square(X)[None], rtol=1e-6, strict=True)

@@ -33,23 +33,18 @@ def depth(layers: Sequence[LayerFigures]) -> Depth:
     figures = [db for each in layers for db in (each.sqnr_db, each.own_sqnr_db) if db is not None]
     finite = [db for db in figures if db < _CEILING_DB] or [_CEILING_DB]
     top = max(10 * math.ceil(max(finite) / 10), 20)
+    step = DEPTH_WIDTH / len(layers)
 
     def y(db: float) -> float:
         return round(DEPTH_HEIGHT * (1 - min(max(db, 0), top) / top), 1)
 
-    step = DEPTH_WIDTH / len(layers)
-    marks = [
-        Mark(
-            row,
-            round((row + 0.5) * step, 1),
-            None if each.own_sqnr_db is None else y(each.own_sqnr_db),
-        )
-        for row, each in enumerate(layers)
-    ]
+    def place(row: int, own_db: float | None) -> Mark:
+        return Mark(row, round((row + 0.5) * step, 1), None if own_db is None else y(own_db))
+
+    marks = [place(row, layer.own_sqnr_db) for row, layer in enumerate(layers)]
     line = " ".join(f"{mark.x},{y(layers[mark.row].sqnr_db)}" for mark in marks)
-    return Depth(
-        line, marks, [(db, y(db)) for db in range(0, top + 1, 10)], min(max(step / 2, 2), 4)
-    )
+    ticks = [(db, y(db)) for db in range(0, top + 1, 10)]
+    return Depth(line, marks, ticks, radius=min(max(step / 2, 2), 4))
 
 
 def histogram(layer: LayerFigures) -> str:

@@ -148,6 +148,8 @@ def _power(call: Call) -> Value:
     if x.is_constant:
         call.b.allot(x.dtype, broadcast(x.shape, exponent.shape))
         return call.b.constant(x.array**exponent, x.dtype)
+    if exponent.ndim > x.rank:
+        x = call.reshape(x, (*[1] * (exponent.ndim - x.rank), *x.shape))
     match exponent.ravel().tolist():
         case [1]:
             return x
@@ -188,6 +190,5 @@ def _fake_quant(call: Call) -> Value:
     expect(2 <= bits <= 16, f"it cannot have {bits} bits")
     expect(np.isfinite(high - low).all() and (low <= high).all(), "its range is impossible")
     axis = from_front(-1, x.rank) if node.op.endswith("PerChannel") else None
-    return call.add(
-        ops.FakeQuant(*nudged_grid(low, high, bits, node.flag("narrow_range"), axis)), x
-    )
+    grid = nudged_grid(low, high, bits, node.flag("narrow_range"), axis)
+    return call.add(ops.FakeQuant(*grid), x)

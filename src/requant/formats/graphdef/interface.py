@@ -20,6 +20,7 @@ from requant.passes.batch import with_batch
 
 _WITHOUT_RESULTS = ("Assert", "Assign", "AssignVariableOp", "NoOp", "Placeholder", "SaveV2")
 _WEIGHTED = ("Conv2D", "DepthwiseConv2dNative", "MatMul")
+_FINISHING = ("ArgMax", "FakeQuant", "Resize", "Sigmoid", "Softmax")
 _MOST_OUTPUTS = 16
 _MOST_CANDIDATES = 8
 
@@ -55,15 +56,11 @@ class Interface:
     def candidates(self) -> str:
         """Where the network proper may begin and end, between its pre- and postprocessing."""
         ordered = nodes_between(self._nodes, (), self._ends())
-        fed, deep = (
-            self._downstream(ordered, ("Placeholder",)),
-            self._downstream(ordered, _WEIGHTED),
-        )
+        fed, deep = _downstream(ordered, ("Placeholder",)), _downstream(ordered, _WEIGHTED)
         firsts = [name for node in ordered if node.op in _WEIGHTED for name in node.inputs[:1]]
         inputs = [name for name in dict.fromkeys(firsts) if name in fed and name not in deep]
         last = max((i for i, node in enumerate(ordered) if node.op in _WEIGHTED), default=0)
-        is_late = ("ArgMax", "FakeQuant", "Resize", "Sigmoid", "Softmax")
-        late = [n.name for n in ordered[last:] if n.op.startswith(is_late) and n.name in deep]
+        late = [n.name for n in ordered[last:] if n.op.startswith(_FINISHING) and n.name in deep]
         return (
             f"Candidates for --inputs: {_listed(inputs)}.\n"
             f"Candidates for --outputs: {_listed([*late, *self._ends()])}."
@@ -79,12 +76,9 @@ class Interface:
     def _ends(self) -> list[str]:
         """The nodes that nothing reads, of those that the inputs reach."""
         read = {split_name(name)[0] for node in self._nodes.values() for name in node.inputs}
-        ends = [
-            n
-            for n, node in self._nodes.items()
-            if n not in read and node.op not in _WITHOUT_RESULTS
-        ]
-        fed = self._downstream(nodes_between(self._nodes, (), ends), ("Placeholder",))
+        unread = (node for node in self._nodes.values() if node.name not in read)
+        ends = [node.name for node in unread if node.op not in _WITHOUT_RESULTS]
+        fed = _downstream(nodes_between(self._nodes, (), ends), ("Placeholder",))
         return [name for name in ends if name in fed]
 
     def _plain_outputs(self) -> list[str]:
@@ -92,14 +86,6 @@ class Interface:
         if not 0 < len(ends) <= _MOST_OUTPUTS:
             raise ModelError(f"it is unclear what its outputs are. Name them.\n{self.candidates()}")
         return ends
-
-    @staticmethod
-    def _downstream(ordered: Iterable[SourceNode], sources: tuple[str, ...]) -> set[str]:
-        reached: set[str] = set()
-        for node in ordered:
-            if node.op in sources or any(split_name(name)[0] in reached for name in node.inputs):
-                reached.add(node.name)
-        return reached
 
     def _passed_from(self, name: str) -> list[str]:
         """The tensors that `name` merely copies. A cut at it serves their readers too."""
@@ -146,6 +132,14 @@ class Interface:
         node = self._nodes[split_name([name, *self._passed_from(name)][-1])[0]]
         target = known.get(node.inputs[-1]) if node.op == "Reshape" and node.inputs else None
         return tuple(map(int, target.array.ravel())) if target and target.is_constant else None
+
+
+def _downstream(ordered: Iterable[SourceNode], sources: tuple[str, ...]) -> set[str]:
+    reached: set[str] = set()
+    for node in ordered:
+        if node.op in sources or any(split_name(name)[0] in reached for name in node.inputs):
+            reached.add(node.name)
+    return reached
 
 
 def _listed(names: Iterable[str]) -> str:

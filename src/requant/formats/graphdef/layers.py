@@ -49,10 +49,8 @@ def _window(node: SourceNode, kernel: Sequence[int], size: Sequence[int]) -> Win
             return window.same((size[0], size[1]))
         case "EXPLICIT":
             amounts = node.integers("explicit_paddings")
-            (top, left), (bottom, right) = (
-                _spatial(node, amounts[::2]),
-                _spatial(node, amounts[1::2]),
-            )
+            top, left = _spatial(node, amounts[::2])
+            bottom, right = _spatial(node, amounts[1::2])
             return replace(window, padding=((top, bottom), (left, right)))
     raise DeclinedError("its padding is neither SAME, VALID nor EXPLICIT")
 
@@ -68,9 +66,8 @@ def _convolution(call: Call) -> Value:
     weights = transposed(call.b, _filter(call), (3, 0, 1, 2))
 
     def compute(x: Value) -> Value:
-        return call.add(
-            ops.Conv2D(_window(call.node, weights.shape[1:3], x.shape[1:3])), x, weights
-        )
+        window = _window(call.node, weights.shape[1:3], x.shape[1:3])
+        return call.add(ops.Conv2D(window), x, weights)
 
     return _in_nhwc(call, call[0], compute)
 
@@ -78,9 +75,8 @@ def _convolution(call: Call) -> Value:
 @reads("DepthwiseConv2dNative")
 def _depthwise(call: Call) -> Value:
     height, width, channels, multiplier = _filter(call).shape
-    weights = reshaped(
-        call.b, _grid_by_channel(call, call[1]), (1, height, width, channels * multiplier)
-    )
+    merged = (1, height, width, channels * multiplier)
+    weights = reshaped(call.b, _grid_by_channel(call, call[1]), merged)
 
     def compute(x: Value) -> Value:
         window = _window(call.node, (height, width), x.shape[1:3])
@@ -124,18 +120,19 @@ def _dense(call: Call) -> Value:
 
 @reads("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def _batch_matmul(call: Call) -> Value:
-    return call.add(
-        ops.BatchMatMul(call.node.flag("adj_x"), call.node.flag("adj_y")), call[0], call[1]
-    )
+    op = ops.BatchMatMul(call.node.flag("adj_x"), call.node.flag("adj_y"))
+    return call.add(op, call[0], call[1])
 
 
 @reads("MaxPool", "AvgPool")
 def _pool(call: Call) -> Value:
     op = ops.MaxPool if call.node.op == "MaxPool" else ops.AveragePool
     kernel = _steps(call.node, "ksize")
-    return _in_nhwc(
-        call, call[0], lambda x: call.add(op(_window(call.node, kernel, x.shape[1:3])), x)
-    )
+
+    def compute(x: Value) -> Value:
+        return call.add(op(_window(call.node, kernel, x.shape[1:3])), x)
+
+    return _in_nhwc(call, call[0], compute)
 
 
 @reads("BiasAdd")
@@ -153,9 +150,11 @@ def _batch_norm(call: Call) -> Value:
     gamma, beta, mean, variance = (call.constant(index, "statistics") for index in range(1, 5))
     gain = gamma / (variance.astype(float) + call.node.real("epsilon", 1e-4)) ** 0.5
     gains, offsets = call.b.constant(gain), call.b.constant(beta - mean * gain)
-    return _in_nhwc(
-        call, call[0], lambda x: call.add(ops.Add(), call.add(ops.Mul(), x, gains), offsets)
-    )
+
+    def compute(x: Value) -> Value:
+        return call.add(ops.Add(), call.add(ops.Mul(), x, gains), offsets)
+
+    return _in_nhwc(call, call[0], compute)
 
 
 @reads("ResizeBilinear", "ResizeNearestNeighbor")

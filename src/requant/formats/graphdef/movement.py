@@ -160,9 +160,8 @@ def _strided_slice(call: Call) -> Value:
 def _reverse(call: Call) -> Value:
     x = call[0]
     axes = {from_front(axis, x.rank) for axis in call.integers(1, "axes")}
-    return call.add(
-        ops.Slice(tuple(ops.Span(step=-1 if i in axes else 1) for i in range(x.rank))), x
-    )
+    spans = (ops.Span(step=-1 if axis in axes else 1) for axis in range(x.rank))
+    return call.add(ops.Slice(tuple(spans)), x)
 
 
 @reads("Pad", "PadV2")

@@ -26,7 +26,7 @@ _TYPES = {
     19: ("<f2", "half_val", DType.FLOAT32),
 }
 OPEN = -1
-FLOAT = 1
+_FLOAT = 1
 
 
 class DeclinedError(Exception):
@@ -61,17 +61,16 @@ class SourceNode:
     def integers(self, key: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
         return tuple(self.attributes[key].list.i) if key in self.attributes else default
 
-    def dtype(self, key: str, default: int = FLOAT) -> DType:
+    def dtype(self, key: str, default: int = _FLOAT) -> DType:
         return _type(self.get(key, "type", default))[2]
 
     def declared_shape(self, index: int = 0) -> tuple[int, ...] | None:
         """The shape that the file gives a result, if any. Unknown lengths are `OPEN`."""
-        noted = (
-            self.attributes["_output_shapes"].list.shape
-            if "_output_shapes" in self.attributes
-            else ()
-        )
-        shapes = [self.attributes["shape"].shape] if "shape" in self.attributes else noted[index:]
+        shapes = []
+        if "shape" in self.attributes:
+            shapes = [self.attributes["shape"].shape]
+        elif "_output_shapes" in self.attributes:
+            shapes = self.attributes["_output_shapes"].list.shape[index:]
         if not shapes or shapes[0].unknown_rank:
             return None
         return tuple(max(each.size, OPEN) for each in shapes[0].dim)

@@ -43,11 +43,10 @@ class Translation:
                 raise DeclinedError("it reads a loop, or a further result that is not supported")
             return
         self.b.layer = node.name
+        call = Call(node, [self.values[name] for name in node.inputs], self.b)
         try:
             with np.errstate(all="ignore"):
-                results = READERS[node.op](
-                    Call(node, [self.values[n] for n in node.inputs], self.b)
-                )
+                results = READERS[node.op](call)
         except (ShapeError, ValueError, IndexError, TypeError, ArithmeticError) as error:
             # All but the first come from NumPy, which computes on whatever constants the file has.
             raise ModelError(

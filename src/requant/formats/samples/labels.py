@@ -93,14 +93,15 @@ def _label_column(path: Path, header: Sequence[str], rows: Sequence[Row], names:
     others = [i for i in range(len(rows[0].cells)) if i != names]
     headed = [i for i in others if i < len(header) and header[i] in LABEL_HEADINGS]
     numeric = [i for i in others if is_number(rows[0].cells[i])]
-    counting = [str(i) for i in range(len(rows))]
-    uncounted = [
-        i for i in numeric if [row.cells[i : i + 1] for row in rows] != [[n] for n in counting]
-    ]
+    uncounted = [i for i in numeric if not _counts_rows(rows, i)]
     for likely in ([i for i in headed if i in numeric], headed, numeric, uncounted, others):
         if len(likely) == 1:
             return likely[0]
     raise SamplesError(f"{path}: it is unclear which column holds the labels. Head it 'label'.")
+
+
+def _counts_rows(rows: Sequence[Row], column: int) -> bool:
+    return all(row.cells[column : column + 1] == [str(n)] for n, row in enumerate(rows))
 
 
 def _rows_of(path: Path, rows: Sequence[Row], names: int, files: Sequence[Path]) -> list[Row]:
