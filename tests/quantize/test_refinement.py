@@ -7,7 +7,7 @@ from requant.errors import ModelError
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Quantization, TensorType
 from requant.quantize.options import Effort
-from requant.quantize.refine import search
+from requant.quantize.refine import search, trials
 from requant.quantize.refine.draft import Method
 from requant.solver import Anchor, Range, Salience
 from requant.targets.tflite import MICRO
@@ -84,7 +84,14 @@ def test_a_harmful_method_leaves_minmax(monkeypatch):
     graph = separable()
     outcome = refined(graph, pictures(graph))
     assert_is_minmax(outcome, graph, pictures(graph))
-    assert "did no better on 16 held-out samples" in notes(outcome)
+    assert "was not clearly better on 16 held-out samples" in notes(outcome)
+
+
+def test_a_gain_that_could_be_chance_leaves_minmax(monkeypatch):
+    graph = separable(100)
+    assert "Kept:" in notes(refined(graph, pictures(graph)))
+    monkeypatch.setattr(trials, "_CHANCE_DB", 100)
+    assert_is_minmax(refined(graph, pictures(graph)), graph, pictures(graph))
 
 
 def test_only_methods_that_help_are_kept(monkeypatch):
@@ -163,14 +170,15 @@ def test_constant_samples_do_no_harm():
     assert refined(graph, batch).sqnr(graph, batch) >= quantize(graph, batch).sqnr(graph, batch)
 
 
-def test_layers_after_a_float_one_and_rows_within_channels_are_refined():
+def test_layers_after_a_float_one_and_rows_within_channels_are_refined(tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text("version = 1\n[[layer]]\nmatch = 'float'\nactivations = 'float32'")
     net = Net()
-    x = net.add(ops.Cast(DType.FLOAT32), net.input("x", TensorType(DType.INT32, (1, 12))))
+    x = net.dense(net.real("x", 1, 12), 12, "float")
     x = net.dense(net.dense(x, 12), 12)
     x = net.add(ops.FullyConnected(), x, net.normal(8, 4), net.normal(8))
     graph = net.finish([net.dense(x, 4)])
-    batch = {"x": np.random.default_rng(0).integers(0, 99, (200, 1, 12), np.int32)}
-    outcome = refined(graph, batch, weights=DType.INT4)
+    outcome = refined(graph, noise(graph, 200), weights=DType.INT4, recipe=recipe)
     assert not outcome.is_wholly_integer
     assert "Kept:" in notes(outcome)
     assert "went without" not in notes(outcome)

@@ -77,7 +77,9 @@ def refine(problem: Problem, samples: Samples | None, shared: frozenset[str]) ->
         return unrefined(f"refinement cannot be judged, as {_first_line(error)}")
     best = _search(trials, thorough=problem.options.effort is Effort.MAX)
     if not trials.beats_minmax(best):
-        return unrefined(f"refinement did no better on {trials.held_out} held-out samples.")
+        return unrefined(
+            f"refinement was not clearly better on {trials.held_out} held-out samples."
+        )
     return Refined(trials.draft(best), tuple(_account(trials, best)))
 
 

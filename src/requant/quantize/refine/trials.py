@@ -1,5 +1,6 @@
 """Drafts made by sequences of methods, and their scores on held-out samples."""
 
+import math
 from dataclasses import replace
 
 from requant.errors import ModelError
@@ -9,6 +10,9 @@ from requant.quantize.refine.draft import Draft, Lesson, Method
 from requant.quantize.refine.judge import Judge, Score, without_heads
 
 Plan = tuple[Method, ...]
+
+_CHANCE_DB = 1.5
+"""A gain on one sample that could well be chance. On more, it falls with their square root."""
 
 
 class Trials:
@@ -51,7 +55,8 @@ class Trials:
         score = self.score(plan)
         if not self.effective(plan):
             return False
-        return score.merit > self.minmax.merit and score.worst_db >= self.minmax.worst_db
+        margin = _CHANCE_DB / math.sqrt(self.held_out)
+        return score.merit > self.minmax.merit + margin and score.worst_db >= self.minmax.worst_db
 
     def _apply(self, method: Method, before: Draft) -> Draft | None:
         try:
