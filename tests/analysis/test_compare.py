@@ -216,6 +216,23 @@ def test_an_open_shape_is_fixed_for_both_models_of_one_format(tmp_path):
     assert output.largest_error == 0
 
 
+def test_what_a_trained_input_range_clips_is_no_error():
+    b = Net()
+    grid = ops.FakeQuant(Quantization.per_tensor(1 / 255, -128), -128, 127)
+    source = Model((b.finish([b.dense(b.add(grid, b.real("x", 1, 16)), 4, "y")]),))
+    comparison = requant.compare(source, requant.quantize(source, X, effort="minmax"), X)
+    assert comparison.verdict == "good"
+    assert comparison.layers[0].sqnr_db > 100
+
+
+@pytest.mark.parametrize("name", ["m.tflite", "m.tosa"])
+def test_an_integer_model_does_not_differ_from_itself(tmp_path, name):
+    need_package("tosa_tools")
+    requant.convert(quantized(), tmp_path / name)
+    comparison = requant.compare(tmp_path / name, tmp_path / name, pictures(64) * 1.0)
+    assert {each.sqnr_db for each in comparison.outputs + comparison.layers} == {200}
+
+
 def test_a_model_from_another_training_gets_a_warning():
     def trained(seed):
         b = Net()

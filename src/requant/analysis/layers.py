@@ -13,7 +13,7 @@ from requant.analysis.weights import CONVERSIONS, are_unrelated
 from requant.diagnostics import progress, warn
 from requant.execute.error import real
 from requant.formats.samples import Samples
-from requant.ir import Array, Graph, Value
+from requant.ir import Array, Graph, Node, Value
 
 _VALUES_IN_ALL = 2**25
 _VALUES_AT_ONCE = 2**23
@@ -39,8 +39,12 @@ def measure_layers(
     results = [value for value in comparable if _is_result(graph, value)]
     if not results:
         return (), 0
-    sources = [value for value in comparable if value.producer is None]
-    twins = {value: comparable[value] for value in sources + results}
+    twins = {
+        value: _as_trained(reference.graph, twin) if value.is_quantized else twin
+        for value, twin in comparable.items()
+        if value.producer is None
+    }
+    twins |= {value: comparable[value] for value in results if value.producer}
 
     taps = _Taps(reference, quantized, twins, samples)
     gains = _fit_gains(taps, twins.keys() & rescaled_values(graph, comparable))
@@ -53,6 +57,14 @@ def measure_layers(
 
 def _is_real(value: Value) -> bool:
     return value.type.size > 0 and (value.dtype.is_float or value.is_quantized)
+
+
+def _as_trained(graph: Graph, x: Value) -> Value:
+    """What a trained range clips off an input, the float model never sees either."""
+    match graph.users[x]:
+        case (Node(op=ops.FakeQuant()) as trained,):
+            return trained.output
+    return x
 
 
 def _is_result(graph: Graph, value: Value) -> bool:

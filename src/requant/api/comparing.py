@@ -7,7 +7,7 @@ from typing import Unpack
 from requant.analysis.compare import Comparison, compare_programs
 from requant.analysis.inventory import has_codes, signature_keys
 from requant.analysis.plausibility import check_samples
-from requant.analysis.programs import GraphProgram, Like, Program
+from requant.analysis.programs import DEFAULT_LIKE, GraphProgram, Like, Program
 from requant.api.feeding import with_codes_decoded
 from requant.api.keywords import Keywords, WorkKeywords, given, sample_options
 from requant.api.models import ModelLike, as_model, as_program
@@ -16,7 +16,7 @@ from requant.diagnostics import collect_remarks, note, warn
 from requant.execute.shards import on_cluster
 from requant.files import PathLike, write_file
 from requant.formats.samples import SamplesLike, open_samples
-from requant.ir import Model
+from requant.ir import Graph, Model
 from requant.passes import simplify
 from requant.quantize.masks import tame_masks
 
@@ -78,13 +78,22 @@ def _compare(
     keywords: Keywords,
 ) -> Comparison:
     graph = simplify(source.graph(signature))
-    if has_codes(graph) and isinstance(quantized, GraphProgram) and not has_codes(quantized.graph):
-        warn("The first model is quantized, and the second is not. Name the float one first.")
+    like = _reference_arithmetic(graph, quantized)
     opened = open_samples(samples, graph.input_types, sample_options(keywords), signature)
     opened = with_codes_decoded(opened, quantized.inputs)
     check_samples(graph, opened)
     with collect_remarks():  # an attention mask's huge constant is no part of the signal
         graph = tame_masks(graph, opened)
-    return compare_programs(
-        GraphProgram.of(graph, None, keywords.get("threads")), quantized, opened
-    )
+    reference = GraphProgram.of(graph, like, keywords.get("threads"))
+    return compare_programs(reference, quantized, opened)
+
+
+def _reference_arithmetic(graph: Graph, quantized: Program) -> str | None:
+    """Two integer models share one, or the runtimes' differences would pass for theirs."""
+    if not has_codes(graph):
+        return None
+    if not isinstance(quantized, GraphProgram):
+        return DEFAULT_LIKE
+    if not has_codes(quantized.graph):
+        warn("The first model is quantized, and the second is not. Name the float one first.")
+    return quantized.like
