@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from requant.errors import UnsupportedError
 from requant.ir import DType
 from requant.targets.tflite import LITERT, MICRO
 from tests.support.cases import CASES, float_graph, float_samples
@@ -17,10 +16,6 @@ LEAST_SQNR = 22
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_an_operator_is_accepted_and_accurate(case, activations, target):
     graph, batch = float_graph(case), float_samples(case)
-    if target is MICRO and any(value.dtype is DType.INT64 for value in graph.outputs.values()):
-        with pytest.raises(UnsupportedError, match="int64"):
-            quantize(graph, batch, target.description, activations=activations)
-        return
     outcome = quantize(graph, batch, target.description, activations=activations)
 
     assert not target.refusals(outcome.graph)
