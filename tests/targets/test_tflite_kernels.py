@@ -71,7 +71,7 @@ _ARG = ("ArgMin", "ArgMax")
 LEFT_TO_OTHER_TYPES = {
     ("LiteRT", INT8): (),
     ("LiteRT", INT16): _ARG,
-    ("TFLite Micro", INT8): ("ArgMax", "Exp", "Log", "Sqrt"),
+    ("TFLite Micro", INT8): ("Exp", "Log", "Sqrt"),
     ("TFLite Micro", INT16): (
         *(*_ARG, "Compare", "Div", "Elu", "Exp", "Gather"),
         *("Log", "LogSoftmax", "ResizeBilinear", "Sqrt"),
@@ -89,6 +89,8 @@ def test_legalizing_keeps_the_meaning_and_leaves_little_without_a_kernel(kernels
         sample = {port: x[0] for port, x in float_samples(each, 1).items()}
         found, expected = ops.evaluate(legal, sample), ops.evaluate(graph, sample)
         tolerance = 5e-4 if isinstance(each.op, ops.Gelu) else 1e-5
+        if each.name == "arg_max_int64" and not kernels.takes_int64:
+            expected = {port: y.astype("int32") for port, y in expected.items()}
         for port in expected:
             assert_allclose(
                 found[port], expected[port], 1e-5, tolerance, err_msg=each.name, strict=True
