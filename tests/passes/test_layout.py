@@ -125,7 +125,9 @@ def test_moved_ports_keep_their_names_and_are_reported():
     with collect_remarks() as remarks:
         new = settle_layout(graph, keep_layout=False)
     assert (new.inputs["x"].name, new.outputs["y"].name) == ("x", "result")
-    assert remarks.notes[0].startswith("Pictures are now NHWC: x [1, 4, 5, 3], y [1, 4, 5, 2].")
+    assert remarks.notes[0].startswith(
+        "Pictures were read as NHWC: x [1, 4, 5, 3], y [1, 4, 5, 2]."
+    )
 
 
 def test_kept_ports_cost_one_transpose_each():

@@ -4,7 +4,7 @@ The largest e^x would set a scale on which all that matters rounds to zero.
 """
 
 from requant import ops
-from requant.ir import Node, Rewriter, Value, rewrite
+from requant.ir import Builder, Node, Rewriter, Value, rewrite
 from requant.passes.matching import fusable, is_float, made_by, scalar, variable_and_constant
 
 _ABOVE = (ops.Relation.GREATER, ops.Relation.GREATER_EQUAL)
@@ -20,13 +20,16 @@ def _exponent(value: Value) -> Value | None:
     return exp.input if exp and is_float(exp) and scalar(operands[1]) == 1 else None
 
 
-@rewrite(ops.Log)
-def bound_softplus(node: Node, b: Rewriter) -> Value | None:
+def softplus(b: Builder, x: Value) -> Value:
     """log(1 + e^x) as max(x, 0) - log(logistic(|x|)), whose logarithm sees only 0.5 to 1."""
-    if not (x := _exponent(node.input)):
-        return None
     bend = b.add(ops.Log(), b.add(ops.Logistic(), b.add(ops.Abs(), x)))
     return b.add(ops.Sub(), b.add(ops.RELU, x), bend)
+
+
+@rewrite(ops.Log)
+def bound_softplus(node: Node, b: Rewriter) -> Value | None:
+    x = _exponent(node.input)
+    return softplus(b, x) if x else None
 
 
 @rewrite(ops.Div)

@@ -12,6 +12,7 @@ from requant.formats.graphdef.nodes import DeclinedError
 from requant.ir import Op, Value, expect
 from requant.numerics.nudging import nudged_grid
 from requant.ops.shapes import broadcast
+from requant.passes.exponentials import softplus
 
 _INT64 = 9
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -127,9 +128,7 @@ def _selu(call: Call) -> Value:
 
 @reads("Softplus")
 def _softplus(call: Call) -> Value:
-    """As relu(x) - log(sigmoid(|x|)), whose logarithm sees only 0.5 to 1."""
-    bend = call.add(ops.Log(), call.add(ops.Logistic(), call.add(ops.Abs(), call[0])))
-    return call.add(ops.Sub(), call.add(ops.RELU, call[0]), bend)
+    return softplus(call.b, call[0])
 
 
 @reads("ClipByValue")

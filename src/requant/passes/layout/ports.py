@@ -18,7 +18,7 @@ def settle_layout(graph: Graph, *, keep_layout: bool) -> Graph:
         ports = [(port, graph.inputs[port]) for port in inputs]
         ports += [(port, graph.outputs[port]) for port in outputs]
         listed = ", ".join(f"{port} {list(value.shape)}" for port, value in ports)
-        diagnostics.note(f"Pictures are now NHWC: {listed}. --keep-layout leaves them NCHW.")
+        diagnostics.note(f"Pictures were read as NHWC: {listed}. --keep-layout leaves them NCHW.")
     return propagate_layout(graph)
 
 

@@ -8,6 +8,7 @@ from requant import ops
 from requant.formats.erf import Erf
 from requant.formats.onnx.call import NUMBERS, Call, known_number, reads
 from requant.ir import Value
+from requant.passes import exponentials
 
 _PLAIN = {
     "Exp": ops.Exp(),
@@ -126,9 +127,7 @@ def swish(n: Call) -> Value:
 
 @reads("Softplus")
 def softplus(n: Call) -> Value:
-    # log(1 + e^x) = relu(x) - log(sigmoid(|x|)), and the logarithm sees only 0.5 to 1.
-    bend = n.emit(ops.Log(), n.emit(ops.Logistic(), n.emit(ops.Abs(), n.x)))
-    return n.emit(ops.Sub(), n.emit(ops.RELU, n.x), bend)
+    return exponentials.softplus(n.b, n.x)
 
 
 @reads("Mish")
