@@ -141,6 +141,9 @@ def _entries(steps: Sequence[_Step]) -> Entries:
 
 
 def _account(goal: float, reached: float, entries: Entries) -> str:
-    changes = [f"to {_TITLES[replace(e, match=())]}: {', '.join(e.match)}" for e in entries]
+    changes = [
+        f"{len(entry.match)} to {_TITLES[replace(entry, match=())]}: {', '.join(entry.match)}"
+        for entry in entries
+    ]
     what = f"Widened {'; '.join(changes)}." if changes else "No layer had to be widened."
     return f"--min-sqnr {goal:g} is met with {reached:.1f} dB. {what}"
