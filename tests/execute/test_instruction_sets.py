@@ -13,7 +13,6 @@ from requant.execute.codegen.driver import emit_driver
 from requant.execute.codegen.kernel import emit_kernel
 from requant.execute.codegen.machine import compile_assembly, compile_object
 from requant.execute.isa import INSTRUCTION_SETS, choose_instruction_set, is_supported
-from requant.execute.loaded import make_arena
 from requant.execute.plain import PlainRunner
 from requant.execute.plan import make_plan
 from requant.execute.plan.views import Space
@@ -121,7 +120,7 @@ def run_on_arm(plan, graph, batch, folder):
 
 
 def lay_out(plan, batches):
-    memory, places = bytearray(make_arena(plan)), dict(plan.offsets)
+    memory, places = bytearray(b"?" * plan.arena_bytes), dict(plan.offsets)
     for buffer in (view.buffer for call in plan.calls for view in call.arguments):
         if buffer not in places:
             places[buffer] = len(memory)

@@ -25,26 +25,26 @@ def dots(plan):
 def test_a_plan_prints():
     b = Layers()
     b.layer = "conv"
-    sums = b.sums(b.picture(6, 6, 2), np.ones((16, 3, 3, 2)), x_zero=-128)
+    sums = b.sums(b.picture(6, 6, 2), np.ones((16, 1, 1, 2)), x_zero=-128)
     graph = b.finish({"y": b.rescale(sums, 0.25, zero=-128)})
     assert format_plan(make_plan(graph, AVX2)).splitlines() == [
-        "plan for avx2, with an arena of 320 bytes",
+        "plan for avx2, with an arena of 192 bytes",
         "conv: call kernel 0",
         "  $0 = x (input): int8[1, 6, 6, 2]",
-        "  $1 = x (at 0): int16[1, 6, 6, 2], less -128, framed 1+1 1+1 by 0",
+        "  $1 = x (at 0): int16[1, 6, 6, 2], less -128",
         "  $2 = constants (constant): uint8[1, 64]",
         "conv: call kernel 1",
-        "  $0 = x (at 0): int16[1, 6, 6, 2], less -128, framed 1+1 1+1 by 0",
-        "  $1 = weights (constant): int16[1, 1, 9, 32]",
+        "  $0 = x (at 0): int16[1, 6, 6, 2], less -128",
+        "  $1 = weights (constant): int16[1, 1, 1, 32]",
         "  $2 = y (output): int8[1, 6, 6, 16]",
         "  $3 = constants (constant): uint8[1, 384]",
-        "kernel 0: 1x6x12 in tiles of 1x16",
+        "kernel 0: 1x1x72 in tiles of 1x16",
         "  %0 = load $0: int32",
         "  %1 = constant $2: int32",
         "  %2 = add %0 %1: int32 in 0..255",
         "  %3 = store $1 %2: int16",
-        "kernel 1: 6x6x16 in tiles of 6x16, by block",
-        "  %0 = dot $0 $1 over 3x3 words: int32 in 0..4590",
+        "kernel 1: 6x6x16 in tiles of 6x16",
+        "  %0 = dot $0 $1 over 1 words: int32 in 0..510",
         "  %1 = constant $3: int64",
         "  %2 = constant $3+128: int64",
         "  %3 = multiply_high %0 %1 %2: int32",
@@ -84,7 +84,8 @@ def test_padding_joins_the_convolution_after_it():
     b = Layers()
     fill = b.constant(-128, DType.INT8)
     padded = b.add(ops.Pad(((0, 0), (1, 2), (0, 3), (0, 0))), b.picture(5, 5, 4), fill)
-    assert len(checked_plan(b.finish([b.depthwise(padded)])).calls) == 2
+    data = checked_plan(b.finish([b.depthwise(padded)])).calls[-1].arguments[1]
+    assert (data.buffer.name, data.layout.margins) == ("x", ((2, 3), (1, 4)))
 
 
 def test_a_long_chain_reuses_kernels_and_memory():
@@ -137,19 +138,15 @@ def test_unread_channels_are_left_out_through_a_depthwise_layer():
     b = Layers()
     x = b.depthwise(b.conv(b.picture(5, 5, 8), 40))
     sums = b.sums(x, b.weights(8, 1, 1, 40) * (np.arange(40) % 2))
-    assert [call.kernel.channels for call in checked_plan(b.finish([sums])).calls[1:]] == [
-        24,
-        24,
-        8,
-    ]
+    kernels = (call.kernel for call in checked_plan(b.finish([sums])).calls)
+    assert [kernel.channels for kernel in kernels if kernel.core] == [24, 24, 8]
 
 
 def test_the_verifier_refuses_a_view_that_leaves_its_buffer():
     plan = make_plan(small_network(), AVX2)
-    first, *rest = plan.calls
-    moved = [replace(view, offset=view.offset + 1) for view in first.arguments]
+    moves = {view.buffer: 1 for call in plan.calls for view in call.arguments}
     with pytest.raises(AssertionError, match="outside x"):
-        verify(replace(plan, calls=(replace(first, arguments=tuple(moved)), *rest)))
+        verify(replace(plan, calls=tuple(call.moved(moves) for call in plan.calls)))
 
 
 def test_the_verifier_refuses_live_buffers_that_overlap():
@@ -161,7 +158,7 @@ def test_the_verifier_refuses_live_buffers_that_overlap():
 def test_the_verifier_refuses_a_read_before_the_write():
     plan = make_plan(small_network(), AVX2)
     with pytest.raises(AssertionError, match="before anything writes it"):
-        verify(replace(plan, calls=plan.calls[1:]))
+        verify(replace(plan, calls=plan.calls[-1:]))
 
 
 def test_no_code_is_written_that_might_leave_its_reach():

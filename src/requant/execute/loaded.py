@@ -1,7 +1,6 @@
 """A plan with its code loaded. One native call runs it on any number of samples."""
 
 import ctypes
-import math
 from functools import partial
 
 import numpy as np
@@ -66,7 +65,7 @@ class _Desk:
     """What one thread needs: an arena, and the driver's tables of addresses."""
 
     def __init__(self, plan: Plan, functions: list[int]) -> None:
-        self._arena = make_arena(plan)
+        self._arena = _make_arena(plan)
         views = [view for call in plan.calls for view in call.arguments]
         self._starts = np.array([view.offset * view.layout.element.itemsize for view in views])
         self._advances = np.zeros_like(self._starts)
@@ -91,17 +90,11 @@ class _Desk:
             self._addresses[users] += batches[space][port][sample:].ctypes.data
 
 
-def make_arena(plan: Plan) -> Array:
-    """Working memory, with the frames filled."""
+def _make_arena(plan: Plan) -> Array:
     try:
-        arena = aligned_bytes(plan.arena_bytes)
+        return aligned_bytes(plan.arena_bytes)
     except (MemoryError, ValueError):
         raise ModelError(
             f"The model needs {plan.arena_bytes / 2**30:,.1f} GB of working memory, which is more "
             "than there is. Use smaller inputs."
         ) from None
-    for buffer, offset in plan.offsets.items():
-        if buffer.layout.is_framed and buffer.layout.fill:
-            size = math.prod(buffer.framed_shape)
-            np.frombuffer(arena, buffer.layout.element, size, offset).fill(buffer.layout.fill)
-    return arena

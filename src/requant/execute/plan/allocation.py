@@ -1,7 +1,6 @@
 """Giving each buffer a place in the arena, which others take over once it is dead."""
 
 from bisect import insort
-from collections import defaultdict
 from collections.abc import Sequence
 
 from requant.execute.plan.program import Call
@@ -20,32 +19,8 @@ def lifetimes(calls: Sequence[Call]) -> dict[Buffer, Interval]:
 
 
 def allocate(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the size of the arena."""
+    """Each buffer's offset, in the lowest gap that holds it, and the size of the arena."""
     spans = lifetimes(calls)
-    offsets = _lowest_gaps(
-        {each: span for each, span in spans.items() if not each.layout.is_framed}
-    )
-    size = max((offset + _room(buffer) for buffer, offset in offsets.items()), default=0)
-    # A frame is filled once, when the arena is made, so only its like may take its place.
-    tenants: dict[object, list[Buffer]] = defaultdict(list)
-    for buffer in (each for each in spans if each.layout.is_framed):
-        alike = tenants[frame_of(buffer)]
-        dead = next((each for each in alike if spans[each].high < spans[buffer].low), None)
-        if dead is None:
-            offsets[buffer], size = size, size + _room(buffer)
-        else:
-            offsets[buffer] = offsets[dead]
-            alike.remove(dead)
-        alike.append(buffer)
-    return offsets, size
-
-
-def frame_of(buffer: Buffer) -> object:
-    """Equal for buffers whose frames hold the same bytes in the same places."""
-    return buffer.shape, buffer.layout.element, buffer.layout.margins, buffer.layout.fill
-
-
-def _lowest_gaps(spans: dict[Buffer, Interval]) -> dict[Buffer, int]:
     offsets: dict[Buffer, int] = {}
     live: list[Buffer] = []
     for buffer, span in spans.items():
@@ -57,7 +32,7 @@ def _lowest_gaps(spans: dict[Buffer, Interval]) -> dict[Buffer, int]:
             offset = offsets[neighbour] + _room(neighbour)
         offsets[buffer] = offset
         insort(live, buffer, key=offsets.__getitem__)
-    return offsets
+    return offsets, max((offsets[each] + _room(each) for each in offsets), default=0)
 
 
 def _room(buffer: Buffer) -> int:

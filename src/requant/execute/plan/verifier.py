@@ -7,7 +7,7 @@ code is generated, each load and store is shown to lie inside its argument's rea
 from bisect import bisect, insort
 from collections.abc import Iterator
 
-from requant.execute.plan.allocation import frame_of, lifetimes
+from requant.execute.plan.allocation import lifetimes
 from requant.execute.plan.program import Call, Plan
 from requant.execute.plan.views import Buffer, Space
 
@@ -44,18 +44,13 @@ def _flaws(call: Call, written: set[Buffer]) -> Iterator[str]:
 
 def _collisions(plan: Plan) -> Iterator[str]:
     spans = lifetimes(plan.calls)
-    # Frames must last for ever, so each stands in the way of all but its like.
-    framed = {(plan.offsets[each], frame_of(each)): each for each in spans if each.layout.is_framed}
-    frames = sorted(framed.values(), key=plan.offsets.__getitem__)
     live: list[Buffer] = []
     for buffer, span in spans.items():
         offset = plan.offsets[buffer]
         if not 0 <= offset <= plan.arena_bytes - buffer.nbytes:
             yield f"{buffer.name} lies outside the arena"
         live = [each for each in live if spans[each].high >= span.low]
-        own_frame = framed.get((offset, frame_of(buffer)))
-        in_the_way = [each for each in _overlapping(buffer, frames, plan) if each is not own_frame]
-        for other in in_the_way + _overlapping(buffer, live, plan):
+        for other in _overlapping(buffer, live, plan):
             yield f"{buffer.name} overlaps {other.name}"
         insort(live, buffer, key=plan.offsets.__getitem__)
 

@@ -88,6 +88,20 @@ class Buffer:
         offset = top * strides[1] + left * strides[2] if self.layout.is_framed else 0
         return View(self, offset, tuple(map(Axis, self.shape, strides)))
 
+    @property
+    def frame(self) -> list["View"]:
+        """Strips that cover the frame, and perhaps a little of what lies inside it."""
+        if not self.layout.is_framed:
+            return []
+        first, (pictures, rows, columns, _) = self.view.offset, self.view.axes
+        row = columns.length * columns.stride
+        beyond = first + (rows.length - 1) * rows.stride + row
+        longer_end = max(first, pictures.stride - beyond)
+        ends = pictures, Axis(2, pictures.stride - longer_end), Axis(longer_end, 1)
+        between_rows = pictures, Axis(rows.length - 1, rows.stride), Axis(rows.stride - row, 1)
+        strips = View(self, 0, ends), View(self, first + row, between_rows)
+        return [strip for strip in strips if 0 not in strip.shape]
+
 
 @dataclass(frozen=True)
 class View:

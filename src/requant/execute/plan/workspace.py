@@ -7,6 +7,7 @@ from requant import ops
 from requant.execute.isa import InstructionSet
 from requant.execute.plan import terms
 from requant.execute.plan.draft import Draft
+from requant.execute.plan.kernels import Opcode
 from requant.execute.plan.program import Call
 from requant.execute.plan.views import Buffer, Layout, Space, View, constant
 from requant.ir import Graph, Node, Shape, Value
@@ -76,7 +77,14 @@ class Workspace:
         self._homes[value] = view
 
     def scratch(self, name: str, shape: Shape, layout: Layout) -> View:
-        return Buffer(name, Space.ARENA, shape, layout).view
+        """A new buffer in the arena, with its frame filled."""
+        buffer = Buffer(name, Space.ARENA, shape, layout)
+        for strip in buffer.frame:
+            draft = self.draft(strip.shape)
+            fill = draft.constant(layout.fill, layout.element)
+            draft.step(Opcode.STORE, layout.element, fill, argument=draft.walk(strip))
+            self.finish(draft)
+        return buffer.view
 
     def copy(self, source: View, destination: View, bounds: Interval) -> None:
         if 0 not in destination.shape:
