@@ -21,11 +21,11 @@ from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window
 from requant.passes import simplify
-from requant.quantize.application import apply_solution
-from requant.quantize.calibration import calibrate
-from requant.quantize.options import Effort, QuantizeOptions
-from requant.quantize.pipeline import quantize_model
-from requant.quantize.statement import solve_problem
+from requant.quantizer.application import apply_solution
+from requant.quantizer.calibration import calibrate
+from requant.quantizer.options import Effort, QuantizeOptions
+from requant.quantizer.pipeline import quantize_model
+from requant.quantizer.statement import solve_problem
 from requant.targets.tflite import LITERT
 
 SIZE, CHANNELS = 16, 16

@@ -3,9 +3,7 @@
 The names below are the public interface. Everything in a submodule may change.
 """
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from requant.diagnostics import RequantWarning
@@ -66,17 +64,8 @@ __all__ = [
 ]
 
 
-class _Package(ModuleType):
-    def __getattr__(self, name: str) -> object:
-        """Load the interface on first use, so that `requant --help` need not import NumPy."""
-        if name not in __all__:
-            raise AttributeError(f"module 'requant' has no attribute {name!r}")
-        return getattr(import_module("requant.api"), name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        """Importing the subpackage `quantize` must not hide the function of that name."""
-        if not (name in __all__ and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
+def __getattr__(name: str) -> object:
+    """Load the interface on first use, so that `requant --help` need not import NumPy."""
+    if name not in __all__:
+        raise AttributeError(f"module 'requant' has no attribute {name!r}")
+    return getattr(import_module("requant.api"), name)

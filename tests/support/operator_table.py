@@ -12,7 +12,7 @@ from requant import ops
 from requant.diagnostics import collect_remarks
 from requant.errors import UnsupportedError
 from requant.ir import DType
-from requant.quantize.layers import LayerTypes
+from requant.quantizer.layers import LayerTypes
 from requant.targets.base import WriteOptions
 from requant.targets.catalog import TARGET_NAMES, find_target, suffix_for
 from tests.support.cases import CASES, CONVERSIONS, float_graph, float_samples

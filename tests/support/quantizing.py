@@ -9,11 +9,11 @@ from requant.diagnostics import Remarks, collect_remarks
 from requant.formats.samples import open_samples
 from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window
-from requant.quantize.application import apply_solution
-from requant.quantize.departures import report_departures
-from requant.quantize.options import Effort, QuantizeOptions
-from requant.quantize.pipeline import Quantized, quantize_model
-from requant.quantize.statement import solve_problem
+from requant.quantizer.application import apply_solution
+from requant.quantizer.departures import report_departures
+from requant.quantizer.options import Effort, QuantizeOptions
+from requant.quantizer.pipeline import Quantized, quantize_model
+from requant.quantizer.statement import solve_problem
 from requant.targets.base import WriteOptions
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.tflite import LITERT, MICRO

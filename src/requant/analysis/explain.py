@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from requant.errors import UsageError, suggest
 from requant.ir import Graph
-from requant.quantize.pipeline import Quantized
+from requant.quantizer.pipeline import Quantized
 from requant.solver import (
     Allow,
     Anchor,

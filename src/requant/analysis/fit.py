@@ -7,8 +7,8 @@ from requant.analysis.inventory import computes_in_float
 from requant.diagnostics import collect_remarks
 from requant.errors import Refusal, RequantError, UnsupportedError
 from requant.ir import Model
-from requant.quantize.options import Effort, QuantizeOptions
-from requant.quantize.pipeline import quantize_model
+from requant.quantizer.options import Effort, QuantizeOptions
+from requant.quantizer.pipeline import quantize_model
 from requant.targets.base import Target
 from requant.targets.catalog import check_source
 from requant.units import counted

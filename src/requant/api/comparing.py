@@ -18,7 +18,7 @@ from requant.files import PathLike, write_file
 from requant.formats.samples import SamplesLike, open_samples
 from requant.ir import Graph, Model
 from requant.passes import simplify
-from requant.quantize.masks import tame_masks
+from requant.quantizer.masks import tame_masks
 
 
 def compare(

@@ -10,7 +10,7 @@ from requant.files import PathLike
 from requant.formats.options import ReadOptions
 from requant.formats.samples import Resizing, SampleOptions
 from requant.ir import Array, Shape
-from requant.quantize.options import (
+from requant.quantizer.options import (
     ACTIVATION_TYPES,
     PORT_TYPES,
     WEIGHT_TYPES,

@@ -13,7 +13,7 @@ from requant.diagnostics import collect_remarks
 from requant.errors import ModelError
 from requant.formats.samples import Samples
 from requant.ir import DType, Graph
-from requant.quantize.pipeline import Quantized
+from requant.quantizer.pipeline import Quantized
 from requant.targets.base import Target
 from requant.targets.catalog import find_target, suffix_for
 

@@ -29,7 +29,7 @@ from requant.formats.samples import Samples, SamplesLike
 from requant.ir import DType
 from requant.ops import FakeQuant
 from requant.passes import set_io_types, to_signed
-from requant.quantize.pipeline import Quantized, quantize_model
+from requant.quantizer.pipeline import Quantized, quantize_model
 from requant.targets.base import Target
 from requant.targets.catalog import check_source, find_target, target_for
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from requant.api.keywords import Keywords
-from requant.quantize.recipe import Entries, Recipe, format_recipe, read_recipe
+from requant.quantizer.recipe import Entries, Recipe, format_recipe, read_recipe
 
 _NOT_SAVED = ("labels", "min_sqnr", "recipe", "scheduler", "threads")
 

@@ -11,7 +11,7 @@ from requant.errors import Refusal
 from requant.ir import Batch, Graph, Model, TensorType
 
 if TYPE_CHECKING:
-    from requant.quantize.description import Description
+    from requant.quantizer.description import Description
 
 Artifact = bytes | Mapping[str, bytes]
 """A file's contents, or a folder's by file name."""

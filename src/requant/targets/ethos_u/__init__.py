@@ -8,7 +8,7 @@ from requant.formats.tflite import write_tflite
 from requant.formats.tflite.respell import SPELLING_RULES
 from requant.ir import DType, Graph, Model, apply_rules
 from requant.passes import to_signed
-from requant.quantize.description import INT8_STORAGE, INT16_STORAGE
+from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE
 from requant.targets.base import Target, WriteOptions
 from requant.targets.ethos_u.fitting import declines, fit, legalize
 from requant.targets.ethos_u.limits import Npu, broken_limit

@@ -23,7 +23,7 @@ from requant.ir import (
 from requant.passes.compose import where_declined
 from requant.passes.compose.arithmetic import ARITHMETIC_RULES
 from requant.passes.movement import drop_if_type_stays, merge_reshapes
-from requant.quantize.layers import LayerTypes
+from requant.quantizer.layers import LayerTypes
 from requant.targets.ethos_u.limits import Npu, broken_limit
 from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
 

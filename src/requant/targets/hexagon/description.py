@@ -8,8 +8,8 @@ from requant.ir import DType, Graph, Node, apply_rules
 from requant.passes.compose import where_declined
 from requant.passes.compose.arithmetic import ARITHMETIC_RULES
 from requant.passes.compose.ranks import RANK_RULES
-from requant.quantize.description import INT8_STORAGE
-from requant.quantize.layers import LayerTypes
+from requant.quantizer.description import INT8_STORAGE
+from requant.quantizer.layers import LayerTypes
 from requant.targets.hexagon.filters import MIN_CHANNEL_RATIO
 from requant.targets.hexagon.support import declined
 from requant.targets.tflite.descriptions import LITERT_DESCRIPTION

@@ -10,8 +10,8 @@ from requant import ops
 from requant.ir import DType, Graph, Node, apply_rules
 from requant.passes.compose import where_declined
 from requant.passes.compose.arithmetic import ARITHMETIC_RULES
-from requant.quantize.description import INT8_STORAGE, INT16_STORAGE
-from requant.quantize.layers import LayerTypes
+from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE
+from requant.quantizer.layers import LayerTypes
 from requant.targets.qnn.support import NO_FLOAT, casts_plain_values, declined
 from requant.targets.tflite.descriptions import LITERT_DESCRIPTION
 

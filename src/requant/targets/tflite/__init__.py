@@ -4,7 +4,7 @@ from requant.errors import UnsupportedError
 from requant.formats.tflite import write_tflite
 from requant.ir import Model
 from requant.passes import to_signed
-from requant.quantize.description import Description
+from requant.quantizer.description import Description
 from requant.targets.base import Target, WriteOptions
 from requant.targets.tflite.descriptions import LITERT_DESCRIPTION, MICRO_DESCRIPTION
 from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS, Kernels

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from requant import ops
 from requant.ir import DType, Node, Registry
-from requant.quantize.description import Description
-from requant.quantize.layers import Layer, LayerTypes
-from requant.quantize.rules import RULES, ScaleRule, fixed_result
+from requant.quantizer.description import Description
+from requant.quantizer.layers import Layer, LayerTypes
+from requant.quantizer.rules import RULES, ScaleRule, fixed_result
 from requant.solver import Constraint, Floor
 from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
 

@@ -1,5 +1,0 @@
-"""Recipes: options, and decisions about single layers, in a TOML file."""
-
-from requant.quantize.recipe.document import Entries, Entry, Recipe, format_recipe, read_recipe
-
-__all__ = ["Entries", "Entry", "Recipe", "format_recipe", "read_recipe"]

@@ -1,0 +1,117 @@
+"""Which types each layer may compute in: those asked for, or the nearest that have a kernel."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from requant import ops
+from requant.errors import Refusal, UnsupportedError
+from requant.ir import DType, Node
+from requant.quantizer.layers import Layer, LayerTypes, layer_name
+from requant.quantizer.problem import Problem
+from requant.quantizer.trained import storage_for_weights, trained_grid
+from requant.solver import FLOAT, Candidate, Interval
+
+IN_FLOAT = LayerTypes(DType.FLOAT32)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    layer: Layer
+    allowed: frozenset[Candidate]
+    """The solver chooses among these. Only a layer that follows its neighbours has several."""
+    wanted: LayerTypes
+    obstacle: str | None = None
+    """Why it did not get the types that were wanted."""
+
+
+def assign_types(problem: Problem) -> dict[Node, Assignment]:
+    """An assignment for each node that reads or writes real values."""
+    assignments, refusals = {}, []
+    for node in problem.graph.nodes:
+        if any(value.dtype.is_float for value in node.inputs + node.outputs):
+            found = _assign(problem, node)
+            if isinstance(found, Refusal):
+                refusals.append(found)
+            else:
+                assignments[node] = found
+    if refusals:
+        headline = f"{problem.description.name} cannot run these layers, in integers or in float:"
+        advice = "Cut them off with --inputs or --outputs, or choose another target."
+        raise UnsupportedError(headline, refusals, advice)
+    return assignments
+
+
+def _assign(problem: Problem, node: Node) -> Assignment | Refusal:
+    if trained_grid(node):
+        plain = LayerTypes(problem.options.activations)
+        layer = Layer(node, plain, _candidate(problem, plain))
+        return Assignment(layer, frozenset([layer.candidate]), plain)
+
+    wanted = _wanted(problem, node)
+    viable = (each for each in _fallbacks(problem, wanted) if not _obstacle(problem, node, each))
+    types = next(viable, None)
+    obstacle = None if types == wanted else _obstacle(problem, node, wanted)
+    if types is None:
+        reasons = dict.fromkeys([obstacle, _obstacle(problem, node, IN_FLOAT)])
+        return Refusal(node.layer, node.op.name, "; ".join(map(str, reasons)))
+
+    layer = Layer(node, types, _candidate(problem, types))
+    allowed = {layer.candidate}
+    is_named = layer_name(node) in problem.types
+    if problem.follows(node) and not is_named:
+        allowed |= {_candidate(problem, each) for each in viable}
+    return Assignment(layer, frozenset(allowed), wanted, obstacle)
+
+
+def _wanted(problem: Problem, node: Node) -> LayerTypes:
+    options = problem.options
+    asked = problem.types.get(layer_name(node), LayerTypes(options.activations, options.weights))
+    if not isinstance(node.op, ops.Weighted) or asked.activations.is_float:
+        return LayerTypes(asked.activations)
+    if trained := problem.trained.get(node.inputs[1].name):
+        narrowest = asked._replace(weights=storage_for_weights(trained, node.inputs[1]))
+        return LayerTypes(asked.activations) if _obstacle(problem, node, narrowest) else narrowest
+    return asked
+
+
+def _fallbacks(problem: Problem, wanted: LayerTypes) -> Iterator[LayerTypes]:
+    """Wider weights, then the other activation type, then float."""
+    yield wanted
+    if wanted != IN_FLOAT:
+        order = dict.fromkeys([wanted.activations, *problem.candidates, DType.FLOAT32])
+        yield from (LayerTypes(dtype) for dtype in order if LayerTypes(dtype) != wanted)
+
+
+def _candidate(problem: Problem, types: LayerTypes) -> Candidate:
+    return FLOAT if types == IN_FLOAT else problem.candidates[types.activations]
+
+
+def _obstacle(problem: Problem, node: Node, types: LayerTypes) -> str | None:
+    description = problem.description
+    if types == IN_FLOAT:
+        return description.declines(node, types)
+    if types.activations not in description.storage:
+        return f"{description.name} has no {types.activations} activations"
+    if types.weights not in description.weights:
+        return f"{description.name} has no {types.weights} weights"
+    if (limit := description.scale_limit(node, types)) < math.inf:
+        seen = Interval.hull(problem.observed(each) for each in node.inputs if each.dtype.is_float)
+        if seen.is_finite and _candidate(problem, types).scale_for(seen) >= limit:
+            return f"its {types.activations} kernel cannot take values from {seen}"
+    return _lacks_integer_form(problem, node) or description.declines(node, types)
+
+
+def _lacks_integer_form(problem: Problem, node: Node) -> str | None:
+    match node.op:
+        case ops.Opaque():
+            return "requant has no integer form of it"
+        case ops.Conversion():
+            return "it converts plain values, which have no scale"
+        case ops.Weighted() if not all(value.is_constant for value in node.inputs[1:]):
+            return "its weights or its bias are computed, not constant"
+        case ops.Div() if not node.inputs[1].is_constant:
+            divisor = problem.observed(node.inputs[1])
+            if divisor.is_finite and divisor.low < 0 < divisor.high:
+                return "its divisor takes both signs, so it would round to zero"
+    return None

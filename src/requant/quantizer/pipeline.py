@@ -1,0 +1,153 @@
+"""Quantizing a model, from the float graphs to the integer ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+from requant.diagnostics import note
+from requant.errors import SamplesError
+from requant.formats.samples import Samples
+from requant.ir import Graph, Model, Signature
+from requant.passes.constants import widen_halves
+from requant.quantizer.assignment import assign_types
+from requant.quantizer.bounds import derive_ranges
+from requant.quantizer.calibration import observed_values
+from requant.quantizer.casts import tabulate_casts
+from requant.quantizer.departures import report_departures
+from requant.quantizer.description import Description
+from requant.quantizer.domains import measure
+from requant.quantizer.heads import split_outputs
+from requant.quantizer.masks import tame_masks
+from requant.quantizer.options import QuantizeOptions
+from requant.quantizer.precision import keep_in_int8, widen_to_reach
+from requant.quantizer.preparation import prepare
+from requant.quantizer.problem import Problem
+from requant.quantizer.recipe import Entries, Recipe, read_recipe
+from requant.quantizer.recipe.matching import check_patterns, follow_entries
+from requant.quantizer.refine import Draft, Refined, refine, shared_layers
+from requant.quantizer.statistics import TensorStatistics
+from requant.quantizer.trained import trained_grid
+from requant.quantizer.variances import steady_variances
+from requant.solver import Solution, UnknownRangeError
+
+_MOST_TENSORS_LISTED = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    model: Model
+    source: Model
+    """The float model that it was made from, with the same tensor names and ports."""
+    problems: tuple[Problem, ...]
+    """One for each graph, with its statistics. So too for `solutions`."""
+    solutions: tuple[Solution, ...]
+    layers: Entries
+    """What was decided about single layers. As a recipe, it gives this model again."""
+
+
+def quantize_model(
+    model: Model,
+    samples: Sequence[Samples | None] | None,
+    description: Description,
+    options: QuantizeOptions,
+    *,
+    assume: tuple[float, float] | None = None,
+) -> Quantized:
+    """Quantize each graph on its own samples.
+
+    Without samples, ranges must come from training or a recipe, unless each tensor is to `assume`
+    one: that tells the types and the refusals, and nothing about accuracy.
+    """
+    recipe = read_recipe(options.recipe) if options.recipe else Recipe()
+    samples = samples or [None] * len(model.graphs)
+    problems = list(map(partial(_prepare, description, options), model.graphs, samples))
+    # Refuse now, rather than after calibration.
+    check_patterns(recipe, [problem.graph for problem in problems])
+    for problem in problems:
+        assign_types(follow_entries(problem, recipe.layers))
+
+    signatures = model.signatures
+    for index, own in enumerate(samples):
+        problems[index] = _observe(problems[index], own, assume)
+        if options.split_outputs:
+            problems[index], successors = split_outputs(problems[index])
+            signatures = _rename_outputs(signatures, index, successors)
+    source = replace(model, graphs=tuple(each.graph for each in problems), signatures=signatures)
+
+    decided = map(partial(_decide, recipe.layers), problems, samples, shared_layers(source.graphs))
+    choices, drafts = zip(*decided, strict=True)
+    return Quantized(
+        replace(source, graphs=tuple(draft.finished for draft in drafts)),
+        source,
+        tuple(draft.problem for draft in drafts),
+        tuple(draft.solution for draft in drafts),
+        (*chain.from_iterable(choices), *recipe.layers),
+    )
+
+
+def _prepare(
+    description: Description, options: QuantizeOptions, graph: Graph, samples: Samples | None
+) -> Problem:
+    graph = steady_variances(tame_masks(widen_halves(graph), samples), samples)
+    return tabulate_casts(prepare(graph, description, options), samples)
+
+
+def _observe(
+    problem: Problem, samples: Samples | None, assume: tuple[float, float] | None
+) -> Problem:
+    graph = problem.graph
+    if samples is not None:
+        statistics = measure(problem, samples)
+    elif assume:
+        assumed = TensorStatistics(*assume, origin="assumed")
+        statistics = {value.name: assumed for value in observed_values(graph)}
+    else:
+        statistics = derive_ranges(graph)
+    return replace(problem, statistics=statistics)
+
+
+def _decide(
+    demanded: Entries, problem: Problem, samples: Samples | None, shared: frozenset[str]
+) -> tuple[Entries, Draft]:
+    """The layers that were given wider types, and the draft. A recipe has the last word."""
+    spared = keep_in_int8(problem, samples, demanded)
+
+    def attempt(widened: Entries) -> Refined:
+        return refine(follow_entries(problem, spared + widened + demanded), samples, shared)
+
+    if problem.options.min_sqnr is None:
+        widened, refined = Entries(), attempt(())
+    elif samples is None:
+        raise SamplesError("--min-sqnr has nothing to measure on. Give --samples.")
+    else:
+        widened, refined = widen_to_reach(problem.options.min_sqnr, samples, attempt)
+    try:
+        report_departures(refined.draft.problem, refined.draft.solution)
+    except UnknownRangeError as error:
+        raise error if samples else _needs_samples(problem, error) from None
+    for message in refined.notes:
+        note(message)
+    return spared + widened, refined.draft
+
+
+def _needs_samples(problem: Problem, error: UnknownRangeError) -> SamplesError:
+    graph, lacking = problem.graph, set(error.tensors)
+    if not (problem.trained or problem.options.recipe or any(map(trained_grid, graph.nodes))):
+        return SamplesError("The model has no trained ranges. Give --samples to measure them.")
+    lines = [f"  {name}" for name in graph.by_name if name in lacking]
+    if (rest := len(lines) - _MOST_TENSORS_LISTED) > 0:
+        lines[_MOST_TENSORS_LISTED:] = [f"  and {rest} more"]
+    advice = "Give --samples to measure them, or their ranges in a recipe."
+    return SamplesError("\n".join(["These tensors have no trained range:", *lines, advice]))
+
+
+def _rename_outputs(
+    signatures: Sequence[Signature], graph: int, successors: Mapping[str, list[str]]
+) -> tuple[Signature, ...]:
+    return tuple(
+        replace(each, outputs=tuple(new for old in each.outputs for new in successors[old]))
+        if each.graph == graph
+        else each
+        for each in signatures
+    )

@@ -1,0 +1,88 @@
+"""Which weights stay int8 when int4 is asked for."""
+
+from collections.abc import Sequence
+
+from requant import ops
+from requant.diagnostics import note
+from requant.formats.samples import Samples
+from requant.ir import DType, Graph, Node
+from requant.quantizer.layers import layer_name
+from requant.quantizer.precision.sensitivity import Rounding, measure, weight_roundings
+from requant.quantizer.problem import Problem
+from requant.quantizer.recipe import Entries, Entry
+from requant.quantizer.recipe.matching import follow_entries
+from requant.quantizer.refine.draft import Draft, has_weights
+from requant.quantizer.refine.judge import without_heads
+
+_ALLOWANCE = 0.1
+"""The share of the int4 weights that sensitive layers may take back."""
+_DISPROPORTION = 3
+"""A layer is very sensitive if its share of the noise is this many times its share of the size."""
+_LEAST_SHARE = 0.02
+"""Below this share of the noise, a layer is not worth naming, however small it is."""
+
+
+def keep_in_int8(problem: Problem, samples: Samples | None, demanded: Entries) -> Entries:
+    """Entries for the layers that should not be int4, where that is asked for."""
+    if problem.options.weights is not DType.INT4:
+        return ()
+    kept = {
+        kind: tuple(map(layer_name, nodes))
+        for kind, nodes in _unfit_for_int4(problem, samples).items()
+        if nodes
+    }
+    overruled = follow_entries(problem, [entry for entry in demanded if entry.weights]).types
+    for kind, names in kept.items():
+        if listed := ", ".join(name for name in names if name not in overruled):
+            note(f"These {kind} layers keep int8 weights: {listed}.")
+    return tuple(Entry(names, weights=DType.INT8) for names in kept.values())
+
+
+def _unfit_for_int4(problem: Problem, samples: Samples | None) -> dict[str, list[Node]]:
+    graph = problem.graph
+    layers = [n for n in graph.nodes if has_weights(n) and n.inputs[1].name not in problem.trained]
+    first = _first_layers(graph)
+    kept = {
+        "first": [node for node in layers if node in first],
+        "depthwise": [
+            n for n in layers if isinstance(n.op, ops.DepthwiseConv2D) and n not in first
+        ],
+    }
+    if samples is not None:
+        rest = set(layers).difference(*kept.values())
+        roundings = [
+            each
+            for each in weight_roundings(Draft(problem))
+            if each.bits < 8 and rest.issuperset(each.layers)
+        ]
+        noises = measure(without_heads(graph), roundings, samples, problem.options.threads)
+        kept["very sensitive"] = _very_sensitive(noises)
+    return kept
+
+
+def _first_layers(graph: Graph) -> set[Node]:
+    """The weighted layers that read an input with no others between."""
+    raw, first = set(graph.inputs.values()), set()
+    for node in graph.nodes:
+        if all(value in raw or value.is_constant for value in node.inputs):
+            if has_weights(node):
+                first.add(node)
+            else:
+                raw.update(node.outputs)
+    return first
+
+
+def _very_sensitive(noises: Sequence[tuple[Rounding, float]]) -> list[Node]:
+    def size(rounding: Rounding) -> int:
+        return sum(node.inputs[1].type.size for node in rounding.weights)
+
+    all_noise = sum(noise for _, noise in noises)
+    all_size = sum(size(rounding) for rounding, _ in noises)
+    allowance = _ALLOWANCE
+    chosen: list[Node] = []
+    for rounding, noise in sorted(noises, key=lambda pair: -pair[1] / size(pair[0])):
+        share = size(rounding) / all_size
+        if noise / all_noise >= max(_DISPROPORTION * share, _LEAST_SHARE) and share <= allowance:
+            allowance -= share
+            chosen += rounding.layers
+    return chosen

@@ -1,0 +1,149 @@
+"""Widening as few layers as it takes to reach a given SQNR.
+
+Each rounding's noise is measured alone. That orders the steps, most noise removed per layer first;
+a bisection on whole, refined models then finds how many of them it takes.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+from requant.diagnostics import note
+from requant.errors import ModelError
+from requant.formats.samples import Samples
+from requant.ir import DType, Node
+from requant.quantizer.layers import LayerTypes, layer_name
+from requant.quantizer.precision.sensitivity import (
+    Rounding,
+    activation_roundings,
+    measure,
+    weight_roundings,
+)
+from requant.quantizer.recipe import Entries, Entry
+from requant.quantizer.refine import Draft, Refined, split_samples
+from requant.quantizer.refine.judge import Judge
+from requant.quantizer.rules import share_scale
+
+_MOST_SAMPLES = 512
+_WIDER_WEIGHTS = Entry((), weights=DType.INT8)
+_WIDER_ACTIVATIONS = Entry((), activations=DType.INT16)
+_FLOAT = Entry((), activations=DType.FLOAT32)
+_TITLES = {_WIDER_WEIGHTS: "int8 weights", _WIDER_ACTIVATIONS: "int16", _FLOAT: "float"}
+
+
+@dataclass(frozen=True)
+class _Step:
+    change: Entry
+    layers: tuple[str, ...]
+    noise: float
+
+
+def widen_to_reach(
+    goal: float, samples: Samples, attempt: Callable[[Entries], Refined]
+) -> tuple[Entries, Refined]:
+    """The entries that it takes, and what `attempt` makes of them."""
+    attempt = lru_cache(maxsize=2)(attempt)
+    draft = attempt(()).draft
+    # Fitting flatters the samples that it used, so the others must reach the goal by themselves.
+    parts = [part.spread(_MOST_SAMPLES) for part in split_samples(samples) if len(part)]
+    judges = [Judge(draft.problem.graph, part, draft.problem.options.threads) for part in parts]
+
+    @cache
+    def sqnr(steps: tuple[_Step, ...]) -> float:
+        draft = attempt(_entries(steps)).draft
+        return min(judge.score(draft.finished, draft.runner).worst_db for judge in judges)
+
+    taken: tuple[_Step, ...] = ()
+    best = sqnr(taken)
+    for offer in (_integer_steps, _float_steps):
+        if best >= goal:
+            break
+        steps = _in_order(list(offer(attempt(_entries(taken)).draft, samples)))
+        plans = [taken + steps[:count] for count in range(len(steps) + 1)]
+        if sqnr(plans[-1]) >= goal:
+            del plans[bisect_left(plans, True, key=lambda plan: sqnr(plan) >= goal) + 1 :]
+        taken = plans[-1]
+        best = max(best, sqnr(taken))
+    if best < goal:
+        raise ModelError(
+            f"--min-sqnr {goal:g} is out of reach: with its layers as wide as "
+            f"{draft.problem.description.name} allows, the model gives {best:.1f} dB.\n"
+            "Ask for less, or for wider types with --input-type and --output-type."
+        )
+    note(_account(goal, best, _entries(taken)))
+    return _entries(taken), attempt(_entries(taken))
+
+
+def _integer_steps(draft: Draft, samples: Samples) -> Iterator[_Step]:
+    narrow = [each for each in weight_roundings(draft) if each.bits < 8]
+    yield from _steps(draft, samples, narrow, _WIDER_WEIGHTS)
+    if DType.INT16 in draft.problem.description.storage:
+        narrow = [each for each in activation_roundings(draft) if each.bits < 16]
+        yield from _steps(draft, samples, narrow, _WIDER_ACTIVATIONS)
+
+
+def _float_steps(draft: Draft, samples: Samples) -> Iterator[_Step]:
+    """A port with no type of its own takes its layer's. Beside a float one it would be narrow."""
+    graph, options = draft.problem.graph, draft.problem.options
+    ends = (graph.inputs, options.input_type), (graph.outputs, options.output_type)
+    untyped = {value.name for ports, dtype in ends if dtype is None for value in ports.values()}
+    activations = activation_roundings(draft)
+    held = {node for each in activations if untyped & each.tensors.keys() for node in each.layers}
+    for roundings in (weight_roundings(draft), activations):
+        inner = [replace(r, layers=tuple(n for n in r.layers if n not in held)) for r in roundings]
+        yield from _steps(draft, samples, inner, _FLOAT)
+
+
+def _steps(
+    draft: Draft, samples: Samples, roundings: Sequence[Rounding], change: Entry
+) -> Iterator[_Step]:
+    problem, description = draft.problem, draft.problem.description
+    types = LayerTypes(change.activations or problem.options.activations)
+
+    def can_change(node: Node) -> bool:
+        follows_neighbours = description.rules.find(node.op) is share_scale
+        return not follows_neighbours and not description.declines(node, types)
+
+    possible = [each for each in roundings if any(map(can_change, each.layers))]
+    for rounding, noise in measure(problem.graph, possible, samples, problem.options.threads):
+        yield _Step(change, tuple(map(layer_name, filter(can_change, rounding.layers))), noise)
+
+
+def _in_order(steps: list[_Step]) -> tuple[_Step, ...]:
+    """A step costs only the layers that earlier ones have not widened alike."""
+    ordered: list[_Step] = []
+    while steps:
+        best = max(steps, key=lambda step: step.noise / len(step.layers))
+        ordered.append(best)
+        steps = [
+            replace(step, layers=tuple(n for n in step.layers if n not in best.layers))
+            if step.change == best.change
+            else step
+            for step in steps
+        ]
+        steps = [step for step in steps if step.layers]
+    return tuple(ordered)
+
+
+def _entries(steps: Sequence[_Step]) -> Entries:
+    def layers(change: Entry) -> list[str]:
+        return [name for step in steps if step.change == change for name in step.layers]
+
+    in_float = set(layers(_FLOAT))
+    entries = (
+        replace(
+            change, match=tuple(n for n in layers(change) if change == _FLOAT or n not in in_float)
+        )
+        for change in _TITLES
+    )
+    return tuple(entry for entry in entries if entry.match)
+
+
+def _account(goal: float, reached: float, entries: Entries) -> str:
+    changes = [
+        f"{len(entry.match)} to {_TITLES[replace(entry, match=())]}: {', '.join(entry.match)}"
+        for entry in entries
+    ]
+    what = f"Widened {'; '.join(changes)}." if changes else "No layer had to be widened."
+    return f"--min-sqnr {goal:g} is met with {reached:.1f} dB. {what}"

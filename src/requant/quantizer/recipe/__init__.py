@@ -1,0 +1,5 @@
+"""Recipes: options, and decisions about single layers, in a TOML file."""
+
+from requant.quantizer.recipe.document import Entries, Entry, Recipe, format_recipe, read_recipe
+
+__all__ = ["Entries", "Entry", "Recipe", "format_recipe", "read_recipe"]

@@ -1,0 +1,98 @@
+"""Fitting one layer so that, from the quantized network's inputs, it gives the float outputs.
+
+All figures are in the layer's own units: inputs and weights in codes, outputs in steps of the bias.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant.ir import Array
+from requant.quantizer.refine.feedback import round_with_feedback
+
+_RIDGES = (1.0, 0.1, 0.01, 0.001)
+_LEAST_DAMPING = 0.003
+_DAMPING_PER_DEPTH = 0.3
+"""The fewer rows there are for each input, the less their covariance is to be believed."""
+_WIDEST_BLOCK = 1536
+"""Longer filters are fitted in blocks, since the work grows with the cube of the length."""
+
+
+@dataclass(frozen=True)
+class Observations:
+    """Rows that a layer met, in the order of the samples that they came from."""
+
+    inputs: Array
+    """[groups, rows, depth], from the quantized network."""
+    shortfall: Array
+    """[groups, rows, channels]: what the filters, on `inputs`, lack of the float outputs."""
+    matters: Array
+    """[groups, rows, channels]: false where the layer's activation hides an error."""
+
+    def after(self, change: Array, span: slice = slice(None)) -> "Observations":
+        """The same rows, once `change` is added to a span of the filters."""
+        shortfall = self.shortfall - self.inputs[..., span] @ change.mT
+        return Observations(self.inputs, shortfall, self.matters)
+
+    def mean_shortfall(self) -> Array:
+        """[groups, channels]: what to add to the bias."""
+        # A channel that is seldom active leans on all rows.
+        weights = self.matters + np.float32(min(1, 8 / self.matters.shape[1]))
+        return np.asarray(np.einsum("grc,grc->gc", weights, self.shortfall) / weights.sum(1))
+
+
+def fit_filters(filters: Array, seen: Observations, lowest: int, highest: int) -> Array:
+    """Codes near `filters` [groups, channels, depth] that leave the least shortfall."""
+    depth = filters.shape[2]
+    codes = np.empty_like(filters)
+    width = -(-depth // -(-depth // _WIDEST_BLOCK))
+    for start in range(0, depth, width):
+        span = slice(start, start + width)
+        inputs = _centred(seen.inputs[..., span])
+        shortfall = (seen.shortfall - seen.mean_shortfall()[:, None]) * seen.matters
+        covariance, change = _regress(inputs, shortfall)
+        damping = _LEAST_DAMPING + _DAMPING_PER_DEPTH * inputs.shape[2] / inputs.shape[1]
+        codes[..., span] = round_with_feedback(
+            filters[..., span] + change, _damped(covariance, damping), lowest, highest
+        )
+        if start + width < depth:
+            seen = seen.after(codes[..., span] - filters[..., span], span)
+    return codes
+
+
+def _regress(inputs: Array, shortfall: Array) -> tuple[Array, Array]:
+    """The inputs' covariance, and the change of the filters that best predicts the shortfall.
+
+    The ridge is the one with which the first rows best predict the last; it may be infinite.
+    """
+    cut = inputs.shape[1] * 2 // 3
+    (early, early_pull), (late, late_pull) = (
+        ((x.mT @ x).astype(np.float64), (x.mT @ y).astype(np.float64))
+        for x, y in zip(np.split(inputs, [cut], 1), np.split(shortfall, [cut], 1), strict=True)
+    )
+    covariance, pull = early + late, early_pull + late_pull
+    best_gain, best_ridge = np.zeros((2, len(inputs), 1, 1))
+    for ridge in _RIDGES:
+        change = np.linalg.solve(_damped(early, ridge), early_pull)
+        gain = (change * (2 * late_pull - late @ change)).sum((1, 2), keepdims=True)
+        better = gain > best_gain
+        if not better.any():
+            break
+        best_gain[better], best_ridge[better] = gain[better], ridge
+    helps = best_gain > 0
+    if not helps.any():
+        return covariance, np.zeros_like(pull.mT)
+    change = np.linalg.solve(_damped(covariance, np.where(helps, best_ridge, 1)), pull)
+    return covariance, (change * helps).mT
+
+
+def _centred(rows: Array) -> Array:
+    ones = np.ones((1, rows.shape[1]), np.float32)
+    return np.asarray(rows - ones @ rows / rows.shape[1])
+
+
+def _damped(covariance: Array, share: float | Array) -> Array:
+    """With a share of its mean variance, or of one code's if that is more, on the diagonal."""
+    depth = covariance.shape[1]
+    variance = np.maximum(np.trace(covariance, 0, 1, 2) / depth, 1)[:, None, None]
+    return np.asarray(covariance + share * variance * np.eye(depth))

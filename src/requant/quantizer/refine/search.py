@@ -1,0 +1,147 @@
+"""Trying the methods, and keeping those that help on samples which they never saw."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from requant.errors import ModelError
+from requant.formats.samples import Samples
+from requant.quantizer.options import Effort
+from requant.quantizer.problem import Problem
+from requant.quantizer.refine.draft import NOTHING, Draft, Lesson, Method
+from requant.quantizer.refine.equalization import equalize
+from requant.quantizer.refine.ranges import choose_ranges
+from requant.quantizer.refine.sweep import fit_layers
+from requant.quantizer.refine.trials import Plan, Trials
+from requant.quantizer.refine.weight_ranges import clip_weights
+
+
+@dataclass(frozen=True)
+class Stage:
+    method: Method
+    fallback: Method = NOTHING
+    """What takes the method's place where it does not help."""
+    variants: Sequence[Mapping[str, float]] = ()
+    """Other settings of the method, which the greatest effort tries."""
+
+    @property
+    def rivals(self) -> list[Method]:
+        name, apply = self.method.name, self.method.apply
+        varied = (Method(name, partial(apply, **settings)) for settings in self.variants)
+        return [self.method, self.fallback, *varied]
+
+
+STAGES = (
+    Stage(Method("equalization", equalize), variants=[{"daring": 0.5}, {"daring": 1.25}]),
+    # Headroom is insurance against rare samples, which a few held-out ones cannot price.
+    Stage(
+        Method("activation ranges", choose_ranges),
+        fallback=Method("headroom", partial(choose_ranges, only_headroom=True)),
+        variants=[{"caution": 0.3}, {"caution": 3}],
+    ),
+    Stage(Method("weight ranges", clip_weights)),
+    Stage(Method("layer fitting", fit_layers), variants=[{"thoroughness": 4}]),
+)
+
+_FEWEST_SAMPLES = 8
+_MOST_HELD_OUT = 64
+
+
+@dataclass(frozen=True)
+class Refined:
+    draft: Draft
+    notes: tuple[str, ...] = ()
+    """What was kept and what it gained, for the user."""
+
+
+def refine(problem: Problem, samples: Samples | None, shared: frozenset[str]) -> Refined:
+    """The best draft found. The weights of the layers in `shared` stay as they are."""
+    minmax = Draft(replace(problem, options=replace(problem.options, effort=Effort.MINMAX)))
+
+    def unrefined(why: str) -> Refined:
+        return Refined(minmax, (f"Fell back to minmax: {why}",))
+
+    if samples is None or problem.options.effort is Effort.MINMAX or not minmax.has_choices:
+        return Refined(minmax)
+    if len(samples) < _FEWEST_SAMPLES:
+        return unrefined(
+            f"with {len(samples)}, there are too few samples to tell whether refinement helps. "
+            f"It takes {_FEWEST_SAMPLES}, and 100 or more are best."
+        )
+    fitting, held_out = split_samples(samples)
+    try:
+        trials = Trials(minmax, Lesson(fitting, problem.options, shared), held_out)
+    except ModelError as error:
+        return unrefined(f"refinement cannot be judged, as {_first_line(error)}")
+    best = _search(trials, thorough=problem.options.effort is Effort.MAX)
+    if not trials.beats_minmax(best):
+        return unrefined(
+            f"refinement was not clearly better on {trials.held_out} held-out samples."
+        )
+    return Refined(trials.draft(best), tuple(_account(trials, best)))
+
+
+def split_samples(samples: Samples) -> tuple[Samples, Samples]:
+    """Those to fit on, and those to hold out: a seeded choice, as files are often sorted."""
+    order = np.random.default_rng(0).permutation(len(samples))
+    held_out, fitting = np.split(order, [min(len(order) // 4, _MOST_HELD_OUT)])
+    return samples.take(sorted(fitting.tolist())), samples.take(sorted(held_out.tolist()))
+
+
+def _search(trials: Trials, *, thorough: bool) -> Plan:
+    """A plan holds one method for each stage. Of equal plans, the first wins."""
+
+    def better(*plans: Plan) -> Plan:
+        return max(plans, key=lambda plan: (trials.beats_minmax(plan), trials.score(plan).merit))
+
+    def stage_by_stage(fallbacks: Sequence[Method]) -> Plan:
+        plan = Plan()
+        for stage, fallback in zip(STAGES, fallbacks, strict=True):
+            plans = (*plan, fallback), (*plan, stage.method)
+            plan = max(plans, key=lambda each: trials.score(each).merit)
+        return plan
+
+    # Errors that fitting removes can hide what an earlier method gains, so all are heard again.
+    best = better(stage_by_stage([stage.fallback for stage in STAGES]), _everything())
+    if not trials.beats_minmax(best):
+        best = stage_by_stage([NOTHING] * len(STAGES))
+    for i, stage in enumerate(STAGES if thorough else ()):
+        best = better(best, *((*best[:i], rival, *best[i + 1 :]) for rival in stage.rivals))
+    return best
+
+
+def _everything() -> Plan:
+    return tuple(stage.method for stage in STAGES)
+
+
+def _account(trials: Trials, chosen: Plan) -> Iterator[str]:
+    plan = trials.effective(chosen)
+    kept = {method.name for method in plan}
+    dropped = [each.name for each in trials.effective(_everything()) if each.name not in kept]
+    subject = "the SQNR of the logits" if trials.judges_logits else "the SQNR"
+    rest = f" Did not help: {', '.join(dropped)}." if dropped else ""
+    yield (
+        f"Refinement took {subject} on {trials.held_out} held-out samples from "
+        f"{trials.minmax.worst_db:.1f} dB with minmax to {trials.score(plan).worst_db:.1f} dB. "
+        f"Kept: {'; '.join(_gains(trials, plan))}.{rest}"
+    )
+    for name, error in trials.obstacles.items():
+        yield f"Refinement went without {name}, as {_first_line(error)}"
+
+
+def _gains(trials: Trials, plan: Plan) -> Iterator[str]:
+    """What each method added. One that pays off only with later ones is listed with them."""
+    before, names = trials.minmax.worst_db, []
+    for count, method in enumerate(plan, 1):
+        names.append(method.name)
+        after = trials.score(plan[:count]).worst_db
+        if round(after - before, 1) > 0 or count == len(plan):
+            listed = " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+            yield f"{listed} {after - before:+.1f} dB"
+            before, names = after, []
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

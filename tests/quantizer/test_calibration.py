@@ -1,0 +1,74 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from requant import ops
+from requant.errors import SamplesError
+from requant.formats.samples import open_samples
+from requant.quantizer.calibration import calibrate
+from requant.quantizer.statistics import merge_statistics
+from tests.support.quantizing import Net, noise
+
+
+def doubling(*shape):
+    b = Net()
+    x = b.real("x", *shape)
+    return b.finish([b.add(ops.Add(), x, x, name="y")])
+
+
+def as_plain(statistics):
+    return {
+        name: (s.low, s.high, s.histogram.bins.tolist(), s.histogram.counts.tolist())
+        for name, s in statistics.items()
+    }
+
+
+def test_ranges_and_histograms_are_those_of_the_values():
+    graph = doubling(1, 50)
+    batch = noise(graph, count=700)
+    batch["x"][3, 0, :5] = 0
+    found = calibrate(graph, open_samples(batch, graph.input_types), histograms=True)["y"]
+
+    values = np.sort(2 * batch["x"].ravel())
+    assert (found.low, found.high) == (values[0], values[-1])
+    binned = np.sort(np.repeat(found.histogram.centres, found.histogram.counts))
+    np.testing.assert_allclose(binned, values, rtol=2**-8)
+
+
+def test_parts_merge_to_the_whole_on_any_number_of_threads():
+    graph = doubling(1, 50)
+    samples = open_samples(noise(graph, count=40), graph.input_types)
+    whole = calibrate(graph, samples, histograms=True, threads=1)
+    parts = (
+        calibrate(graph, each, histograms=True, threads=3) for each in (samples[:7], samples[7:])
+    )
+    assert as_plain(merge_statistics(*parts)) == as_plain(whole)
+
+
+@pytest.mark.parametrize(("value", "kind"), [(-1, "NaN"), (0, "infinity")])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_first_bad_sample_and_tensor_are_named(value, kind, threads):
+    b = Net()
+    x = b.add(ops.Neg(), b.real("x", 1, 4))
+    graph = b.finish([b.add(ops.Square(), b.add(ops.Log(), x, name="log"))])
+    batch = noise(graph, count=3000, low=-2, high=-1)
+    batch["x"][[2500, 2900], 0, 1] = -value
+    with pytest.raises(SamplesError, match=f"Sample 2500 gives {kind} .* first in log"):
+        calibrate(graph, open_samples(batch, graph.input_types), threads=threads)
+
+
+def test_memory_does_not_grow_with_the_samples():
+    graph = doubling(1, 2**15)
+
+    def peak(count):
+        samples = open_samples(noise(graph, count), graph.input_types)
+        tracemalloc.start()
+        try:
+            calibrate(graph, samples, threads=1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)
+    assert peak(800) < 1.2 * peak(260)

@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from requant import ops
+from requant.errors import ModelError, SamplesError
+from requant.formats.tflite import write_tflite
+from requant.ir import DType
+from requant.quantizer.options import Effort
+from requant.quantizer.recipe import Recipe, format_recipe
+from requant.targets.tflite import LITERT
+from tests.support.nets import pictures, separable
+from tests.support.quantizing import Net, noise, quantize
+
+
+def layers(outcome):
+    return [node for node in outcome.graph.nodes if isinstance(node.op, ops.Weighted)]
+
+
+def with_weights(outcome, dtype):
+    return [node.layer for node in layers(outcome) if node.inputs[1].dtype is dtype]
+
+
+def computing_in(outcome, dtype):
+    return [node.layer for node in layers(outcome) if node.output.dtype is dtype]
+
+
+def test_first_depthwise_and_sensitive_layers_stay_int8():
+    graph = separable()
+    outcome = quantize(graph, pictures(graph), weights=DType.INT4)
+    assert with_weights(outcome, DType.INT8) == ["first", "depthwise", "logits"]
+    assert with_weights(outcome, DType.INT4) == ["mix", "wide"]
+    assert "These very sensitive layers keep int8 weights: logits." in outcome.remarks.notes
+
+
+def with_a_bottleneck():
+    """One channel of `loud` is 300 times the others, and `after` ignores it."""
+    net = Net()
+    x = net.dense(net.dense(net.real("x", 1, 8), 16, "a"), 16, "b")
+    gains = np.r_[300, np.ones(15)]
+    weights = net.rng.standard_normal((2, 16, 16)) / 4
+    x = net.add(ops.FullyConnected(), x, net.constant(weights[0] * gains[:, None]), name="loud")
+    x = net.add(ops.FullyConnected(), x, net.constant(weights[1] * (gains == 1)), name="after")
+    return net.finish([net.dense(x, 8, "y")])
+
+
+@pytest.mark.parametrize(
+    ("goal", "wide"), [(-20, []), (25, ["loud", "after"])], ids=["met already", "one tensor"]
+)
+def test_only_the_layers_that_matter_are_widened(goal, wide):
+    graph = with_a_bottleneck()
+    outcome = quantize(graph, noise(graph), min_sqnr=goal)
+    assert computing_in(outcome, DType.INT16) == wide
+    assert outcome.is_wholly_integer
+    assert outcome.sqnr(graph, noise(graph)) >= goal
+
+
+def test_weights_are_widened_from_int4():
+    graph = separable()
+    outcome = quantize(graph, pictures(graph), weights=DType.INT4, min_sqnr=38)
+    assert "wide" in with_weights(outcome, DType.INT8)
+    assert outcome.sqnr(graph, pictures(graph)) >= 38
+
+
+def test_float_is_the_last_resort():
+    graph = with_a_bottleneck()
+    outcome = quantize(graph, noise(graph), min_sqnr=44)
+    assert computing_in(outcome, DType.FLOAT32)
+    assert not computing_in(outcome, DType.INT8)
+    assert outcome.sqnr(graph, noise(graph)) >= 44
+
+
+def test_a_goal_out_of_reach_says_what_can_be_had():
+    graph = with_a_bottleneck()
+    integer_only = replace(
+        LITERT.description,
+        declines=lambda node, types: "no float" if types.activations.is_float else None,
+    )
+    with pytest.raises(ModelError, match=r"out of reach.* gives [34]\d\.\d dB"):
+        quantize(graph, noise(graph), integer_only, min_sqnr=50)
+
+
+def test_a_goal_needs_samples():
+    with pytest.raises(SamplesError, match="nothing to measure on"):
+        quantize(with_a_bottleneck(), None, min_sqnr=30)
+
+
+def test_the_choice_as_a_recipe_gives_the_same_model(tmp_path):
+    graph, path = separable(), tmp_path / "recipe.toml"
+    options = {"weights": DType.INT4, "effort": Effort.DEFAULT}
+    chosen = quantize(graph, pictures(graph, 16), min_sqnr=52, **options).quantized
+    path.write_text(format_recipe(Recipe(layers=chosen.layers)))
+    again = quantize(graph, pictures(graph, 16), recipe=path, **options).quantized
+    assert len(chosen.layers) > 3
+    assert write_tflite(again.model) == write_tflite(chosen.model)
