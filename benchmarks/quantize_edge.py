@@ -15,7 +15,7 @@ def main(model, samples, out):
     ((key, signature),) = Interpreter(model).get_signature_list().items()
     (name,) = signature["inputs"]
     job = quantizer.Quantizer(model, recipe.static_wi8_ai8())
-    statistics = job.calibrate({key: ({name: each[None]} for each in np.load(samples))})
+    statistics = job.calibrate({key: [{name: each[None]} for each in np.load(samples)]})
     Path(out).write_bytes(job.quantize(statistics).quantized_model)
 
 
