@@ -6,6 +6,7 @@ The names below are the public interface. Everything in a submodule may change.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from requant.collector import paused_collection
 from requant.diagnostics import RequantWarning
 from requant.errors import (
     MissingExtraError,
@@ -68,4 +69,5 @@ def __getattr__(name: str) -> object:
     """Load the interface on first use, so that `requant --help` need not import NumPy."""
     if name not in __all__:
         raise AttributeError(f"module 'requant' has no attribute {name!r}")
-    return getattr(import_module("requant.api"), name)
+    with paused_collection():
+        return getattr(import_module("requant.api"), name)

@@ -27,7 +27,7 @@ def measure_outputs(
         source, graph = _measurable(quantized, index)
         if not graph.outputs:
             continue
-        some = own.spread(MEASURED_SAMPLES)
+        some = own.spread(min(MEASURED_SAMPLES, 2 * own.batch_size))  # fewer where they are large
         like = None if _is_quick_in_litert(graph, target) else target.like
         reference = GraphProgram.of(source, None, threads)
         tally = tally_outputs(reference, GraphProgram.of(graph, like, threads), some, "Checking")

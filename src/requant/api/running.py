@@ -19,6 +19,7 @@ from requant.api.keywords import (
 )
 from requant.api.models import ModelLike, as_program
 from requant.api.paths import check_outputs
+from requant.collector import paused_collection
 from requant.execute.error import real
 from requant.execute.shards import map_shards, on_cluster
 from requant.files import PathLike
@@ -44,8 +45,9 @@ class Executor:
         **options: Unpack[ModelKeywords],
     ) -> None:
         keywords = given(given(options, ModelKeywords) | {"threads": threads}, WorkKeywords)
-        self._program = _as_on_device(model, like, signature, keywords)
-        self._run = self._program.start()
+        with paused_collection():
+            self._program = _as_on_device(model, like, signature, keywords)
+            self._run = self._program.start()
 
     @property
     def inputs(self) -> tuple[Port, ...]:

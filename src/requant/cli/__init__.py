@@ -1,5 +1,6 @@
 """The command line: it parses options, calls the public function, and prints the result."""
 
+import gc
 import os
 import signal
 import sys
@@ -31,6 +32,8 @@ def main() -> None:
             raise
         complain("error", _message(error))
         sys.exit(_WRONG_CALL if isinstance(error, UsageError) else _REFUSED)
+    finally:
+        gc.freeze()  # the process is ending, so looking for cycles would only delay that
 
 
 def _message(error: Exception) -> str:

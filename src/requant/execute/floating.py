@@ -42,17 +42,23 @@ class FloatRunner:
             written = replace(graph, outputs=self._computed, open_batch=frozenset())
             self._flatbuffer = write_tflite(Model((written,)))
 
-    def run(self, batch: Batch, first: int = 0) -> Batch:
-        """The outputs for each sample. Messages number the samples from `first`."""
+    def run(self, batch: Batch, first: int = 0, room: Batch | None = None) -> Batch:
+        """The outputs for each sample. Messages number the samples from `first`.
+
+        Results overwrite `room`, from `make_room`, if that is given: fresh memory is slow to fill.
+        """
         count = count_samples(batch, self._graph.inputs)
         inputs = [batch[port] for port in self._graph.inputs]
-        known = empty_batch(self._computed, count)
+        known = {name: each[:count] for name, each in (room or self.make_room(count)).items()}
         outputs = list(known.values())
         if count and outputs:
             self._rehearse(_sample(inputs, 0))
             spread(lambda share: self._work(inputs, outputs, share, first), count, self._threads)
         known |= {value.name: batch[port] for port, value in self._graph.inputs.items()}
         return by_port(self._graph, known, count)
+
+    def make_room(self, count: int) -> Batch:
+        return empty_batch(self._computed, count)
 
     def _rehearse(self, inputs: list[Array]) -> None:
         """Nothing has checked the operands of opaque layers, and LiteRT may crash on bad ones."""

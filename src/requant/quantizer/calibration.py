@@ -6,7 +6,7 @@ from functools import partial, reduce
 import numpy as np
 
 from requant.errors import SamplesError
-from requant.execute.batches import count_samples, spread, thread_count
+from requant.execute.batches import Spares, count_samples, spread, thread_count
 from requant.execute.floating import FloatRunner
 from requant.execute.histogram import BINS, count_top_bits
 from requant.execute.shards import map_shards
@@ -45,6 +45,7 @@ class _Observer:
         self._threads = threads
         sample_bytes = sum(each.type.nbytes for each in self._graph.outputs.values())
         self._chunk = max(1, _CHUNK_BYTES // max(1, sample_bytes))
+        self._rooms = Spares(partial(self._runner.make_room, self._chunk))
 
     def __call__(self, batch: Batch, first: int) -> Statistics:
         shares: list[Statistics] = []
@@ -59,9 +60,10 @@ class _Observer:
         for start in share[:: self._chunk]:
             stop = min(start + self._chunk, share.stop)
             chunk = {port: array[start:stop] for port, array in batch.items()}
-            tensors = self._runner.run(chunk, first + start)
-            if not all(tallies[name].add(values) for name, values in tensors.items()):
-                raise self._not_finite(tensors, first + start)
+            with self._rooms.borrow() as room:
+                tensors = self._runner.run(chunk, first + start, room)
+                if not all(tallies[name].add(values) for name, values in tensors.items()):
+                    raise self._not_finite(tensors, first + start)
         return {name: tally.statistics for name, tally in tallies.items()}
 
     def _not_finite(self, tensors: Batch, first: int) -> SamplesError:

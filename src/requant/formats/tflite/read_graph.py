@@ -71,6 +71,7 @@ class _GraphReader:
         self.region = region
         self.b = Builder(map(region.name, range(len(listed(region.subgraph.tensors)))))
         self.values: dict[int, Value] = {}
+        self._types: dict[int, TensorType] = {}
         self.known: dict[Value, Value] = {}  # results of shape arithmetic, as constants
 
     def read(self, shapes: Mapping[str, Shape]) -> Graph:
@@ -146,8 +147,10 @@ class _GraphReader:
         return is_state or self._stored(index) is not None
 
     def _type(self, index: int) -> TensorType:
-        with _at(self.region.name(index)):
-            return read_type(self.region.tensor(index))
+        if index not in self._types:
+            with _at(self.region.name(index)):
+                self._types[index] = read_type(self.region.tensor(index))
+        return self._types[index]
 
     def _stored(self, index: int) -> Array | None:
         with _at(self.region.name(index)):
