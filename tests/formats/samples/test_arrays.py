@@ -182,3 +182,11 @@ def test_a_header_that_claims_too_much_takes_no_memory(tmp_path):
         archive.writestr("x.npy", header.getvalue())
     with pytest.raises(SamplesError, match="cut off"):
         read(tmp_path / "a.npz")
+
+
+def test_what_was_read_no_longer_depends_on_the_file(tmp_path):
+    """A view would keep the file mapped, and memory would grow with the number of samples."""
+    np.save(tmp_path / "a.npy", X)
+    found = read(tmp_path / "a.npy")
+    np.load(tmp_path / "a.npy", mmap_mode="r+")[:] = 0
+    assert_array_equal(found, X)

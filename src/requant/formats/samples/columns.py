@@ -66,8 +66,9 @@ class Column:
         rows = list(self._rows(start * per_run, min(stop * per_run, self.rows)))
         if missing := (stop - start) * per_run - sum(map(len, rows)):
             rows.append(np.repeat(rows[-1][-1:], missing, axis=0))
-        joined = rows[0] if len(rows) == 1 else np.concatenate(rows)
-        return np.ascontiguousarray(joined).reshape(stop - start, *self.port.type.shape)
+        # Always a copy: a view would keep its file's mapped pages in memory.
+        joined = np.empty((sum(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
+        return np.concatenate(rows, out=joined).reshape(stop - start, *self.port.type.shape)
 
     def _rows(self, start: int, stop: int) -> Iterator[Array]:
         while start < stop:
