@@ -13,6 +13,9 @@ from requant.ir import Batch, Graph, Model, TensorType
 if TYPE_CHECKING:
     from requant.quantizer.description import Description
 
+REFUSAL_ADVICE = "Quantize the float model for this target, or cut them off with --outputs."
+"""The next step when a target cannot run some layers of a finished model."""
+
 Artifact = bytes | Mapping[str, bytes]
 """A file's contents, or a folder's by file name."""
 

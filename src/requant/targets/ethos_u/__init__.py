@@ -9,7 +9,7 @@ from requant.formats.tflite.respell import SPELLING_RULES
 from requant.ir import DType, Graph, Model, apply_rules
 from requant.passes import to_signed
 from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE
-from requant.targets.base import Target, WriteOptions
+from requant.targets.base import REFUSAL_ADVICE, Target, WriteOptions
 from requant.targets.ethos_u.fitting import declines, fit, legalize
 from requant.targets.ethos_u.limits import Npu, broken_limit
 from requant.targets.tflite.descriptions import MICRO_DESCRIPTION
@@ -42,8 +42,9 @@ def _write(model: Model, options: WriteOptions) -> bytes:
     names = {each.layer for each in left}
     refusals = [r for g in model.graphs for r in MICRO_KERNELS.refusals(g) if r.layer in names]
     if refusals:
-        advice = "Quantize the float model for this target, or cut them off with --outputs."
-        raise UnsupportedError("Neither the NPU nor its CPU runs these layers:", refusals, advice)
+        raise UnsupportedError(
+            "Neither the NPU nor its CPU runs these layers:", refusals, REFUSAL_ADVICE
+        )
     if left:
         listed = "".join(f"\n  {each}" for each in left)
         diagnostics.warn(f"On an Ethos-U55 or U65, Vela will leave these to the CPU:{listed}")

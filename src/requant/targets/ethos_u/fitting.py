@@ -103,15 +103,15 @@ _EXACT_RULES = (
 
 
 def legalize(graph: Graph, activations: DType) -> Graph:
-    def is_off_the_npu(node: Node) -> str | None:
-        reason = broken_limit(_as_integer(node, activations), Npu.U55)
-        return reason or declines(node, LayerTypes(activations))
+    def is_declined(node: Node) -> str | None:
+        return declines(node, LayerTypes(activations))
 
-    rules = (*_EXACT_RULES, *ARITHMETIC_RULES, prelu_by_parts)
-    on_cpu = where_declined(ARITHMETIC_RULES, lambda node: declines(node, LayerTypes(activations)))
-    return _rewrite(
-        graph, (pad_before_average_pool, *where_declined(rules, is_off_the_npu), *on_cpu)
-    )
+    def is_off_the_npu(node: Node) -> str | None:
+        return broken_limit(_as_integer(node, activations), Npu.U55) or is_declined(node)
+
+    for_npu = where_declined((*_EXACT_RULES, *ARITHMETIC_RULES, prelu_by_parts), is_off_the_npu)
+    for_cpu = where_declined(ARITHMETIC_RULES, is_declined)
+    return _rewrite(graph, (pad_before_average_pool, *for_npu, *for_cpu))
 
 
 def fit(graph: Graph) -> Graph:

@@ -64,8 +64,8 @@ _ON_EVERY_NPU = (
 _ON_THE_U85 = (ops.Cast, ops.Compare, ops.Div, ops.Gather, ops.Select)
 _WITHOUT_SCALES = (ops.ArgMax, ops.Padding, ops.Quantize, ops.Transpose)
 _ALSO_IN_32_BITS = (
-    ops.Add, ops.ArgMax, ops.BatchMatMul, ops.FullyConnected, ops.MirrorPad, ops.Mul, ops.Neg,
-    ops.Reshape, ops.Sub, ops.Sum, ops.Transpose,
+    ops.Add, ops.BatchMatMul, ops.FullyConnected, ops.MirrorPad, ops.Mul, ops.Neg, ops.Reshape,
+    ops.Sub, ops.Sum, ops.Transpose,
 )
 # fmt: on
 _MOST_WEIGHT = 127 * 2**16
@@ -104,8 +104,9 @@ def _newer(node: Node) -> bool:
 @_limit(Op, on=Npu.U55)
 def _wide(node: Node) -> bool:
     """its tensors must have at most 16 bits"""
-    most = 64 if isinstance(node.op, ops.ArgMax) else 32
-    most = most if isinstance(node.op, _ALSO_IN_32_BITS) else 16
+    most = 32 if isinstance(node.op, _ALSO_IN_32_BITS) else 16
+    if isinstance(node.op, ops.ArgMax):
+        most = 64  # of its indices
     return any(v.dtype.bits > most or v.dtype is DType.BOOL for v in _feature_maps(node))
 
 

@@ -3,7 +3,7 @@
 from requant import diagnostics
 from requant.errors import UnsupportedError, UsageError
 from requant.ir import DType, Graph, Model
-from requant.targets.base import Target, WriteOptions
+from requant.targets.base import REFUSAL_ADVICE, Target, WriteOptions
 from requant.targets.entry import first_graph
 from requant.targets.hexagon.c_source import c_files
 from requant.targets.hexagon.description import DESCRIPTION
@@ -19,22 +19,18 @@ __all__ = ["HEXAGON_NN", "Simulator", "to_hexagon"]
 def to_hexagon(graph: Graph) -> HexagonGraph:
     fitted = fit(graph)
     if refusals := refusals_left(fitted):
-        advice = "Quantize the float model for this target, or cut them off with --outputs."
-        raise UnsupportedError("hexagon-nn cannot run these layers:", refusals, advice)
+        raise UnsupportedError("hexagon-nn cannot run these layers:", refusals, REFUSAL_ADVICE)
     return emit_graph(fitted)
 
 
 def _write(model: Model, options: WriteOptions) -> dict[str, bytes]:
-    for option, asked in (
-        ("--input-type", options.input_type),
-        ("--output-type", options.output_type),
-    ):
+    port_types = {"--input-type": options.input_type, "--output-type": options.output_type}
+    for option, asked in port_types.items():
         if asked not in (None, "uint8"):
             raise UsageError(f"hexagon-nn cannot take {option} {asked}. Its ports are uint8.")
     source = first_graph(model, DESCRIPTION.name)
-    if any(
-        value.dtype is DType.INT8 for value in (*source.inputs.values(), *source.outputs.values())
-    ):
+    ports = (*source.inputs.values(), *source.outputs.values())
+    if any(value.dtype is DType.INT8 for value in ports):
         diagnostics.note("Hexagon NN's ports are uint8: each code is the int8 one plus 128.")
     graph = to_hexagon(source)
     return c_files(graph) | folder_files(graph)

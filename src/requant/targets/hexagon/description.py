@@ -27,9 +27,9 @@ def _legalize(graph: Graph, activations: DType) -> Graph:
 
 
 def _declines(node: Node, types: LayerTypes) -> str | None:
-    return (
-        "the library computes only on 8-bit codes" if types.activations.is_float else declined(node)
-    )
+    if types.activations.is_float:
+        return "the library computes only on 8-bit codes"
+    return declined(node)
 
 
 DESCRIPTION = replace(

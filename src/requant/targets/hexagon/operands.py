@@ -7,7 +7,7 @@ import numpy as np
 
 from requant.ir import Array, DType, Op, Shape, ShapeError, expect
 from requant.numerics.windows import Pair, Window
-from requant.targets.hexagon.graph import Operation, Padding
+from requant.targets.hexagon.graph import RANK, Operation, Padding
 from requant.targets.hexagon.ranges import Range
 
 Results = Sequence[Array | Range]
@@ -47,7 +47,7 @@ class Operands:
         return int(self.array(DType.INT32).item())
 
     def axis(self) -> int:
-        return range(4)[self.integer()]
+        return range(RANK)[self.integer()]
 
     def pairs(self) -> tuple[Pair, ...]:
         flat = self.integers()

@@ -121,11 +121,8 @@ def add(node: Node, e: Emitter) -> Tensor:
 
 @OPERATORS.register(ops.Mul)
 def multiply(node: Node, e: Emitter) -> Tensor:
-    (a, b), output, shape = (
-        map(e.tensor, node.inputs),
-        Range.of(node.output.type),
-        node.output.shape,
-    )
+    a, b = map(e.tensor, node.inputs)
+    output, shape = Range.of(node.output.type), node.output.shape
     factors = (a, b, a.range, b.range)
     wide = e.add("QuantizedMul_8x8to32", *factors, shape=shape, range=None, dtype=DType.INT32)
     return e.add("Requantize_32to8", wide, wide.range, output, shape=shape, range=output)
@@ -200,9 +197,10 @@ def look_up(node: Node, e: Emitter) -> Tensor:
 def clamp(node: Node, e: Emitter) -> Tensor:
     """The library's ReLUs keep their input's range, so a change of scale comes first."""
     op: ops.Clamp = node.op
+    x, output = e.tensor(node.input), Range.of(node.output.type)
     if op.low != 0 and not is_implied(op, node.output):
-        return e.looked_up(e.tensor(node.input), table_of(node), Range.of(node.output.type))
-    x = e.requantized(e.tensor(node.input), Range.of(node.output.type))
+        return e.looked_up(x, table_of(node), output)
+    x = e.requantized(x, output)
     if is_implied(op, node.output):
         return x
     if op == ops.RELU:

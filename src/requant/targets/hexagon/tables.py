@@ -15,7 +15,7 @@ from requant.targets.hexagon.ranges import unsigned
 def table_of(node: Node) -> Array:
     """The uint8 result for each uint8 code: LiteRT's or, where it has no kernel, the nearest."""
     x, y = node.input, node.output
-    codes = all_codes(x.dtype).astype(x.dtype.numpy)
+    codes = all_codes(x.dtype)
     b = Builder()
     b.layer = node.layer
     result = b.add(node.op, b.input("x", replace(x.type, shape=codes.shape)), like=y.type)

@@ -108,10 +108,8 @@ class Assembler:
         if value not in self._grids:
             grid = value.quantization
             shape = () if grid.axis is None else (-1,)
-            scales, zero_points = (
-                np.reshape(grid.scales, shape),
-                np.reshape(grid.zero_points, shape),
-            )
+            scales = np.reshape(grid.scales, shape)
+            zero_points = np.reshape(grid.zero_points, shape)
             self._grids[value] = (
                 self.constant(scales, DType.FLOAT32, f"{value.name}/scale"),
                 self.constant(zero_points, value.dtype, f"{value.name}/zero_point"),

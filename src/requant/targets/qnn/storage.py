@@ -51,7 +51,8 @@ def with_signed_ports(graph: Graph, *, inputs: bool, outputs: bool) -> Graph:
     results = {}
     for port, value in graph.outputs.items():
         b.begin(port)
-        y, type = b.mapped(value), _shifted(value.type, _SIGNED) if outputs else value.type
+        y = b.mapped(value)
+        type = _shifted(value.type, _SIGNED) if outputs else value.type
         results[port] = y if type == value.type else b.add(ops.Quantize(), y, like=type)
     return b.finish(results, name=graph.name)
 

@@ -7,7 +7,7 @@ from requant.errors import UnsupportedError
 from requant.ir import Graph, apply_rules
 from requant.passes.compose.ranks import RANK_RULES
 from requant.passes.movement import drop_empty_parts, drop_if_type_stays, merge_reshapes
-from requant.targets.base import WriteOptions
+from requant.targets.base import REFUSAL_ADVICE, WriteOptions
 from requant.targets.qnn.layout import to_channels_first
 from requant.targets.qnn.operators import write_node
 from requant.targets.qnn.respell import SPELLING_RULES, compute_every_output
@@ -20,8 +20,7 @@ _SIGNED = ("int8", "int16")
 def fit(graph: Graph, options: WriteOptions) -> Graph:
     """The graph as it is written: each node is one ONNX node, and the ports are the file's."""
     if refused := refusals(graph):
-        advice = "Quantize the float model for this target, or cut them off with --outputs."
-        raise UnsupportedError("qnn cannot run these layers:", refused, advice)
+        raise UnsupportedError("qnn cannot run these layers:", refused, REFUSAL_ADVICE)
     graph = to_unsigned(replace(graph, open_batch=frozenset()))
     graph = apply_rules(graph, (drop_empty_parts, drop_if_type_stays, *SPELLING_RULES))
     graph = to_channels_first(graph, keep_layout=options.keep_layout)

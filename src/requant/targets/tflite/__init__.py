@@ -5,9 +5,10 @@ from requant.formats.tflite import write_tflite
 from requant.ir import Model
 from requant.passes import to_signed
 from requant.quantizer.description import Description
-from requant.targets.base import Target, WriteOptions
+from requant.targets.base import REFUSAL_ADVICE, Target, WriteOptions
 from requant.targets.tflite.descriptions import LITERT_DESCRIPTION, MICRO_DESCRIPTION
-from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS, Kernels
+from requant.targets.tflite.kernel_table import Kernels
+from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
 from requant.targets.tflite.verify import verify_tflite
 
 
@@ -17,8 +18,7 @@ def _target(description: Description, kernels: Kernels, *, takes_uint8: bool) ->
     def write(model: Model, options: WriteOptions) -> bytes:
         model = model.map(lambda graph: kernels.fit(graph if takes_uint8 else to_signed(graph)))
         if refusals := [each for graph in model.graphs for each in kernels.refusals(graph)]:
-            advice = "Quantize the float model for this target, or cut them off with --outputs."
-            raise UnsupportedError(f"{name} cannot run these layers:", refusals, advice)
+            raise UnsupportedError(f"{name} cannot run these layers:", refusals, REFUSAL_ADVICE)
         return write_tflite(model)
 
     return Target(name, description, description.like, kernels.refusals, write, verify_tflite)

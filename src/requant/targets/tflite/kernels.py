@@ -16,8 +16,6 @@ from requant.passes.constants import fold_constants, widen_hybrid_weights
 from requant.passes.layout.rearranging import stored_weights
 from requant.targets.tflite.kernel_table import Kernels, Limit, Use, rank_limit
 
-__all__ = ["LITERT_KERNELS", "MICRO_KERNELS", "Kernels"]
-
 FLOAT, INT8, UINT8, INT16, INT32, INT64, BOOL = (
     frozenset({DType(name)})
     for name in ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
@@ -37,6 +35,10 @@ def _is_int16(use: Use) -> bool:
 
 def _has_int4_weights(use: Use) -> bool:
     return use.is_quantized and use.weights is DType.INT4
+
+
+def _has_int4_weights_on_int16(use: Use) -> bool:
+    return _is_int16(use) and _has_int4_weights(use)
 
 
 def _has_narrow_bias(use: Use) -> bool:
@@ -100,7 +102,7 @@ _SHARED_LIMITS = (
     Limit(ops.TransposeConv2D, _has_int4_weights, "takes no int4 weights here"),
     Limit(
         ops.DepthwiseConv2D,
-        lambda use: _is_int16(use) and _has_int4_weights(use),
+        _has_int4_weights_on_int16,
         "gives wrong results for int16 activations with int4 weights",
     ),
     Limit(ops.DepthwiseConv2D, _has_narrow_bias, "needs an int64 bias for int16 activations"),
@@ -178,7 +180,7 @@ MICRO_KERNELS = Kernels(
         Limit(ops.Clamp, _is_rescaling_relu6, "ignores the scale of RELU6's result"),
         Limit(
             ops.Weighted,
-            lambda use: _is_int16(use) and _has_int4_weights(use),
+            _has_int4_weights_on_int16,
             "takes int4 weights only with int8 activations",
         ),
         Limit(

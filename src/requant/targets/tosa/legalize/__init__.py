@@ -1,4 +1,4 @@
-"""Rewrites from any primitives into those that are one TOSA operator each. No code changes."""
+"""Rewrites from any primitives into those that are one TOSA operator each. The codes stay."""
 
 from collections.abc import Container
 

@@ -20,9 +20,8 @@ def narrow_indices(graph: Graph) -> Graph:
         if isinstance(node.op, ops.Movement | prims.Convert):
             narrow = list(map(_narrowed, operands))
             if all(term.dtype is not DType.INT64 for term in narrow):
-                op = (
-                    prims.Convert(DType.INT32) if node.op == prims.Convert(DType.INT64) else node.op
-                )
+                widens = node.op == prims.Convert(DType.INT64)
+                op = prims.Convert(DType.INT32) if widens else node.op
                 like = None if node.output.dtype is DType.INT64 else node.output.type
                 return b.add(op, *(term.value() for term in narrow), like=like)
         restored = (term.to(old.dtype) for term, old in zip(operands, node.inputs, strict=True))

@@ -38,7 +38,8 @@ def end_with_the_last_window(node: Node, x: Term, *others: Term) -> Term | None:
         end = (node.output.shape[1 + axis] - 1) * window.stride[axis] + window.reach[axis] - before
         if end <= 0:  # a convolution that reads nothing but padding along this axis
             amounts = tuple((before if each == 1 + axis else 0, 0) for each in range(4))
-            x, before, end = x.apply(ops.Pad(amounts), x.like(node.op.x_zero)), 0, end + before
+            x = x.apply(ops.Pad(amounts), x.like(node.op.x_zero))
+            before, end = 0, end + before
         if end < x.shape[1 + axis]:
             x = along(x, 1 + axis, 0, end)
         padding.append((before, max(end - x.shape[1 + axis], 0)))
@@ -61,9 +62,10 @@ def divide_large_windows(node: Node, x: Term) -> Term | None:
     return (total + half).divide(counts).to(x.dtype)
 
 
-def _groups(node: Node | None) -> int:
-    grouped = node and isinstance(node.op, prims.Conv)
-    return node.input.shape[3] // node.inputs[1].shape[3] if node and grouped else 1
+def _groups(node: Node) -> int:
+    if not isinstance(node.op, prims.Conv):
+        return 1
+    return node.input.shape[3] // node.inputs[1].shape[3]
 
 
 @legalization(prims.Conv)
