@@ -39,9 +39,8 @@ def split(graph: Graph) -> list[Stretch]:
 
 def detached(graph: Graph) -> Graph:
     """With ports named after their tensors, and inputs that no rewrite can look past."""
-    inputs, outputs = (
-        {v.name: v for v in ports.values()} for ports in (graph.inputs, graph.outputs)
-    )
+    inputs = {value.name: value for value in graph.inputs.values()}
+    outputs = {value.name: value for value in graph.outputs.values()}
     part = replace(graph, inputs=inputs, outputs=outputs, open_batch=frozenset())
     return rebuild(part, lambda node, b: b.reconnect(node).outputs, part.input_types)
 

@@ -71,9 +71,8 @@ def _lower_node(node: Node, b: Rewriter, arithmetic: Arithmetic) -> list[Value]:
     coded = x.is_quantized and x.dtype in CODE_TYPES
     lowering = (on_codes if coded else on_integers).find(node.op)
     if lowering is None:
-        raise NoMeaningError(
-            f"no runtime has a kernel for {'quantized' if coded else 'plain'} {x.dtype}"
-        )
+        kind = "quantized" if coded else "plain"
+        raise NoMeaningError(f"no runtime has a kernel for {kind} {x.dtype}")
     warn_of_faults(node, arithmetic)
     operands = [_term(value, b) for value in node.inputs]
     found = lowering(node, arithmetic_for(node, arithmetic), *operands)

@@ -43,7 +43,7 @@ def _require_integers(*terms: Term, narrowest: int = 8) -> None:
 
 
 @on_integers.register(*_ARITHMETIC)
-def arithmetic(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
+def plain_arithmetic(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
     _require_integers(a, b, narrowest=16 if isinstance(node.op, ops.Add | ops.Mul) else 32)
     result = _ARITHMETIC[type(node.op)](widened(a), widened(b)).to(a.dtype)
     return _clamped(result, node.op.activation)
@@ -56,9 +56,8 @@ def clamp(node: Node, _: Arithmetic, x: Term) -> Term:
 
 
 def _clamped(x: Term, bounds: ops.Clamp) -> Term:
-    low, high = (
-        min(max(end, x.dtype.lowest), x.dtype.highest) for end in (bounds.low, bounds.high)
-    )
+    lowest, highest = x.dtype.lowest, x.dtype.highest
+    low, high = (min(max(end, lowest), highest) for end in (bounds.low, bounds.high))
     return x.clip(int(low), int(high))
 
 

@@ -10,9 +10,9 @@ from requant.ir import DType, Node, Value
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.registry import (
     on_anything,
-    require,
     require_codes,
     require_one_scale,
+    require_one_type,
     require_same_scale,
 )
 from requant.lowering.scaling import checked
@@ -23,11 +23,6 @@ from requant.numerics.windows import Pair
 from requant.ops.blocks import Shuffle
 
 
-def _require_one_type(*terms: Term) -> None:
-    found = dict.fromkeys(str(term.dtype) for term in terms)
-    require(len(found) == 1, f"no runtime has a kernel for {' with '.join(found)}")
-
-
 @on_anything.register(ops.Reshape, ops.Transpose, ops.Slice, ops.Tile, ops.Gather)
 def primitive(node: Node, _: Arithmetic, x: Term, *indices: Term) -> Term:
     return x.emit(node.op, *indices)
@@ -35,13 +30,13 @@ def primitive(node: Node, _: Arithmetic, x: Term, *indices: Term) -> Term:
 
 @on_anything.register(ops.Select)
 def select(node: Node, _: Arithmetic, if_true: Term, if_false: Term, condition: Term) -> Term:
-    _require_one_type(if_true, if_false)
+    require_one_type(if_true, if_false)
     return if_true.emit(node.op, if_false, condition)
 
 
 @on_anything.register(ops.Concat)
 def concat(node: Node, _: Arithmetic, *parts: Term) -> Term:
-    _require_one_type(*parts)
+    require_one_type(*parts)
     output = node.output
     if output.dtype is DType.UINT8 and output.is_quantized:
         parts = tuple(map(partial(_rescale_part, output), node.inputs, parts))
@@ -65,7 +60,7 @@ def _rescale_part(output: Value, source: Value, part: Term) -> Term:
 def pad(node: Node, _: Arithmetic, x: Term, fill: Term | None = None) -> Term:
     if fill is None:
         return _pad_with_zero(x, node.op.amounts, node.output)
-    _require_one_type(x, fill)
+    require_one_type(x, fill)
     require_same_scale(node.output, node.inputs[1])
     return x.emit(node.op, fill)
 

@@ -33,11 +33,15 @@ def require_one_scale(*values: Value) -> None:
         require(len(value.quantization.scales) == 1, f"{value.name} has a scale per channel")
 
 
+def require_one_type(*operands: Term | Value, among: Sequence[DType] = tuple(DType)) -> None:
+    found = list(dict.fromkeys(each.dtype for each in operands))
+    named = " with ".join(map(str, found))
+    require(len(found) == 1 and found[0] in among, f"no runtime has a kernel for {named}")
+
+
 def require_codes(*values: Value, types: Sequence[DType] = CODE_TYPES) -> None:
     """The usual demand: one of `types` throughout, and one scale each."""
-    found = list(dict.fromkeys(value.dtype for value in values))
-    named = " with ".join(map(str, found))
-    require(len(found) == 1 and found[0] in types, f"no runtime has a kernel for {named}")
+    require_one_type(*values, among=types)
     require_one_scale(*values)
     for value in values:
         symmetric = value.dtype is not DType.INT16 or value.zero_point == 0

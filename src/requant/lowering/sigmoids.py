@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from requant import ops
-from requant.ir import DType, Node
+from requant.ir import Array, DType, Node
 from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.registry import on_codes, require, require_codes, require_fixed_output
@@ -28,9 +28,11 @@ def sigmoid(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     if arithmetic.fixed_point_sigmoids:
         require_fixed_output(node.output, *((128, 0) if is_tanh else (256, -128)))
         return x.tabulate(partial(_by_series, node))
-    return from_float(
-        node, arithmetic, x, libm.tanh if is_tanh else lambda v: 1 / (1 + libm.exp(-v))
-    )
+    return from_float(node, arithmetic, x, libm.tanh if is_tanh else _logistic_in_float)
+
+
+def _logistic_in_float(x: Array) -> Array:
+    return 1 / (1 + libm.exp(-x))
 
 
 def _by_series(node: Node, codes: Term) -> Term:

@@ -35,6 +35,9 @@ class Interval(NamedTuple):
     def moved(self, offset: int) -> "Interval":
         return Interval(self.low + offset, self.high + offset)
 
+    def times(self, factor: int) -> "Interval":
+        return Interval.around(self.low * factor, self.high * factor)
+
     def clipped(self, low: int, high: int) -> "Interval":
         return Interval(*(min(max(end, low), high) for end in self))
 
@@ -110,7 +113,7 @@ def _lookup(node: Node, x: Interval, table: Interval) -> Interval:
 
 @_RULES.register(prims.Interpolate)
 def _interpolate(node: Node, x: Interval, table: Interval) -> Interval:
-    return Interval(table.low * 128, table.high * 128)
+    return table.times(128)
 
 
 @_RULES.register(prims.LeadingZeros)
@@ -125,7 +128,7 @@ def _reduce(node: Node, x: Interval) -> Interval:
     length = node.input.shape[node.op.axis]
     if node.op.fold is Fold.ARGMAX:
         return Interval(0, length - 1)
-    return Interval(x.low * length, x.high * length) if node.op.fold is Fold.SUM else x
+    return x.times(length) if node.op.fold is Fold.SUM else x
 
 
 @_RULES.register(prims.Rescale)
@@ -155,7 +158,7 @@ def _product(node: Node, x: Interval, weights: Interval, *_: Interval) -> Interv
     data = Interval.around(0, *x.moved(-op.x_zero))
     terms = [a * b for a, b in product(data, weights.moved(-op.weight_zero))]
     depth = node.input.shape[-1]
-    return Interval(min(terms) * depth, max(terms) * depth)
+    return Interval.around(*terms).times(depth)
 
 
 def channel_bounds(node: Node, x: Interval) -> tuple[Array, Array]:

@@ -199,9 +199,8 @@ class Convert(Elementwise):
     to: DType
 
     def dtype(self, *operands: DType) -> DType:
-        expect(
-            not (operands[0].is_float and self.to is DType.INT64), "float goes to 32 bits at most"
-        )
+        too_wide = operands[0].is_float and self.to is DType.INT64
+        expect(not too_wide, "float goes to 32 bits at most")
         return self.to
 
     def evaluate(self, x: Array) -> Array:

@@ -40,18 +40,16 @@ class Index:
         if factor in (0, 1):
             return self if factor else 0
         product = self.builder.mul(self.value, INTEGER(factor))
-        return self._made(product, *(end * factor for end in self.bounds))
+        return self._made(product, *self.bounds.times(factor))
 
     def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
-        assert self.bounds.low >= 0
+        assert self.bounds.within(Interval(0, 2**32 - 1))
         # A narrow division by a constant is a cheap multiplication.
         narrow, by = self.builder.trunc(self.value, scalar_type(I32)), scalar_type(I32)(divisor)
         quotient = self.builder.zext(self.builder.udiv(narrow, by), INTEGER)
         rest = self.builder.sub(self.value, self.builder.mul(quotient, INTEGER(divisor)))
-        assert self.bounds.high < 2**32
-        return self._made(quotient, 0, self.bounds.high // divisor), self._made(
-            rest, 0, divisor - 1
-        )
+        most = self.bounds.high // divisor
+        return self._made(quotient, 0, most), self._made(rest, 0, divisor - 1)
 
     def _made(self, value: Ir, *ends: int) -> "Index":
         return Index(self.builder, value, Interval.around(*ends))

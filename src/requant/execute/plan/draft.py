@@ -158,10 +158,8 @@ class Draft:
     def _access(self, argument: _Walked | _Packed, split: int) -> Access:
         element, axes = argument.view.layout.element, argument.view.axes
         if isinstance(argument, _Packed):
-            line_axes, block_stride = (
-                axes[1:2] * argument.per_line,
-                axes[0].stride * (axes[0].length > 1),
-            )
+            line_axes = axes[1:2] if argument.per_line else ()
+            block_stride = axes[0].stride if axes[0].length > 1 else 0
             return Access(element, reach(axes), line_axes, block_stride=block_stride)
         (channels,) = merge(axes[split:]) or (Axis(1, 0),)
         return Access(

@@ -50,9 +50,8 @@ def _loops(kernel: Kernel) -> str:
 
 
 def _step(step: Step, kernel: Kernel) -> str:
-    name = step.opcode.name.lower()
-    if name == "core" and kernel.core:
-        name = _core(kernel.core)
+    core = kernel.core if step.opcode is Opcode.CORE else None
+    name = _core(core) if core else step.opcode.name.lower()
     proved = f" in {step.proved.low}..{step.proved.high}" if step.proved else ""
     return f"{' '.join([name, *_operands(step)])}: {step.element}{proved}"
 

@@ -12,9 +12,9 @@ from requant.execute.plan.cores import CORES, LAYOUTS, Piece, biased, corners, s
 from requant.execute.plan.dots import convolve, dot
 from requant.execute.plan.factors import centred_weights, choose_factors, corrected_bias
 from requant.execute.plan.kernels import I32, Axis
+from requant.execute.plan.phases import margins_for, phases
 from requant.execute.plan.runs import Runs
 from requant.execute.plan.terms import Term
-from requant.execute.plan.transposition import margins_for, phases
 from requant.execute.plan.views import Layout
 from requant.execute.plan.workspace import Workspace
 from requant.ir import Node

@@ -72,7 +72,7 @@ def _in_high_halves(
         return None
     bounds = _rounded_bounds(x.bounds, multipliers, shifts)
     multipliers, shifts = multipliers << raised, shifts + lacking
-    nudges = (1 << (shifts - 1)) + twice * 2**30
+    nudges = _nudges(shifts, twice)
     if not leans.any() and not lifts.any() and x.without_offset().bounds.fits(DType.INT32):
         nudges, x = nudges + x.offset * multipliers, x.without_offset()
     step = settle(draft, x, I32)
@@ -88,7 +88,7 @@ def _in_full(draft: Draft, x: Term, multipliers: Array, shifts: Array, twice: Ar
     """`numerics.rounding.rescale`, step for step."""
     wide = convert(draft, settle(draft, x), I64)
     product = apply(draft, Opcode.MULTIPLY, wide, multipliers)
-    total = apply(draft, Opcode.ADD, product, (1 << (shifts - 1)) + twice * 2**30)
+    total = apply(draft, Opcode.ADD, product, _nudges(shifts, twice))
     if twice.any():
         signs = apply(draft, Opcode.SHIFT_RIGHT, product, 63)
         lean = apply(draft, Opcode.AND, signs, twice * 2**31)
@@ -98,6 +98,11 @@ def _in_full(draft: Draft, x: Term, multipliers: Array, shifts: Array, twice: Ar
     bounds = Interval(-limit, limit) if wraps else _rounded_bounds(x.bounds, multipliers, shifts)
     step = apply(draft, Opcode.SHIFT_RIGHT, total, shifts)
     return Term(convert(draft, step, lanes_for(bounds)), bounds)
+
+
+def _nudges(shifts: Array, twice: Array) -> Array:
+    """A half for the whole shift, and one for the first 31 bits where those are rounded too."""
+    return np.asarray((1 << (shifts - 1)) + twice * 2**30)
 
 
 def _rounded_bounds(x: Interval, multipliers: Array, shifts: Array) -> Interval:

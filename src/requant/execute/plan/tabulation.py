@@ -7,6 +7,7 @@ import numpy as np
 
 from requant import ops, prims
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
+from requant.numerics.tables import all_codes
 
 # Roughly, in vector operations for each register of results.
 _COSTS = {prims.Lookup: 16, prims.Interpolate: 50, prims.Rescale: 9}
@@ -63,10 +64,7 @@ def _function_of(node: Node, functions: dict[Value, _Function]) -> _Function | N
 
 
 def _identity(value: Value) -> _Function | None:
-    if not _is_byte(value):
-        return None
-    codes = np.arange(value.dtype.lowest, value.dtype.highest + 1)
-    return _Function(value, codes.astype(value.dtype.numpy))
+    return _Function(value, all_codes(value.dtype)) if _is_byte(value) else None
 
 
 def _is_byte(value: Value) -> bool:

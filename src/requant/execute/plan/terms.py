@@ -30,7 +30,7 @@ class Term:
         return replace(self, bounds=self.bounds.moved(amount), offset=self.offset + amount)
 
     def times(self, factor: int) -> "Term":
-        bounds = Interval.around(*(end * factor for end in self.bounds))
+        bounds = self.bounds.times(factor)
         return replace(self, bounds=bounds, scale=self.scale * factor, offset=self.offset * factor)
 
     def without_offset(self) -> "Term":
@@ -76,9 +76,9 @@ def settle(draft: Draft, term: Term, element: Element | None = None) -> int:
         return convert(draft, step, element or F32)
     step = convert(draft, step, element or lanes_for(term.bounds))
     if term.scale != 1:
-        places = term.scale.bit_length() - 1
-        if term.scale == 1 << max(places, 0) and places < 8 * draft.element(step).itemsize:
-            step = apply(draft, Opcode.SHIFT_LEFT, step, max(places, 0))
+        places = max(term.scale.bit_length() - 1, 0)
+        if term.scale == 1 << places and places < 8 * draft.element(step).itemsize:
+            step = apply(draft, Opcode.SHIFT_LEFT, step, places)
         else:
             step = apply(draft, Opcode.MULTIPLY, step, term.scale)
     if term.has_offset:
