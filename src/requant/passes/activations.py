@@ -5,7 +5,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, Node, Rewriter, Value, rewrite
 from requant.passes.affine import Affine, as_affine, without_factor
-from requant.passes.matching import is_float, made_by
+from requant.passes.matching import is_float, made_by, operand_orders
 
 _SIXTH_TOLERANCE = 1e-4  # exporters write a sixth with as few as five digits
 _LONGEST_RAMP = 2  # a multiplication and an addition
@@ -30,7 +30,9 @@ def _ramp(gate: Value, x: Value) -> Affine | None:
 @rewrite(ops.Mul)
 def recognize_hard_swish(node: Node, b: Rewriter) -> Value | None:
     """x * relu6(x + 3), with constant factors anywhere in it."""
-    for first, second in (node.inputs, node.inputs[::-1]) if _is_elementwise(node) else ():
+    if not _is_elementwise(node):
+        return None
+    for first, second in operand_orders(node):
         (x, x_factor), (gate, gate_factor) = without_factor(first), without_factor(second)
         ramp = _ramp(gate, x)
         if ramp and _is_hard_sigmoid(ramp):
@@ -63,13 +65,11 @@ def recognize_prelu(node: Node, b: Rewriter) -> Value | None:
     is_sum = isinstance(node.op, ops.Add)
     if not _is_elementwise(node) or node.op.activation != ops.UNCLAMPED:
         return None
-    for above, below in (node.inputs, node.inputs[::-1]) if is_sum else (node.inputs,):
+    for above, below in operand_orders(node):
         relu = made_by(above, ops.Clamp)
-        if (
-            relu
-            and relu.op == ops.RELU
-            and (slopes := _slopes_below_zero(below, relu.input)) is not None
-        ):
+        if not relu or relu.op != ops.RELU:
+            continue
+        if (slopes := _slopes_below_zero(below, relu.input)) is not None:
             return _leaky(b, relu.input, slopes if is_sum else -slopes)
     return None
 
@@ -90,7 +90,9 @@ def _slopes_below_zero(value: Value, x: Value) -> Array | None:
 @rewrite(ops.Maximum)
 def recognize_leaky_relu(node: Node, b: Rewriter) -> Value | None:
     """max(x, c * x), for c below 1."""
-    for x, other in (node.inputs, node.inputs[::-1]) if _is_elementwise(node) else ():
+    if not _is_elementwise(node):
+        return None
+    for x, other in operand_orders(node):
         source, slope = without_factor(other)
         if source is x and slope < 1:
             return _leaky(b, x, np.array(slope))

@@ -77,6 +77,5 @@ def _evaluate(x: Value, steps: list[Node]) -> Array:
         for step in steps:
             operands = (v.array.ravel() if v.is_constant else known[v] for v in step.inputs)
             known[step.output] = step.op.evaluate(*operands)
-    return np.nan_to_num(
-        np.broadcast_to(known[steps[-1].output], _PROBES.shape), posinf=0, neginf=0
-    )
+    heights = np.broadcast_to(known[steps[-1].output], _PROBES.shape)
+    return np.nan_to_num(heights, posinf=0, neginf=0)

@@ -14,7 +14,7 @@ from requant.passes.matching import fusable, is_float, made_by, scalar, variable
 _SENTINEL = -1e38  # at or below it, a pad's fill stands for minus infinity
 
 
-def then(first: ops.Clamp, second: ops.Clamp) -> ops.Clamp:
+def _in_turn(first: ops.Clamp, second: ops.Clamp) -> ops.Clamp:
     """One clamp that does what the two do in turn."""
     low, high = (min(max(bound, second.low), second.high) for bound in (first.low, first.high))
     return ops.Clamp(low, high)
@@ -27,9 +27,8 @@ def extreme_to_clamp(node: Node, b: Rewriter) -> Value | None:
     x, bound = operands[0], scalar(operands[1])
     if bound is None:
         return None
-    return b.add(
-        ops.Clamp(low=bound) if isinstance(node.op, ops.Maximum) else ops.Clamp(high=bound), x
-    )
+    clamp = ops.Clamp(low=bound) if isinstance(node.op, ops.Maximum) else ops.Clamp(high=bound)
+    return b.add(clamp, x)
 
 
 @rewrite(ops.Clamp)
@@ -37,11 +36,12 @@ def fuse_clamp(node: Node, b: Rewriter) -> Value | None:
     if node.op == ops.UNCLAMPED and is_float(node):
         return node.input
     if earlier := fusable(node.input, b, ops.Clamp):
-        return b.add(then(earlier.op, node.op), earlier.input)
+        return b.add(_in_turn(earlier.op, node.op), earlier.input)
     if not (layer := fusable(node.input, b, ops.Weighted, ops.BinaryArithmetic, ops.Pool)):
         return None
     b.layer = layer.layer
-    return b.add(replace(layer.op, activation=then(layer.op.activation, node.op)), *layer.inputs)
+    activation = _in_turn(layer.op.activation, node.op)
+    return b.add(replace(layer.op, activation=activation), *layer.inputs)
 
 
 @rewrite(ops.Clamp, ops.BinaryArithmetic)
@@ -68,9 +68,9 @@ def fuse_pad(node: Node, b: Rewriter) -> Value | None:
     if not (pad := fusable(node.input, b, ops.Pad)) or not is_float(node):
         return None
     fill = scalar(pad.inputs[1]) if len(pad.inputs) == 2 else 0
-    is_neutral = fill is not None and (
-        fill <= _SENTINEL if isinstance(node.op, ops.Pool) else not fill
-    )
+    if fill is None:
+        return None
+    is_neutral = fill <= _SENTINEL if isinstance(node.op, ops.Pool) else fill == 0
     batch, rows, columns, channels = pad.op.amounts
     if not is_neutral or any(batch + channels):
         return None

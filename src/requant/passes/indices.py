@@ -12,8 +12,9 @@ def narrow_indices(graph: Graph) -> Graph:
     wide: set[Value] = set()  # those that some reader needs as they are
     for node in reversed(graph.nodes):
         for value in node.inputs:
-            if not _takes_int32(node, value) or not wide.isdisjoint(node.outputs):
-                wide.update([value] if value.dtype is DType.INT64 else [])
+            can_narrow = _takes_int32(node, value) and wide.isdisjoint(node.outputs)
+            if value.dtype is DType.INT64 and not can_narrow:
+                wide.add(value)
     narrowed = {
         node
         for node in graph.nodes

@@ -1,6 +1,7 @@
 """Small questions that rewrite rules ask about a node's surroundings."""
 
 from requant.ir import DType, Node, Op, Rewriter, Value
+from requant.ops import Add, Maximum, Minimum, Mul
 
 
 def is_float(node: Node) -> bool:
@@ -25,6 +26,12 @@ def scalar(value: Value) -> float | None:
         return None
     first = value.data.flat[0]
     return float(first) if (value.data == first).all() else None
+
+
+def operand_orders(node: Node) -> list[tuple[Value, ...]]:
+    """A binary node's operands as they are and, if it commutes, swapped."""
+    commutes = isinstance(node.op, Add | Mul | Minimum | Maximum)
+    return [node.inputs, node.inputs[::-1]] if commutes else [node.inputs]
 
 
 def variable_and_constant(node: Node) -> tuple[Value, Value] | None:

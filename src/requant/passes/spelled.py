@@ -9,7 +9,7 @@ from requant.ops.shapes import broadcast
 from requant.passes.curves import recognize_gelu
 from requant.passes.layout import transposed
 from requant.passes.layout.orders import inverse, moved
-from requant.passes.matching import is_float, made_by, scalar
+from requant.passes.matching import is_float, made_by, operand_orders, scalar
 
 
 def _is_bare(node: Node | None) -> TypeGuard[Node]:
@@ -45,7 +45,7 @@ def keep_reduced_axes(node: Node, b: Rewriter) -> Value | None:
 @rewrite(ops.Mul, ops.Div)
 def sum_to_mean(node: Node, b: Rewriter) -> Value | None:
     is_product = isinstance(node.op, ops.Mul)
-    for x, other in (node.inputs, node.inputs[::-1])[: 1 + is_product]:
+    for x, other in operand_orders(node):
         total, number = made_by(x, ops.Sum), scalar(other)
         if total and number and x.type == node.output.type and _is_bare(node):
             count = total.input.type.size / x.type.size

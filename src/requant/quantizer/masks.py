@@ -47,9 +47,8 @@ def _find_masks(graph: Graph) -> tuple[list[Node], set[Node]]:
     """The softmaxes that huge constants lead into, and the nodes that read those constants."""
     masked: set[Value] = set()
     for node in graph.nodes:
-        if isinstance(node.op, _ON_THE_WAY) and any(
-            x in masked or _is_huge(x) for x in node.inputs
-        ):
+        is_on_the_way = isinstance(node.op, _ON_THE_WAY)
+        if is_on_the_way and any(x in masked or _is_huge(x) for x in node.inputs):
             masked.update(node.outputs)
     softmaxes = [n for n in graph.nodes if n.op == ops.Softmax() and n.input in masked]
     leading = {node.input for node in softmaxes}
@@ -91,8 +90,8 @@ def _with_depth(
                 return b.mapped(x)
             return b.constant(np.where(abs(x.array) < _HUGE, x.array, np.sign(x.array) * depth))
 
-        op, floor = node.op, floors.get(node.outputs[0].name) if node.outputs else None
-        if op == ops.Add() and floor is not None:
+        op = node.op
+        if op == ops.Add() and (floor := floors.get(node.output.name)) is not None:
             op = ops.Add(ops.Clamp(low=floor))  # The sum then spends no codes on the mask's depth.
         return b.add_many(op, *map(tamed, node.inputs), like=[y.type for y in node.outputs])
 

@@ -48,9 +48,8 @@ class Problem:
         if value.is_constant:
             return Range(anchor, *self.observed(value), why="its values span this")
         seen = self.statistics.get(value.name)
-        return Range(
-            anchor, *self.observed(value), why=seen.origin if seen else "it had no samples"
-        )
+        why = seen.origin if seen else "it had no samples"
+        return Range(anchor, *self.observed(value), why=why)
 
     def follows(self, node: Node) -> bool:
         """Whether a node's results take their scale from its operands."""

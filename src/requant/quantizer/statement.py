@@ -11,7 +11,7 @@ from requant.quantizer.ports import input_constraints, output_constraints
 from requant.quantizer.problem import Problem
 from requant.quantizer.relevance import relevance_caps
 from requant.quantizer.rules import couple_all, independent
-from requant.quantizer.trained import span, store, trained_grid
+from requant.quantizer.trained import TRAINED_REASON, span, store, trained_grid
 from requant.quantizer.weights import weight_constraints
 from requant.solver import (
     FLOAT,
@@ -28,8 +28,6 @@ from requant.solver import (
     Solution,
     solve,
 )
-
-_TRAINED = "it was trained on this grid"
 
 _TOLERATED_WIDENING = {DType.INT8: 2, DType.INT16: 64}
 """By how much a tensor's range may grow to spare a requantize, if other layers read it too."""
@@ -152,13 +150,13 @@ def _trained_layer(layer: Layer, trained: ops.FakeQuant) -> Iterator[Constraint]
     anchor = (layer.results + layer.operands)[0]
     yield from couple_all(layer)
     yield _keep(trained, anchor, layer.candidate)
-    yield Cap(anchor, *span(trained), why=_TRAINED)
+    yield Cap(anchor, *span(trained), why=TRAINED_REASON)
 
 
 def _keep(trained: ops.FakeQuant, anchor: Anchor, candidate: Candidate) -> Constraint:
     """The trained grid or, where the type cannot hold that, its range."""
     if stored := store(trained, candidate):
-        return Fixed(anchor, stored.grid, Salience.TRAINED, why=_TRAINED)
+        return Fixed(anchor, stored.grid, Salience.TRAINED, why=TRAINED_REASON)
     return Range(anchor, *span(trained), Salience.TRAINED, why="it was trained in this range")
 
 

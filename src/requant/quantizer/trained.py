@@ -19,6 +19,8 @@ from requant.ir import (
 )
 from requant.solver import Candidate, Interval, Scheme
 
+TRAINED_REASON = "it was trained on this grid"
+
 
 def trained_grid(node: Node) -> ops.FakeQuant | None:
     """The grid that a node snaps to, if that is all that it does.

@@ -17,7 +17,7 @@ from requant import ops
 from requant.diagnostics import note
 from requant.formats.samples import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
-from requant.passes.matching import is_float, made_by, scalar, variable_and_constant
+from requant.passes.matching import is_float, made_by, operand_orders, scalar, variable_and_constant
 from requant.quantizer.tapping import tapped
 
 _WIDE_SPREAD = 16
@@ -61,7 +61,7 @@ def steady_variances(graph: Graph, samples: Samples | None) -> Graph:
             return (b.add(ops.Mul(), own.rough, own.fine),)
         if isinstance(node.op, ops.Mul):
             # The stages' product has a wider range than either, so it is avoided where it can be.
-            for x, factor in (node.inputs, node.inputs[::-1]):
+            for x, factor in operand_orders(node):
                 if factor in stages and stages[factor].x is b.mapped(x):
                     return (b.add(node.op, stages[factor].evened, stages[factor].fine),)
         return b.reconnect(node).outputs

@@ -10,7 +10,7 @@ from requant.ir import Array, DType, Quantization, Value
 from requant.quantizer.layers import Layer
 from requant.quantizer.problem import Problem
 from requant.quantizer.rules import MAX_GAIN, gain_limit
-from requant.quantizer.trained import is_power_of_two, steps
+from requant.quantizer.trained import TRAINED_REASON, is_power_of_two, steps
 from requant.solver import (
     Allow,
     Candidate,
@@ -63,10 +63,8 @@ def _accumulator_limit(problem: Problem, activations: DType) -> int:
 
 
 def _weight_candidate(problem: Problem, layer: Layer) -> Candidate:
-    options, dtype = problem.options, layer.types.weights
-    per_channel = not options.per_tensor and problem.description.per_channel(
-        layer.node, layer.types
-    )
+    options, description, dtype = problem.options, problem.description, layer.types.weights
+    per_channel = not options.per_tensor and description.per_channel(layer.node, layer.types)
     # Fast int8 kernels add two products in 16 bits, which -128 would overflow.
     narrow = dtype is DType.INT8
     return Candidate(dtype, Scheme.SYMMETRIC, narrow, options.power_of_two, per_channel)
@@ -103,7 +101,7 @@ def _keep_trained(
         kept = Quantization.per_channel(scales, axis)
     else:
         kept = Quantization.per_tensor(scales[0])
-    yield Fixed(layer.operand(1), kept, Salience.TRAINED, why="it was trained on this grid")
+    yield Fixed(layer.operand(1), kept, Salience.TRAINED, why=TRAINED_REASON)
     why = f"weights must lie within {candidate.lowest} to {candidate.highest} steps of zero"
     yield Floor(layer.operand(1), scales * excess, why=why)
 

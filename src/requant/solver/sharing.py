@@ -75,15 +75,16 @@ def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link,
         source, reader = ends(link)
         if source is reader:
             continue
-        if objection := link.why if link.apart else shares[source].objection(shares[reader]):
+        objection = link.why if link.apart else shares[source].objection(shares[reader])
+        if objection:
             conversions[link] = objection
             continue
         absorbed, kept = sorted((source, reader), key=lambda group: len(shares[group].groups))
         partition.join(kept, absorbed)
         shares[kept].absorb(shares.pop(absorbed))
-    return list(shares.values()), {
-        link: why for link, why in conversions.items() if len(set(ends(link))) > 1
-    }
+    # Later links may have joined the ends of one that was refused.
+    still_apart = {link: why for link, why in conversions.items() if len(set(ends(link))) > 1}
+    return list(shares.values()), still_apart
 
 
 def _agree(a: Group, b: Group) -> bool:

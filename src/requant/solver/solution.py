@@ -11,6 +11,12 @@ from requant.solver.interval import Interval
 from requant.solver.scales import Grid, settle_scales
 from requant.solver.sharing import Share, share_types
 
+_FINEST_CONVERSION = 2.0**-16
+"""The least scale after a conversion, as a share of that before it.
+
+No type has codes enough to gain from finer steps, and kernels overflow on them.
+"""
+
 
 @dataclass(frozen=True, eq=False)
 class Cluster:
@@ -63,11 +69,12 @@ def solve(constraints: Iterable[Constraint], candidates: Sequence[Candidate]) ->
 def _limit_conversions(
     groups: Mapping[Anchor, Group], shares: Sequence[Share], conversions: Iterable[Link]
 ) -> None:
-    """No type has codes enough to gain from steps finer than this, and kernels overflow on them."""
+    """Put a floor under the scale that each conversion between integers leads to."""
     in_float = {group for share in shares if share.is_float for group in share.groups}
     for link in conversions:
         if in_float.isdisjoint(groups[anchor] for anchor in link.anchors):
-            floor = Floor(link.anchor, 2.0**-16, (link.source,), why="it is requantized from there")
+            why = "it is requantized from there"
+            floor = Floor(link.anchor, _FINEST_CONVERSION, (link.source,), why=why)
             groups[link.anchor].constraints.append(floor)
 
 

@@ -16,8 +16,8 @@ from requant.ops import Movement
 def where_declined(rules: Iterable[Rule], declines: Callable[[Node], object]) -> list[Rule]:
     """`rules`, for the nodes that a target declines.
 
-    A rule passes if the target also declines the arithmetic that it would bring in, since one layer
-    in float is better than several.
+    A rule does not apply if the target also declines the arithmetic that it would bring in, since
+    one layer in float is better than several.
     """
 
     def confine(rule: Rule) -> Rule:

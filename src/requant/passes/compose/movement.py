@@ -100,9 +100,8 @@ def select_indices_by_arithmetic(node: Node, b: Rewriter) -> Value | None:
     if if_true.dtype is not DType.INT32 or if_true.is_quantized:
         return None
     gap = b.add(ops.Sub(), if_true, if_false)
-    return b.add(
-        ops.Add(), if_false, b.add(ops.Mul(), gap, b.add(ops.Cast(DType.INT32), condition))
-    )
+    is_true = b.add(ops.Cast(DType.INT32), condition)
+    return b.add(ops.Add(), if_false, b.add(ops.Mul(), gap, is_true))
 
 
 def concat_in_groups(most: int) -> Rule:

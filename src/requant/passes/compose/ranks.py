@@ -13,9 +13,7 @@ from requant.ir import Builder, Node, Op, Rewriter, Shape, Value, rewrite
 from requant.ops import Span
 from requant.ops.shapes import with_length
 from requant.passes.compose.movement import along, around
-from requant.passes.layout.rearranging import cheaply_transposed, reshaped
-
-_COMMON_RANK = 4  # every kernel takes it
+from requant.passes.layout.rearranging import COMMON_RANK, cheaply_transposed, reshaped
 
 
 def _runs(kinds: Sequence[Hashable]) -> list[list[int]]:
@@ -41,7 +39,7 @@ def _redo(node: Node, b: Builder, op: Op, shapes: Sequence[Shape]) -> list[Value
 
 
 def _is_high(node: Node) -> bool:
-    return max(value.rank for value in node.inputs + node.outputs) > _COMMON_RANK
+    return max(value.rank for value in node.inputs + node.outputs) > COMMON_RANK
 
 
 @rewrite(ops.Binary, ops.Select, ops.Broadcast, ops.BatchMatMul)

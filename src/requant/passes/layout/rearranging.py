@@ -7,7 +7,7 @@ from requant.ir import Array, Builder, Node, Quantization, Shape, TensorType, Va
 from requant.ops import FakeQuant, Reshape, Transpose
 from requant.passes.layout.orders import Order, lie_alike, permute, plain
 
-_COMMON_RANK = 4  # the highest at which every target transposes
+COMMON_RANK = 4  # the highest that every kernel of every target takes
 
 
 def stored_weights(value: Value) -> Value | None:
@@ -25,7 +25,7 @@ def transposed(b: Builder, x: Value, order: Order) -> Value:
     if weights := stored_weights(x):
         axis = channel_axis(x)
         data = weights.array.transpose(order)
-        return restored(b, x, data, None if axis is None else order.index(axis))
+        return _weights_like(b, x, data, None if axis is None else order.index(axis))
     return b.add(Transpose(order), x, like=permuted_type(x.type, order))
 
 
@@ -37,7 +37,7 @@ def reshaped(b: Builder, x: Value, shape: Shape, name: str | None = None) -> Val
     weights, axis = stored_weights(x), channel_axis(x)
     new_axis = None if axis is None else _same_axis(x.shape, axis, shape)
     if weights and (axis is None or new_axis is not None):
-        return restored(b, x, weights.array.reshape(shape), new_axis)
+        return _weights_like(b, x, weights.array.reshape(shape), new_axis)
     if x.producer and isinstance(x.producer.op, Reshape) and axis is None:
         x = x.producer.input
     return x if shape == x.shape else b.add(Reshape(shape), x, name=name)
@@ -50,13 +50,13 @@ def cheaply_transposed(b: Builder, x: Value, order: Order) -> Value:
     shape = permute(x.shape, order)
     if lie_alike(x.shape, order, plain(x.rank)):
         return reshaped(b, x, shape)
-    if x.rank > _COMMON_RANK:
+    if x.rank > COMMON_RANK:
         merged, order = _merge_neighbours(x.shape, order)
         x = reshaped(b, x, merged)
     return reshaped(b, transposed(b, x, order), shape)
 
 
-def restored(b: Builder, weights: Value, data: Array, axis: int | None) -> Value:
+def _weights_like(b: Builder, weights: Value, data: Array, axis: int | None) -> Value:
     """Weights like `weights` that hold `data`, with any per-channel scales along `axis`."""
     if weights.producer is None:
         grid = weights.type.quantization

@@ -48,8 +48,9 @@ def _downstream(node: Node, given: Mapping[Value, Order]) -> Order | None:
         return None
     # A reshape forgets an order that it could not tell from the plain one, so others go first.
     order = max(orders)
-    carried = carry(node, order)
-    return carried.order if carried else order if isinstance(node.op, ops.Normalization) else None
+    if carried := carry(node, order):
+        return carried.order
+    return order if isinstance(node.op, ops.Normalization) else None
 
 
 def _upstream(node: Node, wanted: Mapping[Value, Order]) -> Order | None:

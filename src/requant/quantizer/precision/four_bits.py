@@ -7,7 +7,7 @@ from requant.diagnostics import note
 from requant.formats.samples import Samples
 from requant.ir import DType, Graph, Node
 from requant.quantizer.layers import layer_name
-from requant.quantizer.precision.sensitivity import Rounding, measure, weight_roundings
+from requant.quantizer.precision.sensitivity import Rounding, measure_noises, weight_roundings
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Entry
 from requant.quantizer.recipe.matching import follow_entries
@@ -55,7 +55,7 @@ def _unfit_for_int4(problem: Problem, samples: Samples | None) -> dict[str, list
             for each in weight_roundings(Draft(problem))
             if each.bits < 8 and rest.issuperset(each.layers)
         ]
-        noises = measure(without_heads(graph), roundings, samples, problem.options.threads)
+        noises = measure_noises(without_heads(graph), roundings, samples, problem.options.threads)
         kept["very sensitive"] = _very_sensitive(noises)
     return kept
 

@@ -64,7 +64,7 @@ def activation_roundings(draft: Draft) -> list[Rounding]:
     return roundings
 
 
-def measure(
+def measure_noises(
     graph: Graph, roundings: Sequence[Rounding], samples: Samples, threads: int | None
 ) -> list[tuple[Rounding, float]]:
     """Each rounding, or run of neighbours, with the share of noise that it adds to the outputs."""

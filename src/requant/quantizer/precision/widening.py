@@ -17,13 +17,12 @@ from requant.quantizer.layers import LayerTypes, layer_name
 from requant.quantizer.precision.sensitivity import (
     Rounding,
     activation_roundings,
-    measure,
+    measure_noises,
     weight_roundings,
 )
 from requant.quantizer.recipe import Entries, Entry
 from requant.quantizer.refine import Draft, Refined, split_samples
 from requant.quantizer.refine.judge import Judge
-from requant.quantizer.rules import share_scale
 
 _MOST_SAMPLES = 512
 _WIDER_WEIGHTS = Entry((), weights=DType.INT8)
@@ -98,15 +97,15 @@ def _float_steps(draft: Draft, samples: Samples) -> Iterator[_Step]:
 def _steps(
     draft: Draft, samples: Samples, roundings: Sequence[Rounding], change: Entry
 ) -> Iterator[_Step]:
-    problem, description = draft.problem, draft.problem.description
+    problem = draft.problem
     types = LayerTypes(change.activations or problem.options.activations)
 
     def can_change(node: Node) -> bool:
-        follows_neighbours = description.rules.find(node.op) is share_scale
-        return not follows_neighbours and not description.declines(node, types)
+        return not problem.follows(node) and not problem.description.declines(node, types)
 
     possible = [each for each in roundings if any(map(can_change, each.layers))]
-    for rounding, noise in measure(problem.graph, possible, samples, problem.options.threads):
+    noises = measure_noises(problem.graph, possible, samples, problem.options.threads)
+    for rounding, noise in noises:
         yield _Step(change, tuple(map(layer_name, filter(can_change, rounding.layers))), noise)
 
 
@@ -127,17 +126,18 @@ def _in_order(steps: list[_Step]) -> tuple[_Step, ...]:
 
 
 def _entries(steps: Sequence[_Step]) -> Entries:
+    """An entry for each kind of change. A layer that ends in float is in no other."""
+
     def layers(change: Entry) -> list[str]:
         return [name for step in steps if step.change == change for name in step.layers]
 
     in_float = set(layers(_FLOAT))
-    entries = (
-        replace(
-            change, match=tuple(n for n in layers(change) if change == _FLOAT or n not in in_float)
-        )
-        for change in _TITLES
-    )
-    return tuple(entry for entry in entries if entry.match)
+    entries = []
+    for change in _TITLES:
+        names = [name for name in layers(change) if change == _FLOAT or name not in in_float]
+        if names:
+            entries.append(replace(change, match=tuple(names)))
+    return tuple(entries)
 
 
 def _account(goal: float, reached: float, entries: Entries) -> str:

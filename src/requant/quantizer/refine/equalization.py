@@ -8,12 +8,12 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
 from requant.quantizer.domains import measure
-from requant.quantizer.layers import layer_name
+from requant.quantizer.layers import activation_of, layer_name
 from requant.quantizer.refine.balance import Kernel, Tensor, balance, expected_reach
 from requant.quantizer.refine.channels import observe_channels
 from requant.quantizer.refine.draft import Draft, Lesson, is_open
 from requant.quantizer.refine.patches import Unrolled
-from requant.quantizer.refine.ties import PINNED, clamp_of, tie_channels
+from requant.quantizer.refine.ties import PINNED, tie_channels
 from requant.solver import FLOAT, Anchor, Candidate
 
 _MOST_SAMPLES = 256
@@ -36,7 +36,7 @@ def equalize(draft: Draft, lesson: Lesson, daring: float = 1.0) -> Draft | None:
             *expected_reach(seen[value.name], daring),
             seen[value.name].variance,
             _storage(draft, value),
-            clamp_of(value.producer) if value.producer else ops.UNCLAMPED,
+            activation_of(value.producer) if value.producer else ops.UNCLAMPED,
         )
         for value in watched
     }
@@ -50,9 +50,8 @@ def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:
     """The graph in which the named tensors' channels are `gains` times as large."""
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
-        if not isinstance(node.op, ops.Weighted) or gains.keys().isdisjoint(
-            (node.input.name, node.output.name)
-        ):
+        is_weighted = isinstance(node.op, ops.Weighted)
+        if not is_weighted or (node.input.name not in gains and node.output.name not in gains):
             return b.reconnect(node).outputs
         parameters = []
         for old, data in zip(node.inputs[1:], _scaled_parameters(node, gains), strict=False):

@@ -66,9 +66,8 @@ class Unrolled:
         taps = x.reshape(-1, channels).take(pixels, axis=0)
         taps[~(row_inside[:, :, None] & column_inside[:, None])] = fill
         grouped = taps.reshape(len(picks), -1, self.groups, channels // self.groups)
-        return np.ascontiguousarray(grouped.transpose(2, 0, 1, 3)).reshape(
-            -1, len(picks), self.depth
-        )
+        by_group = np.ascontiguousarray(grouped.transpose(2, 0, 1, 3))
+        return by_group.reshape(-1, len(picks), self.depth)
 
     def _sources(self, outputs: Array, axis: int, length: int) -> tuple[Array, Array]:
         """Along one axis, the pixel that each tap of each output reads, and whether it exists."""

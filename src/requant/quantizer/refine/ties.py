@@ -75,12 +75,6 @@ _RULES = Registry[Callable[[Node, _Ties], bool]]()
 """A rule ties a node's channels and returns True, or returns False to have them all pinned."""
 
 
-def clamp_of(node: Node) -> ops.Clamp:
-    """The clamp that a node ends in. Its bounds do not scale, so equalization must mind them."""
-    op = node.op
-    return op if isinstance(op, ops.Clamp) else getattr(op, "activation", ops.UNCLAMPED)
-
-
 @_RULES.register(ops.Weighted)
 def _weighted(node: Node, ties: _Ties) -> bool:
     x, *parameters = node.inputs

@@ -45,7 +45,7 @@ def _propose(node: Node, weights: Cluster, seen: ChannelStatistics) -> Range:
         liveliness = np.ones(layer.groups)
     importance = np.broadcast_to(layer.columns(liveliness.astype(np.float32)), filters.shape)
     rows = (1 if _is_per_tensor(weights) else layer.channels, -1)
-    ends = least_error_ends(filters.reshape(rows), importance.reshape(rows), weights.candidate)
+    ends = _least_error_ends(filters.reshape(rows), importance.reshape(rows), weights.candidate)
     why = "clipping the largest weights leaves the least error"
     if _is_per_tensor(weights):
         return Range(operand_anchor(node, 1), -ends.item(), ends.item(), Salience.PROPOSED, why=why)
@@ -53,7 +53,7 @@ def _propose(node: Node, weights: Cluster, seen: ChannelStatistics) -> Range:
     return Range(operand_anchor(node, 1), -ends, ends, Salience.PROPOSED, axis, why=why)
 
 
-def least_error_ends(rows: Array, importance: Array, storage: Candidate) -> Array:
+def _least_error_ends(rows: Array, importance: Array, storage: Candidate) -> Array:
     """For each row, the magnitude to give the highest code."""
     peaks = np.abs(rows).max(1).astype(np.float64)
     ends, least = peaks.copy(), np.full(len(rows), np.inf)
