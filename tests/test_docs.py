@@ -22,7 +22,7 @@ def examples(page):
     return [(kind, code) for kind, code in blocks if not re.search(r"dev\.py|pip install", code)]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run_in_order(page, tmp_path):
     need_package(EXTRAS.get(page.name, "requant"))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
