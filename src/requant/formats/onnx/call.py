@@ -1,6 +1,5 @@
 """What the reader of one operator works with: the node's operands and attributes, and a builder."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -105,7 +104,7 @@ class Call:
 
     def transpose(self, x: Value, order: Iterable[int]) -> Value:
         order = tuple(order)
-        ops.Transpose(order).shape(x.shape)
+        ops.Transpose(order).shape(x.shape)  # refuses an order that does not fit
         return transposed(self.b, x, order)
 
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
@@ -138,7 +137,7 @@ def known_values(value: Value) -> Array | None:
 
 
 def known_number(value: Value) -> float | None:
-    data = known_values(value) if math.prod(value.shape) == 1 else None
+    data = known_values(value) if value.type.size == 1 else None
     return None if data is None else data.item()
 
 

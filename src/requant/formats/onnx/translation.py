@@ -146,13 +146,12 @@ class Translation:
 
     def _output(self, name: str) -> Value | None:
         try:
-            value = self._value(name)
+            return self._value(name)
         except Declined as reason:
             self._refusals.append(Refusal(name, "output", str(reason)))
             return None
         except _UnknownError:
             return None
-        return value
 
     def _stand_in(self, node: NodeProto) -> None:
         """Guess a declined node's results, so that the nodes below it are still judged."""

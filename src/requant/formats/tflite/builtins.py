@@ -98,8 +98,6 @@ BUILTINS = (
     Builtin("TRANSPOSE", ops.Transpose, operand="order"),
 )
 
-BY_NAME = {builtin.name: builtin for builtin in BUILTINS}
-
 
 def builtin_for(op: Op) -> Builtin | None:
     """The first row that spells `op`."""

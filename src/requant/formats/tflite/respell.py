@@ -1,6 +1,6 @@
 """Rewrites for what the IR can say in one operator and TFLite cannot.
 
-They hold for float and integer graphs alike. Each passes where it would change an integer result.
+They hold for float and integer graphs alike. None applies where it would change an integer result.
 """
 
 from dataclasses import replace
@@ -22,8 +22,9 @@ def picture_size(value: Value) -> Pair:
 def padding_mode(node: Node) -> str | None:
     """VALID or SAME, if either gives the node's window."""
     window: Window = node.op.window
-    is_transposed = isinstance(node.op, ops.TransposeConv2D)
-    large, small = map(picture_size, (node.input, node.output)[:: -1 if is_transposed else 1])
+    large, small = picture_size(node.input), picture_size(node.output)
+    if isinstance(node.op, ops.TransposeConv2D):
+        large, small = small, large
     for mode, spelled in (("VALID", window.valid()), ("SAME", window.same(large))):
         starts_alike = all(
             a[0] == b[0] for a, b in zip(spelled.padding, window.padding, strict=True)

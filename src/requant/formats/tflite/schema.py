@@ -68,4 +68,4 @@ def builtin_code(code: Table) -> int:
 def operator_name(code: Table) -> str | None:
     """A builtin's name in the schema, or a custom operator's own. None if the code is unknown."""
     name = BUILTIN_NAMES.get(builtin_code(code))
-    return text(code.customCode) or name if name == "CUSTOM" else name
+    return (text(code.customCode) or name) if name == "CUSTOM" else name

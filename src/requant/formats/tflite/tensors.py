@@ -2,7 +2,17 @@
 
 import numpy as np
 
-from requant.formats.tflite.schema import DTYPES, TYPE_CODES, Table, entry, listed, require, tfl
+from requant.formats.nibbles import pack_int4, unpack_int4
+from requant.formats.tflite.schema import (
+    DTYPES,
+    TYPE_CODES,
+    MalformedError,
+    Table,
+    entry,
+    listed,
+    require,
+    tfl,
+)
 from requant.formats.tflite.sparsity import densify
 from requant.ir import Array, DType, Quantization, Shape, TensorType, Value
 
@@ -14,7 +24,8 @@ def read_type(tensor: Table) -> TensorType:
         return TensorType(DType.FOREIGN, shape)  # scaled by blocks, or in a way of its own
     quantization = _read_quantization(tensor.quantization, shape) if dtype.is_integer else None
     type = TensorType(dtype, shape, quantization)
-    require(not (flaw := type.flaw()), str(flaw))
+    if flaw := type.flaw():
+        raise MalformedError(flaw)
     return type
 
 
@@ -46,8 +57,7 @@ def stored_bytes(file: Table, tensor: Table) -> Array | None:
 
 def read_contents(tensor: Table, type: TensorType, stored: Array) -> Array:
     if type.dtype is DType.INT4:
-        nibbles = np.stack([stored << 4, stored], axis=1)  # the low nibble comes first
-        values = nibbles.view(np.int8).ravel() >> 4
+        values = unpack_int4(stored)
     else:
         whole = len(stored) // type.dtype.numpy.itemsize
         values = stored != 0 if type.dtype is DType.BOOL else stored
@@ -73,7 +83,4 @@ def write_tensor(name: str, type: TensorType, open_shape: Shape | None) -> Table
 
 
 def write_contents(constant: Value) -> bytes:
-    if constant.dtype is not DType.INT4:
-        return constant.array.tobytes()
-    nibbles = np.pad(constant.array.ravel(), (0, constant.array.size % 2)).view(np.uint8) & 0xF
-    return bytes((nibbles[0::2] | nibbles[1::2] << 4).tobytes())
+    return pack_int4(constant.array) if constant.dtype is DType.INT4 else constant.array.tobytes()

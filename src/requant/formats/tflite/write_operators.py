@@ -86,10 +86,10 @@ def _with_bias(node: Node) -> Sequence[Value]:
     if x.is_quantized and weights.is_quantized:
         dtype = DType.INT64 if x.dtype is DType.INT16 else DType.INT32
         scales = x.scale * np.array(weights.quantization.scales)
-        is_shared = len(scales) == 1
-        grid = (
-            Quantization.per_tensor(scales[0]) if is_shared else Quantization.per_channel(scales, 0)
-        )
+        if len(scales) == 1:
+            grid = Quantization.per_tensor(scales[0])
+        else:
+            grid = Quantization.per_channel(scales, 0)
     zeros = np.zeros(node.output.shape[-1], dtype.numpy)
     return x, weights, Value("", TensorType(dtype, zeros.shape, grid), data=zeros)
 

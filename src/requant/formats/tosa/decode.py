@@ -38,6 +38,10 @@ def _pairs(numbers: Sequence[int], count: int) -> tuple[Pair, ...]:
     return tuple(zip(numbers[::2], numbers[1::2], strict=True))
 
 
+def _pair(numbers: Sequence[int]) -> Pair:
+    return _pairs(numbers, 1)[0]
+
+
 def _numbers(op: Operator, operand: int) -> tuple[int, ...]:
     return tuple(op.inputs[operand].array.ravel().tolist())
 
@@ -49,8 +53,8 @@ def _zero_points(op: Operator) -> tuple[int, int]:
 def _window(op: Operator, kernel: Sequence[int]) -> Window:
     attributes = {"dilation": (1, 1), "pad": (0, 0, 0, 0), **op.attributes}
     rows, columns = _pairs(attributes["pad"], 2)
-    steps = (_pairs(each, 1)[0] for each in (kernel, attributes["stride"], attributes["dilation"]))
-    return Window(next(steps), next(steps), next(steps), (rows, columns))
+    size, stride, dilation = map(_pair, (kernel, attributes["stride"], attributes["dilation"]))
+    return Window(size, stride, dilation, (rows, columns))
 
 
 @_decodes("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
@@ -259,14 +263,13 @@ def _neighbours(length: int, scale: Pair, offset: int, border: int) -> _Neighbou
 def _resize(op: Operator, x: Term, *_: Term) -> Term:
     """One axis after the other. A bilinear result is left multiplied by both scales' numerators."""
     check_picture(x.shape)
-    (offsets,), (borders,) = _pairs(_numbers(op, 2), 1), _pairs(_numbers(op, 3), 1)
+    offsets, borders = _pair(_numbers(op, 2)), _pair(_numbers(op, 3))
     nearest = op.attributes["mode"] is ResizeMode.NEAREST
     expect(nearest == (op.output.element.dtype is x.dtype), "its mode does not give its type")
     x = x.to(op.output.element.dtype)
-    for axis, scale, *edges in zip(
-        (1, 2), _pairs(_numbers(op, 1), 2), offsets, borders, strict=True
-    ):
-        first, second, share = _neighbours(x.shape[axis], scale, *edges)
+    scales = _pairs(_numbers(op, 1), 2)
+    for axis, scale, offset, border in zip((1, 2), scales, offsets, borders, strict=True):
+        first, second, share = _neighbours(x.shape[axis], scale, offset, border)
         if nearest:
             x = x.take(np.where(2 * share >= scale[0], second, first), axis)
         else:

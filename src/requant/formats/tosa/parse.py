@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from requant.errors import ModelError, Refusal, UnsupportedError
+from requant.formats.nibbles import unpack_int4
 from requant.formats.tosa.locations import parse_location
 from requant.formats.tosa.program import Element, NanMode, Operator, Program, Tensor
 from requant.formats.tosa.schema import ATTRIBUTES, IDENTIFIER, KINDS, VERSION
@@ -172,7 +173,7 @@ def _values(name: str, raw: bytes, element: Element, shape: Shape) -> Array:
         case Element.BOOL:
             values = octets != 0
         case Element.INT4:
-            values = np.stack([octets << 4, octets], -1).view(np.int8).ravel()[:size] >> 4
+            values = unpack_int4(octets)[:size]
         case Element.INT48:
             values = np.pad(octets.reshape(size, 6), ((0, 0), (2, 0))).view("<i8") >> 16
         case _:

@@ -1,5 +1,6 @@
 """A .tosa file to a model whose graph is primitives."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -127,15 +128,19 @@ def _scaled(type: TensorType, tensor: Tensor) -> TensorType:
     return replace(type, quantization=None) if scaled.flaw() else scaled
 
 
+def _check_names(names: Iterable[str], known: Collection[str], source: str) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{source} has no such tensor as {name!r}. {suggest(name, known)}")
+
+
 def _cut(program: Program, source: str, options: ReadOptions) -> Program:
     """The part of a program between the tensors that the user names."""
     results = (operator.output for operator in program.operators)
     tensors = {tensor.name: tensor for tensor in (*program.inputs, *results)}
     ports = options.inputs or [tensor.name for tensor in program.inputs]
-    for names, known in (options.inputs + options.outputs, tensors), (options.input_shapes, ports):
-        for name in names:
-            if name not in known:
-                raise UsageError(f"{source} has no such tensor as {name!r}. {suggest(name, known)}")
+    _check_names(options.inputs + options.outputs, tensors, source)
+    _check_names(options.input_shapes, ports, source)
     inputs = [tensors[name] for name in ports]
     outputs = tuple(tensors[name] for name in options.outputs) or program.outputs
     given, needed, kept = set(inputs), set(outputs), []

@@ -66,9 +66,13 @@ def _output_geometry(n: Call, window: Window, x: Value) -> tuple[Window, Pair]:
     else:
         return window, (whole[0] - sum(window.padding[0]), whole[1] - sum(window.padding[1]))
     totals = [max(length - kept, 0) for length, kept in zip(whole, size, strict=True)]
-    step = 1 if auto_pad(n) == "SAME_UPPER" else -1
-    rows, columns = ((total // 2, total - total // 2)[::step] for total in totals)
-    return replace(window, padding=((rows[0], rows[1]), (columns[0], columns[1]))), size
+    rows, columns = (_halves(total, more_after=auto_pad(n) == "SAME_UPPER") for total in totals)
+    return replace(window, padding=(rows, columns)), size
+
+
+def _halves(total: int, *, more_after: bool) -> Pair:
+    less, more = total // 2, total - total // 2
+    return (less, more) if more_after else (more, less)
 
 
 def _ungrouped(n: Call, filters: Value, groups: int) -> Value:

@@ -22,8 +22,9 @@ def identity(n: Call) -> Value:
 
 @reads("Dropout")
 def dropout(n: Call) -> list[Value]:
-    drops_nothing = n.optional(1) and not n.constant(1).item() if n.optional(2) else True
-    if not drops_nothing and n.constant(2).item():
+    ratio, training_mode = n.optional(1), n.optional(2)
+    may_drop = training_mode and (ratio is None or n.constant(1).item())
+    if may_drop and n.constant(2).item():
         raise Declined("it is in training mode")
     has_mask = len(n.node.output) > 1
     return [n.x, n.filled(n.x.shape, True, DType.BOOL)] if has_mask else [n.x]

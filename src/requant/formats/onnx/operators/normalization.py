@@ -10,7 +10,7 @@ from requant.formats.folding import from_front
 from requant.formats.onnx.call import Call, known_values, reads
 from requant.formats.onnx.operators.arithmetic import raised
 from requant.formats.onnx.tensors import Declined
-from requant.ir import Value, expect
+from requant.ir import Op, Value, expect
 from requant.passes.layout.orders import inverse, moved
 from requant.passes.matching import made_by
 
@@ -23,8 +23,7 @@ def softmax(n: Call) -> Value:
     axis = n.axis(-1 if n.opset >= 13 else 1)
     if n.opset < 13:  # It then spanned all the axes from this one on.
         return n.reshape(n.emit(op, n.reshape(x, (*x.shape[:axis], -1))), x.shape)
-    order = moved(x.rank, axis, x.rank - 1)
-    return n.transpose(n.emit(op, n.transpose(x, order)), inverse(order))
+    return _along(n, op, axis)
 
 
 @reads("BatchNormalization")
@@ -94,8 +93,7 @@ def lp_normalization(n: Call) -> Value:
     if power == 1:
         total = n.emit(ops.Sum((axis,), keep_dims=True), n.emit(ops.Abs(), x))
         return n.emit(ops.Div(), x, n.scaled(total, 1, _TINY))
-    order = moved(x.rank, axis, x.rank - 1)
-    return n.transpose(n.emit(ops.L2Normalize(), n.transpose(x, order)), inverse(order))
+    return _along(n, ops.L2Normalize(), axis)
 
 
 @reads("LRN")
@@ -112,6 +110,12 @@ def local_response_normalization(n: Call) -> Value:
     energy = n.emit(ops.FullyConnected(keep_dims=True), n.emit(ops.Mul(), x, x), weights, bias)
     y = n.emit(ops.Mul(), x, raised(n, energy, -n.attribute("beta", 0.75)))
     return n.transpose(y, inverse(order))
+
+
+def _along(n: Call, op: Op, axis: int) -> Value:
+    """Apply an operator that works on the last axis to another axis of the node's input."""
+    order = moved(n.x.rank, axis, n.x.rank - 1)
+    return n.transpose(n.emit(op, n.transpose(n.x, order)), inverse(order))
 
 
 def _grouped(n: Call, x: Value, groups: int) -> Value:

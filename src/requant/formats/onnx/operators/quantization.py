@@ -14,6 +14,7 @@ from requant.formats.onnx.call import ANY_TYPE, Call, known_values, reads
 from requant.formats.onnx.tensors import Declined, Element, element
 from requant.ir import Array, DType, Quantization, TensorType, Value, expect
 
+_UINT8 = Element(DType.UINT8, 8)
 _READ_CODES = ("DequantizeLinear", "Shape", "Size", "Identity")
 _MOVE_CODES = frozenset(
     [
@@ -37,9 +38,7 @@ _MOVE_CODES = frozenset(
 
 @reads("QuantizeLinear")
 def quantize(n: Call) -> Value:
-    zero_points = n.optional(2)
-    stated = n.attribute("output_dtype")
-    codes = n.b.element(zero_points) if zero_points else element(stated) if stated else _UINT8
+    codes = _output_element(n)
     if not codes.dtype.is_integer or codes.bits > 16:
         raise Declined(f"codes of {codes.dtype} are not supported")
     if (real := known_values(n.x)) is None:
@@ -87,7 +86,11 @@ def apply_to_codes(n: Call, apply: Callable[[Call], Sequence[Value]]) -> Sequenc
     return [_codes(n, n.b.add(_snap(grid, codes), y), grid, codes) for y in results]
 
 
-_UINT8 = Element(DType.UINT8, 8)
+def _output_element(n: Call) -> Element:
+    if zero_points := n.optional(2):
+        return n.b.element(zero_points)
+    stated = n.attribute("output_dtype")
+    return element(stated) if stated else _UINT8
 
 
 def _bounds(codes: Element) -> tuple[int, int]:

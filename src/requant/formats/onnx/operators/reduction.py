@@ -57,6 +57,6 @@ def arg_extreme(n: Call) -> Value:
         index = n.emit(ops.Sub(), n.x.shape[axis] - 1, from_end)
     else:
         index = n.emit(op, n.x)
-    return (
-        n.reshape(index, with_length(n.x.shape, axis, 1)) if n.attribute("keepdims", 1) else index
-    )
+    if not n.attribute("keepdims", 1):
+        return index
+    return n.reshape(index, with_length(n.x.shape, axis, 1))

@@ -43,6 +43,11 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_POLICIES: dict[str, Callable[[list[float]], float] | None] = {
+    "stretch": None,
+    "not_larger": min,
+    "not_smaller": max,
+}
 _CONVENTIONS = ((False, False), (False, True), (True, False))  # align_corners, half_pixel
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
 
@@ -88,13 +93,6 @@ def _axes(n: Call) -> list[_Axis]:
     return axes
 
 
-_POLICIES: dict[str, Callable[[list[float]], float] | None] = {
-    "stretch": None,
-    "not_larger": min,
-    "not_smaller": max,
-}
-
-
 def _has_modes(n: Call) -> bool:
     return n.kind == "Resize" and n.opset >= 11
 
@@ -109,7 +107,8 @@ def _positions(n: Call, axis: _Axis, mode: str) -> Array:
     positions = _COORDINATES[coordinates](np.arange(axis.resized, dtype=np.float32), axis)
     if mode != "nearest":
         return positions
-    default = "round_prefer_floor" if _has_modes(n) else "floor" if axis.scale > 1 else "ceil"
+    old_rounding = "floor" if axis.scale > 1 else "ceil"
+    default = "round_prefer_floor" if _has_modes(n) else old_rounding
     nearest = _ROUNDINGS[n.choice("nearest_mode", default, _ROUNDINGS)](positions)
     return np.asarray(np.clip(nearest, 0, axis.length - 1), np.int32)
 

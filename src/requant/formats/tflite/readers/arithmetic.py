@@ -23,9 +23,9 @@ def _select_rows(layer: Layer) -> Results:
 
 @reads("ADD_N")
 def _add_all(layer: Layer) -> Results:
-    total = layer.operand(0)
-    only_if(len(layer.operands_from(1)) >= 1 and not total.is_quantized)
-    *middle, last = layer.operands_from(1)
+    total, terms = layer.operand(0), layer.operands_from(1)
+    only_if(terms and not total.is_quantized)
+    *middle, last = terms
     for term in middle:
         total = layer.b.add(ops.Add(), total, term)
     return layer.finish(ops.Add(), total, last)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
 from requant.formats.tflite.coherence import check_types
-from requant.formats.tflite.schema import Table, only_if, require, tfl
+from requant.formats.tflite.schema import MalformedError, Table, only_if, require, tfl
 from requant.ir import Array, Builder, Op, TensorType, Value
 from requant.numerics.windows import Pair
 from requant.ops import Clamp
@@ -33,8 +33,8 @@ class Layer:
 
     def operand(self, index: int) -> Value:
         value = self.operands[index] if index < len(self.operands) else None
-        require(value, f"it lacks operand {index}")
-        assert value is not None
+        if value is None:
+            raise MalformedError(f"it lacks operand {index}")
         return value
 
     def operands_from(self, index: int) -> list[Value]:

@@ -66,7 +66,7 @@ def _unpack(layer: Layer) -> Results:
 def _split(layer: Layer) -> Results:
     x, count = layer.operand(1), len(layer.types)
     axis = from_front(layer.integer(0), x.rank)
-    return layer.finish(ops.Split(axis, (_length(x, axis) // count,) * count), x)
+    return layer.finish(ops.Split(axis, (x.shape[axis] // count,) * count), x)
 
 
 @reads("SPLIT_V")
@@ -74,13 +74,8 @@ def _split_unevenly(layer: Layer) -> Results:
     x, lengths = layer.operand(0), layer.integers(1)
     require(len(lengths) == len(layer.types), "it needs a length for each result")
     axis = from_front(layer.integer(2), x.rank)
-    rest = _length(x, axis) - sum(length for length in lengths if length != -1)
+    rest = x.shape[axis] - sum(length for length in lengths if length != -1)
     return layer.finish(ops.Split(axis, tuple(rest if n == -1 else n for n in lengths)), x)
-
-
-def _length(x: Value, axis: int) -> int:
-    require(0 <= axis < x.rank, f"its input has no axis {axis}")
-    return x.shape[axis]
 
 
 @reads("SLICE")
@@ -103,9 +98,8 @@ def _strided_slice(layer: Layer) -> Results:
         options.newAxisMask,
         options.shrinkAxisMask,
     )
-    op, shape = strided_slice(
-        x.shape, layer.integers(1), layer.integers(2), layer.integers(3), masks
-    )
+    starts, stops, steps = map(layer.integers, (1, 2, 3))
+    op, shape = strided_slice(x.shape, starts, stops, steps, masks)
     if not masks.new_axis and not masks.shrink_axis:
         return layer.finish(op, x)
     return layer.finish(ops.Reshape(shape), layer.b.add(op, x))
