@@ -6,8 +6,9 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Builder, DType, Graph, Node, TensorType, Value
+from requant.ops.saturation import activation_of
 from requant.quantizer.domains import domain_in_steps
-from requant.quantizer.layers import activation_of, operand_anchor, port_anchor
+from requant.quantizer.layers import operand_anchor, port_anchor
 from requant.quantizer.problem import Problem
 from requant.quantizer.trained import span, trained_grid
 from requant.quantizer.weights import bias_room

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from requant import ops
 from requant.ir import DType, Node
 from requant.solver import Anchor, Candidate
 
@@ -18,12 +17,6 @@ class LayerTypes(NamedTuple):
 def layer_name(node: Node) -> str:
     """What identifies a node in facts. Unlike `node.layer`, it is unique."""
     return node.outputs[0].name if node.outputs else node.layer
-
-
-def activation_of(node: Node) -> ops.Clamp:
-    """The clamp that a node is, or ends in."""
-    op = node.op
-    return op if isinstance(op, ops.Clamp) else getattr(op, "activation", ops.UNCLAMPED)
 
 
 def operand_anchor(node: Node, index: int) -> Anchor:

@@ -11,6 +11,7 @@ from requant import ops
 from requant.diagnostics import note
 from requant.ir import Node, Op, Rewriter, Rule, Value
 from requant.ir.rewrite import Replacement, Rewrite
+from requant.ops.saturation import activation_of
 from requant.passes.compose.movement import pooled_maximum
 from requant.passes.layout.rearranging import stored_weights
 from requant.passes.matching import is_float, made_by
@@ -114,9 +115,9 @@ def _is_never_negative(value: Value, depth: int = _DEEPEST_SIGN_PROOF) -> bool:
     node = value.producer
     if node is None or not depth:
         return value.is_constant and bool(np.all(value.array >= 0))
-    clamp = node.op if isinstance(node.op, ops.Clamp) else getattr(node.op, "activation", None)
+    clamp = activation_of(node)
     is_square = isinstance(node.op, ops.Mul) and node.inputs[0] is node.inputs[1]
-    if clamp and (clamp.low >= 0 or clamp.high < 0):
+    if clamp.low >= 0 or clamp.high < 0:
         return bool(clamp.low >= 0)
     if is_square or isinstance(node.op, _NEVER_NEGATIVE):
         return True

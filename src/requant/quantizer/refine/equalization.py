@@ -7,8 +7,9 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
+from requant.ops.saturation import activation_of
 from requant.quantizer.domains import measure
-from requant.quantizer.layers import activation_of, layer_name
+from requant.quantizer.layers import layer_name
 from requant.quantizer.refine.balance import Kernel, Tensor, balance, expected_reach
 from requant.quantizer.refine.channels import observe_channels
 from requant.quantizer.refine.draft import Draft, Lesson, is_open
