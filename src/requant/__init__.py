@@ -20,23 +20,16 @@ from requant.errors import (
 from requant.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from requant.api import (
-        Comparison,
-        Executor,
-        Explanation,
-        Inspection,
-        Model,
-        Result,
-        Verification,
-        compare,
-        convert,
-        explain,
-        inspect,
-        load,
-        quantize,
-        run,
-        verify,
-    )
+    from requant.analysis.compare import Comparison
+    from requant.analysis.explain import Explanation
+    from requant.api.comparing import compare
+    from requant.api.inspecting import Inspection, inspect
+    from requant.api.models import load
+    from requant.api.quantizing import convert, explain, quantize
+    from requant.api.result import Result
+    from requant.api.running import Executor, run
+    from requant.api.verifying import Verification, verify
+    from requant.ir import Model
 
 __all__ = [
     "Comparison",
@@ -64,10 +57,32 @@ __all__ = [
     "verify",
 ]
 
+_HOMES = {
+    "Comparison": "analysis.compare",
+    "Executor": "api.running",
+    "Explanation": "analysis.explain",
+    "Inspection": "api.inspecting",
+    "Model": "ir",
+    "Result": "api.result",
+    "Verification": "api.verifying",
+    "compare": "api.comparing",
+    "convert": "api.quantizing",
+    "explain": "api.quantizing",
+    "inspect": "api.inspecting",
+    "load": "api.models",
+    "quantize": "api.quantizing",
+    "run": "api.running",
+    "verify": "api.verifying",
+}
+
 
 def __getattr__(name: str) -> object:
-    """Load the interface on first use, so that `requant --help` need not import NumPy."""
-    if name not in __all__:
+    """Load each name on first use, so that a command imports only what it needs."""
+    if name not in _HOMES:
         raise AttributeError(f"module 'requant' has no attribute {name!r}")
     with paused_collection():
-        return getattr(import_module("requant.api"), name)
+        return getattr(import_module(f"requant.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,7 +1,6 @@
 """Reading files with clear errors, and writing them whole or not at all."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -95,7 +94,7 @@ def _is_device(path: Path) -> bool:
 
 
 def _beside(path: Path) -> Path:
-    return path.with_name(f".requant-{secrets.token_hex(6)}.tmp")
+    return path.with_name(f".requant-{os.urandom(6).hex()}.tmp")
 
 
 @contextmanager

@@ -1,21 +1,17 @@
 """A model just quantized beside its source, on the calibration samples."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from requant.analysis.compare import Comparison, compare_programs
 from requant.analysis.inventory import signature_keys
 from requant.analysis.outputs import tally_outputs
 from requant.analysis.programs import GraphProgram
 from requant.api.destination import MEASURED_SAMPLES
-from requant.api.result import Measurement, Summary
-from requant.diagnostics import collect_remarks
-from requant.errors import ModelError
+from requant.api.result import Measurement
 from requant.formats.samples import Samples
 from requant.ir import DType, Graph
 from requant.quantizer.pipeline import Quantized
 from requant.targets.base import Target
-from requant.targets.catalog import find_target, suffix_for
+from requant.targets.catalog import suffix_for
 
 
 def measure_outputs(
@@ -24,7 +20,7 @@ def measure_outputs(
     """One for each entry point that has samples."""
     keys, measurements = signature_keys(quantized.model), []
     for index, own in enumerate(samples):
-        source, graph = _measurable(quantized, index)
+        source, graph = measurable(quantized, index)
         if not graph.outputs:
             continue
         some = own.spread(min(MEASURED_SAMPLES, 2 * own.batch_size))  # fewer where they are large
@@ -37,21 +33,7 @@ def measure_outputs(
     return tuple(measurements)
 
 
-def measure_for_report(
-    quantized: Quantized, samples: Samples, summary: Summary, threads: int | None
-) -> Comparison:
-    """The first entry point, layer by layer, with what was said in making it."""
-    source, graph = _measurable(quantized, 0)
-    if not graph.outputs:
-        raise ModelError("No output has a fixed shape to measure. Leave --report out.")
-    reference = GraphProgram.of(source, None, threads)
-    program = GraphProgram.of(graph, find_target(summary.target).like, threads)
-    with collect_remarks():
-        comparison = compare_programs(reference, program, samples)
-    return replace(comparison, notes=summary.notes, warnings=summary.warnings)
-
-
-def _measurable(quantized: Quantized, index: int) -> Iterator[Graph]:
+def measurable(quantized: Quantized, index: int) -> Iterator[Graph]:
     """An entry point in float and in codes, without outputs whose shape depends on the data."""
     for model in (quantized.source, quantized.model):
         graph = model.graphs[index]

@@ -16,7 +16,7 @@ from requant.api.keywords import (
     given,
     quantize_options,
 )
-from requant.api.measuring import measure_for_report, measure_outputs
+from requant.api.measuring import measure_outputs
 from requant.api.models import ModelLike, as_model
 from requant.api.paths import also_writing, check_outputs
 from requant.api.recipes import recipe_text, with_recipe
@@ -65,10 +65,10 @@ def quantize(
 
     texts = {}
     if report:
-        from requant.analysis.report import render_report
+        from requant.api.reporting import report_on
 
-        comparison = measure_for_report(quantized, opened[0], result.summary, threads)
-        texts[Path(report)] = render_report(comparison, Path(output or report).name)
+        title = Path(output or report).name
+        texts[Path(report)] = report_on(quantized, opened[0], result.summary, title, threads)
     if save_recipe:
         texts[Path(save_recipe)] = recipe_text(keywords, quantized.layers)
     with also_writing(texts):

@@ -1,7 +1,9 @@
 """Running graphs on LiteRT, which is how requant computes in float."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from requant import ops
 from requant.child import RuntimeFailedError, call_in_child
@@ -18,6 +20,9 @@ from requant.execute.batches import (
 from requant.execute.litert import FAILURES, Kernels, Session, rehearse
 from requant.formats.tflite import write_tflite
 from requant.ir import Array, Batch, Graph, Model
+
+Onlooker = Callable[[str, int, Array], None]
+"""It takes a tensor's name, a sample's place in the batch, and values that it must not keep."""
 
 
 class FloatRunner:
@@ -42,23 +47,21 @@ class FloatRunner:
             written = replace(graph, outputs=self._computed, open_batch=frozenset())
             self._flatbuffer = write_tflite(Model((written,)))
 
-    def run(self, batch: Batch, first: int = 0, room: Batch | None = None) -> Batch:
-        """The outputs for each sample. Messages number the samples from `first`.
-
-        Results overwrite `room`, from `make_room`, if that is given: fresh memory is slow to fill.
-        """
+    def run(self, batch: Batch, first: int = 0) -> Batch:
+        """The outputs for each sample. Messages number the samples from `first`."""
         count = count_samples(batch, self._graph.inputs)
-        inputs = [batch[port] for port in self._graph.inputs]
-        known = {name: each[:count] for name, each in (room or self.make_room(count)).items()}
-        outputs = list(known.values())
-        if count and outputs:
-            self._rehearse(_sample(inputs, 0))
-            spread(lambda share: self._work(inputs, outputs, share, first), count, self._threads)
+        known = empty_batch(self._computed, count)
+        self.show(batch, first, partial(store, known))
         known |= {value.name: batch[port] for port, value in self._graph.inputs.items()}
         return by_port(self._graph, known, count)
 
-    def make_room(self, count: int) -> Batch:
-        return empty_batch(self._computed, count)
+    def show(self, batch: Batch, first: int, see: Onlooker) -> None:
+        """Let `see` look at each computed output that holds values, without copying any."""
+        count = count_samples(batch, self._graph.inputs)
+        inputs = [batch[port] for port in self._graph.inputs]
+        if count and self._computed:
+            self._rehearse(_sample(inputs, 0))
+            spread(partial(self._work, inputs, first, see), count, self._threads)
 
     def _rehearse(self, inputs: list[Array]) -> None:
         """Nothing has checked the operands of opaque layers, and LiteRT may crash on bad ones."""
@@ -69,17 +72,20 @@ class FloatRunner:
                 raise self._explain(failure) from None
             self._is_trusted = True
 
-    def _work(self, inputs: list[Array], outputs: list[Array], share: range, first: int) -> None:
+    def _work(self, inputs: list[Array], first: int, see: Onlooker, share: range) -> None:
+        shown = [(i, each) for i, each in enumerate(self._computed.values()) if each.type.size]
         with self._sessions.borrow() as session:
-            for i in share:
+            for sample in share:
                 if self._has_variables:
                     session = self._load()
                 elif self._opaque:
                     session.reset()
                 try:
-                    session.run(_sample(inputs, i), _sample(outputs, i))
+                    session.run(_sample(inputs, sample))
+                    for position, value in shown:
+                        see(value.name, sample, session.output(position).reshape(value.shape))
                 except FAILURES as failure:
-                    raise self._explain(failure, first + i) from None
+                    raise self._explain(failure, first + sample) from None
 
     def _load(self) -> Session:
         try:
@@ -101,6 +107,12 @@ class FloatRunner:
             f"LiteRT cannot execute {subject}{occasion}: {cause}\n"
             "Cut the graph before that layer with --outputs."
         )
+
+
+def store(batch: Batch, name: str, sample: int, values: Array) -> None:
+    """Copy what an onlooker is shown, if `batch` has a place for it."""
+    if name in batch:
+        batch[name][sample] = values
 
 
 def _sample(arrays: list[Array], number: int) -> list[Array]:

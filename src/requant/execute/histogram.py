@@ -12,12 +12,16 @@ from requant.ir import Array
 BINS = 2**16
 
 
-def count_top_bits(values: Array, counts: Array) -> None:
-    """Add to `counts`, which is int64[BINS]. Other threads run meanwhile."""
-    assert (counts.dtype.name, counts.shape, counts.flags.carray) == ("int64", (BINS,), True)
-    floats = np.ascontiguousarray(values, np.float32)
-    if floats.size:
-        _counter()(floats.ctypes.data, floats.size, counts.ctypes.data)
+class BitCounter:
+    def __init__(self) -> None:
+        self.counts = np.zeros(BINS, np.int64)
+        self._address = self.counts.ctypes.data
+
+    def add(self, values: Array) -> None:
+        """Other threads run meanwhile."""
+        floats = np.ascontiguousarray(values, np.float32)
+        if floats.size:
+            _counter()(floats.ctypes.data, floats.size, self._address)
 
 
 @cache

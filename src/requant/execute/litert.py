@@ -27,19 +27,22 @@ class Session:
         """It takes the first of `choices` that can load the model."""
         self._interpreter = _first_to_load(flatbuffer, choices)
         self._inputs = [each["index"] for each in self._interpreter.get_input_details()]
-        self._outputs = [each["index"] for each in self._interpreter.get_output_details()]
+        outputs = self._interpreter.get_output_details()
+        self._outputs = [self._interpreter.tensor(each["index"]) for each in outputs]
 
     def reset(self) -> None:
         """Clear recurrent state. Resource variables keep theirs."""
         self._interpreter.reset_all_variables()
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array] = ()) -> None:
+    def run(self, inputs: Sequence[Array]) -> None:
         for index, array in zip(self._inputs, inputs, strict=True):
             self._interpreter.set_tensor(index, array)
         self._interpreter.invoke()
-        for index, array in zip(self._outputs, outputs, strict=False):
-            if array.size:
-                array[...] = self._interpreter.tensor(index)().reshape(array.shape)
+
+    def output(self, position: int) -> Array:
+        """It is LiteRT's own memory, and nothing runs until it is let go. It must hold values."""
+        view: Array = self._outputs[position]()
+        return view
 
 
 def rehearse(flatbuffer: bytes, choices: Sequence[Kernels], inputs: Sequence[Array]) -> None:

@@ -1,7 +1,7 @@
 """Work over many samples, as shards whose results the caller merges: here, or on a Dask cluster."""
 
+import os
 import pickle
-import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -83,7 +83,7 @@ def _remotely(
     threads = sum(client.nthreads().values())
     if not threads:
         raise RequantError("The Dask cluster has no workers. Start some, and try again.")
-    key = secrets.token_hex(8)
+    key = os.urandom(8).hex()
     job = client.submit(bytes, pickle.dumps(make_worker), key=f"job-{key}")
     pending: deque[Any] = deque()
     for batch, first in shards:

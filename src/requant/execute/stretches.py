@@ -1,6 +1,7 @@
 """Cutting a lowered graph into stretches of primitives, and stretches that only LiteRT can run."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from requant import prims
@@ -17,7 +18,12 @@ class Stretch:
 
 def split(graph: Graph) -> list[Stretch]:
     """As few stretches as the dependencies allow, in an order in which they can run."""
-    turn_of = _turns(graph)
+    parts = cut(graph, _turns(graph))
+    return [Stretch(part, is_primitive=turn % 2 == 0) for turn, part in parts.items()]
+
+
+def cut(graph: Graph, turn_of: Mapping[Node, int]) -> dict[int, Graph]:
+    """A graph for the nodes of each turn, in order. Ports are named after their tensors."""
     members: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         members[turn_of[node]].append(node)
@@ -26,15 +32,14 @@ def split(graph: Graph) -> list[Stretch]:
     def leaves(value: Value, turn: int) -> bool:
         return value in results or any(turn_of[user] != turn for user in graph.users[value])
 
-    stretches = []
+    parts = {}
     for turn, nodes in sorted(members.items()):
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         read = (value for node in nodes for value in node.inputs if not value.is_constant)
         inputs = {value.name: value for value in read if value not in made}
         outputs = {value.name: value for value in made if leaves(value, turn)}
-        part = detached(Graph(inputs, tuple(nodes), outputs, graph.name))
-        stretches.append(Stretch(part, is_primitive=turn % 2 == 0))
-    return stretches
+        parts[turn] = detached(Graph(inputs, tuple(nodes), outputs, graph.name))
+    return parts
 
 
 def detached(graph: Graph) -> Graph:

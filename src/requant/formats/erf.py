@@ -1,7 +1,6 @@
 """Erf, which no target has. It lasts until it is found to be part of a GELU, or is composed."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +13,6 @@ _ERF_LIMIT = 4.0
 _ERF_POLYNOMIAL = (3.224579e-05, -0.00041515159, -0.00049679268, 0.10293291, 1.1283582)
 
 
-@dataclass(frozen=True)
 class Erf(ops.Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.vectorize(math.erf, otypes=[x.dtype])(x))

@@ -9,7 +9,6 @@ from requant.ops.pointwise import UNCLAMPED, Clamp
 from requant.ops.shapes import broadcast
 
 
-@dataclass(frozen=True)
 class Binary(Op):
     def shape(self, a: Shape, b: Shape) -> Shape:
         return broadcast(a, b)
@@ -22,25 +21,21 @@ class BinaryArithmetic(Binary):
     activation: Clamp = UNCLAMPED
 
 
-@dataclass(frozen=True)
 class Add(BinaryArithmetic):
     def evaluate(self, a: Array, b: Array) -> Array:
         return self.activation.evaluate(a + b)
 
 
-@dataclass(frozen=True)
 class Sub(BinaryArithmetic):
     def evaluate(self, a: Array, b: Array) -> Array:
         return self.activation.evaluate(a - b)
 
 
-@dataclass(frozen=True)
 class Mul(BinaryArithmetic):
     def evaluate(self, a: Array, b: Array) -> Array:
         return self.activation.evaluate(a * b)
 
 
-@dataclass(frozen=True)
 class Div(BinaryArithmetic):
     """On plain integers it truncates towards zero."""
 
@@ -49,25 +44,21 @@ class Div(BinaryArithmetic):
         return self.activation.evaluate(quotient)
 
 
-@dataclass(frozen=True)
 class SquaredDifference(Binary):
     def evaluate(self, a: Array, b: Array) -> Array:
         return np.asarray(np.square(a - b))
 
 
-@dataclass(frozen=True)
 class Minimum(Binary):
     def evaluate(self, a: Array, b: Array) -> Array:
         return np.asarray(np.minimum(a, b))
 
 
-@dataclass(frozen=True)
 class Maximum(Binary):
     def evaluate(self, a: Array, b: Array) -> Array:
         return np.asarray(np.maximum(a, b))
 
 
-@dataclass(frozen=True)
 class Prelu(Binary):
     def evaluate(self, x: Array, slopes: Array) -> Array:
         return np.where(x < 0, x * slopes, x)

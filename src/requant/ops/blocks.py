@@ -41,7 +41,6 @@ class DepthShuffle(Movement):
         return self.shuffle(x.shape).apply(x)
 
 
-@dataclass(frozen=True)
 class SpaceToDepth(DepthShuffle):
     def shuffle(self, x: Shape) -> Shuffle:
         k, (n, h, w, c) = self.block, x
@@ -49,7 +48,6 @@ class SpaceToDepth(DepthShuffle):
         return Shuffle((n, h // k, k, w // k, k, c), (0, 1, 3, 2, 4, 5), merged)
 
 
-@dataclass(frozen=True)
 class DepthToSpace(DepthShuffle):
     def shuffle(self, x: Shape) -> Shuffle:
         k, (n, h, w, c) = self.block, x
@@ -74,7 +72,6 @@ class BatchShuffle(Movement):
         expect(fits and min(map(min, self.margins)) >= 0, "the block does not fit the input")
 
 
-@dataclass(frozen=True)
 class SpaceToBatch(BatchShuffle):
     """It pads by the margins first, with real zero."""
 
@@ -99,7 +96,6 @@ class SpaceToBatch(BatchShuffle):
         return self.shuffle(padded.shape).apply(padded)
 
 
-@dataclass(frozen=True)
 class BatchToSpace(BatchShuffle):
     """It crops by the margins last."""
 

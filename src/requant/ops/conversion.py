@@ -7,13 +7,11 @@ import numpy as np
 from requant.ir import Array, DType, Op, Quantization, Shape, expect
 
 
-@dataclass(frozen=True)
 class Conversion(Op):
     def shape(self, x: Shape) -> Shape:
         return x
 
 
-@dataclass(frozen=True)
 class Quantize(Conversion):
     """From float, or from other codes, to the codes of the result's type. Real values stay."""
 
@@ -21,7 +19,6 @@ class Quantize(Conversion):
         return x
 
 
-@dataclass(frozen=True)
 class Dequantize(Conversion):
     def dtype(self, *operands: DType) -> DType:
         return DType.FLOAT32

@@ -31,7 +31,6 @@ class Compare(Binary):
         return np.asarray(getattr(operator, self.relation.value)(a, b))
 
 
-@dataclass(frozen=True)
 class Select(Op):
     """The condition comes last, so that the first operand is data, as everywhere else."""
 

@@ -14,7 +14,6 @@ from requant.numerics.windows import Pair
 from requant.ops.shapes import broadcast, check_axes, with_length
 
 
-@dataclass(frozen=True)
 class Movement(Op):
     pass
 
@@ -119,7 +118,6 @@ class Padding(Movement):
         return tuple(length + sum(pair) for length, pair in zip(x, self.amounts, strict=True))
 
 
-@dataclass(frozen=True)
 class Pad(Padding):
     """It fills with the optional second operand, and otherwise with real zero."""
 

@@ -7,7 +7,6 @@ import numpy as np
 from requant.ir import Array, Op, Shape, expect
 
 
-@dataclass(frozen=True)
 class Normalization(Op):
     def shape(self, x: Shape) -> Shape:
         expect(x and x[-1], "the input needs a last axis to normalize along")
@@ -23,14 +22,12 @@ class Softmax(Normalization):
         return np.asarray(powers / powers.sum(-1, keepdims=True))
 
 
-@dataclass(frozen=True)
 class LogSoftmax(Normalization):
     def evaluate(self, x: Array) -> Array:
         shifted = x - x.max(-1, keepdims=True)
         return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
-@dataclass(frozen=True)
 class L2Normalize(Normalization):
     def evaluate(self, x: Array) -> Array:
         norm = np.sqrt(np.square(x).sum(-1, keepdims=True))

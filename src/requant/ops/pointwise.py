@@ -8,7 +8,6 @@ import numpy as np
 from requant.ir import Array, Op, Shape
 
 
-@dataclass(frozen=True)
 class Pointwise(Op):
     def shape(self, x: Shape) -> Shape:
         return x
@@ -41,19 +40,16 @@ class LeakyRelu(Pointwise):
         return np.where(x < 0, x * np.float32(self.slope), x)
 
 
-@dataclass(frozen=True)
 class HardSwish(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x * np.clip(x + 3, 0, 6) / 6)
 
 
-@dataclass(frozen=True)
 class Logistic(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
-@dataclass(frozen=True)
 class Tanh(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.tanh(x))
@@ -71,49 +67,41 @@ class Gelu(Pointwise):
         return np.asarray(x * (1 + gate) / 2, x.dtype)
 
 
-@dataclass(frozen=True)
 class Elu(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.where(x < 0, np.expm1(np.minimum(x, 0)), x)
 
 
-@dataclass(frozen=True)
 class Exp(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.exp(x))
 
 
-@dataclass(frozen=True)
 class Log(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.log(x))
 
 
-@dataclass(frozen=True)
 class Sqrt(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.sqrt(x))
 
 
-@dataclass(frozen=True)
 class Rsqrt(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(1 / np.sqrt(x))
 
 
-@dataclass(frozen=True)
 class Neg(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return -x
 
 
-@dataclass(frozen=True)
 class Abs(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.abs(x))
 
 
-@dataclass(frozen=True)
 class Square(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x * x)

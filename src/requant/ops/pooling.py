@@ -17,13 +17,11 @@ class Pool(Op):
         return shapes.pool(self.window, x)
 
 
-@dataclass(frozen=True)
 class MaxPool(Pool):
     def evaluate(self, x: Array) -> Array:
         return self.activation.evaluate(self.window.maximum(x))
 
 
-@dataclass(frozen=True)
 class AveragePool(Pool):
     def evaluate(self, x: Array) -> Array:
         counts = self.window.counts((x.shape[1], x.shape[2])).astype(x.dtype)

@@ -21,25 +21,21 @@ class Reduction(Op):
         return tuple(length for axis, length in enumerate(x) if axis not in self.axes)
 
 
-@dataclass(frozen=True)
 class Mean(Reduction):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x.mean(self.axes, keepdims=self.keep_dims), x.dtype)
 
 
-@dataclass(frozen=True)
 class Sum(Reduction):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x.sum(self.axes, keepdims=self.keep_dims), x.dtype)
 
 
-@dataclass(frozen=True)
 class ReduceMin(Reduction):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x.min(self.axes, keepdims=self.keep_dims))
 
 
-@dataclass(frozen=True)
 class ReduceMax(Reduction):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x.max(self.axes, keepdims=self.keep_dims))
@@ -59,13 +55,11 @@ class ArgExtreme(Op):
         return self.index_type
 
 
-@dataclass(frozen=True)
 class ArgMin(ArgExtreme):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x.argmin(self.axis), self.index_type.numpy)
 
 
-@dataclass(frozen=True)
 class ArgMax(ArgExtreme):
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x.argmax(self.axis), self.index_type.numpy)

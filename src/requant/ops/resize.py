@@ -30,7 +30,6 @@ class Resize(Op):
         return (np.arange(resized, dtype=np.float32) + np.float32(self.half_pixel / 2)) * step
 
 
-@dataclass(frozen=True)
 class ResizeNearest(Resize):
     def sources(self, length: int, resized: int) -> Array:
         """The input pixel that each output pixel copies, along one axis."""
@@ -44,7 +43,6 @@ class ResizeNearest(Resize):
         return x
 
 
-@dataclass(frozen=True)
 class ResizeBilinear(Resize):
     def evaluate(self, x: Array) -> Array:
         for axis, resized in zip((1, 2), self.size, strict=True):

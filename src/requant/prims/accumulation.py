@@ -77,7 +77,6 @@ class TransposeConv(Product):
         return self.window.convolve_transposed(x, weights, self.size)
 
 
-@dataclass(frozen=True)
 class MatMul(Product):
     """[batch, rows, depth] times [batch, depth, columns]. Either may be computed."""
 

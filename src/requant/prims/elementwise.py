@@ -14,7 +14,6 @@ from requant.numerics.rounding import Rounding, rescale, round_half_away
 from requant.ops.shapes import broadcast
 
 
-@dataclass(frozen=True)
 class Elementwise(Op):
     def shape(self, *operands: Shape) -> Shape:
         return broadcast(*operands)
@@ -61,7 +60,6 @@ class Clip(Elementwise):
         return np.asarray(np.clip(x, self.low, self.high))
 
 
-@dataclass(frozen=True)
 class Lookup(Elementwise):
     """A constant table with an entry for each code of an 8- or 16-bit type, the lowest first."""
 
@@ -79,7 +77,6 @@ class Lookup(Elementwise):
         return np.asarray(table[x.astype(np.int64) - DType.of(x).lowest])
 
 
-@dataclass(frozen=True)
 class Interpolate(Elementwise):
     """TOSA's int16 TABLE: 513 constant entries 128 codes apart, to int32 with 7 fraction bits."""
 
@@ -181,7 +178,6 @@ class Combine(Elementwise):
         return result if self.function.is_comparison else result.astype(a.dtype)
 
 
-@dataclass(frozen=True)
 class LeadingZeros(Elementwise):
     def dtype(self, *operands: DType) -> DType:
         expect(operands == (DType.INT32,), "the operand must be int32")

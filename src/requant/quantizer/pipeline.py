@@ -20,7 +20,7 @@ from requant.quantizer.domains import measure
 from requant.quantizer.heads import split_outputs
 from requant.quantizer.masks import tame_masks
 from requant.quantizer.options import QuantizeOptions
-from requant.quantizer.precision import keep_in_int8, widen_to_reach
+from requant.quantizer.precision.four_bits import keep_in_int8
 from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe
@@ -121,6 +121,8 @@ def _decide(
     elif samples is None:
         raise SamplesError("--min-sqnr has nothing to measure on. Give --samples.")
     else:
+        from requant.quantizer.precision.widening import widen_to_reach  # it loads all refinement
+
         widened, refined = widen_to_reach(problem.options.min_sqnr, samples, attempt)
     try:
         report_departures(refined.draft.problem, refined.draft.solution)

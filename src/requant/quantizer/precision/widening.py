@@ -21,8 +21,9 @@ from requant.quantizer.precision.sensitivity import (
     weight_roundings,
 )
 from requant.quantizer.recipe import Entries, Entry
-from requant.quantizer.refine import Draft, Refined, split_samples
+from requant.quantizer.refine import Draft, Refined
 from requant.quantizer.refine.judge import Judge
+from requant.quantizer.refine.search import split_samples
 
 _MOST_SAMPLES = 512
 _WIDER_WEIGHTS = Entry((), weights=DType.INT8)

@@ -3,7 +3,21 @@
 Each changes numbers only: the float weights, the facts that the solver is given, or the codes.
 """
 
-from requant.quantizer.refine.draft import Draft, shared_layers
-from requant.quantizer.refine.search import Refined, refine, split_samples
+from dataclasses import replace
 
-__all__ = ["Draft", "Refined", "refine", "shared_layers", "split_samples"]
+from requant.formats.samples import Samples
+from requant.quantizer.options import Effort
+from requant.quantizer.problem import Problem
+from requant.quantizer.refine.draft import Draft, Lesson, Refined, shared_layers
+
+__all__ = ["Draft", "Refined", "refine", "shared_layers"]
+
+
+def refine(problem: Problem, samples: Samples | None, shared: frozenset[str]) -> Refined:
+    """The best draft found. The weights of the layers in `shared` stay as they are."""
+    minmax = Draft(replace(problem, options=replace(problem.options, effort=Effort.MINMAX)))
+    if samples is None or problem.options.effort is Effort.MINMAX or not minmax.has_choices:
+        return Refined(minmax)
+    from requant.quantizer.refine.search import improve  # the methods load on first use
+
+    return improve(minmax, Lesson(samples, problem.options, shared))

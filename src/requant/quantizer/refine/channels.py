@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.execute.floating import FloatRunner
+from requant.execute.relay import Relay
 from requant.formats.samples import Samples
 from requant.ir import Array, Graph, Value
 
@@ -73,12 +73,11 @@ class ChannelStatistics:
 def observe_channels(
     graph: Graph, tensors: Iterable[Value], samples: Samples, threads: int | None
 ) -> dict[str, ChannelStatistics]:
-    taps = {value.name: value for value in tensors}
-    runner = FloatRunner(graph.with_outputs(taps), threads)
-    size = sum(value.type.nbytes for value in taps.values())
+    relay = Relay(graph, tensors, threads)
     found: dict[str, ChannelStatistics] = {}
-    for batch in samples.batches(max(_BATCH_BYTES // max(size, 1), 1)):
-        for name, values in runner.run(batch).items():
-            seen = ChannelStatistics.of(values)
-            found[name] = found[name] | seen if name in found else seen
+    for batch in samples.batches(max(_BATCH_BYTES // max(relay.leg_bytes, 1), 1)):
+        for leg in relay.run(batch):
+            for name, values in leg.items():
+                seen = ChannelStatistics.of(values)
+                found[name] = found[name] | seen if name in found else seen
     return found

@@ -69,6 +69,13 @@ class Draft:
 
 
 @dataclass(frozen=True)
+class Refined:
+    draft: Draft
+    notes: tuple[str, ...] = ()
+    """What was kept and what it gained, for the user."""
+
+
+@dataclass(frozen=True)
 class Lesson:
     """What a method may learn from, and what it must leave alone."""
 

@@ -9,8 +9,7 @@ import numpy as np
 from requant.errors import ModelError
 from requant.formats.samples import Samples
 from requant.quantizer.options import Effort
-from requant.quantizer.problem import Problem
-from requant.quantizer.refine.draft import NOTHING, Draft, Lesson, Method
+from requant.quantizer.refine.draft import NOTHING, Draft, Lesson, Method, Refined
 from requant.quantizer.refine.equalization import equalize
 from requant.quantizer.refine.ranges import choose_ranges
 from requant.quantizer.refine.sweep import fit_layers
@@ -49,33 +48,23 @@ _FEWEST_SAMPLES = 8
 _MOST_HELD_OUT = 64
 
 
-@dataclass(frozen=True)
-class Refined:
-    draft: Draft
-    notes: tuple[str, ...] = ()
-    """What was kept and what it gained, for the user."""
-
-
-def refine(problem: Problem, samples: Samples | None, shared: frozenset[str]) -> Refined:
-    """The best draft found. The weights of the layers in `shared` stay as they are."""
-    minmax = Draft(replace(problem, options=replace(problem.options, effort=Effort.MINMAX)))
+def improve(minmax: Draft, lesson: Lesson) -> Refined:
+    """The best draft found, which may be `minmax` itself."""
 
     def unrefined(why: str) -> Refined:
         return Refined(minmax, (f"Fell back to minmax: {why}",))
 
-    if samples is None or problem.options.effort is Effort.MINMAX or not minmax.has_choices:
-        return Refined(minmax)
-    if len(samples) < _FEWEST_SAMPLES:
+    if (count := len(lesson.samples)) < _FEWEST_SAMPLES:
         return unrefined(
-            f"with {len(samples)}, there are too few samples to tell whether refinement helps. "
+            f"with {count}, there are too few samples to tell whether refinement helps. "
             f"It takes {_FEWEST_SAMPLES}, and 100 or more are best."
         )
-    fitting, held_out = split_samples(samples)
+    fitting, held_out = split_samples(lesson.samples)
     try:
-        trials = Trials(minmax, Lesson(fitting, problem.options, shared), held_out)
+        trials = Trials(minmax, replace(lesson, samples=fitting), held_out)
     except ModelError as error:
         return unrefined(f"refinement cannot be judged, as {_first_line(error)}")
-    best = _search(trials, thorough=problem.options.effort is Effort.MAX)
+    best = _search(trials, thorough=lesson.options.effort is Effort.MAX)
     if not trials.beats_minmax(best):
         return unrefined(
             f"refinement was not clearly better on {trials.held_out} held-out samples."

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +41,8 @@ class TFLiteJudge:
     @property
     def name(self) -> str:
         """With the version, as the arithmetic varies by version."""
+        from importlib import metadata  # slow to import
+
         try:
             return f"{self.title} {metadata.version(self.package)}"
         except metadata.PackageNotFoundError:

@@ -1,0 +1,28 @@
+"""The page about a model just quantized."""
+
+from dataclasses import replace
+
+from requant.analysis.compare import compare_programs
+from requant.analysis.programs import GraphProgram
+from requant.analysis.report import render_report
+from requant.api.measuring import measurable
+from requant.api.result import Summary
+from requant.diagnostics import collect_remarks
+from requant.errors import ModelError
+from requant.formats.samples import Samples
+from requant.quantizer.pipeline import Quantized
+from requant.targets.catalog import find_target
+
+
+def report_on(
+    quantized: Quantized, samples: Samples, summary: Summary, title: str, threads: int | None
+) -> str:
+    """The first entry point, layer by layer, with what was said in making it."""
+    source, graph = measurable(quantized, 0)
+    if not graph.outputs:
+        raise ModelError("No output has a fixed shape to measure. Leave --report out.")
+    reference = GraphProgram.of(source, None, threads)
+    program = GraphProgram.of(graph, find_target(summary.target).like, threads)
+    with collect_remarks():
+        comparison = compare_programs(reference, program, samples)
+    return render_report(replace(comparison, notes=summary.notes, warnings=summary.warnings), title)
