@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     from requant.analysis.compare import Comparison
     from requant.analysis.explain import Explanation
     from requant.api.comparing import compare
+    from requant.api.executor import Executor
     from requant.api.inspecting import Inspection, inspect
     from requant.api.models import load
     from requant.api.quantizing import convert, explain, quantize
     from requant.api.result import Result
-    from requant.api.running import Executor, run
+    from requant.api.running import run
     from requant.api.verifying import Verification, verify
     from requant.ir import Model
 
@@ -59,7 +60,7 @@ __all__ = [
 
 _HOMES = {
     "Comparison": "analysis.compare",
-    "Executor": "api.running",
+    "Executor": "api.executor",
     "Explanation": "analysis.explain",
     "Inspection": "api.inspecting",
     "Model": "ir",

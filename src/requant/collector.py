@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 
 @contextmanager
 def paused_collection() -> Iterator[None]:
@@ -15,3 +17,10 @@ def paused_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def end_start_up() -> None:
+    """For a process of our own: never look at the modules again, and seldom at anything else."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()

@@ -51,6 +51,14 @@ def warn(message: str) -> None:
         remarks.warnings.append(message)
 
 
+def repeat(remarks: Remarks) -> None:
+    """Make remarks again, for whoever receives them now."""
+    for message in remarks.notes:
+        note(message)
+    for message in remarks.warnings:
+        warn(message)
+
+
 @contextmanager
 def show_progress(display: ProgressDisplay) -> Iterator[None]:
     """Draw the progress of the work inside the block with `display`."""

@@ -5,7 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from requant.execute.codegen.cache import CodeCache
+from requant.execute.cache import Cache
+
+
+def roomy(folder):
+    return Cache(folder, most_bytes=2**20)
 
 
 def never():
@@ -13,13 +17,13 @@ def never():
 
 
 def test_an_entry_is_made_once(tmp_path):
-    assert CodeCache(tmp_path / "new").get("f", lambda: b"code") == b"code"
-    assert CodeCache(tmp_path / "new").get("f", never) == b"code"
+    assert roomy(tmp_path / "new").get("f", lambda: b"code") == b"code"
+    assert roomy(tmp_path / "new").get("f", never) == b"code"
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
 def test_a_damaged_entry_is_replaced(tmp_path, damage):
-    cache = CodeCache(tmp_path)
+    cache = roomy(tmp_path)
     cache.get("f", lambda: b"code")
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
@@ -28,18 +32,18 @@ def test_a_damaged_entry_is_replaced(tmp_path, damage):
 
 
 def test_an_entry_under_another_name_is_not_taken(tmp_path):
-    CodeCache(tmp_path).get("f", lambda: b"code of f")
+    roomy(tmp_path).get("f", lambda: b"code of f")
     (tmp_path / "f.code").rename(tmp_path / "g.code")
-    assert CodeCache(tmp_path).get("g", lambda: b"code of g") == b"code of g"
+    assert roomy(tmp_path).get("g", lambda: b"code of g") == b"code of g"
 
 
 def test_a_folder_that_cannot_be_made_costs_only_time(tmp_path):
     (tmp_path / "file").touch()
-    assert CodeCache(tmp_path / "file" / "cache").get("f", lambda: b"code") == b"code"
+    assert roomy(tmp_path / "file" / "cache").get("f", lambda: b"code") == b"code"
 
 
 def test_the_longest_unused_go_first(tmp_path):
-    cache = CodeCache(tmp_path, most_bytes=3500)
+    cache = Cache(tmp_path, most_bytes=3500)
     (tmp_path / "notes.txt").write_bytes(bytes(9000))
     for age, name in enumerate("abc"):
         cache.get(name, lambda: bytes(1000))
@@ -52,7 +56,7 @@ def test_the_longest_unused_go_first(tmp_path):
 def test_writers_at_once_see_only_whole_entries(tmp_path):
     def get(number):
         code = bytes([number % 5]) * 50_000
-        return CodeCache(tmp_path, most_bytes=120_000).get(f"f{number % 5}", lambda: code) == code
+        return Cache(tmp_path, most_bytes=120_000).get(f"f{number % 5}", lambda: code) == code
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(get, range(200)))

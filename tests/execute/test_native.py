@@ -5,10 +5,11 @@ import pytest
 
 from requant import ops, prims
 from requant.errors import SamplesError
-from requant.execute import Runner
 from requant.execute.isa import INSTRUCTION_SETS
+from requant.execute.linking import compile_graph
 from requant.execute.native import NativeRunner
 from requant.execute.plain import PlainRunner
+from requant.execute.runner import Runner
 from requant.execute.stacking import gains_by_stacking
 from requant.ir import DType, TensorType
 from requant.lowering import LITERT_REFERENCE
@@ -55,6 +56,10 @@ def test_sums_beyond_int32_are_flushed():
     assert plan.calls[-1].kernel.core.flush == 1
 
 
+def native(graph, threads):
+    return NativeRunner(compile_graph(graph), threads)
+
+
 @pytest.mark.parametrize("count", [5, 6, 27])
 def test_dense_layers_take_samples_in_stacks(count):
     b = Layers()
@@ -62,7 +67,7 @@ def test_dense_layers_take_samples_in_stacks(count):
     graph = b.finish([hidden, b.add(prims.Reduce(prims.Fold.ARGMAX, 3), b.conv(hidden, 9))])
     batch = random_samples(graph, count)
     assert gains_by_stacking(graph)
-    assert_same(NativeRunner(graph, threads=2).run(batch), PlainRunner(graph).run(batch))
+    assert_same(native(graph, threads=2).run(batch), PlainRunner(graph).run(batch))
 
 
 def test_samples_that_would_mix_are_not_stacked():
@@ -71,7 +76,7 @@ def test_samples_that_would_mix_are_not_stacked():
     assert not gains_by_stacking(b.finish([b.add(prims.Reduce(prims.Fold.MAX, 0), dense)]))
 
 
-@pytest.mark.parametrize("engine", [NativeRunner, PlainRunner])
+@pytest.mark.parametrize("engine", [native, PlainRunner])
 @pytest.mark.parametrize("index", [-1, 7, 2**32])
 @pytest.mark.parametrize("axis", [1, 2])
 def test_a_bad_index_names_its_sample(engine, index, axis):

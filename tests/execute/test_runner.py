@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from requant import ops
 from requant.errors import ModelError, SamplesError, UsageError
-from requant.execute import FloatRunner, Runner
+from requant.execute.floating import FloatRunner
+from requant.execute.runner import Runner
 from requant.execute.stretches import split
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Builder, DType, Model, Quantization, TensorType

@@ -9,8 +9,8 @@ import random
 import pytest
 from numpy.testing import assert_array_equal
 
-from requant.execute import Runner
 from requant.execute.floating import FloatRunner
+from requant.execute.runner import Runner
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite
 from requant.targets.base import WriteOptions

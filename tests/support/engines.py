@@ -5,8 +5,10 @@ from numpy.testing import assert_array_equal
 
 from requant import prims
 from requant.execute.isa import INSTRUCTION_SETS, is_supported
+from requant.execute.linking import compile_plan
 from requant.execute.native import NativeRunner
 from requant.execute.plain import PlainRunner
+from requant.execute.plan import make_plan
 from requant.ir import Builder, DType, TensorType
 from requant.numerics.rounding import Rounding, to_multiplier
 from requant.numerics.windows import Window
@@ -28,9 +30,10 @@ def assert_same(found, expected):
 def checked_plan(graph, batch=None, isa="avx2"):
     """The plan of `graph`, once its results have proved equal to NumPy's."""
     batch = random_samples(graph) if batch is None else batch
-    runner = NativeRunner(graph, threads=1, isa=runnable(isa))
+    plan = make_plan(graph, runnable(isa))
+    runner = NativeRunner(compile_plan(graph, plan), threads=1)
     assert_same(runner.run(batch), PlainRunner(graph, threads=1).run(batch))
-    return runner.plan
+    return plan
 
 
 class Layers(Builder):

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from requant.execute import Runner
+from requant.execute.runner import Runner
 from requant.lowering import LITERT_REFERENCE
 from requant.targets.hexagon import Simulator
 from requant.targets.hexagon.graph import Ref

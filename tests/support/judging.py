@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from requant.execute import Runner
+from requant.execute.runner import Runner
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, Model, Quantization, TensorType, verify
 from requant.lowering import lower

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from requant import prims
-from requant.execute import Runner
+from requant.execute.runner import Runner
 from requant.formats.tosa import read_tosa, to_flatbuffer
 from requant.ir import Builder, DType, TensorType, verify
 from requant.lowering import TOSA

@@ -10,8 +10,9 @@ from requant.analysis.layers import measure_layers
 from requant.analysis.matching import match_values
 from requant.analysis.outputs import OutputFigures, tally_outputs
 from requant.analysis.ports import pair_ports
-from requant.analysis.programs import GraphProgram, Program
+from requant.analysis.programs import GraphProgram
 from requant.diagnostics import note
+from requant.execute.program import Program
 from requant.formats.samples import Samples
 
 Verdict = Literal["good", "fair", "poor"]

@@ -5,20 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from requant import ops, prims
-from requant.ir import Graph, Model, Node, TensorType
+from requant.analysis.ports import Port, describe_ports
+from requant.ir import Graph, Model, Node
 from requant.passes.batch import open_shapes
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or an output. Real values are scale * (code - zero_point)."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    scale: float | None
-    zero_point: int | None
-    open_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,17 +21,6 @@ class Inventory:
     weight_bytes: int
     macs: int
     """Multiply-accumulates for one run."""
-
-
-def describe_ports(
-    types: Mapping[str, TensorType], open_batch: frozenset[str] = frozenset()
-) -> tuple[Port, ...]:
-    ports = []
-    for name, type in types.items():
-        grid = type.quantization
-        scale, zero = (grid.scale, grid.zero_point) if grid and grid.axis is None else (None, None)
-        ports.append(Port(name, str(type.dtype), type.shape, scale, zero, name in open_batch))
-    return tuple(ports)
 
 
 def signature_keys(model: Model) -> list[str | None]:
@@ -66,7 +44,7 @@ def _take_inventory(graph: Graph, ends: Graph, signature: str | None) -> Invento
     return Inventory(
         signature,
         describe_ports(ends.input_types, ends.open_batch),
-        describe_ports({port: value.type for port, value in ends.outputs.items()}, open_outputs),
+        describe_ports(ends.output_types, open_outputs),
         dict(Counter(node.op.name for node in graph.nodes).most_common()),
         has_codes(graph),
         tuple(dict.fromkeys(node.layer for node in graph.nodes if computes_in_float(node))),

@@ -8,8 +8,8 @@ import numpy as np
 
 from requant.analysis.accuracy import Choices, choose
 from requant.analysis.ports import feed, laid_out, pair_ports
-from requant.analysis.programs import Program
 from requant.execute.error import Energy, real
+from requant.execute.program import Program
 from requant.execute.shards import map_shards
 from requant.formats.samples import Samples
 from requant.ir import Batch

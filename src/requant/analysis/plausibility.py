@@ -3,6 +3,7 @@
 import numpy as np
 
 from requant import ops
+from requant.analysis.filling import CURE
 from requant.diagnostics import warn
 from requant.formats.samples import Samples
 from requant.ir import Array, Batch, Graph, Node
@@ -11,9 +12,6 @@ _LOOKED_AT = 8
 _ALIKE = 1e-3
 _MOSTLY_SATURATED = 0.25
 _DROWNED = 0.02
-_MOSTLY_CLIPPED = 0.5
-_FEW_CODES = 4
-_CURE = "Check --mean and --std against the preprocessing that the model was trained with."
 
 
 def check_samples(graph: Graph, samples: Samples) -> None:
@@ -25,26 +23,10 @@ def check_samples(graph: Graph, samples: Samples) -> None:
         _check_first_layer(*first)
 
 
-def check_codes(samples: Samples) -> None:
-    """Look at how real values fill the ranges of quantized inputs."""
-    for port, codes in samples.spread(_LOOKED_AT).read().items():
-        column = samples.columns[port]
-        if column.port.type.quantization and not column.holds_codes:
-            _check_codes(port, codes)
-
-
 def _are_alike(values: Array) -> bool:
-    real = values.astype(np.float32)
-    return bool(np.abs(real - real[0]).max(initial=0) <= _ALIKE * np.abs(real).max(initial=0))
-
-
-def _check_codes(port: str, codes: Array) -> None:
-    # The lowest code is often plain zero, and so is not counted.
-    clipped = np.mean(codes == np.iinfo(codes.dtype).max)
-    if clipped > _MOSTLY_CLIPPED:
-        warn(f"{clipped:.0%} of the samples' values are beyond the range of {port}. {_CURE}")
-    elif codes.size > 256 and 0 < int(codes.max()) - int(codes.min()) < _FEW_CODES:
-        warn(f"The samples span hardly any of the range of {port}. {_CURE}")
+    real = values.astype(np.float32, copy=False)
+    tolerance = _ALIKE * max(real.max(initial=0), -real.min(initial=0))
+    return all(np.abs(each - real[0]).max(initial=0) <= tolerance for each in real[1:])
 
 
 def _first_weighted(graph: Graph, batch: Batch) -> tuple[Node, Array] | None:
@@ -76,6 +58,6 @@ def _check_first_layer(node: Node, x: Array) -> None:
     saturated = np.mean(products + sum(bias) >= op.activation.high)
     span = f"The samples run from {x.min():.3g} to {x.max():.3g}"
     if op.activation == ops.RELU6 and saturated > _MOSTLY_SATURATED:
-        warn(f"{span}, and saturate {saturated:.0%} of the first layer, {node.layer}. {_CURE}")
-    elif bias and 0 < products.std() < _DROWNED * np.median(np.abs(bias[0])):
-        warn(f"{span}, and barely move the first layer, {node.layer}. {_CURE}")
+        warn(f"{span}, and saturate {saturated:.0%} of the first layer, {node.layer}. {CURE}")
+    elif bias and 0 < products.std() < _DROWNED * np.sort(np.abs(bias[0]))[bias[0].size // 2]:
+        warn(f"{span}, and barely move the first layer, {node.layer}. {CURE}")

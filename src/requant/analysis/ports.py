@@ -1,6 +1,7 @@
-"""Pairing the ports of a quantized model with the float model's, and passing samples across."""
+"""Ports: describing them, pairing a quantized model's with the float one's, and feeding them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,27 @@ from requant.execute.error import real, stored
 from requant.ir import Array, Batch, Shape, TensorType
 
 Ports = Mapping[str, TensorType]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. Real values are scale * (code - zero_point)."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    scale: float | None
+    zero_point: int | None
+    open_batch: bool = False
+
+
+def describe_ports(types: Ports, open_batch: frozenset[str] = frozenset()) -> tuple[Port, ...]:
+    ports = []
+    for name, type in types.items():
+        grid = type.quantization
+        scale, zero = (grid.scale, grid.zero_point) if grid and grid.axis is None else (None, None)
+        ports.append(Port(name, str(type.dtype), type.shape, scale, zero, name in open_batch))
+    return tuple(ports)
 
 
 def pair_ports(reference: Ports, quantized: Ports, kind: str) -> dict[str, str]:

@@ -1,34 +1,21 @@
-"""One face for all that can be run on samples: graphs, and written Hexagon NN folders."""
+"""Graphs and written Hexagon NN folders as programs. They pickle, and so can start anywhere."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from requant.errors import UsageError, suggest
-from requant.execute import FloatRunner, Runner
-from requant.execute.shards import Worker
-from requant.ir import Batch, Graph, TensorType, Value
-from requant.lowering import ARITHMETICS
+from requant.execute.batches import refuse_foreign_ports
+from requant.execute.floating import FloatRunner
+from requant.execute.program import Program, Worker
+from requant.execute.runner import Runner
+from requant.ir import Batch, Graph, Value
+from requant.lowering import ARITHMETICS, is_left_to_litert, lower
 
 if TYPE_CHECKING:
+    from requant.execute.native import NativeProgram
     from requant.targets.hexagon import Simulator
-
-Like = Literal["litert-reference", "tflite-micro", "tosa"]
-DEFAULT_LIKE = "litert-reference"
-
-
-@dataclass(frozen=True)
-class Program:
-    """It pickles, and `start` makes it ready to run wherever it then is."""
-
-    inputs: Mapping[str, TensorType]
-    outputs: Mapping[str, TensorType]
-    signature: str | None = field(default=None, kw_only=True)
-    """The key of the entry point that it was taken from."""
-
-    def start(self) -> Worker[Batch]:
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -42,8 +29,7 @@ class GraphProgram(Program):
     def of(graph: Graph, like: str | None, threads: int | None = None) -> "GraphProgram":
         if like is not None and like not in ARITHMETICS:
             raise UsageError(f"--like cannot be {like!r}. {suggest(like, ARITHMETICS)}")
-        outputs = {port: value.type for port, value in graph.outputs.items()}
-        return GraphProgram(graph.input_types, outputs, graph, like, threads)
+        return GraphProgram(graph.input_types, graph.output_types, graph, like, threads)
 
     def tapping(self, values: Iterable[Value]) -> "GraphProgram":
         """This program with other outputs, under their tensors' names."""
@@ -54,6 +40,15 @@ class GraphProgram(Program):
         if self.like is None:
             return FloatRunner(self.graph, self.threads).run
         return Runner(self.graph, ARITHMETICS[self.like], threads=self.threads).run
+
+    def compiled(self) -> "NativeProgram | None":
+        graph = self.graph
+        if self.like is None or not graph.nodes or any(map(is_left_to_litert, graph.nodes)):
+            return None
+        from requant.execute.linking import compile_graph  # LLVM loads on first use
+
+        refuse_foreign_ports(graph)
+        return compile_graph(lower(graph, ARITHMETICS[self.like]))
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from typing import Unpack
 from requant.analysis.compare import Comparison, compare_programs
 from requant.analysis.inventory import has_codes, signature_keys
 from requant.analysis.plausibility import check_samples
-from requant.analysis.programs import DEFAULT_LIKE, GraphProgram, Like, Program
+from requant.analysis.programs import GraphProgram
 from requant.api.feeding import with_codes_decoded
 from requant.api.keywords import Keywords, WorkKeywords, given, sample_options
 from requant.api.models import ModelLike, as_model, as_program
 from requant.api.paths import as_path, check_outputs
 from requant.diagnostics import collect_remarks, note, warn
+from requant.execute.program import DEFAULT_LIKE, Like, Program
 from requant.execute.shards import on_cluster
 from requant.files import PathLike, write_file
 from requant.formats.samples import SamplesLike, open_samples

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 from requant.errors import UsageError, suggest
 from requant.files import PathLike
 from requant.formats.options import ReadOptions
-from requant.formats.samples import Resizing, SampleOptions
+from requant.formats.sample_options import Resizing, SampleOptions
 from requant.ir import Array, Shape
 from requant.quantizer.options import (
     ACTIVATION_TYPES,

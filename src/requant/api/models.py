@@ -8,11 +8,12 @@ from tempfile import TemporaryDirectory
 from typing import Unpack
 
 from requant.analysis.inventory import signature_keys
-from requant.analysis.programs import DEFAULT_LIKE, GraphProgram, HexagonProgram, Program
+from requant.analysis.programs import GraphProgram, HexagonProgram
 from requant.api.keywords import Keywords, ModelKeywords, given, read_options
 from requant.api.paths import as_path
 from requant.api.result import Result
 from requant.errors import UsageError
+from requant.execute.program import DEFAULT_LIKE, Program
 from requant.files import PathLike
 from requant.formats.foreign import is_hexagon_folder
 from requant.formats.loading import load_model

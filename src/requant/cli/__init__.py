@@ -17,6 +17,7 @@ _STDERR = 2
 
 
 def main() -> None:
+    gc.disable()  # until the command has imported what it needs
     # As an exception, termination too removes a half-written output.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     is_debugging = bool(os.environ.get("REQUANT_DEBUG"))

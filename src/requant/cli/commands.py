@@ -1,7 +1,7 @@
 """The commands. Their parameters are those of the public functions, and are passed on by name."""
 
-from collections.abc import Iterable, Sequence
-from typing import Annotated
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -10,7 +10,10 @@ from requant.cli import options as o
 from requant.cli import texts
 from requant.cli.parsing import keywords
 from requant.cli.terminal import complain, say, say_json
+from requant.collector import end_start_up
 from requant.diagnostics import collect_remarks
+
+_Result = TypeVar("_Result")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -70,7 +73,7 @@ def quantize(
     json: o.Json = False,
 ) -> None:
     """Turn a float or quantization-aware model into an integer one."""
-    summary = requant.quantize(**keywords(locals())).summary
+    summary = _call(requant.quantize, locals()).summary
     _show(summary, texts.summary(summary, output), summary.warnings, json)
 
 
@@ -89,7 +92,7 @@ def convert(
     json: o.Json = False,
 ) -> None:
     """Give a model another format or other I/O types."""
-    summary = requant.convert(**keywords(locals())).summary
+    summary = _call(requant.convert, locals()).summary
     _show(summary, texts.summary(summary, output), summary.warnings, json)
 
 
@@ -114,9 +117,9 @@ def run(
     json: o.Json = False,
 ) -> None:
     """Compute what the device would output."""
-    given = keywords(locals())
+    given = dict(locals())
     with collect_remarks() as remarks:
-        arrays = requant.run(**given)
+        arrays = _call(requant.run, given)
     saved = [{"name": k, "dtype": v.dtype.name, "shape": v.shape} for k, v in arrays.items()]
     figures = {"outputs": saved, "notes": remarks.notes, "warnings": remarks.warnings}
     _show(figures, texts.results(arrays, output, remarks.notes), remarks.warnings, json)
@@ -144,7 +147,7 @@ def compare(
     json: o.Json = False,
 ) -> None:
     """Show the error of each output and layer, and any accuracy lost."""
-    comparison = requant.compare(**keywords(locals()))
+    comparison = _call(requant.compare, locals())
     _show(comparison, texts.comparison(comparison), comparison.warnings, json)
 
 
@@ -160,7 +163,7 @@ def verify(
     json: o.Json = False,
 ) -> None:
     """Hold requant's executor against each installed real runtime."""
-    verification = requant.verify(**keywords(locals()))
+    verification = _call(requant.verify, locals())
     _show(verification, texts.verification(verification), (), json)
     if not verification.passed:
         complain("error", texts.verification_failure(verification, model))
@@ -197,7 +200,7 @@ def explain(
     json: o.Json = False,
 ) -> None:
     """Say why a tensor gets its type, scale and zero point."""
-    explanation = requant.explain(**keywords(locals()))
+    explanation = _call(requant.explain, locals())
     _show(explanation, str(explanation).splitlines(), (), json)
 
 
@@ -212,8 +215,13 @@ def inspect(
     json: o.Json = False,
 ) -> None:
     """List a model's I/O, operators, costs and fit to each target."""
-    inspection = requant.inspect(**keywords(locals()))
+    inspection = _call(requant.inspect, locals())
     _show(inspection, texts.inspection(inspection), inspection.warnings, json)
+
+
+def _call(function: Callable[..., _Result], parameters: Mapping[str, Any]) -> _Result:
+    end_start_up()
+    return function(**keywords(parameters))
 
 
 def _show(result: object, lines: Iterable[str], warnings: Sequence[str], as_json: bool) -> None:

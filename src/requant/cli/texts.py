@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from requant import Comparison, Inspection, Verification
     from requant.analysis.figures import LayerFigures
     from requant.analysis.fit import Fit
-    from requant.analysis.inventory import Inventory, Port
+    from requant.analysis.inventory import Inventory
+    from requant.analysis.ports import Port
     from requant.api.result import Summary
     from requant.ir import Array
 

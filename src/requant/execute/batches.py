@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from requant.errors import ModelError, SamplesError, UsageError
-from requant.ir import Array, Batch, DType, Graph, Value
+from requant.ir import Array, Batch, DType, Graph, TensorType, Value
+
+_Ports = Mapping[str, Value | TensorType]
 
 
 def thread_count(threads: int | None) -> int:
@@ -22,7 +23,7 @@ def thread_count(threads: int | None) -> int:
     return threads
 
 
-def count_samples(batch: Batch, ports: Mapping[str, Value]) -> int:
+def count_samples(batch: Batch, ports: _Ports) -> int:
     """The length of `batch`, which must fit `ports` exactly: native code trusts its sizes."""
     count = len(next(iter(batch.values()))) if batch else 1
     for port, value in ports.items():
@@ -33,7 +34,7 @@ def count_samples(batch: Batch, ports: Mapping[str, Value]) -> int:
     return count
 
 
-def empty_batch(ports: Mapping[str, Value], count: int) -> Batch:
+def empty_batch(ports: _Ports, count: int) -> Batch:
     return {port: np.empty((count, *each.shape), each.dtype.numpy) for port, each in ports.items()}
 
 
@@ -64,6 +65,8 @@ def spread(work: Callable[[range], None], count: int, threads: int) -> None:
     first, *others = (range(i * count // parts, (i + 1) * count // parts) for i in range(parts))
     if not others:
         return work(first)
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
+
     with ThreadPoolExecutor(len(others)) as helpers:
         pending = [helpers.submit(work, share) for share in others]
         work(first)
@@ -85,16 +88,15 @@ Item = TypeVar("Item")
 class Spares(Generic[Item]):
     """Costly things that one thread uses at a time, kept from call to call."""
 
-    def __init__(self, make: Callable[[], Item]) -> None:
-        self._make = make
+    def __init__(self) -> None:
         self._idle: list[Item] = []
 
     @contextmanager
-    def borrow(self) -> Iterator[Item]:
+    def borrow(self, make: Callable[[], Item]) -> Iterator[Item]:
         """An idle one, or a new one. It is not trusted again after an error."""
         try:
             item = self._idle.pop()
         except IndexError:
-            item = self._make()
+            item = make()
         yield item
         self._idle.append(item)

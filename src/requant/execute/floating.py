@@ -41,7 +41,7 @@ class FloatRunner:
         # Some custom operators exist only in the delegate, but it mishandles resource variables.
         fastest = Kernels.OPTIMIZED if self._has_variables else Kernels.DELEGATED
         self._kernels = [Kernels.REFERENCE, fastest] if reference else [fastest]
-        self._sessions = Spares(self._load)
+        self._sessions = Spares[Session]()
         self._is_trusted = not self._opaque
         if self._computed:
             written = replace(graph, outputs=self._computed, open_batch=frozenset())
@@ -74,7 +74,7 @@ class FloatRunner:
 
     def _work(self, inputs: list[Array], first: int, see: Onlooker, share: range) -> None:
         shown = [(i, each) for i, each in enumerate(self._computed.values()) if each.type.size]
-        with self._sessions.borrow() as session:
+        with self._sessions.borrow(self._load) as session:
             for sample in share:
                 if self._has_variables:
                     session = self._load()

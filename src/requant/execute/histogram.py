@@ -30,4 +30,5 @@ def _counter() -> Callable[[int, int, int], int]:
     from requant.execute.codegen.counter import emit_counter
 
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-    return signature(machine.load("counter", emit_counter, choose_instruction_set()))
+    function = machine.compiled("counter", emit_counter, choose_instruction_set())
+    return signature(machine.load(function))

@@ -5,7 +5,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from requant.ir import Array
 
@@ -40,9 +43,13 @@ class Session:
         self._interpreter.invoke()
 
     def output(self, position: int) -> Array:
-        """It is LiteRT's own memory, and nothing runs until it is let go. It must hold values."""
-        view: Array = self._outputs[position]()
-        return view
+        """An output that holds values, in LiteRT's own memory: it is good until the next run.
+
+        LiteRT refuses to run while one of its own views lives, and a profiler, such as Dask's,
+        keeps a function's variables alive for a moment. So this is a view of ours.
+        """
+        interface = self._outputs[position]().__array_interface__
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
 
 
 def rehearse(flatbuffer: bytes, choices: Sequence[Kernels], inputs: Sequence[Array]) -> None:

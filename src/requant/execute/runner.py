@@ -55,9 +55,10 @@ class Runner:
             return FloatRunner(stretch.graph, self._threads, reference=self._has_codes)
         if self._engine == "numpy":
             return PlainRunner(stretch.graph, self._threads)
-        from requant.execute.native import NativeRunner  # LLVM loads on first use
+        from requant.execute.linking import compile_graph  # LLVM loads on first use
+        from requant.execute.native import NativeRunner
 
-        return NativeRunner(stretch.graph, self._threads)
+        return NativeRunner(compile_graph(stretch.graph), self._threads)
 
 
 def _passes_foreign_values(graph: Graph) -> bool:

@@ -7,17 +7,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from requant import extras
 from requant.diagnostics import progress
 from requant.errors import RequantError
+from requant.execute.program import Result, Worker
 from requant.formats.samples import Samples
 from requant.ir import Batch
-
-Result = TypeVar("Result")
-Worker = Callable[[Batch, int], Result]
-"""It takes a batch, and the number of its first sample for messages."""
 
 _CONNECT_SECONDS = 10
 

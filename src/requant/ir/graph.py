@@ -120,6 +120,10 @@ class Graph:
     def input_types(self) -> dict[str, TensorType]:
         return {port: value.type for port, value in self.inputs.items()}
 
+    @property
+    def output_types(self) -> dict[str, TensorType]:
+        return {port: value.type for port, value in self.outputs.items()}
+
     def with_outputs(self, outputs: Mapping[str, Value]) -> Self:
         """The part of this graph that computes `outputs`."""
         live = set(outputs.values())

@@ -62,10 +62,11 @@ class Quantization:
         # float32 cannot tell the codes of a bias apart.
         precision = np.float32 if dtype.bits <= 16 else np.float64
         with np.errstate(over="ignore"):
-            steps = real.astype(precision) / scales.astype(precision)
+            steps = real.astype(precision, copy=False) / scales.astype(precision)
         highest = min(dtype.highest, 2**63 - 1024)  # the largest float64 that an int64 holds
-        codes = np.clip(round_half_away(steps) + zero_points, dtype.lowest, highest)
-        return np.asarray(codes).astype(dtype.numpy)
+        codes = round_half_away(steps)
+        codes += zero_points.astype(precision)
+        return codes.clip(dtype.lowest, highest, out=codes).astype(dtype.numpy)
 
     def dequantize(self, codes: Array) -> Array:
         scales, zero_points = self.broadcast(codes.ndim)

@@ -26,10 +26,11 @@ class Rounding(Enum):
 
 
 def round_half_away(x: Array) -> Array:
-    """C's round(). Adding a half before truncating would misround the float just under it."""
-    whole = np.trunc(x)
+    """C's round(). It adds just under a half, or the float just under a half would round up."""
+    half = np.result_type(x, 0.5).type(0.5)
     with np.errstate(invalid="ignore"):
-        return np.asarray(whole + np.copysign(np.abs(x - whole) >= 0.5, x).astype(whole.dtype))
+        nudged = np.asarray(x + np.copysign(np.nextafter(half, 0), x))
+        return np.trunc(nudged, out=nudged)
 
 
 class Multiplier(NamedTuple):

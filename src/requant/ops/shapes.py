@@ -30,9 +30,11 @@ def with_length(x: Shape, axis: int, length: int) -> Shape:
 def slide(window: Window, x: Shape) -> Shape:
     """The batch, height and width that sliding `window` over `x` gives."""
     check_picture(x)
-    expect(window.is_sound, f"the window ({window}) is impossible")
+    if not window.is_sound:
+        raise ShapeError(f"the window ({window}) is impossible")
     size = window.output_size((x[1], x[2]))
-    expect(min(size) >= 1, f"the window ({window}) is larger than the input")
+    if min(size) < 1:
+        raise ShapeError(f"the window ({window}) is larger than the input")
     return (x[0], *size)
 
 
@@ -81,6 +83,6 @@ def check_bias(bias: Shape | None, channels: int) -> None:
 
 
 def _check_filter(window: Window, weights: Shape, bias: Shape | None, channel_axis: int) -> None:
-    fits = len(weights) == 4 and min(weights) >= 1 and weights[1:3] == window.kernel
-    expect(fits, f"the weights do not fit the window ({window})")
+    if len(weights) != 4 or min(weights) < 1 or weights[1:3] != window.kernel:
+        raise ShapeError(f"the weights do not fit the window ({window})")
     check_bias(bias, weights[channel_axis])

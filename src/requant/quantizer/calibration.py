@@ -63,7 +63,7 @@ class _Observer:
 
         for name in self._empty:
             tallies[name].add(np.zeros(1, np.float32))
-        statistics = {}
+        statistics: dict[str, TensorStatistics] = {}
         for _ in self._relay.show(own, first, see):
             statistics |= {name: tally.statistics for name, tally in tallies.items()}
             tallies.clear()
@@ -97,5 +97,5 @@ class _Tally:
 
     @property
     def statistics(self) -> TensorStatistics:
-        histogram = self._counter and Histogram.of_counts(self._counter.counts)
+        histogram = Histogram.of_counts(self._counter.counts) if self._counter else None
         return TensorStatistics(self._low, self._high, histogram)

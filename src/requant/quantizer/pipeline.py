@@ -8,7 +8,7 @@ from itertools import chain
 from requant.diagnostics import note
 from requant.errors import SamplesError
 from requant.formats.samples import Samples
-from requant.ir import Graph, Model, Signature
+from requant.ir import DType, Graph, Model, Signature
 from requant.passes.constants import widen_halves
 from requant.quantizer.assignment import assign_types
 from requant.quantizer.bounds import derive_ranges
@@ -20,7 +20,6 @@ from requant.quantizer.domains import measure
 from requant.quantizer.heads import split_outputs
 from requant.quantizer.masks import tame_masks
 from requant.quantizer.options import QuantizeOptions
-from requant.quantizer.precision.four_bits import keep_in_int8
 from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe
@@ -111,7 +110,11 @@ def _decide(
     demanded: Entries, problem: Problem, samples: Samples | None, shared: frozenset[str]
 ) -> tuple[Entries, Draft]:
     """The layers that were given wider types, and the draft. A recipe has the last word."""
-    spared = keep_in_int8(problem, samples, demanded)
+    spared = Entries()
+    if problem.options.weights is DType.INT4:
+        from requant.quantizer.precision.four_bits import keep_in_int8
+
+        spared = keep_in_int8(problem, samples, demanded)
 
     def attempt(widened: Entries) -> Refined:
         return refine(follow_entries(problem, spared + widened + demanded), samples, shared)
@@ -121,7 +124,7 @@ def _decide(
     elif samples is None:
         raise SamplesError("--min-sqnr has nothing to measure on. Give --samples.")
     else:
-        from requant.quantizer.precision.widening import widen_to_reach  # it loads all refinement
+        from requant.quantizer.precision.widening import widen_to_reach
 
         widened, refined = widen_to_reach(problem.options.min_sqnr, samples, attempt)
     try:

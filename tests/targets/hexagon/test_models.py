@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from requant.diagnostics import collect_remarks
-from requant.execute import FloatRunner
+from requant.execute.floating import FloatRunner
 from requant.formats.loading import load_model
 from requant.formats.samples.noise import noise
 from requant.targets.hexagon import Simulator, to_hexagon

@@ -11,9 +11,9 @@ from requant.execute.codegen.steps import emit_steps
 from requant.execute.codegen.tile import Tile, locate
 from requant.execute.codegen.vectors import Vector
 from requant.execute.isa import InstructionSet
+from requant.execute.memory import ALIGNMENT
 from requant.execute.plan import kernels
 from requant.execute.plan.kernels import Kernel
-from requant.execute.plan.views import ALIGNMENT
 
 _CORES: dict[type, Callable[[Any, Tile], list[Vector]]] = {
     kernels.Dot: products.emit_dot,

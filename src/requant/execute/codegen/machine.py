@@ -1,37 +1,57 @@
 """LLVM's back end: turning IR into object code, and loading that into this process."""
 
-import hashlib
 import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import binding
 
-from requant.execute.codegen.cache import CodeCache
+from requant.execute.cache import code_cache, name_for
 from requant.execute.isa import InstructionSet, host_features
 
 Emit = Callable[[str], str]
 """It gives the text of a module that defines one function, of the given name."""
 
+
+class Function(NamedTuple):
+    name: str
+    code: bytes
+    """An object file that defines it."""
+
+
 _lock = threading.Lock()
+_functions: dict[str, Function] = {}
 _addresses: dict[str, int] = {}
 
 
-def load(identity: str, emit: Emit, isa: InstructionSet) -> int:
-    """The address of a function, which is compiled only if `identity` is new to the cache."""
-    triple = binding.get_process_triple()
-    key = "\n".join([_generator(), triple, *_processor(isa), repr(isa), identity])
-    name = "f" + hashlib.sha256(key.encode()).hexdigest()[:40]
+def compiled(identity: str, emit: Emit, isa: InstructionSet) -> Function:
+    """A function, which is emitted only if `identity` is new to the cache."""
+    name = name_for(_generator(), describe_back_end(isa), identity)
+    with _lock:
+        if name not in _functions:
+            triple = binding.get_process_triple()
+            code = code_cache().get(name, lambda: compile_object(emit(name), isa, triple))
+            _functions[name] = Function(name, code)
+        return _functions[name]
+
+
+def load(function: Function) -> int:
+    """Its address in this process."""
+    name = function.name
     with _lock:
         if name not in _addresses:
-            code = CodeCache.default().get(name, lambda: compile_object(emit(name), isa, triple))
-            _engine().add_object_file(binding.ObjectFileRef.from_data(code))
+            _engine().add_object_file(binding.ObjectFileRef.from_data(function.code))
             _engine().finalize_object()
             _addresses[name] = _engine().get_function_address(name)
             assert _addresses[name], name
         return _addresses[name]
+
+
+def describe_back_end(isa: InstructionSet) -> str:
+    """All that object code depends on, but for the text that it is compiled from."""
+    return repr((binding.llvm_version_info, binding.get_process_triple(), _processor(isa), isa))
 
 
 def compile_object(text: str, isa: InstructionSet, triple: str) -> bytes:
@@ -85,10 +105,7 @@ def _engine() -> Any:
 
 @cache
 def _generator() -> str:
-    """What tells this code generator from any other: LLVM's version, and the source itself."""
-    digest = hashlib.sha256(repr(binding.llvm_version_info).encode())
+    """What tells this code generator from any other: its source."""
     package = Path(__file__).parent.parent
     sources = [package / "isa.py", package / "plan/kernels.py", *package.glob("codegen/*.py")]
-    for path in sorted(sources):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return name_for(*(path.read_bytes() for path in sorted(sources)))

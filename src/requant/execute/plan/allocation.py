@@ -3,8 +3,9 @@
 from bisect import insort
 from collections.abc import Sequence
 
+from requant.execute.memory import in_whole_lines
 from requant.execute.plan.program import Call
-from requant.execute.plan.views import ALIGNMENT, Buffer, Space
+from requant.execute.plan.views import Buffer, Space
 from requant.prims.bounds import Interval
 
 
@@ -36,4 +37,4 @@ def allocate(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
 
 
 def _room(buffer: Buffer) -> int:
-    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+    return in_whole_lines(buffer.nbytes)

@@ -14,7 +14,6 @@ from requant.numerics.windows import NO_PADDING, Pair
 from requant.ops import Span
 from requant.prims.bounds import Interval
 
-ALIGNMENT = 64
 WORD = 4
 """Bytes. Products read data a word at a time, so each buffer of the arena ends in a spare one."""
 
@@ -178,14 +177,5 @@ def reach(axes: Iterable[Axis]) -> Interval:
 
 
 def constant(name: str, data: Array) -> View:
-    copy = aligned_bytes(data.nbytes).view(data.dtype).reshape(data.shape)
-    copy[...] = data
     layout = Layout(U8 if data.dtype == np.bool_ else data.dtype)
-    return Buffer(name, Space.CONSTANT, data.shape, layout, copy).view
-
-
-def aligned_bytes(size: int) -> Array:
-    """Zeros that start on a cache line, so that no vector straddles two without need."""
-    spacious = np.zeros(size + ALIGNMENT, U8)
-    start = -spacious.ctypes.data % ALIGNMENT
-    return spacious[start : start + size]
+    return Buffer(name, Space.CONSTANT, data.shape, layout, np.asarray(data, order="C")).view

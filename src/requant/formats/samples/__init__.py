@@ -4,11 +4,11 @@
 that to a graph's inputs. Values are read, checked and converted a batch at a time.
 """
 
+from requant.formats.sample_options import Resizing, SampleOptions, SamplesLike
 from requant.formats.samples.binding import open_samples
-from requant.formats.samples.options import Resizing, SampleOptions
 from requant.formats.samples.pieces import Source
 from requant.formats.samples.sequence import Samples
-from requant.formats.samples.sources import SamplesLike, read_source
+from requant.formats.samples.sources import read_source
 
 __all__ = [
     "Resizing",

@@ -9,12 +9,12 @@ import numpy as np
 
 from requant.diagnostics import warn
 from requant.errors import SamplesError
+from requant.formats.sample_options import SampleOptions, SamplesLike
 from requant.formats.samples.columns import Column
 from requant.formats.samples.labels import as_classes, read_labels
-from requant.formats.samples.options import SampleOptions
 from requant.formats.samples.pieces import Piece, Source
 from requant.formats.samples.sequence import Samples
-from requant.formats.samples.sources import SamplesLike, position_key, read_source
+from requant.formats.samples.sources import position_key, read_source
 from requant.ir import Array, TensorType
 
 _LABEL_KEYS = ("y", "labels")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from requant.errors import SamplesError
-from requant.formats.samples.options import SampleOptions
+from requant.formats.sample_options import SampleOptions
 from requant.formats.samples.pieces import Part, Piece, Table
 from requant.formats.samples.shapes import Fitted, Port, choose_port, fit_shape
 from requant.formats.samples.tables import read_table

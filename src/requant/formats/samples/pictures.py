@@ -11,7 +11,7 @@ import numpy as np
 
 from requant.diagnostics import note
 from requant.errors import SamplesError
-from requant.formats.samples.options import Resizing
+from requant.formats.sample_options import Resizing
 from requant.formats.samples.pieces import Piece
 from requant.ir import Array, Shape
 

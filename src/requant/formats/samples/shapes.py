@@ -8,7 +8,7 @@ import numpy as np
 
 from requant.diagnostics import note
 from requant.errors import SamplesError
-from requant.formats.samples.options import Resizing, SampleOptions
+from requant.formats.sample_options import Resizing, SampleOptions
 from requant.formats.samples.pictures import Frame
 from requant.formats.samples.pieces import Piece
 from requant.ir import Array, Shape, TensorType

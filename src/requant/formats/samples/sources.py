@@ -1,7 +1,7 @@
 """Finding the samples in a file, a folder or a Python object."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,11 @@ import numpy as np
 
 from requant.diagnostics import note
 from requant.errors import SamplesError
-from requant.files import PathLike
+from requant.formats.sample_options import SamplesLike
 from requant.formats.samples import pictures
 from requant.formats.samples.arrays import read_npy, read_npz
 from requant.formats.samples.labels import class_numbers
 from requant.formats.samples.pieces import UNNAMED, Part, Piece, Source, Spool, Table, check_numeric
-from requant.ir import Array
-
-SamplesLike = PathLike | Array | Mapping[str, Array] | Iterable[Any] | Callable[[], Iterable[Any]]
 
 _IN_MEMORY = "the samples"
 _TABLES = (".csv", ".tsv", ".txt")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from requant.errors import SamplesError, UsageError
-from requant.formats.samples.options import SampleOptions
+from requant.formats.sample_options import SampleOptions
 from requant.formats.samples.shapes import Port
 from requant.ir import Array, DType
 
@@ -41,13 +41,13 @@ def fit_values(
             mean = _per_channel("--mean", 0 if options.mean is None else options.mean, port)
             std = _per_channel("--std", 1 if options.std is None else options.std, port)
             real = (real - mean) / std
-        _refuse(~np.isfinite(real), rows, name, "Remove or repair the sample")
+        _require(np.isfinite(real), rows, name, "Remove or repair the sample")
         if quantization:
             return quantization.quantize(real, dtype)
         converted = real.astype(dtype.numpy, copy=False)
     if is_plain_integer:
         kind = "true or false" if dtype is DType.BOOL else f"whole numbers within {dtype}"
-        _refuse(converted != real, real, name, f"The input {port.name} takes {kind}")
+        _require(converted == real, real, name, f"The input {port.name} takes {kind}")
     return converted
 
 
@@ -62,9 +62,9 @@ def _per_channel(option: str, given: float | Sequence[float], port: Port) -> Arr
     return values.reshape(-1, *[1] * (-1 - port.channel_axis))
 
 
-def _refuse(bad: Array, values: Array, name: Callable[[int], str], advice: str) -> None:
-    if bad.any():
-        row, *place = map(int, np.unravel_index(bad.argmax(), bad.shape))
+def _require(good: Array, values: Array, name: Callable[[int], str], advice: str) -> None:
+    if not good.all():
+        row, *place = map(int, np.unravel_index(good.argmin(), good.shape))
         value = float(values[(row, *place)])
         spelled = "NaN" if math.isnan(value) else "infinity" if math.isinf(value) else f"{value:g}"
         raise SamplesError(f"{name(row)} holds {spelled} at {place}. {advice}.")

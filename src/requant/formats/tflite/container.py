@@ -7,14 +7,13 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import flatbuffers
 import numpy as np
 
-from requant.errors import ModelError
 from requant.formats.tflite import FILE_IDENTIFIER
+from requant.formats.tflite.packer import Packer
 from requant.formats.tflite.schema import MalformedError, Table, listed, require, tfl
 from requant.ir import Array
-from requant.limits import MAX_FILE_BYTES, MAX_NODES
+from requant.limits import MAX_NODES
 
 _ALIGNMENT = 16  # TFLite Micro and XNNPACK read weights in place, with vector loads
 _MAX_TABLES = 20 * MAX_NODES
@@ -96,13 +95,8 @@ class AlignedBuffer:
 
 
 def pack(file: Table, attachments: Mapping[str, bytes]) -> bytes:
-    size = sum(len(buffer.data) for buffer in file.buffers)
-    try:
-        builder = flatbuffers.Builder(min(size + 2**16, MAX_FILE_BYTES))
-        builder.Finish(file.Pack(builder), FILE_IDENTIFIER)
-    except flatbuffers.builder.BuilderSizeError:
-        raise ModelError("The model is over TFLite's limit of 2 GB. Split it.") from None
-    stream = io.BytesIO(builder.Output())
+    packer = Packer()
+    stream = io.BytesIO(packer.finish(file.Pack(packer), FILE_IDENTIFIER))
     if attachments:
         stream.seek(0, io.SEEK_END)
         with zipfile.ZipFile(stream, "w") as archive:

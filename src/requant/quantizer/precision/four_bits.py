@@ -23,9 +23,7 @@ _LEAST_SHARE = 0.02
 
 
 def keep_in_int8(problem: Problem, samples: Samples | None, demanded: Entries) -> Entries:
-    """Entries for the layers that should not be int4, where that is asked for."""
-    if problem.options.weights is not DType.INT4:
-        return ()
+    """Entries for the layers that should not be int4."""
     kept = {
         kind: tuple(map(layer_name, nodes))
         for kind, nodes in _unfit_for_int4(problem, samples).items()

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from requant import ops
-from requant.execute import Runner
+from requant.execute.runner import Runner
 from requant.formats.samples import Samples
 from requant.ir import Array, Graph, Node, verify
 from requant.lowering import ARITHMETICS

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from requant.errors import UnsupportedError
-from requant.execute import Runner
+from requant.execute.runner import Runner
 from requant.ir import Array, Builder, Node
 from requant.lowering import LITERT_REFERENCE
 from requant.numerics.tables import all_codes

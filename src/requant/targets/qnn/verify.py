@@ -14,7 +14,7 @@ import numpy as np
 
 from requant import ops
 from requant.diagnostics import collect_remarks
-from requant.execute import Runner
+from requant.execute.runner import Runner
 from requant.extras import is_installed
 from requant.files import read_file
 from requant.formats.loading import load_model

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from requant.execute import Runner
+from requant.execute.runner import Runner
 from requant.files import read_file
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from requant import diagnostics, extras
-from requant.execute import Runner
 from requant.execute.batches import count_samples
+from requant.execute.runner import Runner
 from requant.files import read_file
 from requant.formats.tosa import read_tosa
 from requant.formats.tosa.program import Element

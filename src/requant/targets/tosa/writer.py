@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from requant import diagnostics
-from requant.execute import Runner
+from requant.execute.runner import Runner
 from requant.formats.tosa import to_flatbuffer, to_mlir
 from requant.ir import Batch, DType, Graph, Model
 from requant.lowering import TOSA, lower

@@ -1,8 +1,8 @@
-"""What the user may say about how samples are read."""
+"""What the user may give as samples, and say about how they are read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from requant.errors import UsageError, suggest
 from requant.files import PathLike
 from requant.ir import Array
 
+SamplesLike = PathLike | Array | Mapping[str, Array] | Iterable[Any] | Callable[[], Iterable[Any]]
 Resizing = Literal["stretch", "crop", "letterbox"]
 
 

@@ -1,0 +1,68 @@
+"""Computing what the device would output, again and again."""
+
+from itertools import count
+from typing import Unpack
+
+import numpy as np
+
+import requant
+from requant.analysis.ports import Port, describe_ports
+from requant.api.keywords import ModelKeywords, SampleKeywords, WorkKeywords, given, sample_options
+from requant.api.rows import by_sample, folded, joined
+from requant.api.starting import start
+from requant.execute.program import Like
+from requant.files import PathLike
+from requant.formats.sample_options import SamplesLike
+from requant.ir import Array
+
+
+class Executor:
+    """A model made ready to run with a named runtime's arithmetic. Threads may share one.
+
+    `like` is by default "litert-reference", or the target's own for a `Result`. `threads` is by
+    default the number of cores. `signature` picks an entry point other than the first.
+    """
+
+    def __init__(
+        self,
+        model: "PathLike | requant.Model | requant.Result",
+        like: Like | None = None,
+        threads: int | None = None,
+        *,
+        signature: str | None = None,
+        **options: Unpack[ModelKeywords],
+    ) -> None:
+        keywords = given(given(options, ModelKeywords) | {"threads": threads}, WorkKeywords)
+        self._program = start(model, like, signature, keywords)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return describe_ports(self._program.inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return describe_ports(self._program.outputs)
+
+    def run(
+        self, samples: SamplesLike, *, dequantize: bool = False, **options: Unpack[SampleKeywords]
+    ) -> dict[str, Array]:
+        """An array for each output, with samples along its first axis, as codes or real values.
+
+        An array of exactly an integer input's type is taken as codes; anything else as real values.
+        """
+        if isinstance(samples, np.ndarray) and not options and self._are_ready(samples):
+            batch = self._program.run(dict.fromkeys(self._program.inputs, samples[:, None]), 0)
+            return folded(batch, self._program, 1, dequantize)
+        from requant.formats.samples import open_samples
+
+        reading = sample_options(given(options, SampleKeywords))
+        opened = open_samples(samples, self._program.inputs, reading, self._program.signature)
+        size = 8 * opened.batch_size
+        batches = map(self._program.run, opened.batches(size), count(0, size))
+        return joined(by_sample(batches, self._program, opened, dequantize))
+
+    def _are_ready(self, x: Array) -> bool:
+        """Whether these are codes just as the only input takes them, with nothing to check."""
+        takes = [(type.dtype.numpy, type.shape) for type in self._program.inputs.values()]
+        are_codes = x.dtype.kind in "iu" and x.ndim > 0 and len(x) > 0 and x.flags.c_contiguous
+        return are_codes and takes == [(x.dtype, (1, *x.shape[1:]))]

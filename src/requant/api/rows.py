@@ -1,0 +1,42 @@
+"""From the results of a model's runs to a row for each of the user's samples."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from requant.execute.error import real
+from requant.execute.program import Program
+from requant.ir import Array, Batch
+
+if TYPE_CHECKING:
+    from requant.formats.samples import Samples
+
+
+def by_sample(
+    batches: Iterable[Batch], program: Program, samples: "Samples", dequantize: bool
+) -> Iterator[Batch]:
+    per_run, rows_left = samples.rows_per_run, samples.row_count
+    for batch in batches:
+        yield folded(batch, program, per_run, dequantize, rows_left)
+        rows_left -= per_run * len(next(iter(batch.values()), ()))
+
+
+def folded(
+    batch: Batch, program: Program, per_run: int, dequantize: bool, rows: int | None = None
+) -> Batch:
+    """Fold the model's own batch axis into the samples', and drop what filled the last run."""
+    results = {}
+    for port, type in program.outputs.items():
+        values = real(batch[port], type) if dequantize else batch[port]
+        if type.shape[:1] == (per_run,):
+            values = values.reshape(len(values) * per_run, *type.shape[1:])[:rows]
+        results[port] = values
+    return results
+
+
+def joined(batches: Iterable[Batch]) -> dict[str, Array]:
+    first, *rest = batches
+    if not rest:
+        return first
+    return {port: np.concatenate([first[port], *(each[port] for each in rest)]) for port in first}
