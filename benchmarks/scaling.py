@@ -1,15 +1,21 @@
 """How each stage grows at ten times the layers and at ten times the samples.
 
 The net is synthetic: residual blocks of a convolution, a depthwise one, a pool and an addition.
-Each job runs in a process of its own, so that its peak memory can be told. Times are CPU seconds.
+Times are CPU seconds on one thread. Each stage runs on the larger job once, and on the small one
+five times before and five times after, so that a machine whose speed drifts treats both alike.
 """
 
 import argparse
+import gc
 import multiprocessing
+import os
 import resource
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +31,11 @@ from requant.quantizer.application import apply_solution
 from requant.quantizer.calibration import calibrate
 from requant.quantizer.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
+from requant.quantizer.refine.draft import Draft, Lesson
+from requant.quantizer.refine.equalization import equalize
+from requant.quantizer.refine.judge import Judge
+from requant.quantizer.refine.ranges import choose_ranges
+from requant.quantizer.refine.sweep import fit_layers
 from requant.quantizer.statement import solve_problem
 from requant.targets.tflite import LITERT
 
@@ -46,64 +57,94 @@ def synthetic(layers):
 
 
 def stages(model_path, samples_path):
-    """Each step of quantizing and of running, timed alone."""
-    times = {}
-
-    def timed(name, function, *arguments):
-        start = time.process_time()
-        result = function(*arguments)
-        times[name] = time.process_time() - start
-        return result
-
-    options = QuantizeOptions(effort=Effort.MINMAX)
+    """Each step of quantizing, of refining and of running, ready to be called."""
+    options = QuantizeOptions(effort=Effort.MINMAX, threads=1)
     model = requant.load(model_path)
     samples = open_samples(samples_path, model.graph().input_types)
-    quantized = quantize_model(model, [samples[:2]], LITERT.description, options)  # loads packages
-    (problem,) = quantized.problems
-    timed("read", requant.load, model_path)
-    timed("simplify", simplify, model.graph())
-    timed("calibrate", calibrate, problem.graph, samples)
-    timed("apply", apply_solution, problem, timed("solve", solve_problem, problem))
-    timed("write", write_tflite, quantized.model)
-    requant.Executor(quantized.model)  # fills the code cache
-    timed("lower and plan", requant.Executor, quantized.model)
-    timed("run", requant.run, quantized.model, samples_path, model_path.with_suffix(".npz"))
-    return times
+    quantized = quantize_model(model, [samples], LITERT.description, options)
+    (problem,), (solution,) = quantized.problems, quantized.solutions
+    with_histograms = partial(calibrate, problem.graph, samples, histograms=True, threads=1)
+    draft = Draft(replace(problem, statistics=with_histograms()))
+    lesson = Lesson(samples, replace(options, effort=Effort.DEFAULT), frozenset())
+    executor = requant.Executor(quantized.model, threads=1)  # fills the code cache
+    judge = Judge(problem.graph, samples.spread(64), threads=1)
+    return {
+        "read": partial(requant.load, model_path),
+        "simplify": partial(simplify, model.graph()),
+        "calibrate": partial(calibrate, problem.graph, samples, threads=1),
+        "solve": partial(solve_problem, problem),
+        "apply": partial(apply_solution, problem, solution),
+        "write": partial(write_tflite, quantized.model),
+        "all of minmax": partial(
+            requant.quantize, model_path, samples_path, effort="minmax", threads=1
+        ),
+        "histograms": with_histograms,
+        "equalize": partial(equalize, draft, lesson),
+        "choose ranges": partial(choose_ranges, draft, lesson),
+        "fit layers": partial(fit_layers, draft, lesson),
+        "judge a draft": partial(judge.score, draft.integer, draft.runner),
+        "lower and plan": partial(requant.Executor, quantized.model, threads=1),
+        "run": partial(executor.run, samples_path),
+    }
 
 
-def whole(model_path, samples_path, effort):
+def seconds(stage):
+    gc.collect()
     start = time.process_time()
+    stage()
+    return time.process_time() - start
+
+
+def print_growth(base, deeper, longer):
+    print("| Stage | Seconds | At 10 times the layers | At 10 times the samples |")
+    small, *larger = (stages(*job) for job in (base, deeper, longer))
+    gc.freeze()  # or the small job's collections would have to walk the large one's graphs
+    for name, stage in small.items():
+        stage()
+        before = [seconds(stage) for _ in range(5)]
+        large = [seconds(each[name]) for each in larger]
+        usual = statistics.mean(before + [seconds(stage) for _ in range(5)])
+        print(f"| {name} | {usual:.3f} | {large[0] / usual:.1f} | {large[1] / usual:.1f} |")
+
+
+def peak_megabytes(model_path, samples_path, effort):
     requant.quantize(model_path, samples_path, effort=effort)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return {f"quantize, {effort}": time.process_time() - start, f"peak MB, {effort}": peak}
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def print_memory(jobs, effort):
+    base, *larger = (alone(peak_megabytes, *job, effort) for job in jobs)
+    print(f"| peak MB, {effort} | {base:.0f} |", *(f"{each / base:.1f} |" for each in larger))
 
 
 def alone(function, *arguments):
+    """In a process of its own, so that its peak memory can be told."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
         return process.submit(function, *arguments).result()
 
 
-def measure(folder, layers, count):
+def saved_job(folder, layers, count):
     paths = folder / f"{layers}.tflite", folder / f"{count}.npy"
     paths[0].write_bytes(synthetic(layers))
     shape = (count, SIZE, SIZE, CHANNELS)
     np.save(paths[1], np.random.default_rng(0).standard_normal(shape, np.float32))
-    return alone(stages, *paths) | alone(whole, *paths, "minmax") | alone(whole, *paths, "default")
+    return paths
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=200)
-    parser.add_argument("--samples", type=int, default=500)
+    parser.add_argument("--samples", type=int, default=200)
+    parser.add_argument("--no-memory", action="store_true", help="measure only the times")
     arguments = parser.parse_args()
     layers, count = arguments.layers, arguments.samples
-    with tempfile.TemporaryDirectory() as name:
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, which counts as CPU time
+    with tempfile.TemporaryDirectory() as folder:
         sizes = (layers, count), (10 * layers, count), (layers, 10 * count)
-        base, deeper, longer = (measure(Path(name), *size) for size in sizes)
-    print(f"{layers} layers, {count} samples{'10x layers':>20}{'10x samples':>13}")
-    for stage, figure in base.items():
-        growth = "".join(f"{larger[stage] / figure:>12.1f}x" for larger in (deeper, longer))
-        print(f"{stage:<20}{figure:>10.3f}{growth}")
+        jobs = [saved_job(Path(folder), *size) for size in sizes]
+        alone(print_growth, *jobs)
+        for effort in () if arguments.no_memory else ("minmax", "default"):
+            print_memory(jobs, effort)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,11 @@ from numpy.testing import assert_array_equal
 from requant.execute.histogram import BINS, BitCounter
 
 
-@pytest.mark.parametrize("size", [0, 1, 10_001])
-def test_counts_add_to_those_before(size):
-    bits = np.random.default_rng(0).integers(2**32, size=(size, 2), dtype=np.uint32)[:, 0]
-    counter = BitCounter()
-    for part in np.array_split(bits, 2):
-        counter.add(part.view(np.float32))
-    assert_array_equal(counter.counts, np.bincount(bits >> 16, minlength=BINS))
+@pytest.mark.parametrize("lengths", [[1], [10_001], [3, 1, 500]])
+def test_each_run_adds_to_its_own_counts(lengths):
+    turns = np.random.default_rng(0).integers(2**32, size=(sum(lengths), 2), dtype=np.uint32)
+    counter = BitCounter(lengths)
+    for bits in turns.T:
+        counter.add(bits.view(np.float32))
+    runs = np.split(turns, np.cumsum(lengths)[:-1])
+    assert_array_equal(counter.counts, [np.bincount(r.ravel() >> 16, minlength=BINS) for r in runs])

@@ -38,20 +38,24 @@ def test_a_deep_graph_comes_in_legs(deep, threads):
             assert_array_equal(values, wanted[name])
 
 
-def test_an_onlooker_sees_just_the_wanted_tensors(deep):
+def test_onlookers_see_just_the_wanted_tensors(deep):
     batch = whole_numbers(deep)
     wanted, seen = expected(batch["x"]), {}
 
-    def see(name, sample, values):
-        seen.setdefault(name, {})[sample] = values.copy()
+    def invite(tensors):
+        (name,) = (each.name for each in tensors)
+        return lambda sample, read: seen.setdefault(name, []).append(read(tensors).copy())
 
-    list(Relay(deep, map(deep.by_name.get, wanted), threads=1).show(batch, 0, see))
+    list(Relay(deep, map(deep.by_name.get, wanted), threads=1).show(batch, 0, invite))
     assert seen.keys() == wanted.keys()
     for name, values in wanted.items():
-        assert_array_equal([seen[name][i] for i in range(5)], values)
+        assert_array_equal(seen[name], values[:, 0])
 
 
-def test_a_view_that_outlives_its_turn_stops_nothing(deep):
-    kept = []
-    FloatRunner(deep, threads=1).show(whole_numbers(deep), 0, lambda *shown: kept.append(shown))
-    assert [sample for _, sample, _ in kept] == [0, 1, 2, 3, 4]
+@pytest.mark.parametrize("names", [["y1"], ["y1", "y0"]])
+def test_values_that_outlive_their_turn_stop_nothing(deep, names):
+    tensors, batch, kept = [deep.by_name[name] for name in names], whole_numbers(deep), []
+    runner = FloatRunner(deep.with_outputs(dict(zip(names, tensors, strict=True))), threads=1)
+    runner.show(batch, 0, lambda sample, read: kept.append(read(tensors)))
+    x = batch["x"][4, 0]
+    assert_array_equal(kept[4], np.concatenate([3 * x, 2 * x])[: 3 * len(names)])

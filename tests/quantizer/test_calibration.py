@@ -1,4 +1,5 @@
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -34,6 +35,18 @@ def test_ranges_and_histograms_are_those_of_the_values():
     assert (found.low, found.high) == (values[0], values[-1])
     binned = np.sort(np.repeat(found.histogram.centres, found.histogram.counts))
     np.testing.assert_allclose(binned, values, rtol=2**-8)
+
+
+def test_each_tensor_of_a_deep_graph_gets_its_own_range():
+    b = Net()
+    x = y = b.real("x", 1, 3000)
+    sums = [y := b.add(ops.Add(), y, x) for _ in range(300)]
+    graph = b.finish([y])
+    values = np.random.default_rng(0).integers(-3, 6, (5, 1, 3000)).astype(np.float32)
+    found = calibrate(graph, open_samples({"x": values}, graph.input_types), histograms=True)
+    for times, value in enumerate([x, *sums], 1):
+        assert found[value.name].range == (-3 * times, 5 * times)
+        assert sorted(found[value.name].histogram.counts) == sorted(Counter(values.flat).values())
 
 
 def test_parts_merge_to_the_whole_on_any_number_of_threads():

@@ -1,7 +1,7 @@
 """Running graphs on LiteRT, which is how requant computes in float."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,10 +19,12 @@ from requant.execute.batches import (
 )
 from requant.execute.litert import FAILURES, Kernels, Session, rehearse
 from requant.formats.tflite import write_tflite
-from requant.ir import Array, Batch, Graph, Model
+from requant.ir import Array, Batch, Graph, Model, Value
 
-Onlooker = Callable[[str, int, Array], None]
-"""It takes a tensor's name, a sample's place in the batch, and values that it must not keep."""
+Read = Callable[[Sequence[Value]], Array]
+"""It gives tensors of one type that hold values, end to end. The result must not be kept."""
+Onlooker = Callable[[int, Read], None]
+"""It is called with each sample's place in the batch."""
 
 
 class FloatRunner:
@@ -36,6 +38,7 @@ class FloatRunner:
         self._graph = graph
         self._threads = thread_count(threads)
         self._computed = {value.name: value for value in graph.outputs.values() if value.producer}
+        self._positions = {name: position for position, name in enumerate(self._computed)}
         self._opaque = [node for node in graph.nodes if isinstance(node.op, ops.Opaque)]
         self._has_variables = any("VARIABLE" in node.op.kind.upper() for node in self._opaque)
         # Some custom operators exist only in the delegate, but it mishandles resource variables.
@@ -51,12 +54,12 @@ class FloatRunner:
         """The outputs for each sample. Messages number the samples from `first`."""
         count = count_samples(batch, self._graph.inputs)
         known = empty_batch(self._computed, count)
-        self.show(batch, first, partial(store, known))
+        self.show(batch, first, partial(store, known, self._computed.values()))
         known |= {value.name: batch[port] for port, value in self._graph.inputs.items()}
         return by_port(self._graph, known, count)
 
     def show(self, batch: Batch, first: int, see: Onlooker) -> None:
-        """Let `see` look at each computed output that holds values, without copying any."""
+        """Let `see` read whichever computed outputs it likes, after each sample."""
         count = count_samples(batch, self._graph.inputs)
         inputs = [batch[port] for port in self._graph.inputs]
         if count and self._computed:
@@ -73,7 +76,6 @@ class FloatRunner:
             self._is_trusted = True
 
     def _work(self, inputs: list[Array], first: int, see: Onlooker, share: range) -> None:
-        shown = [(i, each) for i, each in enumerate(self._computed.values()) if each.type.size]
         with self._sessions.borrow(self._load) as session:
             for sample in share:
                 if self._has_variables:
@@ -82,10 +84,13 @@ class FloatRunner:
                     session.reset()
                 try:
                     session.run(_sample(inputs, sample))
-                    for position, value in shown:
-                        see(value.name, sample, session.output(position).reshape(value.shape))
+                    see(sample, partial(self._read, session))
                 except FAILURES as failure:
                     raise self._explain(failure, first + sample) from None
+
+    def _read(self, session: Session, tensors: Sequence[Value]) -> Array:
+        flat = session.read([self._positions[x.name] for x in tensors], tensors[0].dtype.numpy)
+        return flat.reshape(sum(x.type.size for x in tensors))
 
     def _load(self) -> Session:
         try:
@@ -109,10 +114,11 @@ class FloatRunner:
         )
 
 
-def store(batch: Batch, name: str, sample: int, values: Array) -> None:
-    """Copy what an onlooker is shown, if `batch` has a place for it."""
-    if name in batch:
-        batch[name][sample] = values
+def store(batch: Batch, tensors: Iterable[Value], sample: int, read: Read) -> None:
+    """The onlooker that copies tensors into `batch`."""
+    for value in tensors:
+        if value.type.size:
+            batch[value.name][sample] = read([value]).reshape(value.shape)
 
 
 def _sample(arrays: list[Array], number: int) -> list[Array]:

@@ -42,14 +42,16 @@ class Session:
             self._interpreter.set_tensor(index, array)
         self._interpreter.invoke()
 
-    def output(self, position: int) -> Array:
-        """An output that holds values, in LiteRT's own memory: it is good until the next run.
+    def read(self, positions: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        """Outputs that hold values of one type, end to end. They are good until the next run.
 
         LiteRT refuses to run while one of its own views lives, and a profiler, such as Dask's,
-        keeps a function's variables alive for a moment. So this is a view of ours.
+        keeps a function's variables alive for a moment. So no variable here holds one.
         """
-        interface = self._outputs[position]().__array_interface__
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
+        if len(positions) > 1:
+            return np.frombuffer(b"".join([self._outputs[each]() for each in positions]), dtype)
+        interface = self._outputs[positions[0]]().__array_interface__
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).reshape(-1)
 
 
 def rehearse(flatbuffer: bytes, choices: Sequence[Kernels], inputs: Sequence[Array]) -> None:

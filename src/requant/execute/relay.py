@@ -4,16 +4,20 @@ LiteRT keeps every tensor that is asked for. All those of a deep graph outgrow t
 cache, and so do their statistics. In legs, a layer costs the same at any depth.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import TypeVar
+
+import numpy as np
 
 from requant import ops
 from requant.execute.batches import count_samples, empty_batch
-from requant.execute.floating import FloatRunner, Onlooker, store
+from requant.execute.floating import FloatRunner, Onlooker, Read, store
 from requant.execute.stretches import cut
 from requant.ir import Array, Batch, Graph, Value
 
 _LEG_NODES = 128
+_Onlooker = TypeVar("_Onlooker", bound=Onlooker)
 
 
 class Relay:
@@ -46,24 +50,25 @@ class Relay:
             known = self._read_after(turn, known | found)
             yield self._wanted(found)
 
-    def show(self, batch: Batch, first: int, see: Onlooker) -> Iterator[None]:
-        """Let `see` look at the tensors that hold values, and pause after each leg."""
+    def show(
+        self, batch: Batch, first: int, invite: Callable[[Sequence[Value]], _Onlooker]
+    ) -> Iterator[_Onlooker]:
+        """An onlooker for the inputs and one for each leg, each once it has seen all samples.
+
+        `invite` makes one for some of the tensors.
+        """
         count, known = count_samples(batch, self._inputs), self._by_name(batch)
-        for name, samples in self._wanted(known).items():
-            for sample in range(count if samples.size else 0):
-                see(name, sample, samples[sample, ...])
-        yield
+        see = invite([self._tensors[name] for name in self._wanted(known)])
+        for sample in range(count):
+            see(sample, partial(_read_inputs, known, sample))
+        yield see
         for turn, (leg, runner) in enumerate(zip(self._legs, self._runners, strict=True)):
             handed = {name: value for name, value in leg.outputs.items() if name in self._last_read}
             found = empty_batch(handed, count)
-            runner.show(known, first, partial(self._hand_on, found, see))
+            see = invite([value for name, value in leg.outputs.items() if name in self._tensors])
+            runner.show(known, first, partial(_all, [see, partial(store, found, handed.values())]))
             known = self._read_after(turn, known | found)
-            yield
-
-    def _hand_on(self, found: Batch, see: Onlooker, name: str, sample: int, values: Array) -> None:
-        store(found, name, sample, values)
-        if name in self._tensors:
-            see(name, sample, values)
+            yield see
 
     def _by_name(self, batch: Batch) -> Batch:
         return {value.name: batch[port] for port, value in self._inputs.items()}
@@ -77,3 +82,12 @@ class Relay:
 
 def _bytes(tensors: Iterable[Value]) -> int:
     return sum(each.type.nbytes for each in tensors)
+
+
+def _read_inputs(batch: Batch, sample: int, tensors: Sequence[Value]) -> Array:
+    return np.concatenate([batch[each.name][sample, ...] for each in tensors], axis=None)
+
+
+def _all(onlookers: Iterable[Onlooker], sample: int, read: Read) -> None:
+    for see in onlookers:
+        see(sample, read)

@@ -30,7 +30,8 @@ def round_half_away(x: Array) -> Array:
     half = np.result_type(x, 0.5).type(0.5)
     with np.errstate(invalid="ignore"):
         nudged = np.asarray(x + np.copysign(np.nextafter(half, 0), x))
-        return np.trunc(nudged, out=nudged)
+        np.trunc(nudged, out=nudged)
+    return nudged
 
 
 class Multiplier(NamedTuple):

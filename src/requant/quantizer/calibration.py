@@ -1,13 +1,15 @@
 """Calibration: one pass of the float graph over the samples, in constant memory."""
 
 import math
-from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
+from itertools import chain
 
 import numpy as np
 
 from requant.errors import SamplesError
 from requant.execute.batches import count_samples, spread, thread_count
+from requant.execute.floating import Read
 from requant.execute.histogram import BitCounter
 from requant.execute.relay import Relay
 from requant.execute.shards import map_shards
@@ -19,6 +21,8 @@ from requant.quantizer.statistics import (
     TensorStatistics,
     merge_statistics,
 )
+
+_BUNDLE_BYTES = 2**19
 
 
 def calibrate(
@@ -40,9 +44,7 @@ class _Observer:
         self._graph = graph
         self._histograms = histograms
         self._threads = threads
-        tensors = observed_values(graph)
-        self._relay = Relay(graph, tensors, threads=1)
-        self._empty = [each.name for each in tensors if not each.type.size]
+        self._relay = Relay(graph, observed_values(graph), threads=1)
 
     def __call__(self, batch: Batch, first: int) -> Statistics:
         shares: list[Statistics] = []
@@ -55,47 +57,71 @@ class _Observer:
     def _observe(self, batch: Batch, first: int, share: range) -> Statistics:
         first += share.start
         own = {port: array[share.start : share.stop] for port, array in batch.items()}
-        tallies: dict[str, _Tally] = defaultdict(partial(_Tally, self._histograms))
-
-        def see(name: str, sample: int, values: Array) -> None:
-            if not tallies[name].add(values):
-                raise self._not_finite(name, first + sample, bool(np.isnan(values).any()))
-
-        for name in self._empty:
-            tallies[name].add(np.zeros(1, np.float32))
-        statistics: dict[str, TensorStatistics] = {}
-        for _ in self._relay.show(own, first, see):
-            statistics |= {name: tally.statistics for name, tally in tallies.items()}
-            tallies.clear()
-        return statistics
-
-    def _not_finite(self, name: str, sample: int, is_nan: bool) -> SamplesError:
-        node = self._graph.by_name[name].producer
-        place = f"{name}, the result of {node.op.name} {node.layer}" if node else name
-        return SamplesError(
-            f"Sample {sample} gives {'NaN' if is_nan else 'infinity'} in the float model, "
-            f"first in {place}.\nCheck the sample, and that --mean and --std are those of training."
-        )
+        tallies = self._relay.show(own, first, partial(_Tally, self._histograms, first))
+        return dict(chain.from_iterable(tally.statistics() for tally in tallies))
 
 
 class _Tally:
-    """The running statistics of one tensor."""
+    """The running statistics of some tensors, which are in the order that they are computed in."""
 
-    def __init__(self, histogram: bool) -> None:
-        self._low, self._high = math.inf, -math.inf
-        self._counter = BitCounter() if histogram else None
+    def __init__(self, histograms: bool, first: int, tensors: Sequence[Value]) -> None:
+        self._first = first
+        self._empty = [each for each in tensors if not each.type.size]
+        self._bundles = [_Bundle(each, histograms) for each in _bundled(tensors)]
 
-    def add(self, values: Array) -> bool:
-        """Count the values, if they are all finite, and say whether they were."""
-        low, high = float(np.minimum.reduce(values, None)), float(np.maximum.reduce(values, None))
-        if not -math.inf < low <= high < math.inf:
-            return False
-        self._low, self._high = min(self._low, low), max(self._high, high)
+    def __call__(self, sample: int, read: Read) -> None:
+        for bundle in self._bundles:
+            bundle.add(read(bundle.tensors), self._first + sample)
+
+    def statistics(self) -> Iterator[tuple[str, TensorStatistics]]:
+        yield from ((each.name, TensorStatistics(0.0, 0.0)) for each in self._empty)
+        for bundle in self._bundles:
+            yield from bundle.statistics()
+
+
+def _bundled(tensors: Sequence[Value]) -> Iterator[list[Value]]:
+    """Threads take turns at Python after each call of NumPy, so small tensors share their calls."""
+    bundle, size = list[Value](), 0
+    for value in (each for each in tensors if each.type.size):
+        if bundle and (size + value.type.nbytes > _BUNDLE_BYTES or value.dtype != bundle[0].dtype):
+            yield bundle
+            bundle, size = [], 0
+        bundle.append(value)
+        size += value.type.nbytes
+    if bundle:
+        yield bundle
+
+
+class _Bundle:
+    """Tensors that are read end to end."""
+
+    def __init__(self, tensors: Sequence[Value], histograms: bool) -> None:
+        self.tensors = tensors
+        lengths = [each.type.size for each in tensors]
+        self._starts = np.cumsum([0, *lengths[:-1]])
+        self._lows, self._highs = np.full(len(tensors), np.inf), np.full(len(tensors), -np.inf)
+        self._counter = BitCounter(lengths) if histograms else None
+
+    def add(self, values: Array, sample: int) -> None:
+        np.minimum(self._lows, np.minimum.reduceat(values, self._starts), out=self._lows)
+        np.maximum(self._highs, np.maximum.reduceat(values, self._starts), out=self._highs)
+        finite = np.isfinite(self._lows) & np.isfinite(self._highs)
+        if not finite.all():
+            culprit = finite.argmin()
+            raise _not_finite(self.tensors[culprit], sample, np.isnan(self._lows[culprit]))
         if self._counter:
             self._counter.add(values)
-        return True
 
-    @property
-    def statistics(self) -> TensorStatistics:
-        histogram = Histogram.of_counts(self._counter.counts) if self._counter else None
-        return TensorStatistics(self._low, self._high, histogram)
+    def statistics(self) -> Iterator[tuple[str, TensorStatistics]]:
+        for i, value in enumerate(self.tensors):
+            histogram = Histogram.of_counts(self._counter.counts[i]) if self._counter else None
+            yield value.name, TensorStatistics(self._lows.item(i), self._highs.item(i), histogram)
+
+
+def _not_finite(value: Value, sample: int, is_nan: bool) -> SamplesError:
+    name, node = value.name, value.producer
+    place = f"{name}, the result of {node.op.name} {node.layer}" if node else name
+    return SamplesError(
+        f"Sample {sample} gives {'NaN' if is_nan else 'infinity'} in the float model, "
+        f"first in {place}.\nCheck the sample, and that --mean and --std are those of training."
+    )
