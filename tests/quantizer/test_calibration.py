@@ -72,7 +72,7 @@ def test_the_first_bad_sample_and_tensor_are_named(value, kind, threads):
 
 
 def test_memory_does_not_grow_with_the_samples():
-    graph = doubling(1, 2**15)
+    graph = doubling(1, 2**19)  # large beside the tables that Python itself resizes
 
     def peak(count):
         samples = open_samples(noise(graph, count), graph.input_types)
@@ -84,4 +84,4 @@ def test_memory_does_not_grow_with_the_samples():
             tracemalloc.stop()
 
     peak(1)
-    assert peak(800) < 1.2 * peak(260)
+    assert peak(60) < 1.2 * peak(12)
