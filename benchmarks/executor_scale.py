@@ -1,6 +1,6 @@
 """Time how soon the executor is ready, and how it gains from a second thread.
 
-Readiness is from a model's path to an `Executor`, in a new process that has imported requant.
+Readiness is from `import requant` to an `Executor`, in a new process: NumPy and LLVM load meanwhile.
 """
 
 import argparse
@@ -16,9 +16,9 @@ import requant
 
 READY = """
 import sys, time
-from requant import Executor
 start = time.perf_counter()
-Executor(sys.argv[1], like="tflite-micro", threads=1)
+import requant
+requant.Executor(sys.argv[1], like="tflite-micro", threads=1)
 print(time.perf_counter() - start)
 """
 
