@@ -21,13 +21,12 @@ def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
     steps = tile.kernel.steps
     used = dict.fromkeys(step.argument for step in steps if step.argument is not None)
     places = {argument: tile.places(argument) for argument in used}
-    shared = {step: _shared(step, tile) for step in steps if step.opcode in _SHARED}
     for i in range(len(results) or 1):
         values: list[Vector] = []
         for step in steps:
             operands = [values[operand] for operand in step.operands]
             if step.opcode in _SHARED:
-                values.append(shared[step])
+                values.append(_shared(step, tile))
             elif step.opcode is Opcode.CORE:
                 values.append(results[i])
             elif step.argument is not None:
