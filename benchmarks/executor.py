@@ -118,7 +118,7 @@ def peak_loop(isa, turns=256, rounds=1000):
         memory.store(sum(sums[1:], sums[0]).bits_as(U8))
         return code.finish()
 
-    address = machine.load(machine.compiled(f"peak {Path(__file__).read_text()}", emit, isa))
+    address = machine.load(*machine.compiled({f"peak {Path(__file__).read_text()}": emit}, isa))
     function, room = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), np.zeros(2**17, np.uint8)
     return lambda: function(
         room.ctypes.data + -room.ctypes.data % 64

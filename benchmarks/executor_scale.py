@@ -1,6 +1,6 @@
 """Time how soon the executor is ready, and how it gains from a second thread.
 
-Readiness is from `import requant` to an `Executor`, in a new process: NumPy and LLVM load meanwhile.
+Readiness is from `import requant` to an `Executor`, in a new process: imports count.
 """
 
 import argparse

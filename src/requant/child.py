@@ -1,7 +1,4 @@
-"""Calling a function in a child process, so that an abort or a hang in native code is an error.
-
-A child stays for later calls into the same module, and is replaced after any failure.
-"""
+"""Calling a function in a child process, where an abort or a hang in native code is an error."""
 
 import atexit
 import os
@@ -13,7 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, cast
 
 from requant.errors import RequantError
 
@@ -28,8 +25,11 @@ class RuntimeFailedError(RequantError):
     """A real runtime refused its job, aborted or hung. The message is its own account."""
 
 
-class _Child:
-    def __init__(self) -> None:
+class Child:
+    """One thread uses it at a time, and closes it. It is killed if a call takes over `seconds`."""
+
+    def __init__(self, seconds: float = _PATIENCE_SECONDS) -> None:
+        self._seconds = seconds
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
@@ -39,13 +39,20 @@ class _Child:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
 
-    def call(self, request: bytes) -> Any:
+    def call(
+        self,
+        function: Callable[Arguments, Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """Call a module's own function. Whatever goes wrong there raises `RuntimeFailedError`."""
+        request = pickle.dumps((function, args, kwargs))
         requests, replies = self._process.stdin, self._process.stdout
         assert requests
         assert replies
         self._log.seek(0)  # the child shares this position
         self._log.truncate()
-        watchdog = threading.Timer(_PATIENCE_SECONDS, self._process.kill)
+        watchdog = threading.Timer(self._seconds, self._process.kill)
         watchdog.start()
         try:
             requests.write(request)
@@ -57,7 +64,7 @@ class _Child:
             watchdog.cancel()
         if complaint is not None:
             raise RuntimeFailedError(" ".join([complaint, *self._last_words()]))
-        return result
+        return cast(Result, result)
 
     def _last_words(self) -> list[str]:
         self._log.seek(0)
@@ -75,21 +82,21 @@ def _describe_exit(status: int) -> str:
     return f"Its process ended ({cause})."
 
 
-_idle: dict[str, list[_Child]] = {}
+_idle: dict[tuple[int, str], list[Child]] = {}
+"""By process too, since a fork inherits its parent's, and must not talk to them."""
 
 
 def call_in_child(
     function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result:
-    """Call a module's own function. Whatever goes wrong there raises `RuntimeFailedError` here."""
-    request = pickle.dumps((function, args, kwargs))
-    idle = _idle.setdefault(function.__module__, [])
+    """`Child.call`, in a child that stays for later calls into the same module, unless it fails."""
+    idle = _idle.setdefault((os.getpid(), function.__module__), [])
     try:
         child = idle.pop()
     except IndexError:
-        child = _Child()
+        child = Child()
     try:
-        result: Result = child.call(request)
+        result = child.call(function, *args, **kwargs)
     except BaseException:
         child.close()
         raise
@@ -99,8 +106,8 @@ def call_in_child(
 
 @atexit.register
 def _close_all() -> None:
-    for children in _idle.values():
-        while children:
+    for (owner, _), children in _idle.items():
+        while children and owner == os.getpid():
             children.pop().close()
 
 

@@ -9,9 +9,10 @@ import pytest
 
 from requant.errors import UsageError
 from requant.execute.batches import empty_batch
+from requant.execute.codegen.back_end import compile_assembly, compile_object
 from requant.execute.codegen.driver import emit_driver
 from requant.execute.codegen.kernel import emit_kernel
-from requant.execute.codegen.machine import compile_assembly, compile_object
+from requant.execute.codegen.machine import processor_for
 from requant.execute.isa import INSTRUCTION_SETS, choose_instruction_set, is_supported
 from requant.execute.plain import PlainRunner
 from requant.execute.plan import make_plan
@@ -37,7 +38,10 @@ def test_the_expected_instructions_come_out(name, register, instructions):
     b, isa = Layers(), INSTRUCTION_SETS[name]
     plan = make_plan(b.finish([b.conv(b.conv(b.picture(4, 4, 32), 64), 64, zero=0)]), isa)
     triple = ARM if isa.architecture == "aarch64" else X86
-    texts = (compile_assembly(emit_kernel("f", c.kernel, isa), isa, triple) for c in plan.calls)
+    texts = (
+        compile_assembly(emit_kernel("f", c.kernel, isa), processor_for(isa, triple))
+        for c in plan.calls
+    )
     wide = [line for text in texts for line in text.splitlines() if register in line]
     assert [each for each in instructions if not any(each in line for line in wide)] == []
 
@@ -47,7 +51,7 @@ def test_every_kind_of_kernel_compiles(name):
     isa = INSTRUCTION_SETS[name]
     for graph in (small_network(), *map(random_graph, range(4))):
         for call in make_plan(graph, isa).calls:
-            assert compile_object(emit_kernel("f", call.kernel, isa), isa, X86)
+            assert compile_object(emit_kernel("f", call.kernel, isa), processor_for(isa, X86))
 
 
 def test_the_environment_chooses(monkeypatch):
@@ -132,7 +136,7 @@ def lay_out(plan, batches):
 def link_and_run(source, modules, isa, memory, folder):
     (folder / "main.c").write_text(source)
     for i, module in enumerate(modules):
-        (folder / f"{i}.o").write_bytes(compile_object(module, isa, ARM))
+        (folder / f"{i}.o").write_bytes(compile_object(module, processor_for(isa, ARM)))
     objects = [f"{i}.o" for i in range(len(modules))]
     subprocess.run(["aarch64-linux-gnu-gcc", "-static", "main.c", *objects], cwd=folder, check=True)
     command = ["qemu-aarch64", "-cpu", "max", folder / "a.out"]

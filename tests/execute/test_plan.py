@@ -67,6 +67,14 @@ def test_a_residual_addition_joins_the_convolution_before_it():
     assert len(checked_plan(b.finish([total])).calls) == 3  # the first widens the input
 
 
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("height", "width", "channels"), [(7, 7, 40), (5, 12, 8), (1, 1, 19)])
+def test_the_results_of_long_sums_are_finished_in_a_loop(isa, height, width, channels):
+    b = Layers()
+    graph = b.finish([b.conv(b.picture(height, width, 200), channels, zero=4)])
+    assert all(kernel.tiling.rolled for kernel in dots(checked_plan(graph, isa=isa)))
+
+
 @pytest.mark.parametrize("isa", ["avx2", "avx512", "portable"])
 @pytest.mark.parametrize("dtype", [DType.INT8, DType.UINT8])
 def test_a_gated_activation_becomes_one_table(isa, dtype):

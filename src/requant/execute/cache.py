@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,13 +46,6 @@ class Cache:
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self.folder, self.most_bytes = folder, most_bytes
-
-    def get(self, name: str, make: Callable[[], bytes]) -> bytes:
-        data = self.read(name)
-        if data is None:
-            data = make()
-            self.write(name, data)
-        return data
 
     def read(self, name: str) -> bytes | None:
         path = self._path(name)

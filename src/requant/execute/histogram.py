@@ -35,5 +35,5 @@ def _counter() -> Callable[..., int]:
 
     size, address = ctypes.c_int64, ctypes.c_void_p
     signature = ctypes.CFUNCTYPE(size, address, address, size, address)
-    function = machine.compiled("counter", emit_counter, choose_instruction_set())
+    (function,) = machine.compiled({"counter": emit_counter}, choose_instruction_set())
     return signature(machine.load(function))

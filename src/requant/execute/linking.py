@@ -32,10 +32,10 @@ def compile_plan(graph: Graph, plan: Plan) -> NativeProgram:
 
 def _link(plan: Plan) -> Image:
     isa, calls = plan.isa, plan.calls
-    functions = {
-        kernel: compiled(repr(kernel), partial(_emit_kernel, kernel, isa), isa)
-        for kernel in dict.fromkeys(call.kernel for call in calls)
-    }
+    kernels = dict.fromkeys(call.kernel for call in calls)
+    emitters = {repr(kernel): partial(_emit_kernel, kernel, isa) for kernel in kernels}
+    *own, driver = compiled({**emitters, "driver": _emit_driver}, isa)
+    functions = dict(zip(kernels, own, strict=True))
     views = [view for call in calls for view in call.arguments]
     constants, places = _joined([view.buffer for view in views])
     places |= plan.offsets
@@ -51,7 +51,7 @@ def _link(plan: Plan) -> Image:
             advances[i] = buffer.nbytes
             ports[buffer.space].setdefault(buffer.name, []).append(i)
     return Image(
-        driver=compiled("driver", _emit_driver, isa),
+        driver=driver,
         calls=tuple(functions[call.kernel] for call in calls),
         first_arguments=np.cumsum([0, *(len(call.arguments) for call in calls[:-1])]),
         gathers={

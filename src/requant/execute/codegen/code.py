@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from llvmlite import ir
 
 from requant.execute.codegen.vectors import BOOL, Ir, Vector, intrinsic, scalar_type, vector_type
+from requant.execute.memory import ALIGNMENT
 from requant.execute.plan.kernels import I32, I64, Element
 from requant.prims.bounds import Interval
 
@@ -168,6 +169,13 @@ class Code:
 
     def pointer(self, address: Ir, element: Element, reach: Interval) -> Pointer:
         return Pointer(self.builder, address, element, reach)
+
+    def on_stack(self, element: Element, count: int) -> Pointer:
+        """Memory of the function's own."""
+        with self.builder.goto_entry_block():
+            address = self.builder.alloca(ir.ArrayType(scalar_type(element), count))
+        address.type, address.align = ADDRESS, ALIGNMENT
+        return self.pointer(address, element, Interval(0, count - 1))
 
     def listed_address(self, addresses: Ir, number: int) -> Ir:
         entry = self.builder.gep(addresses, [INTEGER(number)], source_etype=ADDRESS)

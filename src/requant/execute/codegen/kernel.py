@@ -1,8 +1,9 @@
 """The loop nest of a kernel. Its function takes the list of its arguments' addresses."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from requant.execute.codegen import folds, products
@@ -26,8 +27,21 @@ _CORES: dict[type, Callable[[Any, Tile], list[Vector]]] = {
 def emit_kernel(name: str, kernel: Kernel, isa: InstructionSet) -> str:
     code = Code(name, [ADDRESS])
     with _tiles(code, kernel, isa) as tile:
-        emit_steps(tile, _CORES[type(kernel.core)](kernel.core, tile) if kernel.core else [])
+        results = _CORES[type(kernel.core)](kernel.core, tile) if kernel.core else []
+        (_emit_rolled_steps if kernel.tiling.rolled else emit_steps)(tile, results)
     return code.finish()
+
+
+def _emit_rolled_steps(tile: Tile, results: Sequence[Vector]) -> None:
+    """The results wait on the stack, and each in turn is a tile of its own."""
+    tiling = tile.kernel.tiling
+    waiting = tile.code.on_stack(results[0].element, len(results) * tiling.lanes)
+    for i, result in enumerate(results):
+        (waiting + i * tiling.lanes).store(result)
+    kernel = replace(tile.kernel, tiling=replace(tiling, rows=tiling.share))
+    with tile.code.loop(len(results)) as turn:
+        part = replace(tile, kernel=kernel, position=tile.position + turn * tiling.share)
+        emit_steps(part, [(waiting + turn * tiling.lanes).load(tiling.lanes)])
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
     canonical   rewrites that leave fewer cases for the rest
     tabulation  long calculations on one 8-bit code become tables
+    weighted_sums
+                an 8-bit addition becomes one weighted sum
     pruning     channels that provably make no difference
     fusion      which primitives share a kernel
     products, winograd, depthwise, folds, movement, elementwise, rescaling

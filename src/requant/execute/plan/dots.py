@@ -16,6 +16,8 @@ from requant.execute.plan.views import WORD
 from requant.ir import Array, DType
 from requant.prims.bounds import Interval
 
+_LEAST_WORDS_TO_ROLL = 48  # beside so long a sum, a loop over the results costs nothing to speak of
+
 Bound = Callable[[int], int]
 """The largest sum of so many consecutive words, which start at a multiple of their number."""
 
@@ -37,7 +39,8 @@ def convolve(draft: Draft, factors: Factors, runs: Runs, *, interleaved: bool = 
 def _choose_tiling(draft: Draft, runs: Runs, interleaved: bool) -> Tiling:
     has_one_set = len(runs.weights) == 1
     draft.line_rank, tiling = tiles.for_dot(draft.shape, (2, 0) if has_one_set else (1,), draft.isa)
-    tiling = replace(tiling, interleaved=interleaved and not tiling.paired)
+    is_long = _turns(runs.loops) >= _LEAST_WORDS_TO_ROLL
+    tiling = replace(tiling, interleaved=interleaved and not tiling.paired, rolled=is_long)
     if not has_one_set:
         return tiling
     positions = math.prod(draft.shape[:3])

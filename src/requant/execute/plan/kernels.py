@@ -184,6 +184,8 @@ class Tiling:
     """How many of the loops over lines and tiles lie outside the one over blocks."""
     prefetch: bool = False
     """Whether each tile of a dot core asks for its share of the next block's weights."""
+    rolled: bool = False
+    """Whether the steps stand once, in a loop over the tile's vectors. That compiles sooner."""
 
     @property
     def lanes(self) -> int:

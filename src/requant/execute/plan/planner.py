@@ -15,13 +15,14 @@ from requant.execute.plan.pruning import prune_channels
 from requant.execute.plan.tabulation import tabulate
 from requant.execute.plan.verifier import verify
 from requant.execute.plan.views import Layout, Space
+from requant.execute.plan.weighted_sums import weigh_sums
 from requant.execute.plan.workspace import Workspace, port_view
 from requant.ir import Graph, Node, Value
 
 
 def make_plan(graph: Graph, isa: InstructionSet) -> Plan:
     """The verified plan for a graph of primitives."""
-    graph = prune_channels(tabulate(canonicalize(graph)))
+    graph = prune_channels(weigh_sums(tabulate(canonicalize(graph))))
     groups = fuse(graph)
     workspace = Workspace(graph, isa, dict(_layouts(graph, isa)))
     for node in graph.nodes:

@@ -14,7 +14,7 @@ _COSTS = {prims.Lookup: 16, prims.Interpolate: 50, prims.Rescale: 9}
 
 
 @dataclass(frozen=True)
-class _Function:
+class ByteFunction:
     """A value as a function of `source`, and what computing it so would cost."""
 
     source: Value
@@ -23,14 +23,11 @@ class _Function:
 
 
 def tabulate(graph: Graph) -> Graph:
-    functions: dict[Value, _Function] = {}
-    tabled: dict[Node, _Function] = {}
-    for node in graph.nodes:
-        function = _function_of(node, functions)
-        if function and _is_byte(node.output) and function.cost > _COSTS[prims.Lookup]:
-            tabled[node] = function
-        if function:
-            functions[node.output] = function
+    tabled = {
+        value.producer: function
+        for value, function in byte_functions(graph).items()
+        if is_byte(value) and function.cost > _COSTS[prims.Lookup]
+    }
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
         if node not in tabled:
@@ -41,7 +38,15 @@ def tabulate(graph: Graph) -> Graph:
     return rebuild(graph, visit) if tabled else graph
 
 
-def _function_of(node: Node, functions: dict[Value, _Function]) -> _Function | None:
+def byte_functions(graph: Graph) -> dict[Value, ByteFunction]:
+    functions: dict[Value, ByteFunction] = {}
+    for node in graph.nodes:
+        if function := _function_of(node, functions):
+            functions[node.output] = function
+    return functions
+
+
+def _function_of(node: Node, functions: dict[Value, ByteFunction]) -> ByteFunction | None:
     """None unless the node computes each value from the same place of one 8-bit tensor alone."""
     if not isinstance(node.op, prims.Elementwise | ops.Select):
         return None
@@ -60,12 +65,12 @@ def _function_of(node: Node, functions: dict[Value, _Function]) -> _Function | N
     arrays = (operands[x].table if x in operands else x.array.ravel() for x in node.inputs)
     table = np.asarray(node.op.evaluate(*arrays), node.output.dtype.numpy)
     cost = _COSTS.get(type(node.op), 1) + max(function.cost for function in operands.values())
-    return _Function(sources.pop(), table, cost)
+    return ByteFunction(sources.pop(), table, cost)
 
 
-def _identity(value: Value) -> _Function | None:
-    return _Function(value, all_codes(value.dtype)) if _is_byte(value) else None
+def _identity(value: Value) -> ByteFunction | None:
+    return ByteFunction(value, all_codes(value.dtype)) if is_byte(value) else None
 
 
-def _is_byte(value: Value) -> bool:
+def is_byte(value: Value) -> bool:
     return value.dtype.is_integer and value.dtype.bits == 8

@@ -4,23 +4,18 @@ It runs in a child process, because it aborts on some malformed nodes.
 """
 
 import math
-import subprocess
-import sys
 from collections.abc import Mapping
+from contextlib import closing
 
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, shape_inference
 
+from requant.child import Child, RuntimeFailedError
 from requant.formats.onnx.source import Source
 from requant.formats.onnx.tensors import type_code
 from requant.ir import TensorType
 
 _LONGEST_SETTING = 64  # elements of a constant that may decide a shape
 _SECONDS = 60
-_PROGRAM = """
-import sys, onnx
-model = onnx.shape_inference.infer_shapes(sys.stdin.buffer.read(), data_prop=True)
-sys.stdout.buffer.write(onnx.GraphProto(value_info=model.graph.value_info).SerializeToString())
-"""
 
 
 def infer_types(source: Source, inputs: Mapping[str, TensorType]) -> dict[str, ValueInfoProto]:
@@ -38,13 +33,13 @@ def infer_types(source: Source, inputs: Mapping[str, TensorType]) -> dict[str, V
             graph.input.append(describe(name, tensor.data_type, tensor.dims))
     model = ModelProto(ir_version=10, opset_import=source.model.opset_import, graph=graph)
     try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-c", _PROGRAM],
-            input=model.SerializeToString(),
-            capture_output=True,
-            timeout=_SECONDS,
-            check=True,
-        )
-    except (subprocess.SubprocessError, OSError):
+        with closing(Child(_SECONDS)) as child:
+            inferred = child.call(_infer, model.SerializeToString())
+    except (RuntimeFailedError, OSError):
         return {}
-    return {each.name: each for each in GraphProto.FromString(child.stdout).value_info}
+    return {each.name: each for each in GraphProto.FromString(inferred).value_info}
+
+
+def _infer(model: bytes) -> bytes:
+    graph = shape_inference.infer_shapes(model, data_prop=True).graph
+    return bytes(GraphProto(value_info=graph.value_info).SerializeToString())

@@ -1,8 +1,12 @@
 import os
+import subprocess
+import sys
+import time
+from contextlib import closing
 
 import pytest
 
-from requant.targets.judges import RuntimeFailedError, call_in_child
+from requant.child import Child, RuntimeFailedError, call_in_child
 
 
 def test_one_child_serves_call_after_call():
@@ -32,3 +36,16 @@ def test_an_error_quotes_only_what_its_own_call_printed():
     call_in_child(os.write, 2, b"an earlier call's noise\n")
     with pytest.raises(RuntimeFailedError, match=r"status 3\)\. last words$"):
         call_in_child(os.execv, "/bin/sh", ["sh", "-c", "echo last words; exit 3"])
+
+
+def test_a_call_that_takes_too_long_is_ended():
+    with closing(Child(seconds=0.1)) as child, pytest.raises(RuntimeFailedError, match="Killed"):
+        child.call(time.sleep, 600)
+
+
+def test_a_fork_gets_children_of_its_own():
+    script = (
+        "import os; from requant.child import call_in_child; call_in_child(os.getppid);"
+        "os.wait() if os.fork() else None; print(call_in_child(os.getppid) == os.getpid())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\nTrue\n"
