@@ -1,7 +1,8 @@
 """Time the executor beside LiteRT's fastest kernels, which for int8 are XNNPACK's.
 
 Each figure is the least of several rounds in which the two take turns, on one thread, for whole
-models: `Executor.run` on a batch, against a loop of set, invoke and get. The models come from the
+models: `Executor.run` on a batch, against a loop of set, invoke and get. A round covers every model,
+so that a busy second on the machine does not take all the turns of one. The models come from the
 corpus that REQUANT_CORPUS names.
 """
 
@@ -125,17 +126,17 @@ def peak_loop(isa, turns=256, rounds=1000):
     ), rounds * turns * rows * 2 * lanes
 
 
-def compare(name, path, rounds):
+def print_row(name, path, ours, theirs, peak_rate):
+    count = len(random_codes(path))
+    share = multiply_adds(path) * count / ours / peak_rate
+    times = f"{ours * 1e6 / count:,.1f} | {theirs * 1e6 / count:,.1f}"
+    print(f"| {name} | {times} | {theirs / ours:.2f} | {share:.0%} |")
+
+
+def rivals(path):
     samples = random_codes(path)
     executor = requant.Executor(path, like="tflite-micro", threads=1)
-    peak, peak_count = peak_loop(choose_instruction_set())
-    jobs = [partial(executor.run, samples), litert_loop(path, samples), peak]
-    ours, theirs, peak_seconds = least_times(jobs, rounds)
-    share = multiply_adds(path) * len(samples) / ours / (peak_count / peak_seconds)
-    each = 1e6 / len(samples)
-    times = f"{ours * each:,.1f} | {theirs * each:,.1f}"
-    print(f"| {name} | {times} | {theirs / ours:.2f} | {share:.0%} |")
-    return theirs / ours
+    return partial(executor.run, samples), litert_loop(path, samples)
 
 
 def processor():
@@ -152,11 +153,15 @@ def main():
     print(f"{processor()}, {choose_instruction_set().name}\n")
     print("| Model | requant, µs | LiteRT, µs | Ratio | Share of peak |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        ratios = [compare(name, find(folder), rounds) for name, find in INT8_MODELS.items()]
-        print(f"| geometric mean | | | {statistics.geometric_mean(ratios):.2f} | |")
-        for name, find in OTHER_MODELS.items():
-            compare(name, find(folder), rounds)
+        paths = {name: find(Path(scratch)) for name, find in (INT8_MODELS | OTHER_MODELS).items()}
+        peak, peak_count = peak_loop(choose_instruction_set())
+        jobs = [job for path in paths.values() for job in rivals(path)]
+        peak_seconds, *times = least_times([peak, *jobs], rounds)
+        pairs = dict(zip(paths, zip(times[::2], times[1::2], strict=True), strict=True))
+        for name, path in paths.items():
+            print_row(name, path, *pairs[name], peak_count / peak_seconds)
+    mean = statistics.geometric_mean(pairs[name][1] / pairs[name][0] for name in INT8_MODELS)
+    print(f"\ngeometric mean of the first {len(INT8_MODELS)}: {mean:.2f}")
 
 
 if __name__ == "__main__":

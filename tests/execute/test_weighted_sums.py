@@ -45,11 +45,8 @@ def assert_exact_on_every_pair(graph):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_scales(seed):
+    assert is_weighed(random_addition(seed))
     assert_exact_on_every_pair(random_addition(seed))
-
-
-def test_most_of_those_are_weighed_and_some_are_not():
-    assert 20 <= sum(is_weighed(random_addition(seed)) for seed in range(30)) < 30
 
 
 def test_operands_that_broadcast():
@@ -58,10 +55,11 @@ def test_operands_that_broadcast():
     assert_exact_on_every_pair(graph)
 
 
-@pytest.mark.parametrize("zero_points", [(0, 0, 0), (100, -77, 31)])
-@pytest.mark.parametrize("scales", [(0.25, 0.25, 0.5), (0.125, 0.75, 1.0)])
-def test_scales_that_give_many_ties(scales, zero_points):
-    assert_exact_on_every_pair(addition(ops.Sub(), DType.INT8, scales, zero_points))
+@pytest.mark.parametrize(("scales", "found"), [((1, 1, 2), True), ((0.125, 0.75, 1), False)])
+def test_scales_that_give_many_ties(scales, found):
+    graph = addition(ops.Sub(), DType.INT8, scales, (100, -77, 31))
+    assert is_weighed(graph) == found
+    assert_exact_on_every_pair(graph)
 
 
 @pytest.mark.parametrize("scales", [(1e-3, 1e-3, 50.0), (1.0, 1e-7, 0.7), (1.0, 1.1, 1e-4)])
