@@ -1,27 +1,19 @@
 """Code for CPUs other than this one: the instructions it has, and for Arm what it computes."""
 
-import shutil
-import subprocess
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from requant.errors import UsageError
-from requant.execute.batches import empty_batch
 from requant.execute.codegen.back_end import compile_assembly, compile_object
-from requant.execute.codegen.driver import emit_driver
 from requant.execute.codegen.kernel import emit_kernel
 from requant.execute.codegen.machine import processor_for
 from requant.execute.isa import INSTRUCTION_SETS, choose_instruction_set, is_supported
 from requant.execute.plain import PlainRunner
 from requant.execute.plan import make_plan
-from requant.execute.plan.views import Space
+from tests.support.emulators import ARM, X86, run_on_arm, run_on_bochs
 from tests.support.engines import Layers, assert_same, small_network
-from tests.support.needs import missing
 from tests.support.primitive_graphs import random_graph, random_samples
-
-ARM, X86 = "aarch64-unknown-linux-gnu", "x86_64-unknown-linux-gnu"
 
 
 @pytest.mark.parametrize(
@@ -66,78 +58,21 @@ def test_the_environment_chooses(monkeypatch):
         choose_instruction_set()
 
 
+def sample_graph(seed):
+    return small_network() if seed is None else random_graph(seed, layers=6)
+
+
 @pytest.mark.parametrize("name", ["portable", "arm-dot"])
 @pytest.mark.parametrize("seed", [None, *range(6)])
 def test_arm_code_under_emulation(name, seed, tmp_path):
-    graph = small_network() if seed is None else random_graph(seed, layers=6)
+    graph, isa = sample_graph(seed), replace(INSTRUCTION_SETS[name], cpu="generic")
     batch = random_samples(graph)
-    plan = make_plan(graph, replace(INSTRUCTION_SETS[name], cpu="generic"))
-    assert_same(run_on_arm(plan, graph, batch, tmp_path), PlainRunner(graph).run(batch))
+    assert_same(run_on_arm(graph, isa, batch, tmp_path), PlainRunner(graph).run(batch))
 
 
-HARNESS = """
-#include <stdio.h>
-extern char {functions};
-long driver(long, void *, long, void *, void *, long);
-static char memory[{size}] __attribute__((aligned(64)));
-static char *addresses[] = {{{addresses}}};
-static long advances[] = {{{advances}}};
-static void *calls[][2] = {{{calls}}};
-int main(void) {{
-    if (fread(memory, sizeof memory, 1, stdin) != 1) return 2;
-    long status = driver({samples}, calls, sizeof calls / sizeof *calls,
-                         addresses, advances, sizeof advances / sizeof *advances);
-    fwrite(memory, sizeof memory, 1, stdout);
-    return status != 0;
-}}
-"""
-
-
-def run_on_arm(plan, graph, batch, folder):
-    """Link the kernels into a program that takes all memory on its input, and gives it back."""
-    for tool in ("aarch64-linux-gnu-gcc", "qemu-aarch64"):
-        if not shutil.which(tool):
-            missing(f"{tool} is not installed")
-    samples = len(next(iter(batch.values())))
-    results = empty_batch(graph.outputs, samples)
-    memory, places = lay_out(plan, {Space.INPUT: batch, Space.OUTPUT: results})
-    views = [view for call in plan.calls for view in call.arguments]
-    firsts = np.cumsum([0, *(len(call.arguments) for call in plan.calls[:-1])])
-    per_sample = (Space.INPUT, Space.OUTPUT)
-    source = HARNESS.format(
-        functions=", ".join(f"f{i}[]" for i in range(len(plan.calls))),
-        size=len(memory),
-        addresses=", ".join(
-            f"memory + {places[v.buffer] + v.offset * v.layout.element.itemsize}" for v in views
-        ),
-        advances=", ".join(str(v.buffer.nbytes * (v.buffer.space in per_sample)) for v in views),
-        calls=", ".join(f"{{f{i}, addresses + {first}}}" for i, first in enumerate(firsts)),
-        samples=samples,
-    )
-    modules = [emit_kernel(f"f{i}", call.kernel, plan.isa) for i, call in enumerate(plan.calls)]
-    memory = link_and_run(source, [*modules, emit_driver("driver")], plan.isa, memory, folder)
-    for buffer, place in places.items():
-        if buffer.space is Space.OUTPUT:
-            result = results[buffer.name]
-            result.flat = np.frombuffer(memory, result.dtype, result.size, place)
-    return results
-
-
-def lay_out(plan, batches):
-    memory, places = bytearray(b"?" * plan.arena_bytes), dict(plan.offsets)
-    for buffer in (view.buffer for call in plan.calls for view in call.arguments):
-        if buffer not in places:
-            places[buffer] = len(memory)
-            data = batches[buffer.space][buffer.name] if buffer.data is None else buffer.data
-            memory += data.tobytes()
-    return memory, places
-
-
-def link_and_run(source, modules, isa, memory, folder):
-    (folder / "main.c").write_text(source)
-    for i, module in enumerate(modules):
-        (folder / f"{i}.o").write_bytes(compile_object(module, processor_for(isa, ARM)))
-    objects = [f"{i}.o" for i in range(len(modules))]
-    subprocess.run(["aarch64-linux-gnu-gcc", "-static", "main.c", *objects], cwd=folder, check=True)
-    command = ["qemu-aarch64", "-cpu", "max", folder / "a.out"]
-    return subprocess.run(command, input=memory, capture_output=True, check=True).stdout
+@pytest.mark.parametrize("name", ["avx512", "avx512-vnni"])
+@pytest.mark.parametrize("seed", [None, *range(6)])
+def test_avx512_code_under_emulation(name, seed, tmp_path):
+    graph, isa = sample_graph(seed), INSTRUCTION_SETS[name]
+    batch = random_samples(graph)
+    assert_same(run_on_bochs(graph, isa, batch, tmp_path), PlainRunner(graph).run(batch))
