@@ -1,9 +1,9 @@
 """Time the executor beside LiteRT's fastest kernels, which for int8 are XNNPACK's.
 
 Each figure is the least of several rounds in which the two take turns, on one thread, for whole
-models: `Executor.run` on a batch, against a loop of set, invoke and get. A round covers every model,
-so that a busy second on the machine does not take all the turns of one. The models come from the
-corpus that REQUANT_CORPUS names.
+models: `Executor.run` on a batch, against a loop of set, invoke and get. A round covers every
+model, so that a busy second on the machine does not take all the turns of one. The models come from
+the corpus that REQUANT_CORPUS names.
 """
 
 import argparse

@@ -120,6 +120,33 @@ def test_rescaled_channels_are_not_mistaken_for_error():
     assert worst_layers(requant.compare(net(np.ones(8)), equalized, X).layers)[0][0] > 33
 
 
+def test_what_a_sigmoid_ignores_is_no_error_but_what_it_heeds_is(tmp_path):
+    b = Net()
+    sums = b.dense(b.real("x", 1, 16), 32, "sums", gain=20)
+    source = Model((b.finish([b.add(ops.Logistic(), sums)]),))
+
+    def of_sums(**options):
+        layers = requant.compare(source, requant.quantize(source, X, **options), X).layers
+        return next(each for each in layers if each.name == "sums")
+
+    narrowed = of_sums()
+    assert narrowed.range[1] < 7
+    assert (narrowed.clipped, narrowed.own_sqnr_db > 30) == (0, True)
+    recipe = tmp_path / "narrow.toml"
+    recipe.write_text('version = 1\n[[layer]]\nmatch = "sums"\nrange = [-2, 2]\n')
+    assert of_sums(recipe=recipe).clipped > 0.5
+
+
+def test_a_layer_that_is_zero_in_float_is_not_called_lost():
+    b = Net()
+    one = b.add(ops.Softmax(), b.dense(b.real("x", 1, 16), 1))
+    zero = b.add(ops.Sub(), b.constant([[1.0]]), one, name="zero")
+    source = Model((b.finish([b.add(ops.Add(), zero, b.inputs["x"])]),))
+    comparison = requant.compare(source, requant.quantize(source, X, effort="minmax"), X)
+    assert [each.own_sqnr_db for each in comparison.layers if each.name == "zero"] == [None]
+    assert comparison.verdict == "good"
+
+
 def test_a_model_cut_before_its_softmax_is_held_against_the_logits():
     comparison = requant.compare(MODEL, quantized(outputs="dense"), pictures(32))
     (output,) = comparison.outputs

@@ -48,7 +48,7 @@ def measure_layers(
 
     taps = _Taps(reference, quantized, twins, samples)
     gains = _fit_gains(taps, twins.keys() & rescaled_values(graph, comparable))
-    probes = [Probe(value, quantized, twins, gains) for value in results]
+    probes = [Probe(value, reference.graph, quantized, twins, gains) for value in results]
     for wanted, actual in taps.read("Comparing layers"):
         for probe in probes:
             probe.add(wanted, actual[probe.value])

@@ -14,6 +14,8 @@ from requant.analysis.spread import Spread, code_range
 from requant.analysis.weights import CONVERSIONS, channel_reach, weights_of
 from requant.execute.error import Energy, real, stored
 from requant.ir import Array, Batch, Graph, Node, Op, Value
+from requant.quantizer.relevance import unsaturated
+from requant.solver import Interval
 
 Twins = Mapping[Value, Value]
 Gains = Mapping[Value, Array]
@@ -23,11 +25,14 @@ Gains = Mapping[Value, Array]
 class Probe:
     """The running figures of one result of the quantized model."""
 
-    def __init__(self, value: Value, quantized: GraphProgram, twins: Twins, gains: Gains) -> None:
+    def __init__(
+        self, value: Value, reference: Graph, quantized: GraphProgram, twins: Twins, gains: Gains
+    ) -> None:
         self.value, self._graph = value, quantized.graph
         self._twins, self._gains = twins, gains
         self._total = self._own = self._rounding = Energy()
         self._spread = Spread(value)
+        self._heeded = _heeded(value, twins[value], reference)
         layer = isolate(value, twins)
         original = original_of(layer, twins) if layer else None
         self._layer = layer or Isolated((), (value.producer,) if value.producer else (), value)
@@ -38,7 +43,7 @@ class Probe:
     def add(self, wanted: Mapping[Value, Array], actual: Array) -> None:
         """`wanted` holds the float model's values, by the quantized model's tensors."""
         value = self.value
-        ideal = wanted[value] * self._gain(value)
+        ideal = self._ideal(wanted[value])
         self._total += Energy.between(ideal, actual)
         self._rounding += Energy.between(ideal, real(stored(ideal, value.type), value.type))
         self._spread.add(ideal, actual)
@@ -53,8 +58,11 @@ class Probe:
             rounded = codes[operand.name] = stored(wanted[operand] * gain, operand.type)
             floats[twin.name] = laid_out(real(rounded, operand.type) / gain, twin.shape)
         (actual,) = self._run_layer(codes, 0).values()
-        ideal = laid_out(_evaluate(original, floats), value.shape) * self._gain(value)
+        ideal = self._ideal(laid_out(_evaluate(original, floats), value.shape))
         return Energy.between(ideal, real(actual, value.type))
+
+    def _ideal(self, floats: Array) -> Array:
+        return np.asarray((floats * self._gain(self.value)).clip(*self._heeded))
 
     def _gain(self, value: Value) -> Array:
         return self._gains.get(value, np.ones((), np.float32))
@@ -96,8 +104,19 @@ class Probe:
     def _own_sqnr_db(self) -> float | None:
         if self.value.producer is None:
             return self._rounding.sqnr_db
+        if not self._original or (self._own.noise and not self._total.signal):
+            return None  # a result that is zero throughout has no ratio to speak of
         # Its noise is set against the true signal, which a clipped operand may have shrunk.
-        return Energy(self._total.signal, self._own.noise).sqnr_db if self._original else None
+        return Energy(self._total.signal, self._own.noise).sqnr_db
+
+
+def _heeded(value: Value, twin: Value, reference: Graph) -> Interval:
+    """To clip what lies beyond does no harm: every reader, such as a sigmoid, saturates there."""
+    readers, ends = reference.users[twin], code_range(value)
+    if not (readers and ends) or twin in reference.outputs.values():
+        return Interval()
+    needed = (unsaturated(reader, value.dtype.bits) for reader in readers)
+    return Interval.hull([Interval(*ends), *needed])
 
 
 def _evaluate(graph: Graph, batch: Batch) -> Array:

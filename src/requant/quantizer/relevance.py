@@ -63,7 +63,9 @@ def _heeded_by(problem: Problem, layer: Layer, of_results: Interval) -> Interval
         return of_results.clipped(Interval(node.op.low, node.op.high))
     if isinstance(node.op, _SELECTING):
         return of_results.clipped(_selected(problem, node))
-    return Interval() if problem.options.effort is Effort.MINMAX else _unsaturated(layer)
+    if problem.options.effort is Effort.MINMAX:
+        return Interval()
+    return unsaturated(node, layer.types.activations.bits)
 
 
 def _selected(problem: Problem, node: Node) -> Interval:
@@ -83,11 +85,10 @@ def _selected(problem: Problem, node: Node) -> Interval:
     return Interval(low, high)
 
 
-def _unsaturated(layer: Layer) -> Interval:
+def unsaturated(node: Node, bits: int) -> Interval:
     """Where a function is still over half a step of its result from its limit."""
-    bits = min(layer.types.activations.bits, DType.INT16.bits)
-    reach = (bits + 1) * math.log(2)
-    if _is_silu(layer.node):
+    reach = (min(bits, DType.INT16.bits) + 1) * math.log(2)
+    if _is_silu(node):
         return Interval(low=-reach - 1)  # the gate is shut there, whichever way it rounds
     by_operator = {
         ops.Logistic: Interval(-reach, reach),
@@ -96,7 +97,7 @@ def _unsaturated(layer: Layer) -> Interval:
         ops.Gelu: Interval(low=_GELU_FLOOR),
         ops.HardSwish: Interval(low=-3.0),
     }
-    return by_operator.get(type(layer.node.op), Interval())
+    return by_operator.get(type(node.op), Interval())
 
 
 def _is_silu(node: Node) -> bool:
