@@ -147,6 +147,15 @@ def test_a_layer_that_is_zero_in_float_is_not_called_lost():
     assert comparison.verdict == "good"
 
 
+def test_weights_that_make_up_for_their_input_are_not_called_badly_rounded(tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('version = 1\n[[layer]]\nmatch = "conv2"\nrange = [0, 2]\n')
+    comparison = requant.compare(MODEL, quantized(recipe=recipe, effort="default"), TEST)
+    causes = {finding.layer: finding.cause for finding in comparison.findings}
+    assert "refitted" in causes["dense"]
+    assert not any(each.is_refitted for each in requant.compare(MODEL, quantized(), TEST).layers)
+
+
 def test_a_model_cut_before_its_softmax_is_held_against_the_logits():
     comparison = requant.compare(MODEL, quantized(outputs="dense"), pictures(32))
     (output,) = comparison.outputs

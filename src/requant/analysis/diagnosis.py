@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from requant.analysis.figures import LayerFigures
-from requant.units import counted, decibels
+from requant.units import counted, decibels, some
 
 SOUND_DB = 30.0
 """A layer that keeps this much by itself is not worth a finding."""
@@ -70,6 +70,12 @@ def _coarse_weights(layer: LayerFigures) -> Diagnosis | None:
         cause = f"Its weights share one scale; the widest channel is {ratio:.0f} times the median."
         cure = f"Use per-channel weights (no --per-tensor). {_REFINE}: it evens channels out."
         return Diagnosis(cause, cure)
+    if layer.is_refitted:
+        cause = (
+            "Most of that is in its weights, which were refitted. "
+            f"Fitting moves them far to make up for a noisy input, here {some(layer.reads)}."
+        )
+        return Diagnosis(cause, "Widen the layers before it: --min-sqnr finds which.")
     cause = "Rounding its weights causes most of its error."
     return Diagnosis(cause, f"{_REFINE}: it refits weights and biases.")
 

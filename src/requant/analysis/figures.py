@@ -40,5 +40,6 @@ class LayerFigures:
     weight_scales: int
     weight_bytes: int
     macs: int
+    is_refitted: bool = field(repr=False, compare=False)
     histogram: Histogram = field(repr=False, compare=False)
     weight_ranges: tuple[float, ...] = field(repr=False, compare=False)

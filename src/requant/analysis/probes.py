@@ -11,7 +11,7 @@ from requant.analysis.isolation import Isolated, isolate, original_of
 from requant.analysis.ports import laid_out
 from requant.analysis.programs import GraphProgram
 from requant.analysis.spread import Spread, code_range
-from requant.analysis.weights import CONVERSIONS, channel_reach, weights_of
+from requant.analysis.weights import CONVERSIONS, are_refitted, channel_reach, weights_of
 from requant.execute.error import Energy, real, stored
 from requant.ir import Array, Batch, Graph, Node, Op, Value
 from requant.quantizer.relevance import unsaturated
@@ -97,6 +97,7 @@ class Probe:
             weight_scales=len(weight_grid.scales) if weight_grid else 0,
             weight_bytes=sum(map(weight_bytes, nodes)),
             macs=sum(map(count_macs, nodes)),
+            is_refitted=bool(main and twin.producer and are_refitted(main, twin.producer)),
             histogram=spread.histogram(),
             weight_ranges=tuple(channel_reach(main, weights).tolist()) if main and weights else (),
         )

@@ -38,6 +38,15 @@ def likeness(node: Node, other: Node) -> float:
     return float(a @ b / max(np.sqrt((a @ a) * (b @ b)), 1e-300))
 
 
+def are_refitted(node: Node, original: Node) -> bool:
+    """Whether a layer's integer weights lie further from the float ones than rounding puts them."""
+    ours, theirs = weights_of(node), weights_of(original)
+    if not (ours and theirs and ours.is_quantized and ours.shape == theirs.shape):
+        return False
+    steps, _ = ours.quantization.broadcast(ours.rank)
+    return bool((np.abs(ops.real_values(ours) - ops.real_values(theirs)) > steps).any())
+
+
 def are_unrelated(twins: Mapping[Value, Value]) -> bool:
     """Whether most layers have other weights than their twins, as after a second training."""
     agreements = []
