@@ -11,7 +11,7 @@ from requant.analysis.probes import Probe
 from requant.analysis.programs import GraphProgram
 from requant.analysis.weights import CONVERSIONS, are_unrelated
 from requant.diagnostics import progress, warn
-from requant.execute.error import real
+from requant.execute.fidelity import real
 from requant.formats.samples import Samples
 from requant.ir import Array, Graph, Node, Value
 

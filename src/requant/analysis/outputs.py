@@ -8,7 +8,7 @@ import numpy as np
 
 from requant.analysis.accuracy import Choices, choose
 from requant.analysis.ports import feed, laid_out, pair_ports
-from requant.execute.error import Energy, real
+from requant.execute.fidelity import Energy, real
 from requant.execute.program import Program
 from requant.execute.shards import map_shards
 from requant.formats.samples import Samples

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant.errors import ModelError
-from requant.execute.error import real, stored
+from requant.execute.fidelity import real, stored
 from requant.ir import Array, Batch, Shape, TensorType
 
 Ports = Mapping[str, TensorType]

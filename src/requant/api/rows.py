@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from requant.execute.error import real
+from requant.execute.fidelity import real
 from requant.execute.program import Program
 from requant.ir import Array, Batch
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from requant import ops
-from requant.execute.error import EXACT_DB, Energy, real, stored
+from requant.execute.fidelity import EXACT_DB, Energy, real, stored
 from requant.execute.floating import FloatRunner
 from requant.formats.samples import Samples
 from requant.ir import Array, Batch, Graph, Value

@@ -10,6 +10,7 @@ from requant.formats.tosa import to_flatbuffer, to_mlir
 from requant.ir import Batch, DType, Graph, Model
 from requant.lowering import TOSA, lower
 from requant.targets.base import WriteOptions
+from requant.targets.entry import first_graph
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.legalize.indices import narrow_indices
 from requant.targets.tosa.legalize.rescales import rounding_once
@@ -36,12 +37,7 @@ def written_ports(graph: Graph, options: WriteOptions) -> Graph:
 
 
 def _only_graph(model: Model) -> Graph:
-    graph = model.graph()
-    if left_out := [signature.key for signature in model.signatures if signature.graph]:
-        diagnostics.warn(
-            f"A TOSA file has one entry point, so these signatures are left out: "
-            f"{', '.join(left_out)}. Export each as a model of its own."
-        )
+    graph = first_graph(model, "A TOSA file")
     for port in sorted(graph.open_batch):
         shape = ",".join(map(str, graph.inputs[port].shape[1:]))
         diagnostics.note(
