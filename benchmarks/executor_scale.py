@@ -10,9 +10,12 @@ import sys
 import tempfile
 from functools import partial
 
-from executor import INT8_MODELS, least_times, processor, random_codes
+import numpy as np
+from executor import INT8_MODELS, least_times, peak_loop, processor, random_codes
 
 import requant
+from requant.execute.batches import deal
+from requant.execute.isa import choose_instruction_set
 
 READY = """
 import sys, time
@@ -33,22 +36,32 @@ def cold_and_cached(path):
         return seconds_to_ready(path, cache), seconds_to_ready(path, cache)
 
 
-def gain_from_two_threads(path, rounds):
+def gains_from_two_threads(path, rounds):
+    """The executor's, and that of a bare loop beside it, which is all that the machine offers.
+
+    Each is the median of the rounds' own ratios. The least times would come from different moments:
+    on a shared host, one core is undisturbed far more often than two are.
+    """
     samples = random_codes(path).repeat(8, axis=0)
     executors = (requant.Executor(path, like="tflite-micro", threads=count) for count in (1, 2))
-    one, two = least_times([partial(each.run, samples) for each in executors], rounds)
-    return one / two
+    peak, _ = peak_loop(choose_instruction_set())
+    jobs = [partial(each.run, samples) for each in executors]
+    jobs += (partial(deal, lambda share: [peak() for _ in share], 128, count) for count in (1, 2))
+    times = np.array([least_times(jobs, 1) for _ in range(rounds)])
+    return np.median(times[:, ::2] / times[:, 1::2], axis=0)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    print(f"{processor()}\n\n| Model | Cold, s | Cached, s | Two threads |\n|---|---|---|---|")
+    print(f"{processor()}\n\n| Model | Cold, s | Cached, s | Two threads | A bare loop's |")
+    print("|---|---|---|---|---|")
     for name in ("ResNet-8", "MobileNetV2"):
         path = INT8_MODELS[name](None)
-        cold, cached = map(min, zip(*(cold_and_cached(path) for _ in range(rounds)), strict=True))
-        print(f"| {name} | {cold:.2f} | {cached:.2f} | {gain_from_two_threads(path, rounds):.2f} |")
+        ready = map(min, zip(*(cold_and_cached(path) for _ in range(rounds)), strict=True))
+        figures = (*ready, *gains_from_two_threads(path, 6 * rounds))
+        print(f"| {name} |", *(f"{each:.2f} |" for each in figures))
 
 
 if __name__ == "__main__":

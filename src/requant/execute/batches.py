@@ -1,6 +1,7 @@
 """What every engine does with a batch: check it, make room for results, and share it out."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Generic, TypeVar
@@ -73,6 +74,41 @@ def spread(work: Callable[[range], None], count: int, threads: int) -> None:
     for each in pending:
         each.result()
     return None
+
+
+def deal(work: Callable[[range], None], count: int, threads: int, grain: int = 1) -> None:
+    """Like `spread`, but each thread comes back for ever smaller shares, of whole grains.
+
+    So none waits long for a slower core, of which busy and hybrid processors have some.
+    """
+    if threads == 1:
+        return work(range(count))
+    shares, start = deque[range](), 0
+    while start < count:
+        wanted = max(count - start, count // 8) // (2 * threads)
+        size = max(wanted // grain, 1) * grain
+        shares.append(range(start, min(start + size, count)))
+        start += size
+    failures: dict[int, BaseException] = {}
+
+    def take_shares(_: range) -> None:
+        while not failures and (share := _next_share(shares)):
+            try:
+                work(share)
+            except BaseException as failure:  # an interrupt too must stop the other threads
+                failures[share.start] = failure
+
+    spread(take_shares, len(shares), threads)
+    if failures:
+        raise failures[min(failures)]
+    return None
+
+
+def _next_share(shares: deque[range]) -> range | None:
+    try:
+        return shares.popleft()
+    except IndexError:
+        return None
 
 
 def bad_index(sample: int, layer: str, length: int) -> SamplesError:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from requant.execute.batches import count_samples, empty_batch, spread, thread_count
+from requant.execute.batches import count_samples, deal, empty_batch, thread_count
 from requant.execute.image import Image, LoadedImage
 from requant.ir import Batch, TensorType
 
@@ -37,7 +37,8 @@ class NativeRunner:
         count = count_samples(batch, self._inputs)
         inputs = {port: np.ascontiguousarray(batch[port]) for port in self._inputs}
         results = empty_batch(self._outputs, count)
-        spread(partial(self._work, inputs, results, first), count, self._threads)
+        grain = STACK if self._in_stacks else 1
+        deal(partial(self._work, inputs, results, first), count, self._threads, grain)
         return results
 
     def _work(self, inputs: Batch, results: Batch, first: int, share: range) -> None:
