@@ -9,8 +9,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import requant
+from requant import ops
 from requant.api import starting
 from requant.diagnostics import warn
+from requant.ir import Builder, DType, Model, Quantization, TensorType
+from tests.support.engines import assert_same
 from tests.support.example import MODEL, pictures, quantized
 
 X = pictures(20).astype(np.float32)
@@ -88,6 +91,20 @@ def test_warnings_are_given_every_time(path, monkeypatch):
         monkeypatch.setattr(starting, "portable", stand_in)
         with pytest.warns(requant.RequantWarning, match="mind this"):
             requant.Executor(path)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "bool", "float16", "float32"])
+def test_outputs_that_no_layer_computes(dtype):
+    b, codes = Builder(), TensorType(DType.INT8, (1, 4), Quantization.per_tensor(0.5))
+    x, beside = b.input("x", codes), b.input("beside", TensorType(DType(dtype), (1, 3)))
+    b.input("unused", codes)
+    y, stored = b.add(ops.RELU, x), np.array([0, 1, 1], dtype)
+    graph = b.finish({"y": y, "again": y, "passed": beside, "stored": b.constant(stored)})
+    given = np.array([[1, -2, 3, -4], [5, 6, -7, 8]], np.int8)
+    passed = np.array([[1, 0, 1], [0, 0, 1]], dtype)
+    found = requant.Executor(Model((graph,))).run({"x": given, "beside": passed, "unused": given})
+    expected = {"y": given.clip(0), "again": given.clip(0), "passed": passed}
+    assert_same(found, expected | {"stored": np.stack([stored, stored])})
 
 
 def test_a_float_model_is_not_kept(models):

@@ -24,6 +24,12 @@ def test_the_code_is_the_same_whatever_becomes_of_the_helpers(python, monkeypatc
     assert helpers.compile_all(TEXTS.items(), len(TEXTS), HERE) == expected
 
 
+def test_a_frozen_application_is_not_started_again(monkeypatch):
+    assert helpers._helpers_for(50) == 3
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    assert helpers._helpers_for(50) == 0
+
+
 def test_a_helper_does_compile():
     queue, objects = helpers._Queue(), {}
     for job in (("f7", TEXTS["f7"]), None):

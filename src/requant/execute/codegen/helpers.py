@@ -1,5 +1,6 @@
 """Compiling many modules on several cores. llvmlite compiles one at a time in each process."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -19,7 +20,7 @@ def compile_all(
     modules: Iterable[tuple[str, str]], count: int, processor: Processor
 ) -> dict[str, bytes]:
     """Object code for `count` named texts. Helpers begin while the later ones are written."""
-    helpers = min(count // _MODULES_FOR_A_HELPER, thread_count(None) - 1, _MOST_HELPERS)
+    helpers = _helpers_for(count)
     queue, texts, objects = _Queue(), dict[str, str](), dict[str, bytes]()
     with ThreadPoolExecutor(max(helpers, 1)) as pool:
         try:
@@ -35,6 +36,12 @@ def compile_all(
             objects[name] = compile_object(text, processor)
     # A helper that failed has cost only time.
     return {name: objects.get(name) or compile_object(texts[name], processor) for name in texts}
+
+
+def _helpers_for(modules: int) -> int:
+    if getattr(sys, "frozen", False):  # sys.executable is then an application, and no Python
+        return 0
+    return min(modules // _MODULES_FOR_A_HELPER, thread_count(None) - 1, _MOST_HELPERS)
 
 
 def _help(queue: _Queue, processor: Processor, objects: dict[str, bytes]) -> None:
