@@ -107,14 +107,16 @@ def print_growth(base, deeper, longer):
         print(f"| {name} | {usual:.3f} | {large[0] / usual:.1f} | {large[1] / usual:.1f} |")
 
 
-def peak_megabytes(model_path, samples_path, effort):
-    requant.quantize(model_path, samples_path, effort=effort)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def whole(model_path, samples_path, effort):
+    """As a user runs it, on all cores."""
+    used = seconds(partial(requant.quantize, model_path, samples_path, effort=effort))
+    return used, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def print_memory(jobs, effort):
-    base, *larger = (alone(peak_megabytes, *job, effort) for job in jobs)
-    print(f"| peak MB, {effort} | {base:.0f} |", *(f"{each / base:.1f} |" for each in larger))
+def print_wholes(jobs, effort):
+    figures = zip(*(alone(whole, *job, effort) for job in jobs), strict=True)
+    for unit, (base, *larger) in zip(("seconds", "peak MB"), figures, strict=True):
+        print(f"| {effort}, {unit} | {base:.1f} |", *(f"{each / base:.1f} |" for each in larger))
 
 
 def alone(function, *arguments):
@@ -135,7 +137,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=200)
     parser.add_argument("--samples", type=int, default=200)
-    parser.add_argument("--no-memory", action="store_true", help="measure only the times")
+    parser.add_argument("--stages-only", action="store_true", help="leave out the whole jobs")
     arguments = parser.parse_args()
     layers, count = arguments.layers, arguments.samples
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, which counts as CPU time
@@ -143,8 +145,8 @@ def main():
         sizes = (layers, count), (10 * layers, count), (layers, 10 * count)
         jobs = [saved_job(Path(folder), *size) for size in sizes]
         alone(print_growth, *jobs)
-        for effort in () if arguments.no_memory else ("minmax", "default"):
-            print_memory(jobs, effort)
+        for effort in () if arguments.stages_only else ("minmax", "default"):
+            print_wholes(jobs, effort)
 
 
 if __name__ == "__main__":

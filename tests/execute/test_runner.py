@@ -1,5 +1,6 @@
 """Whole graphs: stretches on LiteRT between integer ones, ports, threads and bad batches."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from requant import ops
+from requant.child import call_in_child
 from requant.errors import ModelError, SamplesError, UsageError
+from requant.execute import floating
 from requant.execute.floating import FloatRunner
 from requant.execute.runner import Runner
 from requant.execute.stretches import split
@@ -18,6 +21,7 @@ from requant.targets.judges import LITERT_JUDGE
 from tests.support.engines import assert_same, small_network
 from tests.support.needs import corpus
 from tests.support.primitive_graphs import random_samples
+from tests.support.tflite_files import running_total
 
 CODES = TensorType(DType.INT8, (1, 12), Quantization.per_tensor(0.05, -3))
 FLOATS = TensorType(DType.FLOAT32, (1, 12))
@@ -103,6 +107,19 @@ def test_each_sample_starts_from_a_fresh_state():
     twice = np.random.default_rng(0).random((1, *value.shape), np.float32).repeat(2, axis=0)
     ((first, second),) = FloatRunner(graph, threads=1).run({port: twice}).values()
     assert_array_equal(first, second)
+
+
+def test_a_variable_starts_afresh_for_each_sample():
+    runner = FloatRunner(read_tflite(running_total("float32")).graph(), threads=1)
+    (results,) = runner.run({"x": np.float32([[1], [2], [3]])}).values()
+    assert results.tolist() == [[-11], [-12], [-13]]
+
+
+def test_a_layer_that_crashes_litert_is_named(monkeypatch):
+    monkeypatch.setattr(floating, "call_in_child", lambda *_: call_in_child(os.abort))
+    runner = FloatRunner(read_tflite(running_total("float32")).graph())
+    with pytest.raises(ModelError, match=r"(?s)cannot execute .*CALL_ONCE.*Aborted.*--outputs"):
+        runner.run({"x": np.float32([[1]])})
 
 
 def test_a_layer_that_litert_lacks_is_named():

@@ -67,6 +67,23 @@ class RawFile:
         return packed(self.model)
 
 
+def running_total(dtype):
+    """A variable starts at 10, and each input is added to it: that is `sum`. The output is -sum."""
+    f = RawFile()
+    main, options = f.graph, tfl.VarHandleOptionsT("", "total")
+    initializer = f.begin()
+    handle = f.apply("VAR_HANDLE", [], options=options, dtype="resource")
+    f.operator("ASSIGN_VARIABLE", [handle, f.constant([10], dtype)], [])
+    f.graph = main
+    f.operator("CALL_ONCE", [], [], tfl.CallOnceOptionsT(initializer))
+    handle = f.apply("VAR_HANDLE", [], options=options, dtype="resource")
+    operands = f.input([1], dtype), f.apply("READ_VARIABLE", [handle], [1], dtype=dtype)
+    total = f.apply("ADD", operands, [1], tfl.AddOptionsT(), dtype=dtype, name="sum")
+    f.operator("ASSIGN_VARIABLE", [handle, total], [])
+    minus_one = f.constant([-1], dtype)
+    return f.finish(f.apply("MUL", [total, minus_one], [1], tfl.MulOptionsT(), dtype=dtype))
+
+
 def packed(model):
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")

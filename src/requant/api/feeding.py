@@ -31,19 +31,23 @@ def samples_by_graph(model: Model, samples: SamplesLike, keywords: Keywords) -> 
 
 
 def noise_feed(count: int) -> Feed:
-    return lambda inputs: noise(inputs, count)
+    return lambda inputs, signature=None: noise(inputs, count)
 
 
 def samples_feed(samples: SamplesLike, keywords: Keywords, count: int) -> Feed:
     """Some of the user's samples, read for whichever inputs are asked for."""
     source, options = read_source(samples), sample_options(keywords)
-    return lambda inputs: open_samples(source, inputs, options).spread(count).read()
+
+    def some(inputs: Ports, signature: str | None = None) -> Batch:
+        return open_samples(source, inputs, options, signature).spread(count).read()
+
+    return some
 
 
 def calibration_feed(samples: Samples, count: int) -> Feed:
     """Some of a float model's samples, for the inputs of a model that was made from it."""
 
-    def some(inputs: Ports) -> Batch:
+    def some(inputs: Ports, signature: str | None = None) -> Batch:
         return feed(samples.spread(count).read(), samples.input_types, inputs)
 
     return some

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 import numpy as np
 
@@ -20,8 +20,9 @@ Artifact = bytes | Mapping[str, bytes]
 """A file's contents, or a folder's by file name."""
 
 
-Feed = Callable[[Mapping[str, TensorType]], Batch]
-"""It gives a few samples for inputs of these types: the user's, or seeded noise."""
+class Feed(Protocol):
+    def __call__(self, inputs: Mapping[str, TensorType], signature: str | None = None) -> Batch:
+        """A few samples for the inputs of an entry point: the user's, or seeded noise."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,15 @@ from requant.errors import ModelError, UnsupportedError
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.passes import simplify
-from tests.support.tflite_files import RawFile, interpreter, noise, run, tfl, unpacked
+from tests.support.tflite_files import (
+    RawFile,
+    interpreter,
+    noise,
+    run,
+    running_total,
+    tfl,
+    unpacked,
+)
 
 
 def rewritten(data, **options):
@@ -39,18 +47,7 @@ def test_control_flow_brings_its_subgraphs():
 
 
 def test_variables_keep_their_handles_and_their_order():
-    f = RawFile()
-    main, handle_options = f.graph, tfl.VarHandleOptionsT("", "total")
-    initializer = f.begin()
-    handle = f.apply("VAR_HANDLE", [], options=handle_options, dtype="resource")
-    f.operator("ASSIGN_VARIABLE", [handle, f.constant([10], "float32")], [])
-    f.graph = main
-    f.operator("CALL_ONCE", [], [], tfl.CallOnceOptionsT(initializer))
-    handle = f.apply("VAR_HANDLE", [], options=handle_options, dtype="resource")
-    total = f.apply("ADD", [f.input([1]), f.apply("READ_VARIABLE", [handle], [1])], [1], name="sum")
-    f.operator("ASSIGN_VARIABLE", [handle, total], [])
-    data = f.finish(f.apply("NEG", [total], [1]))
-
+    data = running_total("float32")
     for options, sign in (({}, -1), ({"outputs": ("sum",)}, 1)):
         runtime = interpreter(rewritten(data, **options))
         runtime.allocate_tensors()

@@ -1,13 +1,13 @@
 from dataclasses import replace
-from functools import partial
 
+import numpy as np
 import pytest
 
+import requant
 from requant import ops
+from requant.api.feeding import noise_feed
 from requant.diagnostics import collect_remarks
-from requant.formats.samples.noise import noise
 from requant.formats.tflite import write_tflite
-from requant.formats.tflite.schema import tfl
 from requant.ir import Builder, DType, Model, Signature
 from requant.targets.judges import MICRO_JUDGE
 from requant.targets.tflite import verify
@@ -15,11 +15,11 @@ from tests.support.cases import BY_NAME, float_graph
 from tests.support.cases_integer import Scheme, integer_graph
 from tests.support.judging import coded
 from tests.support.needs import corpus, need_package
-from tests.support.tflite_files import RawFile
+from tests.support.tflite_files import running_total
 
 need_package("tflite_micro")
 
-FEED = partial(noise, count=3)
+FEED = noise_feed(3)
 
 
 @pytest.fixture
@@ -74,25 +74,24 @@ def test_an_absent_runtime_is_skipped(check, monkeypatch):
 
 
 def test_each_sample_starts_from_a_fresh_state(tmp_path):
-    f = RawFile()
-    main, options = f.graph, tfl.VarHandleOptionsT("", "total")
-    initializer = f.begin()
-    handle = f.apply("VAR_HANDLE", [], options=options, dtype="resource")
-    f.operator("ASSIGN_VARIABLE", [handle, f.constant([10], "int32")], [])
-    f.graph = main
-    f.operator("CALL_ONCE", [], [], tfl.CallOnceOptionsT(initializer))
-    handle = f.apply("VAR_HANDLE", [], options=options, dtype="resource")
-    before = f.apply("READ_VARIABLE", [handle], [1], dtype="int32")
-    total = f.apply(
-        "ADD", [f.input([1], dtype="int32"), before], [1], tfl.AddOptionsT(), dtype="int32"
-    )
-    f.operator("ASSIGN_VARIABLE", [handle, total], [])
     path = tmp_path / "counter.tflite"
-    path.write_bytes(f.finish(total))
-
+    path.write_bytes(running_total("int32"))
     with collect_remarks():
-        checks = verify.verify_tflite(path, partial(noise, count=8))
+        checks = verify.verify_tflite(path, noise_feed(8))
     assert [each.status for each in checks] == ["passed"] * 2
+
+
+def test_each_signature_is_fed_under_its_own_keys(tmp_path):
+    def graph(width):
+        b = Builder()
+        x = b.input("x", replace(coded(DType.INT8, 0.1), shape=(1, width)))
+        return b.finish([b.add(ops.Abs(), x, name="y")])
+
+    signatures = tuple(Signature(key, i, ("x",), ("y",)) for i, key in enumerate("ab"))
+    path = tmp_path / "two.tflite"
+    path.write_bytes(write_tflite(Model((graph(3), graph(5)), signatures)))
+    verification = requant.verify(path, {"a/x": np.ones((2, 3)), "b/x": np.ones((4, 5))})
+    assert [each.compared for each in verification.checks] == [6, 6, 20, 20]
 
 
 def test_a_float_model_has_nothing_to_predict(check):

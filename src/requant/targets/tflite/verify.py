@@ -22,7 +22,7 @@ def verify_tflite(path: Path, feed: Feed) -> list[Check]:
     keys = {signature.graph: signature.key for signature in model.signatures}
     checks = []
     for index, graph in enumerate(model.graphs):
-        batch = feed(graph.input_types)
+        batch = feed(graph.input_types, keys.get(index))
         for judge in (LITERT_JUDGE, MICRO_JUDGE):
             check = _check(judge, data, graph, batch, keys.get(index) if index else None)
             if len(model.graphs) > 1:
