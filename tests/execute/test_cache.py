@@ -66,15 +66,38 @@ def test_writers_at_once_see_only_whole_entries(tmp_path):
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(write_and_read, range(200)))
-    assert all(roomy(tmp_path).read(path.stem) for path in tmp_path.iterdir())
+    entries = list(tmp_path.iterdir())
+    assert entries
+    assert all(roomy(tmp_path).read(path.stem) for path in entries)
 
 
-def test_a_second_process_compiles_nothing(tmp_path):
-    check = (
+def check_a_layer(folder, may_compile=True):
+    """In a new process, which has no code but what is in `folder`."""
+    script = (
         "from tests.support.engines import *; b = Layers();"
         "checked_plan(b.finish([b.conv(b.picture(4, 4, 4), 8)]))"
     )
     no_compiler = "from requant.execute.codegen import back_end; del back_end.compile_object;"
-    variables = {"REQUANT_CACHE": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
-    for script in (check, no_compiler + check):
-        subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
+    script = script if may_compile else no_compiler + script
+    variables = {"REQUANT_CACHE": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    check_a_layer(tmp_path)
+    check_a_layer(tmp_path, may_compile=False)
+
+
+def test_damaged_kernels_are_compiled_and_stored_again(tmp_path):
+    check_a_layer(tmp_path)
+    entries = list(tmp_path.glob("*.code"))
+    assert entries
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:-100])
+    check_a_layer(tmp_path)
+    check_a_layer(tmp_path, may_compile=False)
+
+
+def test_kernels_run_where_none_can_be_stored(tmp_path):
+    (tmp_path / "file").touch()
+    check_a_layer(tmp_path / "file" / "cache")

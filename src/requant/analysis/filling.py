@@ -6,14 +6,13 @@ from requant.diagnostics import warn
 from requant.formats.samples import Samples
 from requant.ir import Array
 
-_LOOKED_AT = 8
 _MOSTLY_CLIPPED = 0.5
 _FEW_CODES = 4
 CURE = "Check --mean and --std against the preprocessing that the model was trained with."
 
 
 def check_codes(samples: Samples) -> None:
-    for port, codes in samples.spread(_LOOKED_AT).read().items():
+    for port, codes in samples.glimpse().items():
         column = samples.columns[port]
         if column.port.type.quantization and not column.holds_codes:
             _check_codes(port, codes)

@@ -8,7 +8,6 @@ from requant.diagnostics import warn
 from requant.formats.samples import Samples
 from requant.ir import Array, Batch, Graph, Node
 
-_LOOKED_AT = 8
 _ALIKE = 1e-3
 _MOSTLY_SATURATED = 0.25
 _DROWNED = 0.02
@@ -16,7 +15,7 @@ _DROWNED = 0.02
 
 def check_samples(graph: Graph, samples: Samples) -> None:
     """Look at samples for a float graph."""
-    batch = samples.spread(_LOOKED_AT).read()
+    batch = samples.glimpse()
     if len(samples) > 1 and all(map(_are_alike, batch.values())):
         warn(f"The samples in {samples.origin} look nearly all alike. Use more varied ones.")
     if first := _first_weighted(graph, batch):
@@ -59,5 +58,10 @@ def _check_first_layer(node: Node, x: Array) -> None:
     span = f"The samples run from {x.min():.3g} to {x.max():.3g}"
     if op.activation == ops.RELU6 and saturated > _MOSTLY_SATURATED:
         warn(f"{span}, and saturate {saturated:.0%} of the first layer, {node.layer}. {CURE}")
-    elif bias and 0 < products.std() < _DROWNED * np.sort(np.abs(bias[0]))[bias[0].size // 2]:
+    elif bias and 0 < products.std() < _DROWNED * _middle(np.abs(bias[0])):
         warn(f"{span}, and barely move the first layer, {node.layer}. {CURE}")
+
+
+def _middle(values: Array) -> float:
+    """`np.median` loads `numpy.ma`, which is slow to import."""
+    return float(np.sort(values)[values.size // 2])

@@ -13,7 +13,6 @@ from requant.formats.samples.noise import noise
 from requant.ir import Array, Batch, DType, Model, TensorType
 from requant.targets.base import Feed
 
-_LOOKED_AT = 8
 _MOSTLY = 0.95
 
 
@@ -55,7 +54,7 @@ def calibration_feed(samples: Samples, count: int) -> Feed:
 
 def with_codes_decoded(samples: Samples, quantized: Ports) -> Samples:
     """A float model's samples, where those that are codes of the quantized one are made real."""
-    some = samples.spread(_LOOKED_AT).read()
+    some = samples.glimpse()
     grids = {}
     for port, twin in pair_ports(samples.input_types, quantized, "inputs").items():
         column, type = samples.columns[twin], quantized[port]

@@ -1,7 +1,6 @@
 """What every engine does with a batch: check it, make room for results, and share it out."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Generic, TypeVar
@@ -83,16 +82,17 @@ def deal(work: Callable[[range], None], count: int, threads: int, grain: int = 1
     """
     if threads == 1:
         return work(range(count))
-    shares, start = deque[range](), 0
+    shares, start = list[range](), 0
     while start < count:
         wanted = max(count - start, count // 8) // (2 * threads)
         size = max(wanted // grain, 1) * grain
         shares.append(range(start, min(start + size, count)))
         start += size
+    untaken = iter(shares)
     failures: dict[int, BaseException] = {}
 
     def take_shares(_: range) -> None:
-        while not failures and (share := _next_share(shares)):
+        while not failures and (share := next(untaken, None)):
             try:
                 work(share)
             except BaseException as failure:  # an interrupt too must stop the other threads
@@ -102,13 +102,6 @@ def deal(work: Callable[[range], None], count: int, threads: int, grain: int = 1
     if failures:
         raise failures[min(failures)]
     return None
-
-
-def _next_share(shares: deque[range]) -> range | None:
-    try:
-        return shares.popleft()
-    except IndexError:
-        return None
 
 
 def bad_index(sample: int, layer: str, length: int) -> SamplesError:

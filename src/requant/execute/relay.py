@@ -41,12 +41,12 @@ class Relay:
         legs = (_bytes(leg.outputs.values()) for leg in self._legs)
         return _bytes(inputs) + max(legs, default=0)
 
-    def run(self, batch: Batch, first: int = 0) -> Iterator[Batch]:
+    def run(self, batch: Batch) -> Iterator[Batch]:
         """The tensors by name: any that are inputs, and then those of each leg."""
         known = self._by_name(batch)
         yield self._wanted(known)
         for turn, runner in enumerate(self._runners):
-            found = runner.run(known, first)
+            found = runner.run(known)
             known = self._read_after(turn, known | found)
             yield self._wanted(found)
 

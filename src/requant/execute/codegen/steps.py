@@ -12,7 +12,7 @@ from requant.execute.codegen.tile import Place, Tile
 from requant.execute.codegen.vectors import Vector
 from requant.execute.plan.kernels import F64, I32, I64, Element, Opcode, Step, interleaving
 
-_SHARED = (Opcode.CONSTANT, Opcode.LITERAL)
+_CONSTANTS = (Opcode.CONSTANT, Opcode.LITERAL)
 _UNDER_A_HALF = math.nextafter(0.5, 0)
 
 
@@ -25,8 +25,8 @@ def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
         values: list[Vector] = []
         for step in steps:
             operands = [values[operand] for operand in step.operands]
-            if step.opcode in _SHARED:
-                values.append(_shared(step, tile))
+            if step.opcode in _CONSTANTS:
+                values.append(_constant(step, tile))
             elif step.opcode is Opcode.CORE:
                 values.append(results[i])
             elif step.argument is not None:
@@ -38,8 +38,8 @@ def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
                 values.append(_ARITHMETIC[step.opcode](*operands).to(step.element))
 
 
-def _shared(step: Step, tile: Tile) -> Vector:
-    """A constant, which is the same for every row."""
+def _constant(step: Step, tile: Tile) -> Vector:
+    """Loaded anew for each vector: held for the whole tile, constants would spill its sums."""
     lanes = tile.kernel.tiling.lanes
     if step.argument is None:
         return tile.code.full(step.element, lanes, step.offset)

@@ -22,19 +22,16 @@ def lifetimes(calls: Sequence[Call]) -> dict[Buffer, Interval]:
 def allocate(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, in the lowest gap that holds it, and the size of the arena."""
     spans = lifetimes(calls)
+    room = {buffer: in_whole_lines(buffer.nbytes) for buffer in spans}
     offsets: dict[Buffer, int] = {}
     live: list[Buffer] = []
     for buffer, span in spans.items():
         live = [each for each in live if spans[each].high >= span.low]
         offset = 0
         for neighbour in live:
-            if offset + _room(buffer) <= offsets[neighbour]:
+            if offset + room[buffer] <= offsets[neighbour]:
                 break
-            offset = offsets[neighbour] + _room(neighbour)
+            offset = offsets[neighbour] + room[neighbour]
         offsets[buffer] = offset
         insort(live, buffer, key=offsets.__getitem__)
-    return offsets, max((offsets[each] + _room(each) for each in offsets), default=0)
-
-
-def _room(buffer: Buffer) -> int:
-    return in_whole_lines(buffer.nbytes)
+    return offsets, max((offsets[each] + room[each] for each in offsets), default=0)

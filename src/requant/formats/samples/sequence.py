@@ -11,6 +11,7 @@ from requant.ir import Array, Batch, Quantization, TensorType
 
 _BATCH_VALUES = 2**19
 _MOST_IN_A_BATCH = 256
+_IN_A_GLIMPSE = 8
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Samples:
         if len(self) <= most:
             return self
         return self.take(sorted(np.random.default_rng(0).choice(len(self), most, replace=False)))
+
+    def glimpse(self) -> Batch:
+        """A few runs, enough to tell what kind of values these are."""
+        return self.spread(_IN_A_GLIMPSE).read()
 
     def decoding(self, grids: Mapping[str, Quantization]) -> Self:
         """These samples, where those for the named inputs are codes on another model's grids."""

@@ -1,8 +1,8 @@
 """A stand-in for `flatbuffers.Builder`, with just the methods that a schema's object API calls.
 
-The library's builder makes a dozen calls for each number, which was a fifth of the time to quantize
-a small model. This one writes the same bytes. Like it, it works from the end of the file backwards,
-and an offset counts from that end.
+The library's builder makes a dozen calls for each number, which is much of a small model's time.
+This one writes the same bytes. Like it, it works from the end of the file backwards, and an offset
+counts from that end.
 """
 
 # ruff: noqa: N802 (the generated code chooses the names)
