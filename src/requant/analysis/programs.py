@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from requant.errors import UsageError, suggest
-from requant.execute.batches import refuse_foreign_ports
 from requant.execute.floating import FloatRunner
 from requant.execute.program import Program, Worker
 from requant.execute.runner import Runner
 from requant.ir import Batch, Graph, Value
-from requant.lowering import ARITHMETICS, is_left_to_litert, lower
+from requant.lowering import ARITHMETICS
 
 if TYPE_CHECKING:
-    from requant.execute.native import NativeProgram
     from requant.targets.hexagon import Simulator
 
 
@@ -40,15 +38,6 @@ class GraphProgram(Program):
         if self.like is None:
             return FloatRunner(self.graph, self.threads).run
         return Runner(self.graph, ARITHMETICS[self.like], threads=self.threads).run
-
-    def compiled(self) -> "NativeProgram | None":
-        graph = self.graph
-        if self.like is None or not graph.nodes or any(map(is_left_to_litert, graph.nodes)):
-            return None
-        from requant.execute.linking import compile_graph  # LLVM loads on first use
-
-        refuse_foreign_ports(graph)
-        return compile_graph(lower(graph, ARITHMETICS[self.like]))
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,11 @@ from typing import Unpack
 
 import numpy as np
 
-import requant
 from requant.analysis.ports import Port, describe_ports
 from requant.api.keywords import ModelKeywords, SampleKeywords, WorkKeywords, given, sample_options
+from requant.api.models import ModelLike, as_on_device
 from requant.api.rows import by_sample, folded, joined
-from requant.api.starting import start
 from requant.execute.program import Like
-from requant.files import PathLike
 from requant.formats.sample_options import SamplesLike
 from requant.ir import Array
 
@@ -25,7 +23,7 @@ class Executor:
 
     def __init__(
         self,
-        model: "PathLike | requant.Model | requant.Result",
+        model: ModelLike,
         like: Like | None = None,
         threads: int | None = None,
         *,
@@ -33,7 +31,8 @@ class Executor:
         **options: Unpack[ModelKeywords],
     ) -> None:
         keywords = given(given(options, ModelKeywords) | {"threads": threads}, WorkKeywords)
-        self._program = start(model, like, signature, keywords)
+        self._program = as_on_device(model, like, signature, keywords)
+        self._run = self._program.start()
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -51,14 +50,14 @@ class Executor:
         An array of exactly an integer input's type is taken as codes; anything else as real values.
         """
         if isinstance(samples, np.ndarray) and not options and self._are_ready(samples):
-            batch = self._program.run(dict.fromkeys(self._program.inputs, samples[:, None]), 0)
+            batch = self._run(dict.fromkeys(self._program.inputs, samples[:, None]), 0)
             return folded(batch, self._program, 1, dequantize)
         from requant.formats.samples import open_samples
 
         reading = sample_options(given(options, SampleKeywords))
         opened = open_samples(samples, self._program.inputs, reading, self._program.signature)
         size = 8 * opened.batch_size
-        batches = map(self._program.run, opened.batches(size), count(0, size))
+        batches = map(self._run, opened.batches(size), count(0, size))
         return joined(by_sample(batches, self._program, opened, dequantize))
 
     def _are_ready(self, x: Array) -> bool:

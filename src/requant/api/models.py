@@ -66,6 +66,13 @@ def as_program(
     return replace(program, signature=signature or signature_keys(loaded)[0])
 
 
+def as_on_device(
+    model: ModelLike, like: str | None, signature: str | None, keywords: Keywords
+) -> Program:
+    """Ports keep their layout, since the outputs are to be those of the file's own runtime."""
+    return as_program(model, like, signature, {"keep_layout": True} | keywords)
+
+
 @contextmanager
 def saved(result: Result) -> Iterator[Path]:
     with TemporaryDirectory() as folder:

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Unpack
 
-import requant
 from requant.analysis.filling import check_codes
 from requant.api.keywords import WorkKeywords, given, sample_options
+from requant.api.models import ModelLike, as_on_device
 from requant.api.paths import check_outputs
 from requant.api.rows import by_sample, joined
-from requant.api.starting import portable, start
 from requant.execute.program import Like
 from requant.execute.shards import map_shards, on_cluster
 from requant.files import PathLike
@@ -19,7 +18,7 @@ from requant.ir import Array
 
 
 def run(
-    model: "PathLike | requant.Model | requant.Result",
+    model: ModelLike,
     samples: SamplesLike,
     output: PathLike | None = None,
     *,
@@ -34,8 +33,7 @@ def run(
     """
     keywords = given(options, WorkKeywords)
     check_outputs([output], inputs=[model, samples])
-    prepare = start if keywords.get("scheduler") is None else portable
-    program = prepare(model, like, signature, keywords)
+    program = as_on_device(model, like, signature, keywords)
     opened = open_samples(samples, program.inputs, sample_options(keywords), program.signature)
     check_codes(opened)
     with on_cluster(keywords.get("scheduler")):

@@ -1,6 +1,5 @@
 """The command line: it parses options, calls the public function, and prints the result."""
 
-import gc
 import os
 import signal
 import sys
@@ -17,7 +16,6 @@ _STDERR = 2
 
 
 def main() -> None:
-    gc.disable()  # until the command has imported what it needs
     # As an exception, termination too removes a half-written output.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     is_debugging = bool(os.environ.get("REQUANT_DEBUG"))
@@ -33,8 +31,6 @@ def main() -> None:
             raise
         complain("error", _message(error))
         sys.exit(_WRONG_CALL if isinstance(error, UsageError) else _REFUSED)
-    finally:
-        gc.freeze()  # the process is ending, so looking for cycles would only delay that
 
 
 def _message(error: Exception) -> str:

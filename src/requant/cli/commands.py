@@ -10,7 +10,6 @@ from requant.cli import options as o
 from requant.cli import texts
 from requant.cli.parsing import keywords
 from requant.cli.terminal import complain, say, say_json
-from requant.collector import end_start_up
 from requant.diagnostics import collect_remarks
 
 _Result = TypeVar("_Result")
@@ -220,7 +219,6 @@ def inspect(
 
 
 def _call(function: Callable[..., _Result], parameters: Mapping[str, Any]) -> _Result:
-    end_start_up()
     return function(**keywords(parameters))
 
 

@@ -28,11 +28,6 @@ def code_cache() -> "Cache":
     return Cache(_home(), most_bytes=2**26)
 
 
-def model_cache() -> "Cache":
-    """Apart, since a few models would push thousands of kernels out."""
-    return Cache(_home() / "models", most_bytes=2**28)
-
-
 def _home() -> Path:
     if chosen := os.environ.get("REQUANT_CACHE"):
         return Path(chosen)

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from requant.ir import Batch, TensorType
-
-if TYPE_CHECKING:
-    from requant.execute.native import NativeProgram
 
 Like = Literal["litert-reference", "tflite-micro", "tosa"]
 DEFAULT_LIKE = "litert-reference"
@@ -27,7 +24,3 @@ class Program:
     def start(self) -> Worker[Batch]:
         """Make it ready to run in this process."""
         raise NotImplementedError
-
-    def compiled(self) -> "NativeProgram | None":
-        """All of it as native code, if it can be that."""
-        return None

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 from requant import ops
-from requant.collector import paused_collection
 from requant.ir import DType, Value
 from requant.ops.saturation import activation_of
 from requant.quantizer.assignment import Assignment, assign_types
@@ -37,11 +36,10 @@ _TOLERATED_WIDENING = {DType.INT8: 2, DType.INT16: 64}
 
 def solve_problem(problem: Problem) -> Solution:
     """It is pure, and reports nothing, so it can be run again and again."""
-    with paused_collection():
-        constraints = list(state_constraints(problem))
-        preferred = [*problem.candidates.values(), FLOAT]
-        others = {c for each in constraints if isinstance(each, Allow) for c in each.candidates}
-        return solve(constraints, preferred + list(others.difference(preferred)))
+    constraints = list(state_constraints(problem))
+    preferred = [*problem.candidates.values(), FLOAT]
+    others = {c for each in constraints if isinstance(each, Allow) for c in each.candidates}
+    return solve(constraints, preferred + list(others.difference(preferred)))
 
 
 def state_constraints(problem: Problem) -> Iterator[Constraint]:
