@@ -22,13 +22,13 @@ from ai_edge_litert.interpreter import Interpreter
 
 import requant
 from requant import ops
-from requant.execute.codegen import machine
-from requant.execute.codegen.code import ADDRESS, Code
-from requant.execute.codegen.instructions import dot
-from requant.execute.isa import choose_instruction_set
-from requant.execute.plan.kernels import I8, I16, I32, U8
+from requant.backends.llvm import machine
+from requant.backends.llvm.code import ADDRESS, Code
+from requant.backends.llvm.instructions import dot
+from requant.backends.llvm.isa import choose_instruction_set
 from requant.formats.loading import load_model
 from requant.formats.options import ReadOptions
+from requant.plan.kernels import I8, I16, I32, U8
 from requant.prims.bounds import Interval
 
 CORPUS = Path(os.environ.get("REQUANT_CORPUS", "corpus"))

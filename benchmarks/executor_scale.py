@@ -14,8 +14,8 @@ import numpy as np
 from executor import INT8_MODELS, least_times, peak_loop, processor, random_codes
 
 import requant
-from requant.execute.batches import deal
-from requant.execute.isa import choose_instruction_set
+from requant.backends.llvm.isa import choose_instruction_set
+from requant.runtime.batches import deal
 
 READY = """
 import sys, time

@@ -22,7 +22,7 @@ import numpy as np
 
 import requant
 from requant import ops
-from requant.formats.samples import open_samples
+from requant.data import open_samples
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window

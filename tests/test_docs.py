@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.example import ROOT
-from tests.support.needs import need_package
+from tests.helpers.example import ROOT
+from tests.helpers.needs import need_package
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUNNERS = {"sh": ["bash", "-euc"], "python": [sys.executable, "-c"]}

@@ -13,8 +13,9 @@ from requant.api.quantizing import convert, explain, quantize
 from requant.api.result import Result
 from requant.api.running import run
 from requant.api.verifying import Verification, verify
-from requant.diagnostics import RequantWarning
-from requant.errors import (
+from requant.ir import Model
+from requant.support.diagnostics import RequantWarning
+from requant.support.errors import (
     MissingExtraError,
     ModelError,
     OutputError,
@@ -23,7 +24,6 @@ from requant.errors import (
     UnsupportedError,
     UsageError,
 )
-from requant.ir import Model
 from requant.version import __version__ as __version__
 
 __all__ = [

@@ -8,9 +8,9 @@ import requant
 from requant import ops
 from requant.analysis.diagnosis import worst_layers
 from requant.ir import Model, Quantization, rebuild
-from tests.support.example import MODEL, TEST, pictures, quantized
-from tests.support.needs import corpus, need_package
-from tests.support.quantizing import Net
+from tests.helpers.example import MODEL, TEST, pictures, quantized
+from tests.helpers.needs import corpus, need_package
+from tests.helpers.quantizing import Net
 
 X = np.random.default_rng(0).uniform(-1, 1, (64, 16)).astype(np.float32)
 
@@ -245,7 +245,7 @@ def test_the_parts_of_a_layer_that_another_tool_left_apart_make_one_row():
 
 def test_an_open_shape_is_fixed_for_both_models_of_one_format(tmp_path):
     need_package("onnx")
-    from tests.support.onnx_models import save_model
+    from tests.helpers.onnx_models import save_model
 
     path = save_model(tmp_path, "float[1, n] x", "y = Tanh(x)")
     (output,) = requant.compare(path, path, X, input_shape={"x": (1, 16)}).outputs

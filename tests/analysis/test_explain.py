@@ -2,8 +2,8 @@ import pytest
 
 from requant import ops
 from requant.analysis.explain import explain_tensor
-from requant.errors import UsageError
-from tests.support.quantizing import Net, noise, quantize
+from requant.support.errors import UsageError
+from tests.helpers.quantizing import Net, noise, quantize
 
 AWKWARD = 'sco"res\\\x1b'
 

@@ -13,8 +13,8 @@ import pytest
 import requant
 from requant.analysis.diagnosis import Finding
 from requant.analysis.report import render_report
-from tests.support.example import CALIBRATION, MODEL, TEST, quantized
-from tests.support.needs import missing
+from tests.helpers.example import CALIBRATION, MODEL, TEST, quantized
+from tests.helpers.needs import missing
 
 HOSTILE = "</title></script><img src=x onerror=\"document.title='owned'\">&amp;"
 QUIET = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking

@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import requant
-from requant.diagnostics import show_progress
-from tests.support.example import MODEL, TEST, pictures, quantized
-from tests.support.needs import need_package
+from requant.support.diagnostics import show_progress
+from tests.helpers.example import MODEL, TEST, pictures, quantized
+from tests.helpers.needs import need_package
 
 need_package("distributed")
 pytestmark = pytest.mark.xdist_group("cluster")

@@ -4,8 +4,8 @@ import json
 import subprocess
 import sys
 
-from tests.support.example import MODEL, TEST, quantized
-from tests.support.needs import need_package
+from tests.helpers.example import MODEL, TEST, quantized
+from tests.helpers.needs import need_package
 
 SCRIPT = """
 import json, sys

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import requant
-from tests.support.example import CALIBRATION, MODEL, TEST, pictures, quantized
-from tests.support.needs import need_package
+from tests.helpers.example import CALIBRATION, MODEL, TEST, pictures, quantized
+from tests.helpers.needs import need_package
 
 
 def test_no_output_takes_the_place_of_an_input_or_of_another_output(tmp_path):

@@ -6,10 +6,10 @@ from numpy.testing import assert_array_equal
 import requant
 from requant import ops
 from requant.ir import Model, Signature
-from tests.support.example import CALIBRATION, MODEL, TEST, pictures, quantized
-from tests.support.needs import corpus
-from tests.support.quantizing import Net
-from tests.support.tflite_files import RawFile
+from tests.helpers.example import CALIBRATION, MODEL, TEST, pictures, quantized
+from tests.helpers.needs import corpus
+from tests.helpers.quantizing import Net
+from tests.helpers.tflite_files import RawFile
 
 
 def litert_reference(path, samples):

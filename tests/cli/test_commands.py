@@ -12,8 +12,8 @@ from requant import ops
 from requant.cli.terminal import say_json
 from requant.formats.tflite import write_tflite
 from requant.ir import Model
-from tests.support.example import CALIBRATION, MODEL, TEST, call, command, pictures
-from tests.support.quantizing import Net
+from tests.helpers.example import CALIBRATION, MODEL, TEST, call, command, pictures
+from tests.helpers.quantizing import Net
 
 
 def test_quantize_run_and_compare_agree(tmp_path):

@@ -8,7 +8,7 @@ from requant import ops
 from requant.formats.c_array import write_c_array
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, Quantization, TensorType
-from tests.support.needs import missing
+from tests.helpers.needs import missing
 
 AWKWARD_NAME = 'x */ #error "??/\n\\é'
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.errors import ModelError
 from requant.ir import (
     Builder,
     DType,
@@ -18,6 +17,7 @@ from requant.ir import (
     rewrite,
     verify,
 )
+from requant.support.errors import ModelError
 
 
 def start(*shape):

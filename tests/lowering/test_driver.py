@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from requant import ops, prims
-from requant.diagnostics import collect_remarks
-from requant.errors import UnsupportedError
 from requant.ir import Builder, DType, Quantization, TensorType, format_graph, verify
 from requant.lowering import ARITHMETICS, LITERT_REFERENCE, TFLITE_MICRO, TOSA, lower
 from requant.numerics.rounding import Rounding
-from tests.support.cases import BY_NAME, CASES, float_graph
-from tests.support.cases_integer import TYPED_CASES, Scheme, integer_graph
-from tests.support.judging import coded, one_op, plain, predict
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import UnsupportedError
+from tests.helpers.cases import BY_NAME, CASES, float_graph
+from tests.helpers.cases_integer import TYPED_CASES, Scheme, integer_graph
+from tests.helpers.judging import coded, one_op, plain, predict
 
 INT8, INT16 = DType.INT8, DType.INT16
 CODES = coded(INT8, 0.1), [[1, 2]]

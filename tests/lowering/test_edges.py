@@ -10,9 +10,9 @@ from requant.ir import Builder, DType, Quantization, TensorType
 from requant.numerics.tables import all_codes
 from requant.numerics.windows import Window
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
-from tests.support.cases import BY_NAME
-from tests.support.cases_integer import Scheme, code_samples, integer_graph
-from tests.support.judging import assert_agrees, coded, each_judge, one_op, plain
+from tests.helpers.cases import BY_NAME
+from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
+from tests.helpers.judging import assert_agrees, coded, each_judge, one_op, plain
 
 INT8, UINT8, INT16, INT32 = DType.INT8, DType.UINT8, DType.INT16, DType.INT32
 POINT = Window((1, 1))

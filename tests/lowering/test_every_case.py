@@ -7,21 +7,21 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from requant import ops, prims
-from requant.diagnostics import collect_remarks
 from requant.ir import DType
 from requant.lowering import TFLITE_MICRO, TOSA, lower
 from requant.numerics.rounding import Rounding
+from requant.support.diagnostics import collect_remarks
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
-from tests.support.cases import BY_NAME, WEIGHTED
-from tests.support.cases_integer import (
+from tests.helpers.cases import BY_NAME, WEIGHTED
+from tests.helpers.cases_integer import (
     TYPED_CASES,
     Scheme,
     code_samples,
     codes_in_domain,
     integer_graph,
 )
-from tests.support.judging import assert_agrees, predict
+from tests.helpers.judging import assert_agrees, predict
 
 KERNELS = {LITERT_JUDGE: LITERT_KERNELS, MICRO_JUDGE: MICRO_KERNELS}
 SCALES = ({}, {"power_of_two": True}, {"decimal": True})

@@ -3,13 +3,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from requant import ops
-from requant.diagnostics import collect_remarks
 from requant.ir import DType, Quantization, TensorType
-from requant.numerics.nudging import nudged_grid
+from requant.numerics.quantization import nudged_grid
 from requant.passes import simplify
-from tests.support.quantizing import Net
-from tests.support.rewriting import names, rewritten
-from tests.support.tflite_files import noise
+from requant.support.diagnostics import collect_remarks
+from tests.helpers.quantizing import Net
+from tests.helpers.rewriting import names, rewritten
+from tests.helpers.tflite_files import noise
 
 GRID = Quantization.per_tensor(0.05, 3)
 

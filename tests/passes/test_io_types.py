@@ -5,14 +5,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from requant import ops
-from requant.errors import ModelError
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, Quantization, TensorType, verify
 from requant.passes import set_io_types, to_signed
-from tests.support.cases import CASES
-from tests.support.cases_integer import Scheme, code_samples, integer_graph
-from tests.support.rewriting import names
-from tests.support.tflite_files import noise, run
+from requant.support.errors import ModelError
+from tests.helpers.cases import CASES
+from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
+from tests.helpers.rewriting import names
+from tests.helpers.tflite_files import noise, run
 
 FLOAT, INT8, UINT8, INT16 = DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16
 

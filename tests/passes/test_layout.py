@@ -3,10 +3,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from requant import ops
-from requant.diagnostics import collect_remarks
 from requant.ir import Builder, DType, Quantization, TensorType, rebuild, verify
 from requant.numerics.windows import Window
 from requant.passes.layout import TO_NCHW, TO_NHWC, propagate_layout, settle_layout
+from requant.support.diagnostics import collect_remarks
 
 
 class Net:

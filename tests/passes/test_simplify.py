@@ -6,8 +6,8 @@ from requant.ir import DType, Quantization, TensorType, format_graph
 from requant.numerics.windows import Window
 from requant.ops import Span
 from requant.passes import simplify
-from tests.support.quantizing import Net
-from tests.support.rewriting import names, rewritten
+from tests.helpers.quantizing import Net
+from tests.helpers.rewriting import names, rewritten
 
 
 def simplified(b, result, **options):

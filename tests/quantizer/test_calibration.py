@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.errors import SamplesError
-from requant.formats.samples import open_samples
+from requant.data import open_samples
 from requant.formats.tflite import read_tflite
 from requant.quantizer.calibration import calibrate
 from requant.quantizer.statistics import merge_statistics
-from tests.support.quantizing import Net, noise
-from tests.support.tflite_files import running_total
+from requant.support.errors import SamplesError
+from tests.helpers.quantizing import Net, noise
+from tests.helpers.tflite_files import running_total
 
 
 def doubling(*shape):
@@ -52,7 +52,7 @@ def test_each_tensor_of_a_deep_graph_gets_its_own_range():
 
 
 def test_a_graph_with_state_is_never_cut(monkeypatch):
-    monkeypatch.setattr("requant.execute.relay._LEG_NODES", 1)
+    monkeypatch.setattr("requant.runtime.relay._LEG_NODES", 1)
     graph = read_tflite(running_total("float32")).graph()
     samples = open_samples(np.float32([[1], [5], [2]]), graph.input_types)
     assert calibrate(graph, samples, threads=1)["sum"].range == (11, 15)

@@ -5,8 +5,8 @@ import pytest
 
 from requant.ir import DType
 from requant.targets.tflite import LITERT, MICRO
-from tests.support.cases import CASES, float_graph, float_samples
-from tests.support.quantizing import BOTH_WIDTHS, meaning, quantize
+from tests.helpers.cases import CASES, float_graph, float_samples
+from tests.helpers.quantizing import BOTH_WIDTHS, meaning, quantize
 
 LEAST_SQNR = 22
 

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.diagnostics import collect_remarks
-from requant.formats.samples import open_samples
+from requant.data import open_samples
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Model, Signature, TensorType
 from requant.numerics.windows import Window
 from requant.quantizer.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
+from requant.support.diagnostics import collect_remarks
 from requant.targets.tflite import LITERT, MICRO
-from tests.support.quantizing import BOTH_WIDTHS, Net, meaning, noise, quantize
+from tests.helpers.quantizing import BOTH_WIDTHS, Net, meaning, noise, quantize
 
 pytestmark = pytest.mark.parametrize("activations", BOTH_WIDTHS, ids=str)
 

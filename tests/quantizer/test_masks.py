@@ -4,7 +4,7 @@ import pytest
 from requant import ops
 from requant.ir import DType
 from requant.targets.tflite import LITERT
-from tests.support.quantizing import Net, noise, quantize
+from tests.helpers.quantizing import Net, noise, quantize
 
 LOWEST = float(np.finfo(np.float32).min)
 

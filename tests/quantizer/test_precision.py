@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.errors import ModelError, SamplesError
 from requant.formats.tflite import write_tflite
 from requant.ir import DType
 from requant.quantizer.options import Effort
 from requant.quantizer.recipe import Recipe, format_recipe
+from requant.support.errors import ModelError, SamplesError
 from requant.targets.tflite import LITERT
-from tests.support.nets import pictures, separable
-from tests.support.quantizing import Net, noise, quantize
+from tests.helpers.nets import pictures, separable
+from tests.helpers.quantizing import Net, noise, quantize
 
 
 def layers(outcome):

@@ -9,16 +9,16 @@ import random
 import pytest
 from numpy.testing import assert_array_equal
 
-from requant.execute.floating import FloatRunner
-from requant.execute.runner import Runner
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite
+from requant.runtime.floating import FloatRunner
+from requant.runtime.runner import Runner
 from requant.targets.base import WriteOptions
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.tflite import LITERT, MICRO
-from tests.support.needs import need_package
-from tests.support.quantizing import BOTH_WIDTHS, quantize
-from tests.support.random_graphs import random_graph
+from tests.helpers.needs import need_package
+from tests.helpers.quantizing import BOTH_WIDTHS, quantize
+from tests.helpers.random_graphs import random_graph
 
 FLAGS = ("per_tensor", "symmetric", "power_of_two")
 

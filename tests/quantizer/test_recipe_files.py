@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from requant.errors import UsageError
 from requant.ir import DType
 from requant.quantizer.recipe import Entry, Recipe, format_recipe, read_recipe
 from requant.quantizer.recipe.keys import LAYER_KEYS, OPTION_KEYS
+from requant.support.errors import UsageError
 
 FULL = """
 version = 1

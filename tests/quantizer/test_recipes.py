@@ -1,10 +1,10 @@
 import pytest
 
-from requant.errors import UsageError
 from requant.ir import DType, Quantization
 from requant.quantizer.options import Effort
-from tests.support.nets import pictures, separable
-from tests.support.quantizing import quantize
+from requant.support.errors import UsageError
+from tests.helpers.nets import pictures, separable
+from tests.helpers.quantizing import quantize
 
 GRAPH = separable(10)
 

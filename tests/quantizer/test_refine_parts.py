@@ -15,8 +15,8 @@ from requant.quantizer.refine.patches import Unrolled
 from requant.quantizer.refine.tails import Tail, least_error_range
 from requant.quantizer.refine.ties import PINNED, tie_channels
 from requant.solver import Candidate, Interval, Scheme
-from tests.support.nets import ConvNet, separable
-from tests.support.quantizing import Net, meaning, noise
+from tests.helpers.nets import ConvNet, separable
+from tests.helpers.quantizing import Net, meaning, noise
 
 INT8 = Candidate(DType.INT8, Scheme.ASYMMETRIC)
 ODD = Window((3, 2), stride=(2, 1), dilation=(1, 2), padding=((1, 2), (0, 1)))

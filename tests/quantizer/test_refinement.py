@@ -3,16 +3,16 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from requant import ops
-from requant.errors import ModelError
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Quantization, TensorType
 from requant.quantizer.options import Effort
 from requant.quantizer.refine import search, trials
 from requant.quantizer.refine.draft import Method
 from requant.solver import Anchor, Range, Salience
+from requant.support.errors import ModelError
 from requant.targets.tflite import MICRO
-from tests.support.nets import ConvNet, pictures, separable
-from tests.support.quantizing import Net, noise, quantize
+from tests.helpers.nets import ConvNet, pictures, separable
+from tests.helpers.quantizing import Net, noise, quantize
 
 
 def refined(graph, batch, **options):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.errors import ModelError, SamplesError
 from requant.ir import DType, Quantization, TensorType
 from requant.numerics.windows import Window
-from tests.support.quantizing import Net, meaning, noise, quantize
+from requant.support.errors import ModelError, SamplesError
+from tests.helpers.quantizing import Net, meaning, noise, quantize
 
 
 def trained(low, high, bits=8):

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.diagnostics import collect_remarks
-from requant.errors import ModelError, UnsupportedError, UsageError
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Model, Quantization, TensorType
 from requant.quantizer.application import apply_solution
@@ -16,8 +14,10 @@ from requant.quantizer.layers import LayerTypes, operand_anchor
 from requant.quantizer.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
 from requant.solver import Anchor, Fixed, Range, Salience
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import ModelError, UnsupportedError, UsageError
 from requant.targets.tflite import LITERT, MICRO
-from tests.support.quantizing import BOTH_WIDTHS, Net, noise, quantize
+from tests.helpers.quantizing import BOTH_WIDTHS, Net, noise, quantize
 
 INT4, INT8, INT16, FLOAT32 = DType.INT4, DType.INT8, DType.INT16, DType.FLOAT32
 

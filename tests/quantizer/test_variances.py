@@ -3,12 +3,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 from requant import ops
-from requant.diagnostics import collect_remarks
-from requant.formats.samples import open_samples
+from requant.data import open_samples
 from requant.ir import DType, verify
 from requant.quantizer.variances import steady_variances
+from requant.support.diagnostics import collect_remarks
 from requant.targets.tflite import LITERT
-from tests.support.quantizing import Net, meaning, noise, quantize
+from tests.helpers.quantizing import Net, meaning, noise, quantize
 
 
 def layer_norm(*, by_difference=False):

@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 
-from requant.errors import ModelError
 from requant.ir import DType, Quantization
 from requant.solver import (
     FLOAT,
@@ -24,6 +23,7 @@ from requant.solver import (
     Scheme,
     solve,
 )
+from requant.support.errors import ModelError
 
 INTEGERS = [
     Candidate(DType.INT8, Scheme.ASYMMETRIC),

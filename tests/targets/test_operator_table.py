@@ -5,9 +5,9 @@ import pytest
 from requant import ops
 from requant.ir import Op
 from requant.lowering.registry import on_codes
-from tests.support.cases import CASES
-from tests.support.needs import need_package
-from tests.support.operator_table import PAGE, WIDTHS, render, targets_offering, verdict_on
+from tests.helpers.cases import CASES
+from tests.helpers.needs import need_package
+from tests.helpers.operator_table import PAGE, WIDTHS, render, targets_offering, verdict_on
 
 need_package("onnx")
 need_package("tosa_tools")
@@ -40,4 +40,4 @@ def test_each_pair_is_implemented_or_declined_with_a_reason(target, activations)
 
 
 def test_the_page_is_current():
-    assert PAGE.read_text() == render(), "run python -m tests.support.operator_table"
+    assert PAGE.read_text() == render(), "run python -m tests.helpers.operator_table"

@@ -7,12 +7,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import DType, Model, Quantization, TensorType, apply_rules, verify
+from requant.legalize.arithmetic import div_by_rsqrt
 from requant.ops import Span
-from requant.passes.compose.arithmetic import div_by_rsqrt
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.tflite.kernel_table import Use
 from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
-from tests.support.cases import (
+from tests.helpers.cases import (
     BY_NAME,
     CASES,
     PICTURE,
@@ -25,11 +25,11 @@ from tests.support.cases import (
     indices,
     truths,
 )
-from tests.support.cases_integer import Scheme, code_samples, integer_graph
-from tests.support.needs import need_package
-from tests.support.quantizing import Net
-from tests.support.rewriting import names, rewritten
-from tests.support.tflite_files import RawFile, run
+from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
+from tests.helpers.needs import need_package
+from tests.helpers.quantizing import Net
+from tests.helpers.rewriting import names, rewritten
+from tests.helpers.tflite_files import RawFile, run
 
 INT8, INT16, FLOAT = DType.INT8, DType.INT16, DType.FLOAT32
 RUNTIMES = pytest.mark.parametrize(

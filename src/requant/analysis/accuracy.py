@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant.analysis.ports import Ports
-from requant.diagnostics import note, warn
 from requant.ir import Array, TensorType
+from requant.support.diagnostics import note, warn
 
 BY_CHANCE = 0.2
 """A float model that gets no more right than this has labels that do not belong to it."""

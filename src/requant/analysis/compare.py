@@ -11,9 +11,9 @@ from requant.analysis.matching import match_values
 from requant.analysis.outputs import OutputFigures, tally_outputs
 from requant.analysis.ports import pair_ports
 from requant.analysis.programs import GraphProgram
-from requant.diagnostics import note
-from requant.execute.program import Program
-from requant.formats.samples import Samples
+from requant.data import Samples
+from requant.runtime.program import Program
+from requant.support.diagnostics import note
 
 Verdict = Literal["good", "fair", "poor"]
 

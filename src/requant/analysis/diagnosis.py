@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from requant.analysis.figures import LayerFigures
-from requant.units import counted, decibels, some
+from requant.support.wording import counted, decibels, some
 
 SOUND_DB = 30.0
 """A layer that keeps this much by itself is not worth a finding."""

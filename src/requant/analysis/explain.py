@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from requant.errors import UsageError, suggest
 from requant.ir import Graph
 from requant.quantizer.pipeline import Quantized
 from requant.solver import (
@@ -19,7 +18,8 @@ from requant.solver import (
     Range,
     Solution,
 )
-from requant.units import some
+from requant.support.errors import UsageError, suggest
+from requant.support.wording import some
 
 _MOST_LISTED = 6
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from requant.diagnostics import warn
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Array
+from requant.support.diagnostics import warn
 
 _MOSTLY_CLIPPED = 0.5
 _FEW_CODES = 4

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from requant import ops
 from requant.analysis.inventory import computes_in_float
-from requant.diagnostics import collect_remarks
-from requant.errors import Refusal, RequantError, UnsupportedError
 from requant.ir import Model
 from requant.quantizer.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import Refusal, RequantError, UnsupportedError
+from requant.support.wording import counted
 from requant.targets.base import Target
 from requant.targets.catalog import check_source
-from requant.units import counted
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from requant.analysis.ports import feed, laid_out, pair_ports
 from requant.analysis.probes import Probe
 from requant.analysis.programs import GraphProgram
 from requant.analysis.weights import CONVERSIONS, are_unrelated
-from requant.diagnostics import progress, warn
-from requant.execute.fidelity import real
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Array, Graph, Node, Value
+from requant.runtime.fidelity import real
+from requant.support.diagnostics import progress, warn
 
 _VALUES_IN_ALL = 2**25
 _VALUES_AT_ONCE = 2**23

@@ -8,11 +8,11 @@ import numpy as np
 
 from requant.analysis.accuracy import Choices, choose
 from requant.analysis.ports import feed, laid_out, pair_ports
-from requant.execute.fidelity import Energy, real
-from requant.execute.program import Program
-from requant.execute.shards import map_shards
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Batch
+from requant.runtime.fidelity import Energy, real
+from requant.runtime.program import Program
+from requant.runtime.shards import map_shards
 
 
 @dataclass(frozen=True)

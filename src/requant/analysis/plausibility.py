@@ -4,9 +4,9 @@ import numpy as np
 
 from requant import ops
 from requant.analysis.filling import CURE
-from requant.diagnostics import warn
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Array, Batch, Graph, Node
+from requant.support.diagnostics import warn
 
 _ALIKE = 1e-3
 _MOSTLY_SATURATED = 0.25

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.errors import ModelError
-from requant.execute.fidelity import real, stored
 from requant.ir import Array, Batch, Shape, TensorType
+from requant.runtime.fidelity import real, stored
+from requant.support.errors import ModelError
 
 Ports = Mapping[str, TensorType]
 

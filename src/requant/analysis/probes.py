@@ -12,9 +12,9 @@ from requant.analysis.ports import laid_out
 from requant.analysis.programs import GraphProgram
 from requant.analysis.spread import Spread, code_range
 from requant.analysis.weights import CONVERSIONS, are_refitted, channel_reach, weights_of
-from requant.execute.fidelity import Energy, real, stored
 from requant.ir import Array, Batch, Graph, Node, Op, Value
 from requant.quantizer.relevance import unsaturated
+from requant.runtime.fidelity import Energy, real, stored
 from requant.solver import Interval
 
 Twins = Mapping[Value, Value]

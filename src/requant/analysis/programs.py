@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from requant.errors import UsageError, suggest
-from requant.execute.floating import FloatRunner
-from requant.execute.program import Program, Worker
-from requant.execute.runner import Runner
 from requant.ir import Batch, Graph, Value
 from requant.lowering import ARITHMETICS
+from requant.runtime.floating import FloatRunner
+from requant.runtime.program import Program, Worker
+from requant.runtime.runner import Runner
+from requant.support.errors import UsageError, suggest
 
 if TYPE_CHECKING:
     from requant.targets.hexagon import Simulator

@@ -12,14 +12,14 @@ from requant.api.feeding import with_codes_decoded
 from requant.api.keywords import Keywords, WorkKeywords, given, sample_options
 from requant.api.models import ModelLike, as_model, as_program
 from requant.api.paths import as_path, check_outputs
-from requant.diagnostics import collect_remarks, note, warn
-from requant.execute.program import DEFAULT_LIKE, Like, Program
-from requant.execute.shards import on_cluster
-from requant.files import PathLike, write_file
-from requant.formats.samples import SamplesLike, open_samples
+from requant.data import SamplesLike, open_samples
 from requant.ir import Graph, Model
 from requant.passes import simplify
 from requant.quantizer.masks import tame_masks
+from requant.runtime.program import DEFAULT_LIKE, Like, Program
+from requant.runtime.shards import on_cluster
+from requant.support.diagnostics import collect_remarks, note, warn
+from requant.support.files import PathLike, write_file
 
 
 def compare(

@@ -10,10 +10,10 @@ from requant.api.keywords import Keywords, chosen, fields_from
 from requant.api.models import ModelLike, file_size
 from requant.api.paths import as_path
 from requant.api.result import Measurement, Result, Summary, spelling
-from requant.diagnostics import Remarks
-from requant.errors import UsageError
-from requant.files import PathLike
 from requant.ir import Model
+from requant.support.diagnostics import Remarks
+from requant.support.errors import UsageError
+from requant.support.files import PathLike
 from requant.targets.base import Artifact, Feed, Target, WriteOptions
 from requant.targets.catalog import find_target, suffix_for, target_for
 

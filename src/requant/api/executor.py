@@ -9,9 +9,9 @@ from requant.analysis.ports import Port, describe_ports
 from requant.api.keywords import ModelKeywords, SampleKeywords, WorkKeywords, given, sample_options
 from requant.api.models import ModelLike, as_on_device
 from requant.api.rows import by_sample, folded, joined
-from requant.execute.program import Like
-from requant.formats.sample_options import SamplesLike
+from requant.data.options import SamplesLike
 from requant.ir import Array
+from requant.runtime.program import Like
 
 
 class Executor:
@@ -52,7 +52,7 @@ class Executor:
         if isinstance(samples, np.ndarray) and not options and self._are_ready(samples):
             batch = self._run(dict.fromkeys(self._program.inputs, samples[:, None]), 0)
             return folded(batch, self._program, 1, dequantize)
-        from requant.formats.samples import open_samples
+        from requant.data import open_samples
 
         reading = sample_options(given(options, SampleKeywords))
         opened = open_samples(samples, self._program.inputs, reading, self._program.signature)

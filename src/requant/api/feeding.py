@@ -7,10 +7,10 @@ import numpy as np
 from requant.analysis.inventory import signature_keys
 from requant.analysis.ports import Ports, feed, pair_ports
 from requant.api.keywords import Keywords, sample_options
-from requant.diagnostics import note
-from requant.formats.samples import Samples, SamplesLike, open_samples, read_source
-from requant.formats.samples.noise import noise
+from requant.data import Samples, SamplesLike, open_samples, read_source
+from requant.data.noise import noise
 from requant.ir import Array, Batch, DType, Model, TensorType
+from requant.support.diagnostics import note
 from requant.targets.base import Feed
 
 _MOSTLY = 0.95

@@ -7,7 +7,7 @@ from requant.analysis.fit import Fit, fit_to
 from requant.analysis.inventory import Inventory, inventories
 from requant.api.keywords import ModelKeywords, TargetName, given
 from requant.api.models import ModelLike, as_model, file_size
-from requant.diagnostics import collect_remarks
+from requant.support.diagnostics import collect_remarks
 from requant.targets.catalog import TARGET_NAMES, find_target
 
 

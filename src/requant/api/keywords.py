@@ -5,10 +5,8 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
-from requant.errors import UsageError, suggest
-from requant.files import PathLike
+from requant.data.options import Resizing, SampleOptions
 from requant.formats.options import ReadOptions
-from requant.formats.sample_options import Resizing, SampleOptions
 from requant.ir import Array, Shape
 from requant.quantizer.options import (
     ACTIVATION_TYPES,
@@ -17,6 +15,8 @@ from requant.quantizer.options import (
     Effort,
     QuantizeOptions,
 )
+from requant.support.errors import UsageError, suggest
+from requant.support.files import PathLike
 
 TargetName = Literal["litert", "tflite-micro", "ethos-u", "tosa", "hexagon-nn", "qnn"]
 PortType = Literal["float32", "int8", "uint8", "int16"]

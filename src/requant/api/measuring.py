@@ -7,7 +7,7 @@ from requant.analysis.outputs import tally_outputs
 from requant.analysis.programs import GraphProgram
 from requant.api.destination import MEASURED_SAMPLES
 from requant.api.result import Measurement
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import DType, Graph
 from requant.quantizer.pipeline import Quantized
 from requant.targets.base import Target

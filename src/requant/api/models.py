@@ -12,12 +12,12 @@ from requant.analysis.programs import GraphProgram, HexagonProgram
 from requant.api.keywords import Keywords, ModelKeywords, given, read_options
 from requant.api.paths import as_path
 from requant.api.result import Result
-from requant.errors import UsageError
-from requant.execute.program import DEFAULT_LIKE, Program
-from requant.files import PathLike
 from requant.formats.foreign import is_hexagon_folder
 from requant.formats.loading import load_model
 from requant.ir import Model
+from requant.runtime.program import DEFAULT_LIKE, Program
+from requant.support.errors import UsageError
+from requant.support.files import PathLike
 from requant.targets.catalog import find_target, suffix_for
 
 ModelLike = PathLike | Model | Result

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from requant.errors import OutputError
-from requant.files import PathLike, check_writable, replacing
+from requant.support.errors import OutputError
+from requant.support.files import PathLike, check_writable, replacing
 
 
 def as_path(given: object) -> Path | None:

@@ -21,15 +21,15 @@ from requant.api.models import ModelLike, as_model
 from requant.api.paths import also_writing, check_outputs
 from requant.api.recipes import recipe_text, with_recipe
 from requant.api.result import Result
-from requant.diagnostics import collect_remarks, note
-from requant.errors import UsageError
-from requant.execute.shards import on_cluster
-from requant.files import PathLike, write_file
-from requant.formats.samples import Samples, SamplesLike
+from requant.data import Samples, SamplesLike
 from requant.ir import DType
 from requant.ops import FakeQuant
 from requant.passes import set_io_types, to_signed
 from requant.quantizer.pipeline import Quantized, quantize_model
+from requant.runtime.shards import on_cluster
+from requant.support.diagnostics import collect_remarks, note
+from requant.support.errors import UsageError
+from requant.support.files import PathLike, write_file
 from requant.targets.base import Target
 from requant.targets.catalog import check_source, find_target, target_for
 

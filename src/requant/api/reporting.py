@@ -7,10 +7,10 @@ from requant.analysis.programs import GraphProgram
 from requant.analysis.report import render_report
 from requant.api.measuring import measurable
 from requant.api.result import Summary
-from requant.diagnostics import collect_remarks
-from requant.errors import ModelError
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.quantizer.pipeline import Quantized
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import ModelError
 from requant.targets.catalog import find_target
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from requant.analysis.inventory import Inventory
 from requant.analysis.outputs import OutputFigures
-from requant.files import PathLike, write_file, write_folder
 from requant.ir import Model
+from requant.support.files import PathLike, write_file, write_folder
 from requant.targets.base import Artifact, WriteOptions
 from requant.targets.catalog import C_SUFFIXES, find_target, suffix_for
 

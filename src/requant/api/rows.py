@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from requant.execute.fidelity import real
-from requant.execute.program import Program
 from requant.ir import Array, Batch
+from requant.runtime.fidelity import real
+from requant.runtime.program import Program
 
 if TYPE_CHECKING:
-    from requant.formats.samples import Samples
+    from requant.data import Samples
 
 
 def by_sample(

@@ -9,12 +9,12 @@ from requant.api.keywords import WorkKeywords, given, sample_options
 from requant.api.models import ModelLike, as_on_device
 from requant.api.paths import check_outputs
 from requant.api.rows import by_sample, joined
-from requant.execute.program import Like
-from requant.execute.shards import map_shards, on_cluster
-from requant.files import PathLike
-from requant.formats.results import save_arrays
-from requant.formats.samples import SamplesLike, open_samples
+from requant.data import SamplesLike, open_samples
+from requant.data.results import save_arrays
 from requant.ir import Array
+from requant.runtime.program import Like
+from requant.runtime.shards import map_shards, on_cluster
+from requant.support.files import PathLike
 
 
 def run(

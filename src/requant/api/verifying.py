@@ -9,11 +9,11 @@ from requant.api.keywords import SampleKeywords, check_count, given
 from requant.api.models import saved
 from requant.api.paths import as_path
 from requant.api.result import Result
-from requant.errors import ModelError, UsageError
-from requant.files import PathLike
+from requant.data import SamplesLike
 from requant.formats.foreign import is_hexagon_folder
 from requant.formats.loading import Format, identify
-from requant.formats.samples import SamplesLike
+from requant.support.errors import ModelError, UsageError
+from requant.support.files import PathLike
 from requant.targets.base import Check, Feed
 from requant.targets.catalog import find_target
 

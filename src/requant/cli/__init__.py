@@ -8,8 +8,8 @@ from contextlib import nullcontext
 
 from requant.cli.commands import app
 from requant.cli.terminal import complain, progress_bar, show_warning
-from requant.diagnostics import RequantWarning, show_progress
-from requant.errors import RequantError, UsageError
+from requant.support.diagnostics import RequantWarning, show_progress
+from requant.support.errors import RequantError, UsageError
 
 _REFUSED, _WRONG_CALL = 1, 2
 _STDERR = 2

@@ -10,7 +10,7 @@ from requant.cli import options as o
 from requant.cli import texts
 from requant.cli.parsing import keywords
 from requant.cli.terminal import complain, say, say_json
-from requant.diagnostics import collect_remarks
+from requant.support.diagnostics import collect_remarks
 
 _Result = TypeVar("_Result")
 

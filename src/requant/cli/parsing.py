@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from requant.errors import UsageError
+from requant.support.errors import UsageError
 
 
 def keywords(parameters: Mapping[str, Any]) -> dict[str, Any]:

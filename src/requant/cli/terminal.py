@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from typing import TextIO
 
-from requant.diagnostics import Advance
-from requant.errors import OutputError
+from requant.support.diagnostics import Advance
+from requant.support.errors import OutputError
 
 
 def say(lines: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from requant.cli.terminal import table
-from requant.units import abbreviated, counted, decibels, percent, some
+from requant.support.wording import abbreviated, counted, decibels, percent, some
 
 if TYPE_CHECKING:
     from requant import Comparison, Inspection, Verification

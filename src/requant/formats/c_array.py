@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from requant.diagnostics import collect_remarks
 from requant.formats.c_text import c_bytes, c_identifier, c_string
 from requant.formats.tflite import operator_names, read_tflite
 from requant.formats.tflite.micro import MICRO_OPERATORS
 from requant.ir import Graph
+from requant.support.diagnostics import collect_remarks
 
 _HEADER = """\
 /* A TFLite model, written by requant. The array is static: include this in one source file.

@@ -6,7 +6,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, apply_rules, rewrite
-from requant.passes.spelled import SPELLED_RULES
+from requant.passes.patterns import SPELLED_RULES
 
 # erf(x) = tanh(x * p(x^2)) within 3e-6 up to the limit, beyond which both are 1 in float32.
 _ERF_LIMIT = 4.0

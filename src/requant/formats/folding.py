@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from requant.errors import ModelError
 from requant.ir import Builder, DType, Op, Shape, TensorType, Value, expect
-from requant.limits import MAX_FILE_BYTES
 from requant.passes.constants import fold
+from requant.support.errors import ModelError
+from requant.support.limits import MAX_FILE_BYTES
 
 
 class FoldingBuilder(Builder):

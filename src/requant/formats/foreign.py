@@ -5,7 +5,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import NoReturn
 
-from requant.errors import ModelError
+from requant.support.errors import ModelError
 
 _SAVED_MODEL = """import tensorflow as tf
 converter = tf.lite.TFLiteConverter.from_saved_model({path!r})

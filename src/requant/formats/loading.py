@@ -4,13 +4,13 @@ import os
 from enum import Enum
 from pathlib import Path
 
-from requant import extras
-from requant.errors import ModelError
-from requant.files import read_file
 from requant.formats.foreign import refuse_folder, refuse_foreign
 from requant.formats.options import ReadOptions
 from requant.ir import Model
 from requant.passes import simplify
+from requant.support import extras
+from requant.support.errors import ModelError
+from requant.support.files import read_file
 
 
 class Format(Enum):

@@ -1,8 +1,7 @@
 """The intermediate representation: immutable graphs of typed values, and how to rewrite them."""
 
 from requant.ir.builder import Builder
-from requant.ir.graph import Graph, Node, Value
-from requant.ir.model import Model, Signature
+from requant.ir.graph import Graph, Model, Node, Signature, Value
 from requant.ir.op import Op, Registry, ShapeError, expect
 from requant.ir.printer import format_graph
 from requant.ir.rewrite import Rewriter, Rule, apply_rules, rebuild, rewrite

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from requant.errors import ModelError
 from requant.ir.graph import Graph, Node, Value
 from requant.ir.op import Op, ShapeError
 from requant.ir.types import TensorType
-from requant.limits import MAX_NODES
 from requant.numerics.dtypes import DType
 from requant.numerics.quantization import Quantization
+from requant.support.errors import ModelError
+from requant.support.limits import MAX_NODES
 
 
 class Builder:

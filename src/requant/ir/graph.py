@@ -1,6 +1,6 @@
-"""Values, nodes and graphs. Once in a graph they never change, so graphs can share them."""
+"""Values, nodes, graphs and models. They never change, so passes share what they leave alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,6 +8,7 @@ from typing import Any, Self
 from requant.ir.types import TensorType
 from requant.numerics.dtypes import Array, DType, Shape
 from requant.numerics.quantization import Quantization
+from requant.support.errors import UsageError, suggest
 
 
 @dataclass(eq=False, slots=True)
@@ -164,3 +165,41 @@ def _unpickle(
             value.producer = node
     sources, sinks = ({port: find(key) for port, key in side.items()} for side in (inputs, outputs))
     return Graph(sources, linked, sinks, name, open_batch)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A named way into a graph. It lists the graph's ports in an order of its own."""
+
+    key: str
+    graph: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """`graphs` are the entry points; the bodies of control flow travel inside their operators."""
+
+    graphs: tuple[Graph, ...]
+    signatures: tuple[Signature, ...] = ()
+    description: str = ""
+    metadata: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    attachments: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """Files packed with the model, such as labels."""
+    source: str = "the model"
+    """What messages call it: its path, if it came from a file."""
+
+    def graph(self, signature: str | None = None) -> Graph:
+        """The graph behind a signature; by default the first graph."""
+        if signature is None:
+            return self.graphs[0]
+        keys = {each.key: each.graph for each in self.signatures}
+        if signature not in keys:
+            hint = suggest(signature, keys) if keys else "It has none: leave the option out."
+            raise UsageError(f"{self.source} has no signature {signature!r}. {hint}")
+        return self.graphs[keys[signature]]
+
+    def map(self, transform: Callable[[Graph], Graph]) -> Self:
+        """This model with a pass applied to each graph."""
+        return replace(self, graphs=tuple(map(transform, self.graphs)))

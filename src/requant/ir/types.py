@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from requant.limits import MAX_RANK, MAX_TENSOR_ELEMENTS
 from requant.numerics.dtypes import DType, Shape
 from requant.numerics.quantization import Quantization
+from requant.support.limits import MAX_RANK, MAX_TENSOR_ELEMENTS
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from requant import ops, prims
-from requant.errors import Refusal, UnsupportedError
 from requant.ir import DType, Graph, Node, Op, Rewriter, Value, rebuild
 
 # Importing these enters their lowerings.
@@ -26,6 +25,7 @@ from requant.lowering.arithmetic import Arithmetic, arithmetic_for
 from requant.lowering.faults import warn_of_faults
 from requant.lowering.registry import CODE_TYPES, NoMeaningError, on_codes, on_integers
 from requant.lowering.term import Term
+from requant.support.errors import Refusal, UnsupportedError
 
 
 def lower(graph: Graph, arithmetic: Arithmetic) -> Graph:

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from requant import diagnostics, ops
+from requant import ops
 from requant.ir import DType, Node, Op
 from requant.lowering.arithmetic import LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
 from requant.lowering.resize import reads_past_the_edge
+from requant.support import diagnostics
 
 
 class Fault(NamedTuple):

@@ -18,7 +18,7 @@ from requant.lowering.registry import (
 from requant.lowering.scaling import multiplier, scale
 from requant.lowering.tabulated import interpolate
 from requant.lowering.term import Term
-from requant.numerics import libm
+from requant.numerics import tables as libm
 from requant.numerics.rounding import to_multiplier
 from requant.numerics.tables import interpolated_table
 from requant.prims import Fold

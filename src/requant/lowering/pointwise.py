@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from requant import diagnostics, ops
+from requant import ops
 from requant.ir import DType, Node
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.fixed_point import inverse_sqrt, shift_ties_away
@@ -14,6 +14,7 @@ from requant.lowering.scaling import activate, checked, multiplier, scale, to_co
 from requant.lowering.tabulated import rsqrt_by_table
 from requant.lowering.term import Term
 from requant.numerics.rounding import Multiplier, to_short_multiplier
+from requant.support import diagnostics
 
 
 def _of_steps(node: Node, x: Term, formula: Callable[[Term], Term]) -> Term:

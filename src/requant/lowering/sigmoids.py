@@ -12,7 +12,7 @@ from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.registry import on_codes, require, require_codes, require_fixed_output
 from requant.lowering.tabulated import from_float
 from requant.lowering.term import Term
-from requant.numerics import libm
+from requant.numerics import tables as libm
 from requant.numerics.rounding import to_multiplier
 from requant.numerics.tables import sigmoid_table
 

@@ -10,7 +10,8 @@ from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.registry import EIGHT_BITS, on_codes, require, require_codes
 from requant.lowering.scaling import to_codes
 from requant.lowering.term import Term
-from requant.numerics import libm, tables
+from requant.numerics import tables
+from requant.numerics import tables as libm
 from requant.numerics.rounding import round_half_away
 
 

@@ -1,15 +1,42 @@
 """Tables of real functions, filled as TFLite's kernels fill them.
 
+NumPy's differ from them in the last place, which is enough to move an entry of a 16-bit table.
+
 The order and the precision of each step matter, as the entries are rounded from their results.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from requant.numerics.dtypes import Array, DType
 from requant.numerics.rounding import round_half_away
+
+
+@cache
+def _load(name: str) -> Callable[[float], float]:
+    # Python itself links to the mathematics library, so the process already holds it.
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    return ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, library))
+
+
+def _elementwise(name: str) -> Callable[[Array], Array]:
+    def apply(x: Array) -> Array:
+        return np.fromiter(map(_load(name), x.ravel().tolist()), np.float32).reshape(x.shape)
+
+    return apply
+
+
+erfc = _elementwise("erfcf")
+exp = _elementwise("expf")
+expm1 = _elementwise("expm1f")
+log = _elementwise("logf")
+tanh = _elementwise("tanhf")
+
 
 Real = np.floating[Any]
 RealFunction = Callable[[Array], Array]

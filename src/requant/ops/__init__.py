@@ -4,11 +4,14 @@ from requant.ops.binary import (
     Add,
     Binary,
     BinaryArithmetic,
+    Compare,
     Div,
     Maximum,
     Minimum,
     Mul,
     Prelu,
+    Relation,
+    Select,
     SquaredDifference,
     Sub,
 )
@@ -31,7 +34,6 @@ from requant.ops.linear import (
     TransposeConv2D,
     Weighted,
 )
-from requant.ops.logic import Compare, Relation, Select
 from requant.ops.movement import (
     Broadcast,
     Concat,
@@ -47,7 +49,6 @@ from requant.ops.movement import (
     Tile,
     Transpose,
 )
-from requant.ops.normalization import L2Normalize, LogSoftmax, Normalization, Softmax
 from requant.ops.opaque import Opaque
 from requant.ops.pointwise import (
     RELU,
@@ -75,10 +76,14 @@ from requant.ops.reduction import (
     ArgExtreme,
     ArgMax,
     ArgMin,
+    L2Normalize,
+    LogSoftmax,
     Mean,
+    Normalization,
     ReduceMax,
     ReduceMin,
     Reduction,
+    Softmax,
     Sum,
 )
 from requant.ops.resize import Resize, ResizeBilinear, ResizeNearest

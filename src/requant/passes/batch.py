@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant.diagnostics import collect_remarks, warn
-from requant.errors import ModelError
 from requant.ir import Graph, Node, Op, Rewriter, Shape, ShapeError, Value, rebuild
 from requant.ops import Binary, Broadcast, Opaque, Reshape, Select, Slice, Span
+from requant.support.diagnostics import collect_remarks, warn
+from requant.support.errors import ModelError
 
 
 class _FixedBatchError(Exception):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.diagnostics import warn
 from requant.ir import Array, Graph, Node, Quantization, Rewriter, Value, apply_rules, rewrite
-from requant.passes.layout.rearranging import reshaped, stored_weights, transposed
+from requant.passes.layout.permutations import reshaped, stored_weights, transposed
 from requant.passes.matching import made_by
+from requant.support.diagnostics import warn
 
 _SMALLEST_SCALE = np.finfo(np.float32).tiny
 _CARRIERS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Gather)

@@ -8,7 +8,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Node, Rewriter, ShapeError, Value, rewrite
 from requant.numerics.windows import Pair, Window
-from requant.passes.layout.rearranging import reshaped, stored_weights, transposed
+from requant.passes.layout.permutations import reshaped, stored_weights, transposed
 from requant.passes.matching import fusable, is_float, made_by, scalar, variable_and_constant
 
 _SENTINEL = -1e38  # at or below it, a pad's fill stands for minus infinity

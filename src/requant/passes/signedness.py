@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.diagnostics import note
 from requant.ir import DType, Graph, Node, Quantization, Rewriter, TensorType, Value, rebuild
+from requant.support.diagnostics import note
 
 BYTES = (DType.INT8, DType.UINT8)
 _LARGEST_WEIGHT = 127

@@ -6,7 +6,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Builder, DType, Graph, Node, TensorType, Value
-from requant.ops.saturation import activation_of
+from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import domain_in_steps
 from requant.quantizer.layers import operand_anchor, port_anchor
 from requant.quantizer.problem import Problem

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from requant import ops
-from requant.errors import Refusal, UnsupportedError
 from requant.ir import DType, Node
 from requant.quantizer.layers import Layer, LayerTypes, layer_name
 from requant.quantizer.problem import Problem
 from requant.quantizer.trained import storage_for_weights, trained_grid
 from requant.solver import FLOAT, Candidate, Interval
+from requant.support.errors import Refusal, UnsupportedError
 
 IN_FLOAT = LayerTypes(DType.FLOAT32)
 

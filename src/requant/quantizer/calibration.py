@@ -7,13 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from requant.errors import SamplesError
-from requant.execute.batches import count_samples, spread, thread_count
-from requant.execute.floating import Read
-from requant.execute.histogram import BitCounter
-from requant.execute.relay import Relay
-from requant.execute.shards import map_shards
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Array, Batch, Graph, Value
 from requant.quantizer.statistics import (
     Histogram,
@@ -21,6 +15,12 @@ from requant.quantizer.statistics import (
     TensorStatistics,
     merge_statistics,
 )
+from requant.runtime.batches import count_samples, spread, thread_count
+from requant.runtime.floating import Read
+from requant.runtime.histogram import BitCounter
+from requant.runtime.relay import Relay
+from requant.runtime.shards import map_shards
+from requant.support.errors import SamplesError
 
 _BUNDLE_BYTES = 2**19
 

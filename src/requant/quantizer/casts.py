@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Builder, DType, Graph, Node, Rewriter, Value, apply_rules, rewrite
 from requant.quantizer.calibration import calibrate
 from requant.quantizer.layers import LayerTypes

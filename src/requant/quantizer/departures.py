@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from requant import ops
-from requant.diagnostics import note, warn
 from requant.ir import Node, Quantization
 from requant.quantizer.assignment import IN_FLOAT, Assignment, assign_types
 from requant.quantizer.heads import warn_of_lost_parts
@@ -14,7 +13,8 @@ from requant.quantizer.problem import Problem
 from requant.quantizer.trained import span, trained_grid
 from requant.quantizer.weights import bias_room
 from requant.solver import FLOAT, Anchor, Cluster, Fixed, Interval, Range, Salience, Solution
-from requant.units import some
+from requant.support.diagnostics import note, warn
+from requant.support.wording import some
 
 _SLIGHT = 0.01
 """The share of a range that may be cut off without a word."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
 from requant.quantizer.calibration import calibrate
 from requant.quantizer.layers import layer_name

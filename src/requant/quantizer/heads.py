@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from requant import ops
-from requant.diagnostics import note, warn
 from requant.ir import DType, Node, Value
 from requant.quantizer.layers import layer_name
 from requant.quantizer.problem import Problem
 from requant.solver import Anchor, Solution
+from requant.support.diagnostics import note, warn
 
 _UNLIKE = 8
 """Parts are unlike if one's range is this many times another's."""

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from requant import ops
-from requant.diagnostics import note, warn
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
 from requant.quantizer.tapping import tapped
+from requant.support.diagnostics import note, warn
 
 _HUGE = 1e3
 """A constant of this size on the way into a softmax is a mask's. BERT's own is 1e4."""

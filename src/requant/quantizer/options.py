@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from requant.errors import UsageError
 from requant.ir import DType
+from requant.support.errors import UsageError
 
 ACTIVATION_TYPES = (DType.INT8, DType.INT16)
 WEIGHT_TYPES = (DType.INT8, DType.INT4)

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from requant.diagnostics import note
-from requant.errors import SamplesError
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import DType, Graph, Model, Signature
 from requant.passes.constants import widen_halves
 from requant.quantizer.assignment import assign_types
@@ -29,6 +27,8 @@ from requant.quantizer.statistics import TensorStatistics
 from requant.quantizer.trained import trained_grid
 from requant.quantizer.variances import steady_variances
 from requant.solver import Solution, UnknownRangeError
+from requant.support.diagnostics import note
+from requant.support.errors import SamplesError
 
 _MOST_TENSORS_LISTED = 40
 

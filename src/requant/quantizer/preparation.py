@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.diagnostics import note
-from requant.errors import ModelError, UsageError
 from requant.ir import DType, Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
 from requant.passes import simplify
 from requant.quantizer.description import Description
 from requant.quantizer.options import QuantizeOptions
 from requant.quantizer.problem import Problem
 from requant.quantizer.trained import bits, snap_constants
-from requant.units import some
+from requant.support.diagnostics import note
+from requant.support.errors import ModelError, UsageError
+from requant.support.wording import some
 
 
 def prepare(graph: Graph, description: Description, options: QuantizeOptions) -> Problem:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from requant import ops
 from requant.ir import DType, Value
-from requant.ops.saturation import activation_of
+from requant.ops.pointwise import activation_of
 from requant.quantizer.assignment import Assignment, assign_types
 from requant.quantizer.layers import Layer
 from requant.quantizer.ports import input_constraints, output_constraints

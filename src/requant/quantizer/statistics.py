@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from requant.execute.histogram import BINS
 from requant.ir import Array
+from requant.runtime.histogram import BINS
 from requant.solver import Interval
 
 

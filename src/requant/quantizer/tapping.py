@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from requant.execute.floating import FloatRunner
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Batch, Graph
+from requant.runtime.floating import FloatRunner
 
 _MOST_SAMPLES = 32
 

@@ -14,11 +14,11 @@ import math
 from typing import NamedTuple
 
 from requant import ops
-from requant.diagnostics import note
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
 from requant.passes.matching import is_float, made_by, operand_orders, scalar, variable_and_constant
 from requant.quantizer.tapping import tapped
+from requant.support.diagnostics import note
 
 _WIDE_SPREAD = 16
 """From this ratio of the largest variance to the smallest, two stages are worth their cost."""

@@ -5,6 +5,7 @@ from requant.solver.constraints import (
     Allow,
     Anchor,
     Cap,
+    ConflictError,
     Constraint,
     Couple,
     Fixed,
@@ -14,8 +15,8 @@ from requant.solver.constraints import (
     Range,
     Salience,
     Spread,
+    UnknownRangeError,
 )
-from requant.solver.failures import ConflictError, UnknownRangeError
 from requant.solver.interval import Interval
 from requant.solver.solution import Cluster, Solution, solve
 

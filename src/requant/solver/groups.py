@@ -10,6 +10,7 @@ from requant.solver.constraints import (
     Allow,
     Anchor,
     Cap,
+    ConflictError,
     Constraint,
     Couple,
     Fixed,
@@ -17,7 +18,6 @@ from requant.solver.constraints import (
     Range,
     Salience,
 )
-from requant.solver.failures import ConflictError
 from requant.solver.interval import Interval
 from requant.solver.propagation import propagate
 

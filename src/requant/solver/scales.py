@@ -10,6 +10,7 @@ from requant.numerics.quantization import Quantization
 from requant.solver.candidates import Scheme
 from requant.solver.constraints import (
     Anchor,
+    ConflictError,
     Constraint,
     Fixed,
     Floor,
@@ -17,8 +18,8 @@ from requant.solver.constraints import (
     Range,
     Salience,
     Spread,
+    UnknownRangeError,
 )
-from requant.solver.failures import ConflictError, UnknownRangeError
 from requant.solver.groups import most_salient, of_kind
 from requant.solver.interval import Interval
 from requant.solver.propagation import propagate

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 import numpy as np
 
-from requant.errors import Refusal
 from requant.ir import Batch, Graph, Model, TensorType
+from requant.support import diagnostics
+from requant.support.errors import Refusal
 
 if TYPE_CHECKING:
     from requant.quantizer.description import Description
@@ -79,3 +80,12 @@ class Target:
     """A graph with the written file's ports, where their types or layouts are the target's own."""
     refusing: str = "declines"
     """What it does with the layers of `refusals`, as in "it declines 3 layers"."""
+
+
+def first_graph(model: Model, target: str) -> Graph:
+    if left_out := [each.key for each in model.signatures if each.graph != 0]:
+        diagnostics.warn(
+            f"{target} holds one graph, so these signatures are left out: {', '.join(left_out)}. "
+            "Export each as a model of its own."
+        )
+    return model.graph()

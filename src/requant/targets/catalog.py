@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from requant import prims
-from requant.errors import ModelError, UsageError, suggest
 from requant.ir import Model
+from requant.support.errors import ModelError, UsageError, suggest
 from requant.targets.base import Target
 
 C_SUFFIXES = (".h", ".cc")

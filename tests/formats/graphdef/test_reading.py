@@ -6,8 +6,8 @@ import requant
 from requant import ops
 from requant.analysis.inventory import computes_in_float
 from requant.targets.judges import LITERT_JUDGE
-from tests.support.graphdefs import GraphDef
-from tests.support.needs import corpus
+from tests.helpers.graphdefs import GraphDef
+from tests.helpers.needs import corpus
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(1, 6, 5, 4)).astype(np.float32)

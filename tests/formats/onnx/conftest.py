@@ -1,4 +1,4 @@
-from tests.support.needs import need_package
+from tests.helpers.needs import need_package
 
 need_package("onnx")
 need_package("onnxruntime")

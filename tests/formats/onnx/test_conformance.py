@@ -6,10 +6,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import numpy_helper
 
-from requant.errors import ModelError, UnsupportedError
 from requant.formats.onnx.call import READERS
 from requant.formats.onnx.operators import WITH_BODIES
-from tests.support.onnx_cases import CASES, read_case, recorded, run_as_tflite
+from requant.support.errors import ModelError, UnsupportedError
+from tests.helpers.onnx_cases import CASES, read_case, recorded, run_as_tflite
 
 BEYOND_FLOAT32 = "test_operator_addconstant"
 ONLY_ON_CONSTANTS = {"Atan", "Ceil", "Cos", "CumSum", "Floor", "Mod", "NonZero", "ReduceProd"}

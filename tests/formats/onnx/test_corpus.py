@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import requant
-from requant.execute.floating import FloatRunner
-from tests.support.needs import corpus
-from tests.support.onnx_models import kinds, run_onnxruntime
-from tests.support.quantizing import sqnr_db
+from requant.runtime.floating import FloatRunner
+from tests.helpers.needs import corpus
+from tests.helpers.onnx_models import kinds, run_onnxruntime
+from tests.helpers.quantizing import sqnr_db
 
 # How far from zero the inputs lie, and how many transposes the model itself has.
 MODELS = {

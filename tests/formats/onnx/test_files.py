@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from requant.errors import ModelError
-from tests.support.onnx_models import check_meaning, kinds, make_model, read_graph, save_model
+from requant.support.errors import ModelError
+from tests.helpers.onnx_models import check_meaning, kinds, make_model, read_graph, save_model
 
 
 def with_external_data(folder, **fields):

@@ -1,8 +1,8 @@
 import pytest
 
-from requant.diagnostics import collect_remarks
-from requant.errors import ModelError, UnsupportedError, UsageError
-from tests.support.onnx_models import check_meaning, kinds, read_graph, save_model
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import ModelError, UnsupportedError, UsageError
+from tests.helpers.onnx_models import check_meaning, kinds, read_graph, save_model
 
 
 @pytest.fixture

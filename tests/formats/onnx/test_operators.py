@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support.onnx_models import check_meaning, kinds, read_graph, save_model
+from tests.helpers.onnx_models import check_meaning, kinds, read_graph, save_model
 
 PADDINGS = ["pads=[0,0,0,0]", "pads=[2,0,1,1]", 'auto_pad="SAME_UPPER"', 'auto_pad="SAME_LOWER"']
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from requant.passes import simplify
-from tests.support.onnx_models import check_meaning, kinds, save_model
+from tests.helpers.onnx_models import check_meaning, kinds, save_model
 
 NUMBERS = {
     "half": 0.5,

@@ -9,10 +9,10 @@ from onnxruntime import quantization
 
 import requant
 from requant import ops
-from requant.errors import UnsupportedError
 from requant.ir import DType, Quantization
-from tests.support.needs import need_package
-from tests.support.onnx_models import (
+from requant.support.errors import UnsupportedError
+from tests.helpers.needs import need_package
+from tests.helpers.onnx_models import (
     check_meaning,
     kinds,
     make_model,

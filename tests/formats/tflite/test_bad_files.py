@@ -7,10 +7,10 @@ import zipfile
 import numpy as np
 import pytest
 
-from requant.errors import ModelError
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.passes import simplify
-from tests.support.tflite_files import RawFile, noise, packed, tfl, unpacked
+from requant.support.errors import ModelError
+from tests.helpers.tflite_files import RawFile, noise, packed, tfl, unpacked
 
 
 def convolution():

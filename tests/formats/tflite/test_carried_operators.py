@@ -5,12 +5,12 @@ import pytest
 from flatbuffers import flexbuffers
 from numpy.testing import assert_array_equal
 
-from requant.diagnostics import collect_remarks
-from requant.errors import ModelError, UnsupportedError
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.passes import simplify
-from tests.support.tflite_files import (
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import ModelError, UnsupportedError
+from tests.helpers.tflite_files import (
     RawFile,
     interpreter,
     noise,

@@ -8,14 +8,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from requant import ops
-from requant.diagnostics import collect_remarks
-from requant.errors import ModelError, UsageError
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window
 from requant.passes import simplify
-from tests.support.tflite_files import RawFile, interpreter, noise, packed, run, tfl, unpacked
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import ModelError, UsageError
+from tests.helpers.tflite_files import RawFile, interpreter, noise, packed, run, tfl, unpacked
 
 
 def read(data, **options):

@@ -4,14 +4,14 @@ import flatbuffers
 import numpy as np
 import pytest
 
-from requant.errors import ModelError
 from requant.formats.tflite import packer, write_tflite
 from requant.formats.tflite.container import unpack
 from requant.formats.tflite.packer import Packer
 from requant.formats.tflite.schema import tfl
 from requant.ir import Model
-from tests.support.cases import CASES, float_graph
-from tests.support.needs import corpus
+from requant.support.errors import ModelError
+from tests.helpers.cases import CASES, float_graph
+from tests.helpers.needs import corpus
 
 
 def assert_packs_alike(table):

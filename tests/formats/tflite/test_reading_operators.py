@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
-from tests.support.tflite_files import RawFile, noise, operators, run, tfl
+from tests.helpers.tflite_files import RawFile, noise, operators, run, tfl
 
 X = noise(3, 1, 4, 5) * 4
 

@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import DType, Model, format_graph, verify
-from requant.numerics.nudging import nudged_grid
+from requant.numerics.quantization import nudged_grid
 from requant.numerics.windows import Window
 from requant.passes import simplify
-from tests.support.cases import (
+from tests.helpers.cases import (
     BY_NAME,
     CASES,
     PICTURE,
@@ -20,9 +20,9 @@ from tests.support.cases import (
     float_graph,
     float_samples,
 )
-from tests.support.cases_integer import TYPED_CASES, Scheme, code_samples, integer_graph
-from tests.support.needs import corpus
-from tests.support.tflite_files import operators, random_inputs, run, unpacked
+from tests.helpers.cases_integer import TYPED_CASES, Scheme, code_samples, integer_graph
+from tests.helpers.needs import corpus
+from tests.helpers.tflite_files import operators, random_inputs, run, unpacked
 
 UNEVEN = Window((3, 3), (2, 2), padding=((2, 0), (1, 2)))
 SPREAD = Window((2, 2), (2, 2), dilation=(2, 1))

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from requant.errors import ModelError, RequantError, UnsupportedError, UsageError
 from requant.formats.options import ReadOptions
 from requant.formats.tosa import Program, read_tosa, to_flatbuffer
 from requant.formats.tosa.program import (
@@ -17,12 +16,13 @@ from requant.formats.tosa.program import (
     Tensor,
 )
 from requant.ir import verify
+from requant.support.errors import ModelError, RequantError, UnsupportedError, UsageError
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.verify import run_reference
-from tests.support.cases import BY_NAME
-from tests.support.cases_integer import integer_graph
-from tests.support.needs import need_package
-from tests.support.tosa import any_codes, assert_same, compute
+from tests.helpers.cases import BY_NAME
+from tests.helpers.cases_integer import integer_graph
+from tests.helpers.needs import need_package
+from tests.helpers.tosa import any_codes, assert_same, compute
 
 need_package("tosa_tools")
 

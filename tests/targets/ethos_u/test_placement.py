@@ -5,17 +5,17 @@ import pytest
 import requant
 from requant import ops
 from requant.formats.tflite import write_tflite
-from requant.formats.tflite.respell import SPELLING_RULES
 from requant.ir import Builder, DType, Model, apply_rules
+from requant.legalize.tflite import SPELLING_RULES
 from requant.targets.base import WriteOptions
 from requant.targets.ethos_u import ETHOS_U
 from requant.targets.ethos_u.limits import Npu, broken_limit
-from tests.support.cases import BY_NAME, CASES, float_graph
-from tests.support.cases_ethos_u import EDGES
-from tests.support.cases_integer import Scheme, integer_graph
-from tests.support.needs import corpus, need_package
-from tests.support.quantizing import noise
-from tests.support.vela import left_to_cpu, run_vela
+from tests.helpers.cases import BY_NAME, CASES, float_graph
+from tests.helpers.cases_ethos_u import EDGES
+from tests.helpers.cases_integer import Scheme, integer_graph
+from tests.helpers.needs import corpus, need_package
+from tests.helpers.quantizing import noise
+from tests.helpers.vela import left_to_cpu, run_vela
 
 need_package("ethosu")
 

@@ -3,7 +3,7 @@ import pytest
 import requant
 from requant import ops
 from requant.ir import Model
-from tests.support.quantizing import Net, noise
+from tests.helpers.quantizing import Net, noise
 
 AWKWARD_NAME = 'a */ "b"\\\n??/ /* é #define %s'
 

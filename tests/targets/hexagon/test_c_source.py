@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from requant.targets.hexagon.op_ids import OP_IDS
-from tests.support import needs
+from tests.helpers import needs
 
 PADDINGS = ["NA", "SAME", "VALID", "MIRROR_REFLECT", "MIRROR_SYMMETRIC"]
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import requant
-from requant.errors import ModelError
+from requant.support.errors import ModelError
 from requant.targets.hexagon import Simulator
 from requant.targets.hexagon.folder import folder_files, read_folder
 

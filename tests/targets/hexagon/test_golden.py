@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from requant.diagnostics import collect_remarks
 from requant.formats.loading import load_model
+from requant.support.diagnostics import collect_remarks
 from requant.targets.hexagon import Simulator, to_hexagon
 from requant.targets.hexagon.op_ids import OP_IDS
 from requant.targets.hexagon.ranges import Range, unsigned
-from tests.support import needs
-from tests.support.hexagon import (
+from tests.helpers import needs
+from tests.helpers.hexagon import (
     constant_inputs,
     declared,
     largest_gap,

@@ -5,16 +5,16 @@ import pytest
 
 import requant
 from requant import ops
-from requant.diagnostics import collect_remarks
-from requant.errors import UnsupportedError, UsageError
 from requant.ir import Builder, DType, Model, Quantization, TensorType
 from requant.numerics.windows import Window
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import UnsupportedError, UsageError
 from requant.targets.hexagon import HEXAGON_NN, Simulator, to_hexagon
 from requant.targets.hexagon.traps import TRAPS
-from tests.support.cases import CASES, case, constant, data, float_graph
-from tests.support.cases_integer import Scheme, code_samples, integer_graph
-from tests.support.hexagon import constant_inputs, distance_from_litert, largest_gap, op_names
-from tests.support.quantizing import Net, noise, quantize
+from tests.helpers.cases import CASES, case, constant, data, float_graph
+from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
+from tests.helpers.hexagon import constant_inputs, distance_from_litert, largest_gap, op_names
+from tests.helpers.quantizing import Net, noise, quantize
 
 X = data(1, 9, 8, 6)
 DEEP = data(1, 9, 8, 40)

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from requant.diagnostics import collect_remarks
-from requant.execute.floating import FloatRunner
+from requant.data.noise import noise
 from requant.formats.loading import load_model
-from requant.formats.samples.noise import noise
+from requant.runtime.floating import FloatRunner
+from requant.support.diagnostics import collect_remarks
 from requant.targets.hexagon import Simulator, to_hexagon
 from requant.targets.hexagon.ranges import unsigned
-from tests.support import needs
+from tests.helpers import needs
 
 
 def both_outputs(name, make_batch):

@@ -6,16 +6,16 @@ import pytest
 import requant
 from requant import ops
 from requant.api.feeding import noise_feed
-from requant.diagnostics import collect_remarks
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, Signature
+from requant.support.diagnostics import collect_remarks
 from requant.targets.judges import MICRO_JUDGE
 from requant.targets.tflite import verify
-from tests.support.cases import BY_NAME, float_graph
-from tests.support.cases_integer import Scheme, integer_graph
-from tests.support.judging import coded
-from tests.support.needs import corpus, need_package
-from tests.support.tflite_files import running_total
+from tests.helpers.cases import BY_NAME, float_graph
+from tests.helpers.cases_integer import Scheme, integer_graph
+from tests.helpers.judging import coded
+from tests.helpers.needs import corpus, need_package
+from tests.helpers.tflite_files import running_total
 
 need_package("tflite_micro")
 

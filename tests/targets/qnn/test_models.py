@@ -6,11 +6,11 @@ import pytest
 
 import requant
 from requant import ops
-from requant.errors import UnsupportedError
 from requant.ir import Builder, DType, Model, Quantization, TensorType
+from requant.support.errors import UnsupportedError
 from requant.targets.qnn import verify
-from tests.support import needs
-from tests.support.quantizing import Net, noise
+from tests.helpers import needs
+from tests.helpers.quantizing import Net, noise
 
 needs.need_package("onnx")
 needs.need_package("onnxruntime")

@@ -16,9 +16,9 @@ from requant.targets.judges import call_in_child
 from requant.targets.qnn import QNN
 from requant.targets.qnn.runtimes import run_on_cpu, run_on_htp
 from requant.targets.qnn.writer import write_onnx
-from tests.support import needs
-from tests.support.cases import CASES, case, constant, data
-from tests.support.cases_integer import Scheme, code_samples, integer_graph
+from tests.helpers import needs
+from tests.helpers.cases import CASES, case, constant, data
+from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
 
 needs.need_package("onnx")
 needs.need_package("onnxruntime")

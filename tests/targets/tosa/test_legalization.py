@@ -13,8 +13,8 @@ from requant.numerics.windows import Window
 from requant.prims import Fold, Function
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.legalize.tables import slopes_fit
-from tests.support.needs import need_package
-from tests.support.tosa import assert_exact_in_tosa, assert_valid_mlir, graph_of, rescaled
+from tests.helpers.needs import need_package
+from tests.helpers.tosa import assert_exact_in_tosa, assert_valid_mlir, graph_of, rescaled
 
 need_package("tosa_tools")
 

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.errors import UnsupportedError
 from requant.formats.tosa import to_mlir
 from requant.ir import Builder, DType, TensorType
 from requant.lowering import TFLITE_MICRO
 from requant.numerics.tables import all_codes
+from requant.support.errors import UnsupportedError
 from requant.targets.tosa.compiler import compile_graph
-from tests.support.cases import BY_NAME
-from tests.support.cases_integer import TYPED_CASES, Scheme, code_samples, integer_graph
-from tests.support.needs import need_package
-from tests.support.tosa import assert_exact_in_tosa, assert_same, assert_valid_mlir, compute
+from tests.helpers.cases import BY_NAME
+from tests.helpers.cases_integer import TYPED_CASES, Scheme, code_samples, integer_graph
+from tests.helpers.needs import need_package
+from tests.helpers.tosa import assert_exact_in_tosa, assert_same, assert_valid_mlir, compute
 
 need_package("tosa_tools")
 

@@ -5,23 +5,23 @@ import pytest
 
 import requant
 from requant import ops, prims
-from requant.diagnostics import collect_remarks
-from requant.errors import UnsupportedError
 from requant.formats.tflite import write_tflite
 from requant.formats.tosa import read_tosa, to_mlir
 from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.rounding import Rounding
 from requant.numerics.windows import Window
 from requant.prims import Fold
+from requant.support.diagnostics import collect_remarks
+from requant.support.errors import UnsupportedError
 from requant.targets.base import WriteOptions
 from requant.targets.judges import MICRO_JUDGE
 from requant.targets.tosa import TOSA
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.verify import run_reference
-from tests.support.cases import BY_NAME, CASES, float_graph, float_samples
-from tests.support.cases_integer import Scheme, integer_graph
-from tests.support.needs import corpus, need_package
-from tests.support.tosa import (
+from tests.helpers.cases import BY_NAME, CASES, float_graph, float_samples
+from tests.helpers.cases_integer import Scheme, integer_graph
+from tests.helpers.needs import corpus, need_package
+from tests.helpers.tosa import (
     any_codes,
     assert_exact_in_tosa,
     assert_same,

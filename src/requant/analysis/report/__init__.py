@@ -2,10 +2,10 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from requant import units
 from requant.analysis.compare import Comparison
 from requant.analysis.diagnosis import SOUND_DB
 from requant.analysis.report import plots
+from requant.support import wording as units
 from requant.version import __version__
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from requant.errors import ModelError, UnsupportedError
 from requant.formats.erf import recover_operators
 from requant.formats.graphdef.interface import Interface
 from requant.formats.graphdef.nodes import SourceNode, parse_nodes
@@ -11,6 +10,7 @@ from requant.formats.options import ReadOptions
 from requant.ir import Graph, Model, Signature
 from requant.passes.batch import for_any_batch
 from requant.passes.layout import settle_layout
+from requant.support.errors import ModelError, UnsupportedError
 
 
 def read_graphdef(data: bytes, source: str, options: ReadOptions) -> Model:

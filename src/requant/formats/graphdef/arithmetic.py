@@ -10,9 +10,9 @@ from requant.formats.folding import from_front
 from requant.formats.graphdef.call import READERS, Call, Reader, reads
 from requant.formats.graphdef.nodes import DeclinedError
 from requant.ir import Op, Value, expect
-from requant.numerics.nudging import nudged_grid
+from requant.numerics.quantization import nudged_grid
 from requant.ops.shapes import broadcast
-from requant.passes.exponentials import softplus
+from requant.passes.activations import softplus
 
 _INT64 = 9
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from requant.errors import ModelError, UsageError, suggest
 from requant.formats.graphdef.movement import PASSING
 from requant.formats.graphdef.nodes import (
     OPEN,
@@ -17,6 +16,7 @@ from requant.formats.graphdef.translation import Translation
 from requant.formats.options import ReadOptions
 from requant.ir import DType, Shape, TensorType
 from requant.passes.batch import with_batch
+from requant.support.errors import ModelError, UsageError, suggest
 
 _WITHOUT_RESULTS = ("Assert", "Assign", "AssignVariableOp", "NoOp", "Placeholder", "SaveV2")
 _WEIGHTED = ("Conv2D", "DepthwiseConv2dNative", "MatMul")

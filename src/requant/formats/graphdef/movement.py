@@ -11,7 +11,7 @@ from requant.formats.graphdef.call import Call, reads
 from requant.formats.graphdef.nodes import DeclinedError
 from requant.formats.strided_slice import Masks, strided_slice
 from requant.ir import DType, Value, expect
-from requant.limits import MAX_NODES
+from requant.support.limits import MAX_NODES
 
 _INT32 = 3
 PASSING = (

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from requant.errors import ModelError
 from requant.formats.graphdef.messages import message_class
 from requant.ir import Array, DType, ShapeError, TensorType, expect
-from requant.limits import MAX_NODES
+from requant.support.errors import ModelError
+from requant.support.limits import MAX_NODES
 
 # By TensorFlow's number: how values are stored, the field that lists them, and our type.
 _TYPES = {

@@ -5,8 +5,8 @@ from graphlib import CycleError, TopologicalSorter
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from requant.errors import ModelError
-from requant.limits import MAX_NODES
+from requant.support.errors import ModelError
+from requant.support.limits import MAX_NODES
 
 FunctionKey = tuple[str, str, str]
 

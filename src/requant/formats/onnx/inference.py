@@ -9,10 +9,10 @@ from contextlib import closing
 
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper, shape_inference
 
-from requant.child import Child, RuntimeFailedError
 from requant.formats.onnx.source import Source
 from requant.formats.onnx.tensors import type_code
 from requant.ir import TensorType
+from requant.support.processes import Child, RuntimeFailedError
 
 _LONGEST_SETTING = 64  # elements of a constant that may decide a shape
 _SECONDS = 60

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from onnx import TensorProto
 
-from requant import diagnostics
-from requant.errors import ModelError, UsageError, suggest
 from requant.formats.onnx.inference import infer_types
 from requant.formats.onnx.source import Source, nodes_between, operand_names
 from requant.formats.onnx.tensors import Declined, element
 from requant.formats.onnx.translation import Translation
 from requant.formats.options import ReadOptions
 from requant.ir import DType, Shape, TensorType
+from requant.support import diagnostics
+from requant.support.errors import ModelError, UsageError, suggest
 
 Dimensions = tuple[int | str, ...]
 """A shape as a file declares it. An open length has a name, or is "?"."""

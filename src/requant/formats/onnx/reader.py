@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from requant.errors import ModelError, UnsupportedError
-from requant.files import read_file
 from requant.formats.erf import recover_operators
 from requant.formats.onnx.interface import Interface
 from requant.formats.onnx.source import Source
@@ -13,6 +11,8 @@ from requant.formats.options import ReadOptions
 from requant.ir import Graph, Model, Signature
 from requant.passes.batch import for_any_batch
 from requant.passes.layout import settle_layout
+from requant.support.errors import ModelError, UnsupportedError
+from requant.support.files import read_file
 
 
 def read_onnx(path: Path, options: ReadOptions) -> Model:

@@ -9,10 +9,10 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from requant import diagnostics
-from requant.errors import ModelError
 from requant.formats.onnx.functions import own_functions
 from requant.formats.onnx.tensors import TensorStore
+from requant.support import diagnostics
+from requant.support.errors import ModelError
 
 EXPORT_AGAIN = "Export the model again."
 

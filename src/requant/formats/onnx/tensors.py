@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from requant.errors import ModelError
 from requant.ir import Array, DType, TensorType
-from requant.limits import MAX_FILE_BYTES
+from requant.support.errors import ModelError
+from requant.support.limits import MAX_FILE_BYTES
 
 
 class Declined(Exception):  # noqa: N818 (it is a verdict on one node, not yet an error)

@@ -6,7 +6,6 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
 from requant import ops
-from requant.errors import ModelError, Refusal, UnsupportedError
 from requant.formats.onnx import schemas
 from requant.formats.onnx.call import Call, OnnxBuilder
 from requant.formats.onnx.functions import callee, instantiate
@@ -21,6 +20,7 @@ from requant.formats.onnx.source import (
 )
 from requant.formats.onnx.tensors import Declined, element
 from requant.ir import Array, DType, Graph, ShapeError, TensorType, Value
+from requant.support.errors import ModelError, Refusal, UnsupportedError
 
 
 class _UnknownError(Exception):

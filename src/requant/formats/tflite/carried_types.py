@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from flatbuffers import flexbuffers
 
-from requant.errors import ModelError
 from requant.formats.tflite.carried import Carried
 from requant.formats.tflite.schema import MalformedError, Table, listed
 from requant.formats.tflite.tensors import open_axes, read_type
 from requant.ir import DType, Shape, TensorType, Value
 from requant.passes.batch import with_batch
+from requant.support.errors import ModelError
 
 _SIZED_BY_DATA = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "RANGE", "UNIQUE", "WHERE")
 _KEEP_AXES = ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "SIN", "COS", "FLOOR", "ROUND", "CUMSUM")

@@ -13,7 +13,7 @@ from requant.formats.tflite import FILE_IDENTIFIER
 from requant.formats.tflite.packer import Packer
 from requant.formats.tflite.schema import MalformedError, Table, listed, require, tfl
 from requant.ir import Array
-from requant.limits import MAX_NODES
+from requant.support.limits import MAX_NODES
 
 _ALIGNMENT = 16  # TFLite Micro and XNNPACK read weights in place, with vector loads
 _MAX_TABLES = 20 * MAX_NODES

@@ -11,9 +11,9 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from requant.errors import ModelError
 from requant.ir import Array
-from requant.limits import MAX_FILE_BYTES
+from requant.support.errors import ModelError
+from requant.support.limits import MAX_FILE_BYTES
 
 _WORD = 4
 _UNSIGNED, _SIGNED = struct.Struct("<I").pack, struct.Struct("<i").pack

@@ -21,9 +21,9 @@ from requant.formats.tflite.schema import (
 )
 from requant.formats.tflite.tensors import read_contents, read_type, stored_bytes
 from requant.ir import Array, Builder, DType, Graph, Node, Shape, ShapeError, TensorType, Value
-from requant.limits import MAX_RANK
 from requant.ops import Dequantize, FakeQuant, Opaque
 from requant.passes.constants import fold
+from requant.support.limits import MAX_RANK
 
 _SEVERAL_RESULTS = ("SPLIT", "SPLIT_V", "UNPACK")
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from requant.diagnostics import note, warn
-from requant.errors import ModelError, Refusal, UnsupportedError, UsageError, suggest
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import is_tflite
 from requant.formats.tflite.carried import reachable_bodies
@@ -25,6 +23,8 @@ from requant.formats.tflite.schema import (
 from requant.formats.tflite.tensors import open_axes, stored_bytes
 from requant.ir import Graph, Model, Shape, Signature
 from requant.passes.batch import for_any_batch, with_batch
+from requant.support.diagnostics import note, warn
+from requant.support.errors import ModelError, Refusal, UnsupportedError, UsageError, suggest
 
 
 def read_model(data: bytes, source: str, options: ReadOptions) -> Model:

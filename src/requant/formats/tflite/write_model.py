@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from requant.errors import Refusal, UnsupportedError
 from requant.formats.tflite.container import pack
 from requant.formats.tflite.draft import FileDraft, SubgraphDraft
-from requant.formats.tflite.respell import SPELLING_RULES, quantize_and_dequantize
 from requant.formats.tflite.schema import Table, tfl
 from requant.formats.tflite.write_operators import WRITERS, UnspellableError
 from requant.ir import Graph, Model, Rewriter, Signature, Value, apply_rules
+from requant.legalize.tflite import SPELLING_RULES, quantize_and_dequantize
 from requant.ops import Reshape
 from requant.passes.batch import keeping_batch_open, open_shapes
+from requant.support.errors import Refusal, UnsupportedError
 
 
 def write_model(model: Model) -> bytes:

@@ -9,10 +9,10 @@ from requant import ops
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS, builtin_for
 from requant.formats.tflite.carried import Carried
 from requant.formats.tflite.draft import Operand, SubgraphDraft, integers
-from requant.formats.tflite.respell import padding_mode
 from requant.formats.tflite.schema import ABSENT, TYPE_CODES, Table, listed, tfl
 from requant.formats.tflite.versions import has_narrow_bias, traits_of
 from requant.ir import DType, Node, Op, Quantization, Registry, TensorType, Value
+from requant.legalize.tflite import padding_mode
 from requant.passes.movement import span_of
 
 

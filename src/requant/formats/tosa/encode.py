@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from requant import diagnostics, ops, prims
+from requant import ops, prims
 from requant.formats.tosa.program import Element, NanMode, Operator, Program, RoundingMode, Tensor
 from requant.formats.tosa.schema import ATTRIBUTES
 from requant.ir import DType, Graph, Node, Registry, Value
 from requant.numerics.rounding import Rounding
 from requant.numerics.windows import Window
 from requant.prims import Fold, Function
+from requant.support import diagnostics
 
 FUNCTIONS = {
     Function.ADD: "ADD",

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from requant import extras
 from requant.formats.tosa.locations import format_location
 from requant.formats.tosa.program import Element, NanMode, Operator, Program, Tensor
 from requant.formats.tosa.schema import ATTRIBUTES, VERSION
+from requant.support import extras
 
 
 def to_flatbuffer(program: Program) -> bytes:

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from requant.errors import ModelError, Refusal, UnsupportedError
 from requant.formats.nibbles import unpack_int4
 from requant.formats.tosa.locations import parse_location
 from requant.formats.tosa.program import Element, NanMode, Operator, Program, Tensor
 from requant.formats.tosa.schema import ATTRIBUTES, IDENTIFIER, KINDS, VERSION
 from requant.ir import Array, Shape
-from requant.limits import MAX_NODES, MAX_RANK
+from requant.support.errors import ModelError, Refusal, UnsupportedError
+from requant.support.limits import MAX_NODES, MAX_RANK
 
 _CONSTANTS = ("CONST", "CONST_SHAPE")
 _READS_PER_BYTE = 4

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops, prims
-from requant.errors import ModelError, Refusal, UsageError, suggest
 from requant.formats.options import ReadOptions
 from requant.formats.tosa.decode import DECODINGS
 from requant.formats.tosa.parse import MalformedError, parse, unreadable
@@ -14,6 +13,7 @@ from requant.formats.tosa.profile import profile_breach
 from requant.formats.tosa.program import Element, Operator, Program, Tensor
 from requant.ir import Builder, Graph, Model, Node, Shape, ShapeError, TensorType, Value
 from requant.lowering.term import Term
+from requant.support.errors import ModelError, Refusal, UsageError, suggest
 
 _FOLDED = (ops.Concat, ops.Reshape, ops.Slice, ops.Transpose, prims.Elementwise)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from requant import diagnostics, ops
+from requant import ops
 from requant.ir import Builder, Graph, Node, Value
-from requant.passes.layout.orders import TO_NHWC, Order, inverse
+from requant.passes.layout.permutations import TO_NHWC, Order, inverse, permuted_type, transposed
 from requant.passes.layout.propagation import propagate_layout
-from requant.passes.layout.rearranging import permuted_type, transposed
 from requant.passes.layout.tracing import orders_given, orders_wanted
+from requant.support import diagnostics
 
 
 def settle_layout(graph: Graph, *, keep_layout: bool) -> Graph:

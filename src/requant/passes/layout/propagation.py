@@ -11,25 +11,23 @@ from typing import NamedTuple
 from requant import ops
 from requant.ir import Builder, Graph, Node, Op, Value, apply_rules
 from requant.passes.batch import keeping_batch_open
-from requant.passes.layout.carriers import carry, data_operands, data_rank, is_carrier
-from requant.passes.layout.dense import absorb_transpose_after, absorb_transpose_before
-from requant.passes.layout.orders import (
+from requant.passes.layout.operators import carry, data_operands, data_rank, is_carrier
+from requant.passes.layout.permutations import (
     Crossing,
     Order,
+    channel_axis,
+    cheaply_transposed,
     cross_reshape,
     lie_alike,
     permute,
+    permuted_type,
     plain,
     relative,
-)
-from requant.passes.layout.rearranging import (
-    channel_axis,
-    cheaply_transposed,
-    permuted_type,
     reshaped,
     stored_weights,
 )
 from requant.passes.layout.tracing import orders_wanted
+from requant.passes.layout.weights import absorb_transpose_after, absorb_transpose_before
 
 
 def propagate_layout(graph: Graph) -> Graph:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 from requant import ops
 from requant.ir import Graph, Node, Value
-from requant.passes.layout.carriers import carry, data_operands, data_rank, is_carrier
-from requant.passes.layout.orders import Order, cross_reshape, permute, plain, relative
+from requant.passes.layout.operators import carry, data_operands, data_rank, is_carrier
+from requant.passes.layout.permutations import Order, cross_reshape, permute, plain, relative
 
 Anchors = Callable[[Node], bool]
 """Whether a node insists on the plain order."""

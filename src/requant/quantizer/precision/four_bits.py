@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from requant import ops
-from requant.diagnostics import note
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import DType, Graph, Node
 from requant.quantizer.layers import layer_name
 from requant.quantizer.precision.sensitivity import Rounding, measure_noises, weight_roundings
@@ -13,6 +12,7 @@ from requant.quantizer.recipe import Entries, Entry
 from requant.quantizer.recipe.matching import follow_entries
 from requant.quantizer.refine.draft import Draft, has_weights
 from requant.quantizer.refine.judge import without_heads
+from requant.support.diagnostics import note
 
 _ALLOWANCE = 0.1
 """The share of the int4 weights that sensitive layers may take back."""

@@ -8,13 +8,13 @@ from operator import or_
 import numpy as np
 
 from requant import ops
-from requant.diagnostics import progress
-from requant.execute.floating import FloatRunner
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
 from requant.quantizer.refine.draft import Draft, has_weights
 from requant.quantizer.refine.judge import Judge
+from requant.runtime.floating import FloatRunner
 from requant.solver import Anchor, Cluster
+from requant.support.diagnostics import progress
 
 _MOST_TRIALS = 96
 """Beyond this many, neighbours are measured together, which keeps the time linear."""

@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
-from requant.diagnostics import note
-from requant.errors import ModelError
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import DType, Node
 from requant.quantizer.layers import LayerTypes, layer_name
 from requant.quantizer.precision.sensitivity import (
@@ -24,6 +22,8 @@ from requant.quantizer.recipe import Entries, Entry
 from requant.quantizer.refine import Draft, Refined
 from requant.quantizer.refine.judge import Judge
 from requant.quantizer.refine.search import split_samples
+from requant.support.diagnostics import note
+from requant.support.errors import ModelError
 
 _MOST_SAMPLES = 512
 _WIDER_WEIGHTS = Entry((), weights=DType.INT8)

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from requant.errors import UsageError, suggest
-from requant.files import read_file
 from requant.ir import DType
 from requant.quantizer.recipe.keys import LAYER_KEYS, OPTION_KEYS, Kind
+from requant.support.errors import UsageError, suggest
+from requant.support.files import read_file
 
 VERSION = 1
 _LONGEST_QUOTE = 60

@@ -6,12 +6,12 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from requant import ops
-from requant.errors import UsageError, suggest
 from requant.ir import Graph, Node, Quantization, Value
 from requant.quantizer.layers import LayerTypes, layer_name
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe.document import Entry, Recipe
 from requant.solver import Anchor, Constraint, Fixed, Range, Salience
+from requant.support.errors import UsageError, suggest
 
 
 class _Names:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.execute.relay import Relay
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Array, Graph, Value
+from requant.runtime.relay import Relay
 
 _BATCH_BYTES = 2**25
 

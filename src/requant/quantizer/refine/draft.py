@@ -9,8 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from requant import ops
-from requant.execute.runner import Runner
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Array, Graph, Node, verify
 from requant.lowering import ARITHMETICS
 from requant.passes import set_io_types
@@ -19,6 +18,7 @@ from requant.quantizer.layers import layer_name, operand_anchor
 from requant.quantizer.options import QuantizeOptions
 from requant.quantizer.problem import Problem
 from requant.quantizer.statement import solve_problem
+from requant.runtime.runner import Runner
 from requant.solver import Anchor, Cluster, Constraint, Salience, Solution
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
-from requant.ops.saturation import activation_of
+from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import measure
 from requant.quantizer.layers import layer_name
 from requant.quantizer.refine.balance import Kernel, Tensor, balance, expected_reach

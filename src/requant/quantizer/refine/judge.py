@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from requant import ops
-from requant.execute.fidelity import EXACT_DB, Energy, real, stored
-from requant.execute.floating import FloatRunner
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.ir import Array, Batch, Graph, Value
+from requant.runtime.fidelity import EXACT_DB, Energy, real, stored
+from requant.runtime.floating import FloatRunner
 
 _KEPT_BYTES = 2**26
 _FEWEST_SAMPLES = 8

@@ -6,8 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from requant.errors import ModelError
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.quantizer.options import Effort
 from requant.quantizer.refine.draft import NOTHING, Draft, Lesson, Method, Refined
 from requant.quantizer.refine.equalization import equalize
@@ -15,6 +14,7 @@ from requant.quantizer.refine.ranges import choose_ranges
 from requant.quantizer.refine.sweep import fit_layers
 from requant.quantizer.refine.trials import Plan, Trials
 from requant.quantizer.refine.weight_ranges import clip_weights
+from requant.support.errors import ModelError
 
 
 @dataclass(frozen=True)

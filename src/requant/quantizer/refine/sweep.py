@@ -9,8 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.diagnostics import progress
-from requant.execute.floating import FloatRunner
 from requant.ir import Array, Graph, Node, Value
 from requant.quantizer.layers import operand_anchor
 from requant.quantizer.refine.cursor import Cursor, peak_bytes
@@ -18,7 +16,9 @@ from requant.quantizer.refine.draft import Draft, Lesson
 from requant.quantizer.refine.judge import encode
 from requant.quantizer.refine.patches import Unrolled
 from requant.quantizer.refine.regression import Observations, fit_filters
+from requant.runtime.floating import FloatRunner
 from requant.solver import Anchor, Candidate, Interval
+from requant.support.diagnostics import progress
 
 _ROWS = 4096
 _ROWS_PER_DEPTH = 16

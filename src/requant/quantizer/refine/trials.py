@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from requant.errors import ModelError
-from requant.formats.samples import Samples
+from requant.data import Samples
 from requant.quantizer.domains import measure
 from requant.quantizer.refine.draft import Draft, Lesson, Method
 from requant.quantizer.refine.judge import Judge, Score, without_heads
+from requant.support.errors import ModelError
 
 Plan = tuple[Method, ...]
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from requant import diagnostics
-from requant.errors import Refusal, UnsupportedError
 from requant.formats.tflite import write_tflite
-from requant.formats.tflite.respell import SPELLING_RULES
 from requant.ir import DType, Graph, Model, apply_rules
+from requant.legalize.tflite import SPELLING_RULES
 from requant.passes import to_signed
 from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE
+from requant.support import diagnostics
+from requant.support.errors import Refusal, UnsupportedError
 from requant.targets.base import REFUSAL_ADVICE, Target, WriteOptions
 from requant.targets.ethos_u.fitting import declines, fit, legalize
 from requant.targets.ethos_u.limits import Npu, broken_limit

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.formats.tflite.respell import SPELLING_RULES, pad_before_average_pool
 from requant.ir import (
     DType,
     Graph,
@@ -20,8 +19,9 @@ from requant.ir import (
     apply_rules,
     rewrite,
 )
-from requant.passes.compose import where_declined
-from requant.passes.compose.arithmetic import ARITHMETIC_RULES
+from requant.legalize import where_declined
+from requant.legalize.arithmetic import ARITHMETIC_RULES
+from requant.legalize.tflite import SPELLING_RULES, pad_before_average_pool
 from requant.passes.movement import drop_if_type_stays, merge_reshapes
 from requant.quantizer.layers import LayerTypes
 from requant.targets.ethos_u.limits import Npu, broken_limit

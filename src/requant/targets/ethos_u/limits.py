@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from requant import ops
-from requant.formats.tflite.respell import padding_mode, picture_size
 from requant.ir import DType, Node, Op, Shape, Value
+from requant.legalize.tflite import padding_mode, picture_size
 from requant.numerics.windows import NO_PADDING, Window
 
 

@@ -1,10 +1,9 @@
 """Hexagon NN, the library of the Hexagon 680 to 690 DSPs."""
 
-from requant import diagnostics
-from requant.errors import UnsupportedError, UsageError
 from requant.ir import DType, Graph, Model
-from requant.targets.base import REFUSAL_ADVICE, Target, WriteOptions
-from requant.targets.entry import first_graph
+from requant.support import diagnostics
+from requant.support.errors import UnsupportedError, UsageError
+from requant.targets.base import REFUSAL_ADVICE, Target, WriteOptions, first_graph
 from requant.targets.hexagon.c_source import c_files
 from requant.targets.hexagon.description import DESCRIPTION
 from requant.targets.hexagon.folder import folder_files

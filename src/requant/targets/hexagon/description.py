@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from requant import ops
-from requant.formats.tflite.respell import pad_before_average_pool
 from requant.ir import DType, Graph, Node, apply_rules
-from requant.passes.compose import where_declined
-from requant.passes.compose.arithmetic import ARITHMETIC_RULES
-from requant.passes.compose.ranks import RANK_RULES
+from requant.legalize import where_declined
+from requant.legalize.arithmetic import ARITHMETIC_RULES
+from requant.legalize.ranks import RANK_RULES
+from requant.legalize.tflite import pad_before_average_pool
 from requant.quantizer.description import INT8_STORAGE
 from requant.quantizer.layers import LayerTypes
 from requant.targets.hexagon.filters import MIN_CHANNEL_RATIO

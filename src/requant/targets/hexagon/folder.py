@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from requant.errors import ModelError
-from requant.files import read_file
 from requant.ir import Array, DType, Quantization, ShapeError, TensorType, expect
-from requant.limits import MAX_FILE_BYTES
+from requant.support.errors import ModelError
+from requant.support.files import read_file
+from requant.support.limits import MAX_FILE_BYTES
 from requant.targets.hexagon.graph import RANK, Const, HexagonGraph, Operation, Padding, Ref
 
 GRAPH_FILE, BLOBS_FILE = "graph.json", "blobs.npz"

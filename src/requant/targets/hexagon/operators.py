@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from requant import ops
-from requant.formats.tflite.respell import padding_mode
 from requant.ir import Array, DType, Node, Registry, Shape, TensorType, Value
+from requant.legalize.tflite import padding_mode
 from requant.numerics.windows import Pair
-from requant.ops.saturation import is_implied
+from requant.ops.pointwise import is_implied
 from requant.ops.shapes import with_length
 from requant.targets.hexagon.emitter import Emitter, Operand, Tensor, extent
 from requant.targets.hexagon.filters import filters_of

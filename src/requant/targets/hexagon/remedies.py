@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant import diagnostics, ops
+from requant import ops
 from requant.ir import Array, DType, Node, Op, Quantization, Rewriter, Value
+from requant.legalize.quantized import unreached
 from requant.numerics.rounding import round_half_away
 from requant.numerics.windows import Pair, Window
 from requant.passes.layout import reshaped
+from requant.support import diagnostics
 from requant.targets.hexagon.filters import bias_codes, least_scales
-from requant.targets.rewrites import unreached
 
 DEPTH_CHUNK = 32
 _MAX_DENSE_WEIGHTS = 2**24

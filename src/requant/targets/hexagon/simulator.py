@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from requant.errors import Refusal, UnsupportedError
 from requant.ir import Array, Batch, TensorType, expect
+from requant.support.errors import Refusal, UnsupportedError
 from requant.targets.hexagon.folder import GRAPH_FILE, blaming, read_folder
 from requant.targets.hexagon.graph import BOUND, HexagonGraph, Operation, Ref
 from requant.targets.hexagon.kernels import KERNELS

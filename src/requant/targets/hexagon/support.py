@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from requant import ops
-from requant.errors import ModelError, Refusal
 from requant.ir import DType, Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
 from requant.ir.rewrite import Replacement
+from requant.legalize.ranks import RANK_RULES
 from requant.passes import set_io_types
-from requant.passes.compose.ranks import RANK_RULES
 from requant.passes.movement import drop_empty_parts, merge_reshapes
+from requant.support.errors import ModelError, Refusal
 from requant.targets.hexagon.operators import OPERATORS
 from requant.targets.hexagon.traps import TRAPS
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant.errors import UnsupportedError
-from requant.execute.runner import Runner
 from requant.ir import Array, Builder, Node
 from requant.lowering import LITERT_REFERENCE
 from requant.numerics.tables import all_codes
+from requant.runtime.runner import Runner
+from requant.support.errors import UnsupportedError
 from requant.targets.hexagon.ranges import unsigned
 
 

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant import ops
-from requant.formats.tflite.respell import padding_mode, spread_dilated_kernel
 from requant.ir import Node, Op, Value
 from requant.ir.rewrite import Rewrite
-from requant.ops.saturation import is_implied
-from requant.targets.hexagon import remedies
-from requant.targets.hexagon.filters import least_scales
-from requant.targets.hexagon.graph import RANK
-from requant.targets.rewrites import (
+from requant.legalize.quantized import (
     gather_pixels,
     separate_activation,
     subtract_and_square,
     unreached,
 )
+from requant.legalize.tflite import padding_mode, spread_dilated_kernel
+from requant.ops.pointwise import is_implied
+from requant.targets.hexagon import remedies
+from requant.targets.hexagon.filters import least_scales
+from requant.targets.hexagon.graph import RANK
 
 
 @dataclass(frozen=True)

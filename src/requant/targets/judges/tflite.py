@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from requant import extras, ops
-from requant.child import RuntimeFailedError, call_in_child
+from requant import ops
 from requant.ir import Array, Batch, Graph
 from requant.lowering import LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
+from requant.support import extras
+from requant.support.processes import RuntimeFailedError, call_in_child
 
 
 class Job(NamedTuple):

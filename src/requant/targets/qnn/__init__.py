@@ -1,8 +1,7 @@
 """Qualcomm's QNN, which today's Hexagon chips run through ONNX Runtime."""
 
 from requant.ir import Model
-from requant.targets.base import Target, WriteOptions
-from requant.targets.entry import first_graph
+from requant.targets.base import Target, WriteOptions, first_graph
 from requant.targets.qnn.description import DESCRIPTION
 from requant.targets.qnn.support import refusals
 from requant.targets.qnn.verify import verify_onnx

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from requant import ops
 from requant.ir import DType, Graph, Node, apply_rules
-from requant.passes.compose import where_declined
-from requant.passes.compose.arithmetic import ARITHMETIC_RULES
+from requant.legalize import where_declined
+from requant.legalize.arithmetic import ARITHMETIC_RULES
 from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE
 from requant.quantizer.layers import LayerTypes
 from requant.targets.qnn.support import NO_FLOAT, casts_plain_values, declined

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from requant import diagnostics, ops
+from requant import ops
 from requant.ir import Graph, Node, Op, Rewriter, Shape, Value, apply_rules, rewrite
 from requant.passes.layout import TO_NCHW, TO_NHWC, picture_ports, propagate_layout, transpose_ports
-from requant.passes.layout.orders import permute, plain
+from requant.passes.layout.permutations import permute, plain
 from requant.passes.matching import made_by
+from requant.support import diagnostics
 
 _PICTURE_OPS = (
     ops.Conv2D,

@@ -11,7 +11,7 @@ from requant import ops
 from requant.ir import Node, Registry, Value
 from requant.numerics.windows import Window
 from requant.passes.layout import TO_NCHW
-from requant.passes.layout.rearranging import permuted_type
+from requant.passes.layout.permutations import permuted_type
 from requant.targets.qnn.layout import ChannelsFirst
 
 if TYPE_CHECKING:

@@ -8,26 +8,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant import diagnostics, ops
-from requant.formats.tflite.respell import clamp_by_extremes, spread_dilated_kernel
+from requant import ops
 from requant.ir import DType, Graph, Node, Quantization, Rewriter, TensorType, Value, rewrite
 from requant.ir.rewrite import Replacement
-from requant.numerics.windows import Window
-from requant.ops.saturation import is_implied
-from requant.passes.compose.movement import (
+from requant.legalize.movement import (
     batch_to_space_by_transpose,
     broadcast_before_prelu,
     mirror_pad_by_concat,
     space_to_batch_by_transpose,
 )
-from requant.passes.layout import reshaped, transposed
-from requant.targets.rewrites import (
+from requant.legalize.quantized import (
     gather_pixels,
     real_range,
     separate_activation,
     subtract_and_square,
     unreached,
 )
+from requant.legalize.tflite import clamp_by_extremes, spread_dilated_kernel
+from requant.numerics.windows import Window
+from requant.ops.pointwise import is_implied
+from requant.passes.layout import reshaped, transposed
+from requant.support import diagnostics
 
 _FIXED_AT_16_BITS = {
     ops.Logistic: Quantization.per_tensor(2**-16, 0),

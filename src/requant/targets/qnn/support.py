@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from requant import ops
-from requant.errors import Refusal
 from requant.ir import DType, Graph, Node, Op, Value
+from requant.support.errors import Refusal
 from requant.targets.qnn.operators import OPERATORS
 
 NO_FLOAT = "the HTP has no float32, and would compute it in float16 or not at all"

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from requant import ops
-from requant.diagnostics import collect_remarks
-from requant.execute.runner import Runner
-from requant.extras import is_installed
-from requant.files import read_file
 from requant.formats.loading import load_model
 from requant.formats.options import ReadOptions
 from requant.ir import Array, Batch, Graph, Node, Rewriter, TensorType, Value, rebuild
 from requant.lowering import LITERT_REFERENCE
+from requant.runtime.runner import Runner
+from requant.support.diagnostics import collect_remarks
+from requant.support.extras import is_installed
+from requant.support.files import read_file
 from requant.targets.base import Check, Feed
 from requant.targets.judges import RuntimeFailedError, call_in_child
 from requant.targets.qnn.runtimes import run_on_cpu, run_on_htp

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from requant import extras
-from requant.errors import UnsupportedError
 from requant.ir import Graph, apply_rules
-from requant.passes.compose.ranks import RANK_RULES
+from requant.legalize.ranks import RANK_RULES
 from requant.passes.movement import drop_empty_parts, drop_if_type_stays, merge_reshapes
+from requant.support import extras
+from requant.support.errors import UnsupportedError
 from requant.targets.base import REFUSAL_ADVICE, WriteOptions
 from requant.targets.qnn.layout import to_channels_first
 from requant.targets.qnn.operators import write_node

@@ -1,10 +1,10 @@
 """The targets that run a .tflite file: LiteRT and TFLite Micro."""
 
-from requant.errors import UnsupportedError
 from requant.formats.tflite import write_tflite
 from requant.ir import Model
 from requant.passes import to_signed
 from requant.quantizer.description import Description
+from requant.support.errors import UnsupportedError
 from requant.targets.base import REFUSAL_ADVICE, Target, WriteOptions
 from requant.targets.tflite.descriptions import LITERT_DESCRIPTION, MICRO_DESCRIPTION
 from requant.targets.tflite.kernel_table import Kernels

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from requant import ops
-from requant.diagnostics import note
-from requant.errors import Refusal
-from requant.formats.tflite.respell import SPELLING_RULES, pad_before_average_pool
 from requant.ir import DType, Graph, Node, Op, Rule, apply_rules
+from requant.legalize import where_declined
+from requant.legalize.arithmetic import ARITHMETIC_RULES
+from requant.legalize.tflite import SPELLING_RULES, pad_before_average_pool
 from requant.passes.batch import keeping_batch_open
-from requant.passes.compose import where_declined
-from requant.passes.compose.arithmetic import ARITHMETIC_RULES
-from requant.passes.indices import narrow_indices
+from requant.passes.io_types import narrow_indices
 from requant.passes.movement import drop_if_type_stays, merge_reshapes
+from requant.support.diagnostics import note
+from requant.support.errors import Refusal
 
 Families = type[Op] | tuple[type[Op], ...]
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 from requant import ops
 from requant.formats.tflite.micro import MICRO_OPERATORS
-from requant.formats.tflite.respell import clamp_by_extremes
 from requant.ir import DType
+from requant.legalize.movement import MOVEMENT_RULES, concat_in_groups
+from requant.legalize.ranks import RANK_RULES
+from requant.legalize.tflite import clamp_by_extremes
 from requant.lowering.resize import reads_past_the_edge
-from requant.passes.compose.movement import MOVEMENT_RULES, concat_in_groups
-from requant.passes.compose.ranks import RANK_RULES
 from requant.passes.constants import fold_constants, widen_hybrid_weights
-from requant.passes.layout.rearranging import stored_weights
+from requant.passes.layout.permutations import stored_weights
 from requant.targets.tflite.kernel_table import Kernels, Limit, Use, rank_limit
 
 FLOAT, INT8, UINT8, INT16, INT32, INT64, BOOL = (

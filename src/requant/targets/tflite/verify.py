@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from requant.execute.runner import Runner
-from requant.files import read_file
 from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Batch, DType, Graph, Model, Node
 from requant.lowering import is_left_to_litert
+from requant.runtime.runner import Runner
+from requant.support.files import read_file
 from requant.targets.base import Check, Feed
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE, RuntimeFailedError, TFLiteJudge
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from requant import diagnostics, ops, prims
-from requant.errors import Refusal, UnsupportedError
+from requant import ops, prims
 from requant.formats.tosa import Program, encode
 from requant.formats.tosa.profile import level_breach, profile_breach
 from requant.ir import DType, Graph, Node, Value, apply_rules
@@ -13,6 +12,8 @@ from requant.lowering import TOSA, lower
 from requant.numerics.rounding import Rounding
 from requant.prims import Fold
 from requant.prims.bounds import Bounds, Interval, channel_bounds, unwrapped_bounds, value_bounds
+from requant.support import diagnostics
+from requant.support.errors import Refusal, UnsupportedError
 from requant.targets.tosa.casts import look_up_cast_codes
 from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.legalize.rescales import rounding_once

@@ -5,7 +5,7 @@ from dataclasses import replace
 from requant import ops
 from requant.formats.tosa.profile import MAX_RANK
 from requant.ir import DType, Graph, Op, apply_rules
-from requant.passes.compose.ranks import RANK_RULES
+from requant.legalize.ranks import RANK_RULES
 from requant.targets.tflite.descriptions import MICRO_DESCRIPTION
 from requant.targets.tflite.kernel_table import Kernels, rank_limit
 from requant.targets.tflite.kernels import MICRO_KERNELS

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from requant import diagnostics, extras
-from requant.execute.batches import count_samples
-from requant.execute.runner import Runner
-from requant.files import read_file
 from requant.formats.tosa import read_tosa
 from requant.formats.tosa.program import Element
 from requant.ir import Array, Batch, Graph
 from requant.lowering import TOSA
+from requant.runtime.batches import count_samples
+from requant.runtime.runner import Runner
+from requant.support import diagnostics, extras
+from requant.support.files import read_file
 from requant.targets.base import Check, Feed
 from requant.targets.judges import RuntimeFailedError, call_in_child
 

@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant import diagnostics
-from requant.execute.runner import Runner
 from requant.formats.tosa import to_flatbuffer, to_mlir
 from requant.ir import Batch, DType, Graph, Model
 from requant.lowering import TOSA, lower
-from requant.targets.base import WriteOptions
-from requant.targets.entry import first_graph
+from requant.runtime.runner import Runner
+from requant.support import diagnostics
+from requant.support.wording import counted
+from requant.targets.base import WriteOptions, first_graph
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.legalize.indices import narrow_indices
 from requant.targets.tosa.legalize.rescales import rounding_once
-from requant.units import counted
 
 
 def write_tosa(model: Model, options: WriteOptions) -> bytes:

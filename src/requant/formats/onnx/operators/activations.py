@@ -8,7 +8,7 @@ from requant import ops
 from requant.formats.erf import Erf
 from requant.formats.onnx.call import NUMBERS, Call, known_number, reads
 from requant.ir import Value
-from requant.passes import exponentials
+from requant.passes import activations as exponentials
 
 _PLAIN = {
     "Exp": ops.Exp(),

@@ -10,9 +10,9 @@ from requant.formats.onnx.call import ANY_TYPE, Call, known_number, reads
 from requant.formats.onnx.operators.sliding import as_picture, from_picture
 from requant.formats.onnx.tensors import Declined
 from requant.ir import DType, Value, expect
-from requant.limits import MAX_TENSOR_ELEMENTS
 from requant.numerics.windows import Pair
 from requant.passes.layout import stored_weights
+from requant.support.limits import MAX_TENSOR_ELEMENTS
 
 
 @reads("Identity", types=ANY_TYPE)

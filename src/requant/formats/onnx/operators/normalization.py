@@ -11,7 +11,7 @@ from requant.formats.onnx.call import Call, known_values, reads
 from requant.formats.onnx.operators.arithmetic import raised
 from requant.formats.onnx.tensors import Declined
 from requant.ir import Op, Value, expect
-from requant.passes.layout.orders import inverse, moved
+from requant.passes.layout.permutations import inverse, moved
 from requant.passes.matching import made_by
 
 _TINY = 1e-30  # keeps a vector of zeros at zero

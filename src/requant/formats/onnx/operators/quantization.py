@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant import diagnostics, ops
+from requant import ops
 from requant.formats.onnx.call import ANY_TYPE, Call, known_values, reads
 from requant.formats.onnx.tensors import Declined, Element, element
 from requant.ir import Array, DType, Quantization, TensorType, Value, expect
+from requant.support import diagnostics
 
 _UINT8 = Element(DType.UINT8, 8)
 _READ_CODES = ("DequantizeLinear", "Shape", "Size", "Identity")

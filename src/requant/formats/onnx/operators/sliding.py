@@ -7,9 +7,9 @@ from typing import TypeVar
 from requant.formats.onnx.call import Call
 from requant.formats.onnx.tensors import Declined
 from requant.ir import Shape, Value, expect
-from requant.limits import MAX_TENSOR_ELEMENTS
 from requant.numerics.windows import Pair, Window
 from requant.passes.layout import TO_NCHW, TO_NHWC
+from requant.support.limits import MAX_TENSOR_ELEMENTS
 
 Item = TypeVar("Item")
 

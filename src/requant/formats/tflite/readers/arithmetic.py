@@ -3,7 +3,7 @@
 from requant import ops
 from requant.formats.tflite.readers.layer import Layer, Results, reads
 from requant.formats.tflite.schema import only_if
-from requant.numerics.nudging import nudged_grid
+from requant.numerics.quantization import nudged_grid
 
 
 @reads("SELECT_V2")

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from requant import diagnostics, ops, prims
+from requant import ops, prims
 from requant.ir import DType, Graph, Node, Rewriter, TensorType, Value, rebuild
 from requant.lowering.term import Term
+from requant.support import diagnostics
 
 
 def narrow_indices(graph: Graph) -> Graph:

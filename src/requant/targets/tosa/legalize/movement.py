@@ -7,9 +7,9 @@ import numpy as np
 from requant import ops
 from requant.formats.tosa.profile import MAX_TENSOR_LIST
 from requant.ir import DType, Node
+from requant.legalize.movement import around
 from requant.lowering.term import Term
 from requant.ops.shapes import with_length
-from requant.passes.compose.movement import around
 from requant.targets.tosa.legalize.rules import along, concatenate, legalization
 
 

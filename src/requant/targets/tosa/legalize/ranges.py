@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from requant import diagnostics, prims
+from requant import prims
 from requant.formats.tosa.profile import MAX_SHIFT, MIN_SHIFT
 from requant.ir import Array, DType, Graph, Node, Rewriter, Value, rebuild
 from requant.lowering.fixed_point import shift_ties_away
@@ -17,6 +17,7 @@ from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
 from requant.prims import Function
 from requant.prims.bounds import Bounds, Interval, unwrapped_bounds, value_bounds
+from requant.support import diagnostics
 from requant.targets.tosa.legalize.rules import SHIFTS, standing_for
 
 

@@ -5,9 +5,9 @@ from functools import wraps
 
 from requant import ops, prims
 from requant.ir import DType, Node, Op, Rewriter, Rule, Value
+from requant.legalize import movement
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
-from requant.passes.compose import movement
 from requant.prims import Function
 
 SHIFTS = (Function.SHIFT_LEFT, Function.SHIFT_RIGHT, Function.ROUNDING_SHIFT_RIGHT)

@@ -1,0 +1,227 @@
+"""Functions, loops and memory in LLVM IR.
+
+Every index knows the interval that it lies in, and every pointer the reach of its argument, so a
+load or store that might stray is caught while the code is written.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from llvmlite import ir
+
+from requant.backends.llvm.vectors import BOOL, Ir, Vector, intrinsic, scalar_type, vector_type
+from requant.plan.alignment import ALIGNMENT
+from requant.plan.kernels import I32, I64, Element
+from requant.prims.bounds import Interval
+
+INTEGER = ir.IntType(64)
+ADDRESS = ir.PointerType()
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    """An integer that is known at run time only, and its bounds."""
+
+    builder: Ir
+    value: Ir
+    bounds: Interval
+
+    def __add__(self, other: "Offset") -> "Index":
+        if isinstance(other, Index):
+            (a, b), (c, d) = self.bounds, other.bounds
+            return self._made(self.builder.add(self.value, other.value), a + c, b + d)
+        if other == 0:
+            return self
+        return self._made(self.builder.add(self.value, INTEGER(other)), *self.bounds.moved(other))
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: int) -> "Offset":
+        if factor in (0, 1):
+            return self if factor else 0
+        product = self.builder.mul(self.value, INTEGER(factor))
+        return self._made(product, *self.bounds.times(factor))
+
+    def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
+        assert self.bounds.within(Interval(0, 2**32 - 1))
+        # A narrow division by a constant is a cheap multiplication.
+        narrow, by = self.builder.trunc(self.value, scalar_type(I32)), scalar_type(I32)(divisor)
+        quotient = self.builder.zext(self.builder.udiv(narrow, by), INTEGER)
+        rest = self.builder.sub(self.value, self.builder.mul(quotient, INTEGER(divisor)))
+        most = self.bounds.high // divisor
+        return self._made(quotient, 0, most), self._made(rest, 0, divisor - 1)
+
+    def _made(self, value: Ir, *ends: int) -> "Index":
+        return Index(self.builder, value, Interval.around(*ends))
+
+
+Offset = Index | int
+
+
+def at_most(offset: Offset, limit: int) -> Offset:
+    if isinstance(offset, int):
+        return min(offset, limit)
+    if offset.bounds.high <= limit:
+        return offset
+    least = intrinsic(offset.builder, "llvm.smin.i64", INTEGER, offset.value, INTEGER(limit))
+    return Index(offset.builder, least, Interval(min(offset.bounds.low, limit), limit))
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    builder: Ir
+    base: Ir
+    element: Element
+    room: Interval
+    """The offsets from `base` that are in reach, whatever the indices that led to it."""
+    displacement: int = 0
+
+    def __add__(self, offset: Offset) -> "Pointer":
+        builder, element = self.builder, self.element
+        if isinstance(offset, int):
+            return Pointer(builder, self.base, element, self.room, self.displacement + offset)
+        room = Interval(self.room.low - offset.bounds.low, self.room.high - offset.bounds.high)
+        base = builder.gep(self.base, [offset.value], source_etype=scalar_type(element))
+        return Pointer(builder, base, element, room, self.displacement)
+
+    @property
+    def length(self) -> int:
+        """How many elements are in reach from here on."""
+        return self.room.high + 1 - self.displacement
+
+    def load(self, lanes: int, element: Element | None = None) -> Vector:
+        """Consecutive elements; or the bytes from here on, taken as `element`s."""
+        element = self.element if element is None else element
+        address = self._address(lanes * element.itemsize // self.element.itemsize)
+        value = self.builder.load(address, typ=vector_type(element, lanes), align=1)
+        return Vector(self.builder, value, element)
+
+    def prefetch(self) -> None:
+        """Ask for this cache line. That reads nothing, so it may lie out of reach."""
+        word = scalar_type(I32)
+        operands = self._unchecked(), word(0), word(2), word(1)  # for reading, to level 2, as data
+        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), *operands)
+
+    def store(self, vector: Vector) -> None:
+        assert vector.element == self.element
+        self.builder.store(vector.value, self._address(vector.lanes), align=1)
+
+    def load_strided(self, lanes: int, stride: int) -> Vector:
+        if stride == 1:
+            return self.load(lanes)
+        if stride == 0:
+            return self.load(1).shuffle([0] * lanes)
+        vector = Vector.full(self.builder, self.element, lanes).value
+        for lane in range(lanes):
+            address = (self + lane * stride)._address(1)
+            scalar = self.builder.load(address, typ=scalar_type(self.element), align=1)
+            vector = self.builder.insert_element(vector, scalar, INTEGER(lane))
+        return Vector(self.builder, vector, self.element)
+
+    def store_strided(self, vector: Vector, stride: int) -> None:
+        if stride == 1:
+            return self.store(vector)
+        for lane in range(vector.lanes):
+            scalar = self.builder.extract_element(vector.value, INTEGER(lane))
+            self.builder.store(scalar, (self + lane * stride)._address(1), align=1)
+        return None
+
+    def gather(self, indices: Vector) -> Vector:
+        """The elements at `indices`, modulo `length`, which is a power of two."""
+        size, lanes = self.length, indices.lanes
+        assert size & (size - 1) == 0
+        masked = (indices & (size - 1)).value
+        addresses = self.builder.gep(
+            self._address(size), [masked], source_etype=scalar_type(self.element)
+        )
+        addresses.type = ir.VectorType(ADDRESS, lanes)  # llvmlite knows only scalar addresses
+        unused = Vector.full(self.builder, self.element, lanes)
+        everywhere = Vector.full(self.builder, BOOL, lanes, 1)
+        name = f"llvm.masked.gather.{unused.suffix}.v{lanes}p0"
+        operands = addresses, scalar_type(I32)(1), everywhere.value, unused.value
+        return replace(unused, value=intrinsic(self.builder, name, unused.value.type, *operands))
+
+    def _address(self, count: int) -> Ir:
+        touched = Interval(self.displacement, self.displacement + count - 1)
+        assert touched.within(self.room), f"{touched} may lie outside {self.room}"
+        return self._unchecked()
+
+    def _unchecked(self) -> Ir:
+        if not self.displacement:
+            return self.base
+        index = INTEGER(self.displacement)
+        return self.builder.gep(self.base, [index], source_etype=scalar_type(self.element))
+
+
+class Code:
+    """A function that is being written. It returns an int64, and takes those and addresses."""
+
+    def __init__(self, name: str, parameters: Sequence[Ir]) -> None:
+        self.module = ir.Module()
+        function = ir.Function(self.module, ir.FunctionType(INTEGER, parameters), name)
+        function.attributes.add("nounwind")
+        self.parameters = function.args
+        self.builder = ir.IRBuilder(function.append_basic_block())
+
+    def full(self, element: Element, lanes: int, number: int = 0) -> Vector:
+        return Vector.full(self.builder, element, lanes, number)
+
+    def pointer(self, address: Ir, element: Element, reach: Interval) -> Pointer:
+        return Pointer(self.builder, address, element, reach)
+
+    def on_stack(self, element: Element, count: int) -> Pointer:
+        """Memory of the function's own."""
+        with self.builder.goto_entry_block():
+            address = self.builder.alloca(ir.ArrayType(scalar_type(element), count))
+        address.type, address.align = ADDRESS, ALIGNMENT
+        return self.pointer(address, element, Interval(0, count - 1))
+
+    def listed_address(self, addresses: Ir, number: int) -> Ir:
+        entry = self.builder.gep(addresses, [INTEGER(number)], source_etype=ADDRESS)
+        return self.builder.load(entry, typ=ADDRESS)
+
+    @contextmanager
+    def loop(self, turns: int, carried: list[Vector] | None = None) -> Iterator[Offset]:
+        """Run the block for each of 0..turns-1. Changes to `carried` last from turn to turn."""
+        if turns == 1:
+            yield 0
+        else:
+            with self.repeat(INTEGER(turns), carried) as counter:
+                yield Index(self.builder, counter, Interval(0, turns - 1))
+
+    @contextmanager
+    def loops(self, turns: Sequence[int], carried: list[Vector]) -> Iterator[list[Offset]]:
+        with ExitStack() as nest:
+            yield [nest.enter_context(self.loop(each, carried)) for each in turns]
+
+    @contextmanager
+    def repeat(self, turns: Ir, carried: list[Vector] | None = None) -> Iterator[Ir]:
+        """`loop`, for a number of turns that is known only at run time, and is at least 1."""
+        builder, carried = self.builder, [] if carried is None else carried
+        entry, body = builder.block, builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        initial = [INTEGER(0), *(each.value for each in carried)]
+        counter, *phis = (builder.phi(value.type) for value in initial)
+        carried[:] = (replace(old, value=phi) for old, phi in zip(carried, phis, strict=True))
+        yield counter
+        following = [builder.add(counter, INTEGER(1)), *(each.value for each in carried)]
+        for phi, first, then in zip([counter, *phis], initial, following, strict=True):
+            phi.add_incoming(first, entry)
+            phi.add_incoming(then, builder.block)
+        after = builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed("<", following[0], turns), body, after)
+        builder.position_at_end(after)
+
+    def index_or_fail(self, candidate: Vector, length: int) -> Index:
+        """The one value of `candidate`. The function returns 1 unless it lies in 0..length-1."""
+        value = self.builder.extract_element(candidate.to(I64).value, INTEGER(0))
+        with self.builder.if_then(self.builder.icmp_unsigned(">=", value, INTEGER(length))):
+            self.builder.ret(INTEGER(1))
+        return Index(self.builder, value, Interval(0, length - 1))
+
+    def finish(self) -> str:
+        """The module's text, with the function returning 0."""
+        self.builder.ret(INTEGER(0))
+        return str(self.module)

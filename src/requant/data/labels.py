@@ -1,0 +1,129 @@
+"""The class of each sample: from an array, from folder names, or from a text or CSV file."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from requant.data.arrays import read_npy
+from requant.data.spreadsheets import Row, is_number, parse_number, read_rows
+from requant.ir import Array
+from requant.support.diagnostics import note
+from requant.support.errors import SamplesError
+
+LABEL_HEADINGS = frozenset({"category", "class", "label", "labels", "target", "y"})
+
+
+def class_numbers(origin: str, names: Sequence[str]) -> Array:
+    """Numbers stand for themselves. Words are numbered in sorted order, as training tools do."""
+    for decimal_mark in ".,":
+        numbers = [parse_number(name, decimal_mark) for name in names]
+        if None not in numbers:
+            return np.array(numbers)
+    classes = {name: number for number, name in enumerate(sorted(set(names)))}
+    shown = ", ".join(f"{number} {name}" for name, number in list(classes.items())[:3])
+    more = ", ..." if len(classes) > 3 else ""
+    note(f"The classes in {origin} were numbered in sorted order: {shown}{more}.")
+    return np.array([classes[name] for name in names])
+
+
+def as_classes(labels: Array) -> Array | None:
+    """Class numbers from a column of them or from one-hot rows; None if these are neither."""
+    if labels.dtype.kind not in "biuf" or labels.ndim == 0 or not labels.size:
+        return None
+    rows = labels.reshape(len(labels), -1)
+    if rows.shape[1] > 1:
+        is_one_hot = np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()
+        return rows.argmax(axis=1) if is_one_hot else None
+    column = rows[:, 0].astype(np.float64)
+    are_classes = ((column >= 0) & (column < 2**31) & (column == np.floor(column))).all()
+    return column.astype(np.int64) if are_classes else None
+
+
+def read_labels(path: Path, files: Sequence[Path], count: int) -> Array:
+    """One label a line, in order; or rows that pair a file's name with its label."""
+    if path.suffix.lower() == ".npy":
+        return np.array(read_npy(path).load())
+    rows = read_rows(path)
+    if len(rows) == 1 and len(rows[0].cells) == count:
+        return class_numbers(str(path), rows[0].cells)
+    header, rows = _split_header(rows, count)
+    names = _name_column(rows, files)
+    column = _label_column(path, header, rows, names)
+    if names is not None:
+        rows = _rows_of(path, rows, names, files)
+    for row in rows:
+        if column >= len(row.cells) or not row.cells[column]:
+            raise SamplesError(f"{path}, line {row.line}: it has no label. Add one.")
+    _refuse_mixed(path, rows, column)
+    return class_numbers(str(path), [row.cells[column] for row in rows])
+
+
+def _split_header(rows: list[Row], count: int) -> tuple[list[str], list[Row]]:
+    """Titles and headings are the rows at the top without a number, where others have one."""
+    rows = [row for row in rows if not row.is_comment]
+    numbered = [any(map(is_number, row.cells)) for row in rows]
+    headed = [not LABEL_HEADINGS.isdisjoint(map(str.casefold, row.cells)) for row in rows[:5]]
+    if any(numbered):
+        start = numbered.index(True)
+    else:
+        start = headed.index(True) + 1 if any(headed) and len(rows) != count else 0
+    return [cell.casefold() for cell in rows[start - 1].cells] if start else [], rows[start:]
+
+
+def _tails(name: str) -> list[str]:
+    """The ways to refer to a file, the fullest first."""
+    path = PurePosixPath(name.replace("\\", "/").casefold())
+    return [*("/".join(path.parts[i:]) for i in range(len(path.parts))), path.stem]
+
+
+def _name_column(rows: Sequence[Row], files: Sequence[Path]) -> int | None:
+    known = {tail for file in files for tail in _tails(file.as_posix())}
+    for column in range(min((len(row.cells) for row in rows), default=0)):
+        cells = [row.cells[column] for row in rows]
+        is_key = not is_number(cells[0]) or (column == 0 and len(rows[0].cells) > 1)
+        if is_key and any(not known.isdisjoint(_tails(cell)[:-1]) for cell in cells):
+            return column
+    return None
+
+
+def _label_column(path: Path, header: Sequence[str], rows: Sequence[Row], names: int | None) -> int:
+    if not rows:
+        raise SamplesError(f"{path}: there are no labels in it. Give each sample a line.")
+    others = [i for i in range(len(rows[0].cells)) if i != names]
+    headed = [i for i in others if i < len(header) and header[i] in LABEL_HEADINGS]
+    numeric = [i for i in others if is_number(rows[0].cells[i])]
+    uncounted = [i for i in numeric if not _counts_rows(rows, i)]
+    for likely in ([i for i in headed if i in numeric], headed, numeric, uncounted, others):
+        if len(likely) == 1:
+            return likely[0]
+    raise SamplesError(f"{path}: it is unclear which column holds the labels. Head it 'label'.")
+
+
+def _counts_rows(rows: Sequence[Row], column: int) -> bool:
+    return all(row.cells[column : column + 1] == [str(n)] for n, row in enumerate(rows))
+
+
+def _rows_of(path: Path, rows: Sequence[Row], names: int, files: Sequence[Path]) -> list[Row]:
+    """The row of each file. The fullest name that fits only one row decides."""
+    by_name: dict[str, list[Row]] = {}
+    for row in rows:
+        for tail in _tails(row.cells[names])[:-1]:
+            by_name.setdefault(tail, []).append(row)
+    chosen = []
+    for file in files:
+        found = next((by_name[tail] for tail in _tails(file.as_posix()) if tail in by_name), [])
+        if len({tuple(row.cells) for row in found}) != 1:
+            problem = "several rows" if found else "no row"
+            raise SamplesError(f"{path}: it has {problem} for {file}. Give each sample one.")
+        chosen.append(found[0])
+    return chosen
+
+
+def _refuse_mixed(path: Path, rows: Sequence[Row], column: int) -> None:
+    for row in rows:
+        if is_number(row.cells[column]) != is_number(rows[0].cells[column]):
+            raise SamplesError(
+                f"{path}, line {row.line}: {row.cells[column]!r} is unlike the labels before it. "
+                "Use class numbers throughout."
+            )

@@ -1,0 +1,91 @@
+"""Depthwise convolutions. Canonical form has given each a multiplier of 1."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from requant import prims
+from requant.backends.llvm.isa import InstructionSet
+from requant.ir import Array, Node
+from requant.numerics.windows import Pair
+from requant.plan import tiles
+from requant.plan.cores import CORES, LAYOUTS, Piece, biased, set_core, slide
+from requant.plan.draft import Draft, block_channels
+from requant.plan.factors import (
+    centred_weights,
+    choose_factors,
+    corrected_bias,
+    largest_sum,
+)
+from requant.plan.kernels import I16, I32, I64, Axis, Depthwise, Pairing, Sweep, Tap, Tiling
+from requant.plan.views import Layout, View
+from requant.plan.workspace import Workspace
+from requant.prims import Fold
+
+_MOST_UNROLLED_TAPS = 49
+
+
+@LAYOUTS.register(prims.DepthwiseConv)
+def _layout(node: Node, isa: InstructionSet) -> Layout:
+    return choose_factors(node, isa, allow_bytes=False).framed(node.op.window.padding)
+
+
+@CORES.register(prims.DepthwiseConv)
+def _depthwise(node: Node, workspace: Workspace) -> Iterator[Piece]:
+    factors = choose_factors(node, workspace.isa, allow_bytes=False)
+    data = workspace.data_of(node)
+    first, window = slide(data, node.op.window, node.output.shape)
+    filters = centred_weights(node, factors)[0].transpose(2, 0, 1)
+    is_narrow = factors.may_wrap or largest_sum(factors, filters.reshape(len(filters), -1)) < 2**31
+    draft = workspace.draft(node.output.shape)
+    if factors.weights == I16 and is_narrow and filters[0].size <= _MOST_UNROLLED_TAPS:
+        sums = _in_pairs(draft, first, window, filters)
+    else:
+        sums = _one_by_one(draft, first, window, filters.astype(I32 if is_narrow else I64))
+    bias = corrected_bias(node, factors, filters)
+    yield draft, biased(draft, sums, bias, workspace.bounds_of(node.output))
+
+
+def _in_pairs(draft: Draft, first: View, window: tuple[Axis, Axis], filters: Array) -> int:
+    """Interleaving two taps costs as much as multiplying them, so a tile's pixels share that."""
+    channels = draft.shape[3]
+    draft.line_rank, draft.tiling = 2, tiles.for_depthwise(draft.shape, filters[0].size, draft.isa)
+    tiling = draft.tiling
+    pairs = _pair_taps(*filters.shape[1:])
+    weights = np.zeros((channels, len(pairs), 2), I16)
+    unused = set(np.ndindex(*filters.shape[1:]))
+    uses: dict[tuple[int, int], list[Pair]] = defaultdict(list)
+    for number, pair in enumerate(pairs):
+        for side, tap in enumerate(pair):
+            if tap in unused:
+                unused.remove(tap)
+                weights[:, number, side] = filters[:, *tap]
+        a, b = (down * window[0].stride + across * window[1].stride for down, across in pair)
+        for row in range(0, tiling.rows, tiling.share):
+            along = row * first.axes[2].stride
+            uses[a + along, b + along].append((row // tiling.share, number))
+    pairings = tuple(Pairing(offsets, tuple(each)) for offsets, each in sorted(uses.items()))
+    packed = draft.pack("weights", weights[block_channels(tiling, channels)].swapaxes(1, 2))
+    return set_core(draft, Depthwise(draft.walk(first, window), packed, pairings), I32)
+
+
+def _pair_taps(height: int, width: int) -> list[tuple[Pair, Pair]]:
+    """Taps one above the other, and those of an odd last row side by side.
+
+    A tap that is left over goes with a neighbour that has been counted already.
+    """
+    pairs = [((y, x), (y + 1, x)) for y in range(0, height - 1, 2) for x in range(width)]
+    if height % 2:
+        starts = [max(min(x, width - 2), 0) for x in range(0, width, 2)]
+        pairs += [((height - 1, x), (height - 1, min(x + 1, width - 1))) for x in starts]
+    return pairs
+
+
+def _one_by_one(draft: Draft, first: View, window: tuple[Axis, Axis], filters: Array) -> int:
+    channels, _, width = filters.shape
+    draft.tiling = tiling = Tiling(tiles.width_for(channels, draft.isa))
+    packed = draft.pack("weights", np.moveaxis(filters[block_channels(tiling, channels)], 1, 3))
+    nest = Tap(*window[0], width * tiling.block), Tap(*window[1], tiling.block)
+    core = Sweep(draft.walk(first, window), Fold.SUM, nest, filters.dtype, packed)
+    return set_core(draft, core, filters.dtype)

@@ -1,0 +1,66 @@
+"""Data movement: a new view of the same buffer where that will do, and copies where not."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Node, Registry
+from requant.plan.kernels import Axis
+from requant.plan.views import constant
+from requant.plan.workspace import Workspace
+
+MOVEMENTS: Registry[Callable[[Node, Workspace], None]] = Registry()
+
+
+@MOVEMENTS.register(ops.Transpose)
+def _transpose(node: Node, workspace: Workspace) -> None:
+    workspace.alias(node.output, workspace.view(node.input).transposed(node.op.order))
+
+
+@MOVEMENTS.register(ops.Slice)
+def _slice(node: Node, workspace: Workspace) -> None:
+    workspace.alias(node.output, workspace.view(node.input).sliced(node.op.spans))
+
+
+@MOVEMENTS.register(ops.Reshape)
+def _reshape(node: Node, workspace: Workspace) -> None:
+    source = workspace.view(node.input)
+    view = source.reshaped(node.output.shape)
+    if view is None:
+        view = workspace.dense_copy(node.output, source).split(node.output.shape)
+    workspace.alias(node.output, view)
+
+
+@MOVEMENTS.register(ops.Concat)
+def _concat(node: Node, workspace: Workspace) -> None:
+    result, start = workspace.place(node.output), 0
+    for part in node.inputs:
+        stop = start + part.shape[node.op.axis]
+        spans = [ops.Span()] * part.rank
+        spans[node.op.axis], start = ops.Span(start, stop), stop
+        workspace.copy(workspace.view(part), result.sliced(spans), workspace.bounds_of(part))
+
+
+@MOVEMENTS.register(ops.Pad)
+def _pad(node: Node, workspace: Workspace) -> None:
+    x, *given = node.inputs
+    fill = workspace.view(given[0]) if given else constant("zero", np.zeros((), x.dtype.numpy))
+    result, bounds = workspace.place(node.output), workspace.bounds_of(node.output)
+    workspace.copy(fill.with_axes(()), result, bounds)
+    edges = zip(node.op.amounts, x.shape, strict=True)
+    inside = [ops.Span(before, before + length) for (before, _), length in edges]
+    workspace.copy(workspace.view(x), result.sliced(inside), bounds)
+
+
+@MOVEMENTS.register(ops.Tile)
+def _tile(node: Node, workspace: Workspace) -> None:
+    source = workspace.view(node.input)
+    pairs = zip(node.op.repeats, source.axes, strict=True)
+    repeated = source.with_axes(each for times, axis in pairs for each in (Axis(times, 0), axis))
+    view = repeated.reshaped(node.output.shape)
+    if view is None:
+        destination = workspace.place(node.output).split(repeated.shape)
+        workspace.copy(repeated, destination, workspace.bounds_of(node.output))
+    else:
+        workspace.alias(node.output, view)

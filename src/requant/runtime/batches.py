@@ -1,0 +1,131 @@
+"""What every engine does with a batch: check it, make room for results, and share it out."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from requant.ir import Array, Batch, DType, Graph, TensorType, Value
+from requant.support.errors import ModelError, SamplesError, UsageError
+
+_Ports = Mapping[str, Value | TensorType]
+
+
+def thread_count(threads: int | None) -> int:
+    """`threads`, or by default the number of cores that this process may use."""
+    if threads is None:
+        affinity = getattr(os, "sched_getaffinity", None)
+        return len(affinity(0)) if affinity else os.cpu_count() or 1
+    if threads < 1:
+        raise UsageError(f"The number of threads is {threads}. Give 1 or more.")
+    return threads
+
+
+def count_samples(batch: Batch, ports: _Ports) -> int:
+    """The length of `batch`, which must fit `ports` exactly: native code trusts its sizes."""
+    count = len(next(iter(batch.values()))) if batch else 1
+    for port, value in ports.items():
+        array, needed = batch.get(port), (count, *value.shape)
+        if array is None or (array.dtype, array.shape) != (value.dtype.numpy, needed):
+            found = "nothing" if array is None else f"{array.dtype}{list(array.shape)}"
+            raise SamplesError(f"The input {port} needs {value.dtype}{list(needed)}, not {found}.")
+    return count
+
+
+def empty_batch(ports: _Ports, count: int) -> Batch:
+    return {port: np.empty((count, *each.shape), each.dtype.numpy) for port, each in ports.items()}
+
+
+def by_port(graph: Graph, known: Mapping[str, Array], count: int) -> Batch:
+    """The outputs, from tensors by name. One that no sample affects is repeated for each."""
+
+    def output(value: Value) -> Array:
+        array = value.array[None] if value.is_constant else known[value.name]
+        if value.producer and len(array) == count:
+            return array
+        return np.resize(array, (count, *value.shape))
+
+    return {port: output(value) for port, value in graph.outputs.items()}
+
+
+def refuse_foreign_ports(graph: Graph) -> None:
+    for port, value in (*graph.inputs.items(), *graph.outputs.items()):
+        if value.dtype is DType.FOREIGN:
+            raise ModelError(
+                f"{port} is no array of numbers with a fixed shape, so requant cannot hold it. "
+                "Cut it off with --inputs or --outputs."
+            )
+
+
+def spread(work: Callable[[range], None], count: int, threads: int) -> None:
+    """Call `work` on even shares of `count` samples at once. The earliest failure is raised."""
+    parts = max(min(threads, count), 1)
+    first, *others = (range(i * count // parts, (i + 1) * count // parts) for i in range(parts))
+    if not others:
+        return work(first)
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
+
+    with ThreadPoolExecutor(len(others)) as helpers:
+        pending = [helpers.submit(work, share) for share in others]
+        work(first)
+    for each in pending:
+        each.result()
+    return None
+
+
+def deal(work: Callable[[range], None], count: int, threads: int, grain: int = 1) -> None:
+    """Like `spread`, but each thread comes back for ever smaller shares, of whole grains.
+
+    So none waits long for a slower core, of which busy and hybrid processors have some.
+    """
+    if threads == 1:
+        return work(range(count))
+    shares, start = list[range](), 0
+    while start < count:
+        wanted = max(count - start, count // 8) // (2 * threads)
+        size = max(wanted // grain, 1) * grain
+        shares.append(range(start, min(start + size, count)))
+        start += size
+    untaken = iter(shares)
+    failures: dict[int, BaseException] = {}
+
+    def take_shares(_: range) -> None:
+        while not failures and (share := next(untaken, None)):
+            try:
+                work(share)
+            except BaseException as failure:  # an interrupt too must stop the other threads
+                failures[share.start] = failure
+
+    spread(take_shares, len(shares), threads)
+    if failures:
+        raise failures[min(failures)]
+    return None
+
+
+def bad_index(sample: int, layer: str, length: int) -> SamplesError:
+    return SamplesError(
+        f"Sample {sample} makes {layer} gather at an index outside 0..{length - 1}. "
+        "Check the sample's values."
+    )
+
+
+Item = TypeVar("Item")
+
+
+class Spares(Generic[Item]):
+    """Costly things that one thread uses at a time, kept from call to call."""
+
+    def __init__(self) -> None:
+        self._idle: list[Item] = []
+
+    @contextmanager
+    def borrow(self, make: Callable[[], Item]) -> Iterator[Item]:
+        """An idle one, or a new one. It is not trusted again after an error."""
+        try:
+            item = self._idle.pop()
+        except IndexError:
+            item = make()
+        yield item
+        self._idle.append(item)

@@ -1,0 +1,125 @@
+"""Running graphs on LiteRT, which is how requant computes in float."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from requant import ops
+from requant.formats.tflite import write_tflite
+from requant.ir import Array, Batch, Graph, Model, Value
+from requant.runtime.batches import (
+    Spares,
+    by_port,
+    count_samples,
+    empty_batch,
+    refuse_foreign_ports,
+    spread,
+    thread_count,
+)
+from requant.runtime.litert import FAILURES, Kernels, Session, rehearse
+from requant.support.errors import ModelError, RequantError, SamplesError
+from requant.support.processes import RuntimeFailedError, call_in_child
+
+Read = Callable[[Sequence[Value]], Array]
+"""It gives tensors of one type that hold values, end to end. The result must not be kept."""
+Onlooker = Callable[[int, Read], None]
+"""It is called with each sample's place in the batch."""
+
+
+class FloatRunner:
+    """Runs a graph on LiteRT's fastest kernels, or with `reference` on its plain ones if it can.
+
+    Each sample starts from a fresh state. Several threads may call it at once.
+    """
+
+    def __init__(self, graph: Graph, threads: int | None = None, *, reference: bool = False):
+        refuse_foreign_ports(graph)
+        self._graph = graph
+        self._threads = thread_count(threads)
+        self._computed = {value.name: value for value in graph.outputs.values() if value.producer}
+        self._positions = {name: position for position, name in enumerate(self._computed)}
+        self._opaque = [node for node in graph.nodes if isinstance(node.op, ops.Opaque)]
+        self._has_variables = any("VARIABLE" in node.op.kind.upper() for node in self._opaque)
+        # Some custom operators exist only in the delegate, but it mishandles resource variables.
+        fastest = Kernels.OPTIMIZED if self._has_variables else Kernels.DELEGATED
+        self._kernels = [Kernels.REFERENCE, fastest] if reference else [fastest]
+        self._sessions = Spares[Session]()
+        self._is_trusted = not self._opaque
+        if self._computed:
+            written = replace(graph, outputs=self._computed, open_batch=frozenset())
+            self._flatbuffer = write_tflite(Model((written,)))
+
+    def run(self, batch: Batch, first: int = 0) -> Batch:
+        """The outputs for each sample. Messages number the samples from `first`."""
+        count = count_samples(batch, self._graph.inputs)
+        known = empty_batch(self._computed, count)
+        self.show(batch, first, partial(store, known, self._computed.values()))
+        known |= {value.name: batch[port] for port, value in self._graph.inputs.items()}
+        return by_port(self._graph, known, count)
+
+    def show(self, batch: Batch, first: int, see: Onlooker) -> None:
+        """Let `see` read whichever computed outputs it likes, after each sample."""
+        count = count_samples(batch, self._graph.inputs)
+        inputs = [batch[port] for port in self._graph.inputs]
+        if count and self._computed:
+            self._rehearse(_sample(inputs, 0))
+            spread(partial(self._work, inputs, first, see), count, self._threads)
+
+    def _rehearse(self, inputs: list[Array]) -> None:
+        """Nothing has checked the operands of opaque layers, and LiteRT may crash on bad ones."""
+        if not self._is_trusted:
+            try:
+                call_in_child(rehearse, self._flatbuffer, self._kernels, inputs)
+            except RuntimeFailedError as failure:
+                raise self._explain(failure) from None
+            self._is_trusted = True
+
+    def _work(self, inputs: list[Array], first: int, see: Onlooker, share: range) -> None:
+        with self._sessions.borrow(self._load) as session:
+            for sample in share:
+                if self._has_variables:
+                    session = self._load()
+                elif self._opaque:
+                    session.reset()
+                try:
+                    session.run(_sample(inputs, sample))
+                    see(sample, partial(self._read, session))
+                except FAILURES as failure:
+                    raise self._explain(failure, first + sample) from None
+
+    def _read(self, session: Session, tensors: Sequence[Value]) -> Array:
+        flat = session.read([self._positions[x.name] for x in tensors], tensors[0].dtype.numpy)
+        return flat.reshape(sum(x.type.size for x in tensors))
+
+    def _load(self) -> Session:
+        try:
+            return Session(self._flatbuffer, self._kernels)
+        except FAILURES as failure:
+            raise self._explain(failure) from None
+
+    def _explain(self, failure: Exception, sample: int | None = None) -> RequantError:
+        cause = " ".join(re.sub(r"See instructions: \S+", "", str(failure)).split())
+        if sample is not None and "index out of bounds" in cause:
+            return SamplesError(
+                f"Sample {sample} makes the model gather at an index that is out of range. "
+                "Check the sample's values."
+            )
+        suspects = [node for node in self._opaque if node.op.kind in cause] or self._opaque[:5]
+        subject = " or ".join(f"{node.layer} ({node.op.kind})" for node in suspects) or "the model"
+        occasion = "" if sample is None else f" on sample {sample}"
+        return ModelError(
+            f"LiteRT cannot execute {subject}{occasion}: {cause}\n"
+            "Cut the graph before that layer with --outputs."
+        )
+
+
+def store(batch: Batch, tensors: Iterable[Value], sample: int, read: Read) -> None:
+    """The onlooker that copies tensors into `batch`."""
+    for value in tensors:
+        if value.type.size:
+            batch[value.name][sample] = read([value]).reshape(value.shape)
+
+
+def _sample(arrays: list[Array], number: int) -> list[Array]:
+    return [each[number, ...] for each in arrays]

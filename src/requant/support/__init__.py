@@ -1,0 +1,1 @@
+"""What every layer needs: errors, diagnostics, files and child processes."""

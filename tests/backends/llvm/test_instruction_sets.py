@@ -1,0 +1,78 @@
+"""Code for CPUs other than this one: the instructions it has, and for Arm what it computes."""
+
+from dataclasses import replace
+
+import pytest
+
+from requant.backends.llvm.back_end import compile_assembly, compile_object
+from requant.backends.llvm.isa import INSTRUCTION_SETS, choose_instruction_set, is_supported
+from requant.backends.llvm.kernel import emit_kernel
+from requant.backends.llvm.machine import processor_for
+from requant.plan import make_plan
+from requant.runtime.plain import PlainRunner
+from requant.support.errors import UsageError
+from tests.helpers.emulators import ARM, X86, run_on_arm, run_on_bochs
+from tests.helpers.engines import Layers, assert_same, small_network
+from tests.helpers.primitive_graphs import random_graph, random_samples
+
+
+@pytest.mark.parametrize(
+    ("name", "register", "instructions"),
+    [
+        ("avx2", "ymm", ["vpmaddwd", "vpmuldq", "vpackusdw", "vpackssdw"]),
+        ("avx512", "zmm", ["vpmaddwd", "vpmuldq", "vpackusdw", "vpackssdw"]),
+        ("avx-vnni", "ymm", ["vpdpbusd", "vpmuldq"]),
+        ("avx512-vnni", "zmm", ["vpdpbusd", "vpmuldq"]),
+        ("arm-dot", ".4s", ["sdot"]),
+    ],
+)
+def test_the_expected_instructions_come_out(name, register, instructions):
+    b, isa = Layers(), INSTRUCTION_SETS[name]
+    plan = make_plan(b.finish([b.conv(b.conv(b.picture(4, 4, 32), 64), 64, zero=0)]), isa)
+    triple = ARM if isa.architecture == "aarch64" else X86
+    texts = (
+        compile_assembly(emit_kernel("f", c.kernel, isa), processor_for(isa, triple))
+        for c in plan.calls
+    )
+    wide = [line for text in texts for line in text.splitlines() if register in line]
+    assert [each for each in instructions if not any(each in line for line in wide)] == []
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx-vnni", "avx512-vnni"])
+def test_every_kind_of_kernel_compiles(name):
+    isa = INSTRUCTION_SETS[name]
+    for graph in (small_network(), *map(random_graph, range(4))):
+        for call in make_plan(graph, isa).calls:
+            assert compile_object(emit_kernel("f", call.kernel, isa), processor_for(isa, X86))
+
+
+def test_the_environment_chooses(monkeypatch):
+    monkeypatch.setenv("REQUANT_ISA", "portable")
+    assert choose_instruction_set().name == "portable"
+    monkeypatch.setenv("REQUANT_ISA", "portabel")
+    with pytest.raises(UsageError, match=r"no instruction set.*'portable'"):
+        choose_instruction_set()
+    absent = next(name for name, isa in INSTRUCTION_SETS.items() if not is_supported(isa))
+    monkeypatch.setenv("REQUANT_ISA", absent)
+    with pytest.raises(UsageError, match="this CPU lacks"):
+        choose_instruction_set()
+
+
+def sample_graph(seed):
+    return small_network() if seed is None else random_graph(seed, layers=6)
+
+
+@pytest.mark.parametrize("name", ["portable", "arm-dot"])
+@pytest.mark.parametrize("seed", [None, *range(6)])
+def test_arm_code_under_emulation(name, seed, tmp_path):
+    graph, isa = sample_graph(seed), replace(INSTRUCTION_SETS[name], cpu="generic")
+    batch = random_samples(graph)
+    assert_same(run_on_arm(graph, isa, batch, tmp_path), PlainRunner(graph).run(batch))
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx512-vnni"])
+@pytest.mark.parametrize("seed", [None, *range(6)])
+def test_avx512_code_under_emulation(name, seed, tmp_path):
+    graph, isa = sample_graph(seed), INSTRUCTION_SETS[name]
+    batch = random_samples(graph)
+    assert_same(run_on_bochs(graph, isa, batch, tmp_path), PlainRunner(graph).run(batch))
