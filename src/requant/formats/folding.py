@@ -42,11 +42,12 @@ class FoldingBuilder(Builder):
         self.nodes.pop()
         return tuple(map(self.constant, arrays))
 
-    def rename(self, value: Value, name: str) -> None:
+    def rename(self, value: Value, name: str) -> Value:
         """Give a value that was just made the name that the file has for it, if that is free."""
-        if name not in self._taken:
-            self._taken.add(name)
-            value.name = name
+        if name in self._taken:
+            return self.current(value)
+        self._taken.add(name)
+        return self.relabel(value, name=name)
 
 
 def from_front(axis: int, rank: int) -> int:

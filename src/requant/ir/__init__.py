@@ -1,10 +1,10 @@
 """The intermediate representation: immutable graphs of typed values, and how to rewrite them."""
 
 from requant.ir.builder import Builder
-from requant.ir.graph import Graph, Model, Node, Signature, Value
+from requant.ir.graph import Graph, Model, Node, Signature, Value, is_a
 from requant.ir.op import Op, Registry, ShapeError, expect
 from requant.ir.printer import format_graph
-from requant.ir.rewrite import Rewriter, Rule, apply_rules, rebuild, rewrite
+from requant.ir.rewrite import Rewriter, Rule, apply_rules, keep_output_names, rebuild, rewrite
 from requant.ir.types import TensorType
 from requant.ir.verifier import verify
 from requant.numerics.dtypes import Array, DType, Shape
@@ -34,6 +34,8 @@ __all__ = [
     "apply_rules",
     "expect",
     "format_graph",
+    "is_a",
+    "keep_output_names",
     "rebuild",
     "rewrite",
     "verify",

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import numpy.typing as npt
@@ -26,9 +27,11 @@ class Builder:
         self._reserved = set(reserved)
         self._taken: set[str] = set()
         self._repeats: Counter[str] = Counter()
+        self._made_at: dict[Value, int] = {}
+        self._successors: dict[Value, Value] = {}
 
     def input(self, name: str, type: TensorType, port: str | None = None) -> Value:
-        value = self._value(name, "input", type)
+        value = self._adopt(Value(*self._label(name, "input", type)))
         self.inputs[value.name if port is None else port] = value
         return value
 
@@ -44,9 +47,8 @@ class Builder:
         array = np.asarray(data)
         if dtype is None:
             dtype = DType.FLOAT32 if array.dtype == np.float64 else DType.of(array)
-        value = self._value(name, "constant", TensorType(dtype, array.shape, quantization))
-        value.data = array.astype(dtype.numpy, copy=False)
-        return value
+        label = self._label(name, "constant", TensorType(dtype, array.shape, quantization))
+        return self._adopt(Value(*label, data=array.astype(dtype.numpy, copy=False)))
 
     def add(
         self, op: Op, *inputs: Value, like: TensorType | None = None, name: str | None = None
@@ -62,6 +64,7 @@ class Builder:
         like: Sequence[TensorType] | None = None,
         names: Sequence[str | None] = (),
     ) -> tuple[Value, ...]:
+        inputs = tuple(map(self.current, inputs))
         layer = self.layer or next(filter(None, names), op.name.lower())
         if len(self.nodes) >= MAX_NODES:
             raise ModelError(f"The graph is over the limit of {MAX_NODES:,} operators. Split it.")
@@ -73,14 +76,47 @@ class Builder:
             raise _malformed(layer, f"{op.name} of {operands}: {error}") from None
         if like is None:
             like = [TensorType(dtype, ()) if dtype else inputs[0].type] * len(shapes)
-        node = Node(op, inputs, (), layer)
         names = list(names) or [None] * len(shapes)
-        node.outputs = tuple(
-            self._value(name, op.name.lower(), TensorType(t.dtype, shape, t.quantization), node)
+        results = [
+            self._label(name, op.name.lower(), TensorType(t.dtype, shape, t.quantization))
             for name, shape, t in zip(names, shapes, like, strict=True)
-        )
+        ]
+        node = Node.producing(op, inputs, results, layer)
+        for value in node.outputs:
+            self._adopt(value)
         self.nodes.append(node)
         return node.outputs
+
+    def relabel(
+        self, value: Value, *, name: str | None = None, type: TensorType | None = None
+    ) -> Value:
+        """Put a copy with another name or type in the place of a value that was made here."""
+        value = self.current(value)
+        label = name or value.name, type or value.type
+        if label == (value.name, value.type):
+            return value
+        if old := value.producer:
+            results = (label if each is value else (each.name, each.type) for each in old.outputs)
+            new = Node.producing(old.op, old.inputs, results, old.layer)
+            position = self.nodes.index(old, self._made_at[value])
+            self._replace_node(position, new)
+            self._update_readers(position + 1)
+        else:
+            self.replace(value, replace(value, name=label[0], type=label[1]))
+        return self.current(value)
+
+    def replace(self, old: Value, new: Value) -> None:
+        """Let whatever reads `old`, a value that was made here, read `new`."""
+        self._succeed(old, new)
+        self._update_readers(self._made_at[old])
+        if not old.producer and not old.is_constant:
+            self.inputs = {port: self.current(value) for port, value in self.inputs.items()}
+
+    def current(self, value: Value) -> Value:
+        """`value`, or what has taken its place since."""
+        while value in self._successors:
+            value = self._successors[value]
+        return value
 
     def finish(
         self,
@@ -91,18 +127,35 @@ class Builder:
     ) -> Graph:
         """The graph of the nodes that `outputs` need."""
         ports = outputs if isinstance(outputs, Mapping) else {each.name: each for each in outputs}
+        ports = {port: self.current(value) for port, value in ports.items()}
         graph = Graph(dict(self.inputs), tuple(self.nodes), ports, name, frozenset(open_batch))
         return graph.with_outputs(ports)
 
-    def _value(
-        self, name: str | None, role: str, type: TensorType, producer: Node | None = None
-    ) -> Value:
+    def _update_readers(self, start: int) -> None:
+        for position, node in enumerate(self.nodes[start:], start):
+            if (inputs := tuple(map(self.current, node.inputs))) != node.inputs:
+                self._replace_node(position, node.reading(inputs))
+
+    def _replace_node(self, position: int, node: Node) -> None:
+        for old, new in zip(self.nodes[position].outputs, node.outputs, strict=True):
+            self._succeed(old, new)
+        self.nodes[position] = node
+
+    def _succeed(self, old: Value, new: Value) -> None:
+        self._successors[old] = new
+        self._made_at.setdefault(new, self._made_at.get(old, 0))
+
+    def _adopt(self, value: Value) -> Value:
+        self._made_at[value] = len(self.nodes)
+        return value
+
+    def _label(self, name: str | None, role: str, type: TensorType) -> tuple[str, TensorType]:
         if not name or name in self._taken:
             name = self._new_name(name or (f"{self.layer}/{role}" if self.layer else role))
         if flaw := type.flaw():
             raise _malformed(name, flaw)
         self._taken.add(name)
-        return Value(name, type, producer)
+        return name, type
 
     def _new_name(self, stem: str) -> str:
         name = stem

@@ -1,17 +1,22 @@
 """Values, nodes, graphs and models. They never change, so passes share what they leave alone."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeGuard
 
+from typing_extensions import TypeVar
+
+from requant.ir.op import Op
 from requant.ir.types import TensorType
 from requant.numerics.dtypes import Array, DType, Shape
 from requant.numerics.quantization import Quantization
 from requant.support.errors import UsageError, suggest
 
+OpT = TypeVar("OpT", bound=Op, default=Any, covariant=True)
 
-@dataclass(eq=False, slots=True)
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Value:
     """A tensor: a node's result, a constant (it has `data`), or a graph's input (neither).
 
@@ -63,14 +68,33 @@ class Value:
         return self.quantization.zero_point
 
 
-@dataclass(eq=False, slots=True)
-class Node:
+@dataclass(frozen=True, eq=False, slots=True)
+class Node(Generic[OpT]):
     """One use of an operator. `layer` is what the user's model calls it; messages use that."""
 
-    op: Any  # an Op; whoever was handed the node by a registry or a rule knows which
+    op: OpT
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     layer: str
+
+    @classmethod
+    def producing(
+        cls,
+        op: Op,
+        inputs: Iterable[Value],
+        results: Iterable[tuple[str, TensorType]],
+        layer: str,
+    ) -> "Node":
+        """A node with new values, of these names and types, for its results."""
+        node = Node(op, tuple(inputs), (), layer)
+        # A node and its results refer to each other, so one of them has to be completed later.
+        object.__setattr__(node, "outputs", tuple(Value(*each, node) for each in results))
+        return node
+
+    def reading(self, inputs: Iterable[Value]) -> "Node":
+        """A copy with other operands, and so with results of its own."""
+        results = ((value.name, value.type) for value in self.outputs)
+        return self.producing(self.op, inputs, results, self.layer)
 
     @property
     def input(self) -> Value:
@@ -81,6 +105,11 @@ class Node:
     def output(self) -> Value:
         (only,) = self.outputs
         return only
+
+
+def is_a(node: Node | None, *classes: type[OpT]) -> TypeGuard[Node[OpT]]:
+    """`isinstance` of a node's operator, in a form that tells the type checker about the node."""
+    return node is not None and isinstance(node.op, classes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,22 +178,22 @@ def _names(values: tuple[Value, ...]) -> list[str]:
 
 def _unpickle(
     values: list[tuple[str, TensorType, Array | None]],
-    nodes: list[tuple[object, list[str], list[str], str]],
+    nodes: list[tuple[Op, list[str], list[str], str]],
     inputs: dict[str, str],
     outputs: dict[str, str],
     name: str,
     open_batch: frozenset[str],
 ) -> Graph:
-    find = {name: Value(name, type, data=data) for name, type, data in values}.__getitem__
-    linked = tuple(
-        Node(op, tuple(map(find, operands)), tuple(map(find, results)), layer)
-        for op, operands, results, layer in nodes
+    known = {name: Value(name, type, data=data) for name, type, data in values}
+    linked = []
+    for op, operands, results, layer in nodes:
+        types = [(each, known[each].type) for each in results]
+        linked.append(Node.producing(op, (known[each] for each in operands), types, layer))
+        known |= zip(results, linked[-1].outputs, strict=True)
+    sources, sinks = (
+        {port: known[key] for port, key in side.items()} for side in (inputs, outputs)
     )
-    for node in linked:
-        for value in node.outputs:
-            value.producer = node
-    sources, sinks = ({port: find(key) for port, key in side.items()} for side in (inputs, outputs))
-    return Graph(sources, linked, sinks, name, open_batch)
+    return Graph(sources, tuple(linked), sinks, name, open_batch)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,7 @@ class Op:
     """An operator. Its fields are its attributes; its operands are a node's inputs.
 
     A subclass defines `shape` and `evaluate`, each with a parameter per operand. One with several
-    results overrides `shapes` instead, and `evaluate` returns a sequence. Only one that adds fields
-    is declared a dataclass again, as that is most of the cost of importing it.
+    results overrides `shapes` instead, and `evaluate` returns a sequence.
     """
 
     shape: ClassVar[Callable[..., Shape]]

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from requant.ir.builder import Builder
-from requant.ir.graph import Graph, Node, Value
+from requant.ir.graph import Graph, Node, OpT, Value
 from requant.ir.op import Op
 from requant.ir.types import TensorType
 
@@ -26,7 +27,7 @@ class Rewriter(Builder):
 
     def mapped(self, value: Value) -> Value:
         """What stands in the new graph for a value of the source."""
-        return self._mapped.get(value, value)
+        return self.current(self._mapped.get(value, value))
 
     def is_used_once(self, value: Value) -> bool:
         """Whether one operand reads `value`, and nothing else does: it can be fused away."""
@@ -39,7 +40,7 @@ class Rewriter(Builder):
         like: Sequence[TensorType] | None = None,
         names: Sequence[str | None] = (),
     ) -> tuple[Value, ...]:
-        self._uses.update(inputs)
+        self._uses.update(map(self.current, inputs))
         return super().add_many(op, *inputs, like=like, names=names)
 
     def reconnect(self, node: Node) -> Node:
@@ -47,8 +48,7 @@ class Rewriter(Builder):
         inputs = tuple(map(self.mapped, node.inputs))
         if inputs != node.inputs:
             outputs = node.outputs
-            node = Node(node.op, inputs, (), node.layer)
-            node.outputs = tuple(Value(old.name, old.type, node) for old in outputs)
+            node = node.reading(inputs)
             for old, new in zip(outputs, node.outputs, strict=True):
                 self.substitute(old, new)
         self.nodes.append(node)
@@ -56,11 +56,12 @@ class Rewriter(Builder):
 
     def substitute(self, old: Value, new: Value) -> None:
         """Let `new` stand for `old` from here on. A value that was just made takes its name."""
+        new = self.current(new)
         if new is self.mapped(old):
             return
         if new in self._fresh:
             self._fresh.remove(new)
-            new.name = old.name
+            new = self.relabel(new, name=old.name)
         self._uses[new] += self._uses[old]
         self._mapped[old] = new
 
@@ -70,14 +71,17 @@ class Rewriter(Builder):
         self._fresh.clear()
 
     def is_fresh(self, value: Value) -> bool:
-        return value in self._fresh
+        return self.current(value) in self._fresh
 
-    def _value(
-        self, name: str | None, role: str, type: TensorType, producer: Node | None = None
-    ) -> Value:
-        value = super()._value(name, role, type, producer)
+    def _adopt(self, value: Value) -> Value:
         self._fresh.add(value)
-        return value
+        return super()._adopt(value)
+
+    def _succeed(self, old: Value, new: Value) -> None:
+        self._uses[new] += self._uses[old]
+        if old in self._fresh:
+            self._fresh.add(new)
+        super()._succeed(old, new)
 
 
 def rebuild(
@@ -105,7 +109,41 @@ def rebuild(
     return b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
 
 
-Rewrite = Callable[[Node, Rewriter], Replacement | None]
+def keep_output_names(new: Graph, old: Graph) -> Graph:
+    """Files without signatures know an output by its tensor's name, so that must not change.
+
+    A tensor that has such a name and no longer leaves the graph takes the other's in exchange.
+    """
+    names = {value: value.name for value in new.values()}
+    holders = dict(new.by_name)
+    settled = set(new.inputs.values())
+    for port, value in new.outputs.items():
+        name = old.outputs[port].name
+        holder = holders.get(name)
+        if value in settled or holder in settled:
+            continue
+        del holders[names[value]]
+        if holder is not None:
+            names[holder], holders[names[value]] = names[value], holder
+        names[value], holders[name] = name, value
+        settled.add(value)
+    return _renamed(new, names)
+
+
+def _renamed(graph: Graph, names: Mapping[Value, str]) -> Graph:
+    if all(value.name == name for value, name in names.items()):
+        return graph
+    copies = {x: x if x.name == name else replace(x, name=name) for x, name in names.items()}
+    nodes = []
+    for node in graph.nodes:
+        results = [(names[value], value.type) for value in node.outputs]
+        nodes.append(Node.producing(node.op, (copies[x] for x in node.inputs), results, node.layer))
+        copies |= zip(node.outputs, nodes[-1].outputs, strict=True)
+    outputs = {port: copies[value] for port, value in graph.outputs.items()}
+    return replace(graph, nodes=tuple(nodes), outputs=outputs)
+
+
+Rewrite = Callable[[Node[OpT], Rewriter], Replacement | None]
 
 
 @dataclass(frozen=True)
@@ -113,10 +151,10 @@ class Rule:
     """A rewrite, and the operators that it looks at."""
 
     ops: tuple[type[Op], ...]
-    apply: Rewrite
+    apply: Rewrite[Any]
 
 
-def rewrite(*ops: type[Op]) -> Callable[[Rewrite], Rule]:
+def rewrite(*ops: type[OpT]) -> Callable[[Rewrite[OpT]], Rule]:
     """Declare a rule. It returns values equal to the node's results, or None to pass."""
     return lambda function: Rule(ops, function)
 
@@ -150,7 +188,8 @@ def apply_rules(graph: Graph, rules: Iterable[Rule]) -> Graph:
 def _match_types(old: Value, new: Value, b: Rewriter, culprit: str) -> None:
     # Equal codes mean the same real values, so a rule need not repeat the result's scale.
     if b.is_fresh(new) and (new.dtype, new.shape) == (old.dtype, old.shape):
-        new.type = old.type
+        b.relabel(new, type=old.type)
+    new = b.current(new)
     assert new.type == old.type, f"{culprit} turned {old.type} into {new.type}"
 
 

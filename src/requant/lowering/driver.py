@@ -96,5 +96,4 @@ def _result(term: Term, old: Value, b: Rewriter) -> Value:
     value = term.value()
     if not b.is_fresh(value):
         value = b.add(ops.Reshape(value.shape), value)
-    value.type = old.type
-    return value
+    return b.relabel(value, type=old.type)

@@ -1,6 +1,7 @@
 """Small questions that rewrite rules ask about a node's surroundings."""
 
-from requant.ir import DType, Node, Op, Rewriter, Value
+from requant.ir import DType, Node, Rewriter, Value, is_a
+from requant.ir.graph import OpT
 from requant.ops import Add, Maximum, Minimum, Mul
 
 
@@ -8,13 +9,12 @@ def is_float(node: Node) -> bool:
     return all(value.dtype is DType.FLOAT32 for value in node.inputs + node.outputs)
 
 
-def made_by(value: Value, *ops: type[Op]) -> Node | None:
+def made_by(value: Value, *ops: type[OpT]) -> Node[OpT] | None:
     """The node that computes `value`, if its operator is one of `ops`."""
-    producer = value.producer
-    return producer if producer and isinstance(producer.op, ops) else None
+    return value.producer if is_a(value.producer, *ops) else None
 
 
-def fusable(value: Value, b: Rewriter, *ops: type[Op]) -> Node | None:
+def fusable(value: Value, b: Rewriter, *ops: type[OpT]) -> Node[OpT] | None:
     """As `made_by`, for a float node that has no other reader, and so can be replaced."""
     producer = made_by(value, *ops)
     return producer if producer and b.is_used_once(value) and is_float(producer) else None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Builder, DType, Graph, Node, TensorType, Value
+from requant.ir import Array, Builder, DType, Graph, Node, TensorType, Value, keep_output_names
 from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import domain_in_steps
 from requant.quantizer.layers import operand_anchor, port_anchor
@@ -41,8 +41,8 @@ class _Application:
             results = (self._snap(node),) if trained_grid(node) else self._layer(node)
             self._mapped.update(zip(node.outputs, results, strict=True))
         outputs = {port: self._output(port, value) for port, value in source.outputs.items()}
-        self._name_outputs(outputs)
-        return b.finish(outputs, name=source.name, open_batch=source.open_batch)
+        graph = b.finish(outputs, name=source.name, open_batch=source.open_batch)
+        return keep_output_names(graph, source)
 
     def _layer(self, node: Node) -> tuple[Value, ...]:
         operands = [self._operand(node, index) for index in range(len(node.inputs))]
@@ -131,18 +131,6 @@ class _Application:
             return self._constant(value, anchor)
         self._b.layer = value.producer.layer if value.producer else value.name
         return self._convert(self._mapped[value], self._type(value, anchor))
-
-    def _name_outputs(self, outputs: Mapping[str, Value]) -> None:
-        """An output's name belongs to the tensor that leaves the graph, not to an earlier form."""
-        settled = set(self._b.inputs.values())
-        for port, new in outputs.items():
-            old = self._problem.graph.outputs[port]
-            holder = self._mapped.get(old, new)
-            if new not in settled and holder.name != old.name:
-                new.name = old.name
-            elif settled.isdisjoint((new, holder)):
-                holder.name, new.name = new.name, old.name
-            settled.add(new)
 
     def _type(self, value: Value, anchor: Anchor | None = None) -> TensorType:
         cluster = self._solution.by_anchor.get(anchor or Anchor(value.name))

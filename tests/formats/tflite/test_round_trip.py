@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
-from requant.ir import DType, Model, format_graph, verify
+from requant.ir import DType, Graph, Model, Node, format_graph, verify
 from requant.numerics.quantization import nudged_grid
 from requant.numerics.windows import Window
 from requant.passes import simplify
@@ -118,7 +118,8 @@ def test_a_clamp_is_dropped_only_where_the_type_implies_it():
         case("add", ops.Add(ops.Clamp(-100.0, 0.5)), ROWS, ROWS), Scheme(spread=1)
     )
     (node,) = graph.nodes
-    node.output.type = node.input.type  # about -4 to 4
+    narrow = Node.producing(node.op, node.inputs, [("y", node.input.type)], "add")  # about -4 to 4
+    graph = Graph(graph.inputs, (narrow,), {"y": narrow.output})
     assert [name for name, _ in operators(written(graph))] == ["ADD", "MINIMUM"]
 
 

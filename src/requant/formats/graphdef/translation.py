@@ -28,7 +28,7 @@ class Translation:
         self.values = {name: self.b.input(name, type) for name, type in inputs.items()}
         self.values |= {alias: self.values[name] for alias, name in (aliases or {}).items()}
         self.refusals: list[Refusal] = []
-        self._named = set(self.values.values())
+        self._named = {value.name for value in self.values.values()}
         for node in nodes_between(nodes, set(self.values), outputs):
             try:
                 self._translate(node)
@@ -59,9 +59,10 @@ class Translation:
         """The name goes to the value inside a transpose of ours, which outlives it."""
         if name in self.values:
             return
-        self.values[name] = core = value
+        core = value = self.b.current(value)
         if value.producer and isinstance(value.producer.op, Transpose):
-            core = value if value.producer.input in self._named else value.producer.input
-        if core not in self._named:
-            self.b.rename(core, name)
-        self._named |= {value, core}
+            core = value if value.producer.input.name in self._named else value.producer.input
+        if core.name not in self._named:
+            core = self.b.rename(core, name)
+        self.values[name] = value = self.b.current(value)
+        self._named |= {value.name, core.name}

@@ -28,6 +28,11 @@ class OnnxBuilder(FoldingBuilder):
     def element(self, value: Value) -> Element:
         return self.elements.get(value) or Element(value.dtype, value.dtype.bits)
 
+    def _succeed(self, old: Value, new: Value) -> None:
+        if old in self.elements:
+            self.elements[new] = self.elements[old]
+        super()._succeed(old, new)
+
 
 @dataclass(frozen=True)
 class Call:

@@ -32,7 +32,7 @@ class Translation:
         self._source = source
         self._b = OnnxBuilder(reserved=source.tensor_names)
         self._values = {name: self._b.input(name, type) for name, type in inputs.items()}
-        self._named = set(self._values.values())
+        self._named = set(self._values)
         self._unknown = set(source.inputs) - set(inputs)
         self._outputs: set[str] = set()
         self._may_guess = True
@@ -57,7 +57,7 @@ class Translation:
         """The types of those of some tensors that can be worked out."""
         self._may_guess = False
         self._translate(self._source.graph, names)
-        return {name: self._values[name].type for name in names if name in self._values}
+        return {name: self._value(name).type for name in names if name in self._values}
 
     def _translate(self, graph: GraphProto, outputs: Sequence[str]) -> None:
         nodes = nodes_between(graph, self._b.inputs, outputs)
@@ -122,27 +122,26 @@ class Translation:
                     raise Declined(f"{name} is stored sparse")
                 raise ModelError(f"nothing computes {name!r} before it is read. {EXPORT_AGAIN}")
             self._store(tensor, self._source.tensors.initializer(tensor))
-        return self._values[name]
+        return self._b.current(self._values[name])
 
     def _store(self, tensor: TensorProto, data: Array) -> None:
         value = self._b.constant(data, name=tensor.name)
         self._b.elements[value] = element(tensor.data_type)
         self._values[tensor.name] = value
-        self._named.add(value)
+        self._named.add(value.name)
 
     def _bind(self, name: str, value: Value) -> None:
         """Except at a port, the name goes inside any transposes of ours, which will not last."""
         if not name or name in self._b.inputs:
             return
-        self._values[name] = core = value
+        self._values[name] = core = self._b.current(value)
         while (node := core.producer) and isinstance(node.op, ops.Transpose | ops.Quantize):
-            if node.input in self._named or name in self._outputs:
+            if node.input.name in self._named or name in self._outputs:
                 break
-            self._named.add(core)
+            self._named.add(core.name)
             core = node.input
-        if core not in self._named:
-            self._named.add(core)
-            self._b.rename(core, name)
+        if core.name not in self._named:
+            self._named.add(self._b.rename(core, name).name)
 
     def _output(self, name: str) -> Value | None:
         try:
@@ -161,4 +160,4 @@ class Translation:
             return
         for name in filter(None, node.output):
             self._values[name] = Value(name, TensorType(DType.FLOAT32, first.shape))
-            self._named.add(self._values[name])
+            self._named.add(name)

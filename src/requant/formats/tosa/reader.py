@@ -35,13 +35,13 @@ class _Unfolded(Term):
         return None
 
 
-def _fold(node: Node) -> None:
+def _fold(node: Node, b: Builder) -> None:
     """Make a node's result a constant if its operands are, as when weights get transposed."""
     size = sum(value.type.size for value in node.inputs)
     cheap = node.output.type.size <= size and isinstance(node.op, _FOLDED)
     if cheap and all(value.is_constant for value in node.inputs):
-        node.output.data = np.asarray(node.op.evaluate(*(value.array for value in node.inputs)))
-        node.output.producer = None
+        data = np.asarray(node.op.evaluate(*(value.array for value in node.inputs)))
+        b.replace(node.output, Value(node.output.name, node.output.type, data=data))
 
 
 class _Reader:
@@ -108,12 +108,10 @@ class _Reader:
             raise unreadable(self.source, [refusal]) from None
         self._check(result, declared)
         if result.producer in b.nodes[first:]:
-            result.name = declared.name or result.name
-            result.type = _scaled(result.type, declared)
-        for node in b.nodes[first:]:
-            _fold(node)
-        b.nodes[first:] = [node for node in b.nodes[first:] if not node.output.is_constant]
-        self.values[declared] = result
+            b.relabel(result, name=declared.name, type=_scaled(result.type, declared))
+        for position in range(first, len(b.nodes)):
+            _fold(b.nodes[position], b)
+        self.values[declared] = b.current(result)
 
     def _check(self, result: Value, declared: Tensor) -> None:
         is_open = self.options.input_shapes or -1 in declared.shape

@@ -9,7 +9,7 @@ found. Data is moved only when an operator or an output needs it in another orde
 from typing import NamedTuple
 
 from requant import ops
-from requant.ir import Builder, Graph, Node, Op, Value, apply_rules
+from requant.ir import Builder, Graph, Node, Op, Value, apply_rules, keep_output_names
 from requant.passes.batch import keeping_batch_open
 from requant.passes.layout.operators import carry, data_operands, data_rank, is_carrier
 from requant.passes.layout.permutations import (
@@ -74,8 +74,7 @@ class _Propagation:
             self._visit(node)
         outputs = {port: self._fetch(x, plain(x.rank)) for port, x in graph.outputs.items()}
         result = b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
-        _restore_output_names(result, graph)
-        return result
+        return keep_output_names(result, graph)
 
     def _visit(self, node: Node) -> None:
         if _is_anchor(node):
@@ -168,22 +167,3 @@ def _trailing(order: Order, rank: int) -> Order:
     """What `order` does to the last `rank` axes."""
     added = len(order) - rank
     return tuple(axis - added for axis in order if axis >= added)
-
-
-def _restore_output_names(new: Graph, old: Graph) -> None:
-    """Files without signatures know an output by its tensor's name, so that must not change."""
-    holders = {value.name: value for value in new.values()}
-    settled = set(new.inputs.values())
-    for port, value in new.outputs.items():
-        name = old.outputs[port].name
-        other = holders.get(name)
-        if value in settled or other in settled:
-            continue
-        if other is not None:
-            other.name = value.name
-            holders[other.name] = other
-        else:
-            del holders[value.name]
-        value.name = name
-        holders[name] = value
-        settled.add(value)

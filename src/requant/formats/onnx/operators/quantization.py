@@ -61,7 +61,7 @@ def dequantize(n: Call) -> Value:
     if not n.attribute("block_size") and x.dtype.bits <= 16:
         grid = _grid(n)
         if not x.is_quantized and grid.axis is None:
-            _adopt_grid(x, grid)
+            x = _adopt_grid(n, x, grid)
         if x.type.quantization == grid:
             return _real(n, x)
     scales, offsets = _parameters(n)
@@ -121,14 +121,15 @@ def _real(n: Call, x: Value) -> Value:
     return n.b.add(_snap(x.quantization, n.b.element(x)), n.b.add(ops.Dequantize(), x))
 
 
-def _adopt_grid(x: Value, grid: Quantization) -> None:
+def _adopt_grid(n: Call, x: Value, grid: Quantization) -> Value:
     """An integer input has no scale in ONNX until a DequantizeLinear gives it one."""
     path = [x]
     while (node := path[-1].producer) and isinstance(node.op, ops.Transpose | ops.Reshape):
         path.append(node.input)
     if path[-1].producer is None and not path[-1].is_quantized:
         for value in path:
-            value.type = replace(value.type, quantization=grid)
+            n.b.relabel(value, type=replace(value.type, quantization=grid))
+    return n.b.current(x)
 
 
 def _narrowed(n: Call) -> Value:

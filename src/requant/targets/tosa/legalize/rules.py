@@ -32,7 +32,7 @@ def standing_for(old: Value, new: Value, b: Rewriter) -> Value:
     """`new`, with the scale of `old`. A value that has another already is copied."""
     if new.type != old.type:
         new = new if b.is_fresh(new) else b.add(ops.Reshape(new.shape), new)
-        new.type = old.type
+        new = b.relabel(new, type=old.type)
     return new
 
 
