@@ -27,7 +27,7 @@ from requant.backends.llvm.code import ADDRESS, Code
 from requant.backends.llvm.instructions import dot
 from requant.backends.llvm.isa import choose_instruction_set
 from requant.formats.loading import load_model
-from requant.formats.options import ReadOptions
+from requant.options import ReadOptions
 from requant.plan.kernels import I8, I16, I32, U8
 from requant.prims.bounds import Interval
 

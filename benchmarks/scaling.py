@@ -26,10 +26,10 @@ from requant.data import open_samples
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window
+from requant.options import Effort, QuantizeOptions
 from requant.passes import simplify
 from requant.quantizer.application import apply_solution
 from requant.quantizer.calibration import calibrate
-from requant.quantizer.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
 from requant.quantizer.refine.draft import Draft, Lesson
 from requant.quantizer.refine.equalization import equalize

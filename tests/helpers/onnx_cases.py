@@ -8,8 +8,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from onnx import numpy_helper
 
 from requant.formats.onnx import read_onnx
-from requant.formats.options import ReadOptions
 from requant.ir import verify
+from requant.options import ReadOptions
 from requant.passes import simplify
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import UnsupportedError

@@ -8,8 +8,8 @@ from onnx import numpy_helper
 
 from requant import ops
 from requant.formats.onnx import read_onnx
-from requant.formats.options import ReadOptions
 from requant.ir import verify
+from requant.options import ReadOptions
 from requant.passes.batch import with_batch_size
 
 onnxruntime.set_default_logger_severity(4)

@@ -10,7 +10,7 @@ from requant.data import open_samples
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Model, Signature, TensorType
 from requant.numerics.windows import Window
-from requant.quantizer.options import Effort, QuantizeOptions
+from requant.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
 from requant.support.diagnostics import collect_remarks
 from requant.targets.tflite import LITERT, MICRO

@@ -6,7 +6,7 @@ import pytest
 from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType
-from requant.quantizer.options import Effort
+from requant.options import Effort
 from requant.quantizer.recipe import Recipe, format_recipe
 from requant.support.errors import ModelError, SamplesError
 from requant.targets.tflite import LITERT

@@ -9,8 +9,8 @@ import random
 import pytest
 from numpy.testing import assert_array_equal
 
-from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite
+from requant.options import ReadOptions
 from requant.runtime.floating import FloatRunner
 from requant.runtime.runner import Runner
 from requant.targets.base import WriteOptions

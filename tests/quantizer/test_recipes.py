@@ -1,7 +1,7 @@
 import pytest
 
 from requant.ir import DType, Quantization
-from requant.quantizer.options import Effort
+from requant.options import Effort
 from requant.support.errors import UsageError
 from tests.helpers.nets import pictures, separable
 from tests.helpers.quantizing import quantize

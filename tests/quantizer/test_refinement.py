@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Quantization, TensorType
-from requant.quantizer.options import Effort
+from requant.options import Effort
 from requant.quantizer.refine import search, trials
 from requant.quantizer.refine.draft import Method
 from requant.solver import Anchor, Range, Salience

@@ -9,9 +9,9 @@ import pytest
 from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Model, Quantization, TensorType
+from requant.options import Effort, QuantizeOptions
 from requant.quantizer.application import apply_solution
 from requant.quantizer.layers import LayerTypes, operand_anchor
-from requant.quantizer.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
 from requant.solver import Anchor, Fixed, Range, Salience
 from requant.support.diagnostics import collect_remarks

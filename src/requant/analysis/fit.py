@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from requant import ops
 from requant.analysis.inventory import computes_in_float
 from requant.ir import Model
-from requant.quantizer.options import Effort, QuantizeOptions
+from requant.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import Refusal, RequantError, UnsupportedError

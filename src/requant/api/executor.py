@@ -9,8 +9,8 @@ from requant.analysis.ports import Port, describe_ports
 from requant.api.keywords import ModelKeywords, SampleKeywords, WorkKeywords, given, sample_options
 from requant.api.models import ModelLike, as_on_device
 from requant.api.rows import by_sample, folded, joined
-from requant.data.options import SamplesLike
 from requant.ir import Array
+from requant.options import SamplesLike
 from requant.runtime.program import Like
 
 

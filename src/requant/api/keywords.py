@@ -5,15 +5,16 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
-from requant.data.options import Resizing, SampleOptions
-from requant.formats.options import ReadOptions
 from requant.ir import Array, Shape
-from requant.quantizer.options import (
+from requant.options import (
     ACTIVATION_TYPES,
     PORT_TYPES,
     WEIGHT_TYPES,
     Effort,
     QuantizeOptions,
+    ReadOptions,
+    Resizing,
+    SampleOptions,
 )
 from requant.support.errors import UsageError, suggest
 from requant.support.files import PathLike

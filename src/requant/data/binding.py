@@ -9,11 +9,11 @@ import numpy as np
 
 from requant.data.columns import Column
 from requant.data.labels import as_classes, read_labels
-from requant.data.options import SampleOptions, SamplesLike
 from requant.data.pieces import Piece, Source
 from requant.data.sequence import Samples
 from requant.data.sources import position_key, read_source
 from requant.ir import Array, TensorType
+from requant.options import SampleOptions, SamplesLike
 from requant.support.diagnostics import warn
 from requant.support.errors import SamplesError
 

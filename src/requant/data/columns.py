@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from requant.data.options import SampleOptions
 from requant.data.pieces import Part, Piece, Table
 from requant.data.shapes import Fitted, Port, choose_port, fit_shape
 from requant.data.tables import read_table
 from requant.data.values import are_codes, fit_values
 from requant.ir import Array, Quantization, TensorType
+from requant.options import SampleOptions
 from requant.support.errors import SamplesError
 
 

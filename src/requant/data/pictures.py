@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from requant.data.options import Resizing
 from requant.data.pieces import Piece
 from requant.ir import Array, Shape
+from requant.options import Resizing
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.data.options import Resizing, SampleOptions
 from requant.data.pictures import Frame
 from requant.data.pieces import Piece
 from requant.ir import Array, Shape, TensorType
+from requant.options import Resizing, SampleOptions
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
 

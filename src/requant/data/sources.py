@@ -10,8 +10,8 @@ import numpy as np
 from requant.data import pictures
 from requant.data.arrays import read_npy, read_npz
 from requant.data.labels import class_numbers
-from requant.data.options import SamplesLike
 from requant.data.pieces import UNNAMED, Part, Piece, Source, Spool, Table, check_numeric
+from requant.options import SamplesLike
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
 

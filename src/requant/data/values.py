@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from requant.data.options import SampleOptions
 from requant.data.shapes import Port
 from requant.ir import Array, DType
+from requant.options import SampleOptions
 from requant.support.errors import SamplesError, UsageError
 
 

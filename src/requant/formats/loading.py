@@ -5,8 +5,8 @@ from enum import Enum
 from pathlib import Path
 
 from requant.formats.foreign import refuse_folder, refuse_foreign
-from requant.formats.options import ReadOptions
 from requant.ir import Model
+from requant.options import ReadOptions
 from requant.passes import simplify
 from requant.support import extras
 from requant.support.errors import ModelError

@@ -7,6 +7,7 @@ from itertools import chain
 
 from requant.data import Samples
 from requant.ir import DType, Graph, Model, Signature
+from requant.options import QuantizeOptions
 from requant.passes.constants import widen_halves
 from requant.quantizer.assignment import assign_types
 from requant.quantizer.bounds import derive_ranges
@@ -17,7 +18,6 @@ from requant.quantizer.description import Description
 from requant.quantizer.domains import measure
 from requant.quantizer.heads import split_outputs
 from requant.quantizer.masks import tame_masks
-from requant.quantizer.options import QuantizeOptions
 from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe

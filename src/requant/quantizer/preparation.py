@@ -6,9 +6,9 @@ import numpy as np
 
 from requant import ops
 from requant.ir import DType, Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
+from requant.options import QuantizeOptions
 from requant.passes import simplify
 from requant.quantizer.description import Description
-from requant.quantizer.options import QuantizeOptions
 from requant.quantizer.problem import Problem
 from requant.quantizer.trained import bits, snap_constants
 from requant.support.diagnostics import note

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from requant import ops
 from requant.ir import DType, Graph, Node, Value
+from requant.options import QuantizeOptions
 from requant.quantizer.description import Description
 from requant.quantizer.layers import LayerTypes
-from requant.quantizer.options import QuantizeOptions
 from requant.quantizer.rules import share_scale
 from requant.quantizer.statistics import Statistics
 from requant.solver import Anchor, Candidate, Constraint, Interval, Range, Scheme

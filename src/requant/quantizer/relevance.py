@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from requant import ops
 from requant.ir import DType, Node, Value
+from requant.options import Effort
 from requant.passes.matching import made_by
 from requant.quantizer.layers import Layer
-from requant.quantizer.options import Effort
 from requant.quantizer.problem import Problem
 from requant.quantizer.trained import span, trained_grid
 from requant.solver import Anchor, Cap, Interval, Range, Salience

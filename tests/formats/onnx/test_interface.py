@@ -33,7 +33,7 @@ def test_what_is_cut_off_need_not_be_supported(framed):
 
 
 def test_a_cut_takes_a_shape_in_the_sources_layout(framed):
-    graph = read_graph(framed, inputs=("pre",), outputs=("r",), input_shapes={"pre": (1, 3, 6, 7)})
+    graph = read_graph(framed, inputs=("pre",), outputs=("r",), input_shape={"pre": (1, 3, 6, 7)})
     assert graph.outputs["r"].shape == (1, 6, 7, 2)
 
 
@@ -59,7 +59,7 @@ def test_open_lengths_ask_for_a_shape(tmp_path):
 
 def test_a_named_length_is_fixed_for_every_input(tmp_path):
     path = save_model(tmp_path, "float[N,T] x, float[N,T] mask", "y = Mul(x, mask)")
-    graph = read_graph(path, input_shapes={"x": (2, 7)})
+    graph = read_graph(path, input_shape={"x": (2, 7)})
     assert (graph.inputs["mask"].shape, graph.open_batch) == ((2, 7), set())
 
 

@@ -5,8 +5,8 @@ import pytest
 from flatbuffers import flexbuffers
 from numpy.testing import assert_array_equal
 
-from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
+from requant.options import ReadOptions
 from requant.passes import simplify
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import ModelError, UnsupportedError
@@ -112,7 +112,7 @@ def test_a_custom_operator_keeps_its_options_constants_and_state():
 
 def test_it_cannot_be_resized():
     with collect_remarks(), pytest.raises(ModelError, match=r"no shape rule for Magic.*\[1, 4\]"):
-        rewritten(custom_operator(), input_shapes={"x": (1, 5)})
+        rewritten(custom_operator(), input_shape={"x": (1, 5)})
 
 
 def test_unknown_builtins_are_all_listed_unless_they_are_cut_off():

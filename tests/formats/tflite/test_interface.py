@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from requant import ops
-from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window
+from requant.options import ReadOptions
 from requant.passes import simplify
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import ModelError, UsageError
@@ -141,7 +141,7 @@ def test_a_batch_that_only_claims_to_be_open_is_fixed_with_a_warning():
 
 
 def test_input_shape_fixes_the_batch():
-    graph = read(flattening(), input_shapes={"x": (4, 2, 3)}).graph()
+    graph = read(flattening(), input_shape={"x": (4, 2, 3)}).graph()
     assert ([y.shape for y in graph.outputs.values()], graph.open_batch) == ([(4, 6)], set())
 
 
@@ -150,12 +150,12 @@ def test_other_open_dimensions_must_be_given():
     data = f.finish(f.apply("ABS", [f.input([1, 1, 3], shapeSignature=[-1, -1, 3])], [1, 1, 3]))
     with pytest.raises(ModelError, match="--input-shape x=1,N,3"):
         read(data)
-    assert read(data, input_shapes={"x": (1, 9, 3)}).graph().nodes[0].output.shape == (1, 9, 3)
+    assert read(data, input_shape={"x": (1, 9, 3)}).graph().nodes[0].output.shape == (1, 9, 3)
 
 
 def test_resizing_what_was_not_open_gets_a_warning():
     with collect_remarks() as remarks:
-        read(flattening(), input_shapes={"x": (1, 3, 2)})
+        read(flattening(), input_shape={"x": (1, 3, 2)})
     assert "exported for x of [1, 2, 3]" in remarks.warnings[0]
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from requant.formats.options import ReadOptions
 from requant.formats.tosa import Program, read_tosa, to_flatbuffer
 from requant.formats.tosa.program import (
     Element,
@@ -16,6 +15,7 @@ from requant.formats.tosa.program import (
     Tensor,
 )
 from requant.ir import verify
+from requant.options import ReadOptions
 from requant.support.errors import ModelError, RequantError, UnsupportedError, UsageError
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.verify import run_reference
@@ -136,7 +136,7 @@ def test_an_open_dimension_asks_for_a_shape():
     open_cast = operator("CAST", [given(I8, (-1, 4))], I32, (-1, 4))
     with pytest.raises(ModelError, match="--input-shape x=1,4"):
         read(open_cast)
-    assert read(open_cast, input_shapes={"x": (3, 4)}).outputs["y"].shape == (3, 4)
+    assert read(open_cast, input_shape={"x": (3, 4)}).outputs["y"].shape == (3, 4)
 
 
 def test_a_graph_can_be_cut():

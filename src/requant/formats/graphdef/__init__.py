@@ -6,8 +6,8 @@ from requant.formats.erf import recover_operators
 from requant.formats.graphdef.interface import Interface
 from requant.formats.graphdef.nodes import SourceNode, parse_nodes
 from requant.formats.graphdef.translation import Translation
-from requant.formats.options import ReadOptions
 from requant.ir import Graph, Model, Signature
+from requant.options import ReadOptions
 from requant.passes.batch import for_any_batch
 from requant.passes.layout import settle_layout
 from requant.support.errors import ModelError, UnsupportedError

@@ -13,8 +13,8 @@ from requant.formats.graphdef.nodes import (
     tensor_name,
 )
 from requant.formats.graphdef.translation import Translation
-from requant.formats.options import ReadOptions
 from requant.ir import DType, Shape, TensorType
+from requant.options import ReadOptions
 from requant.passes.batch import with_batch
 from requant.support.errors import ModelError, UsageError, suggest
 
@@ -28,7 +28,7 @@ _MOST_CANDIDATES = 8
 class Interface:
     def __init__(self, nodes: Mapping[str, SourceNode], options: ReadOptions) -> None:
         self._nodes = nodes
-        self._given = {tensor_name(name): shape for name, shape in options.input_shapes.items()}
+        self._given = {tensor_name(name): shape for name, shape in options.input_shape.items()}
         cuts = self._known("--inputs", options.inputs)
         self.outputs = self._known("--outputs", options.outputs) or self._plain_outputs()
         self.aliases = {alias: name for name in cuts for alias in self._passed_from(name)}

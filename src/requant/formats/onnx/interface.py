@@ -8,8 +8,8 @@ from requant.formats.onnx.inference import infer_types
 from requant.formats.onnx.source import Source, nodes_between, operand_names
 from requant.formats.onnx.tensors import Declined, element
 from requant.formats.onnx.translation import Translation
-from requant.formats.options import ReadOptions
 from requant.ir import DType, Shape, TensorType
+from requant.options import ReadOptions
 from requant.support import diagnostics
 from requant.support.errors import ModelError, UsageError, suggest
 
@@ -21,7 +21,7 @@ class Interface:
     def __init__(self, source: Source, options: ReadOptions) -> None:
         self._source = source
         self._declared = dict(source.declared)
-        self._given = options.input_shapes
+        self._given = options.input_shape
         self._check_names("--inputs", options.inputs, source.tensor_names)
         self._check_names("--outputs", options.outputs, source.tensor_names)
         self._check_names("--input-shape", self._given, [*source.inputs, *options.inputs])

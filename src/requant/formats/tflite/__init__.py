@@ -1,7 +1,7 @@
 """TFLite files. LiteRT's schema is slow to import, so it loads when a file is first touched."""
 
-from requant.formats.options import ReadOptions
 from requant.ir import Model
+from requant.options import ReadOptions
 
 FILE_IDENTIFIER = b"TFL3"
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from requant.formats.options import ReadOptions
 from requant.formats.tflite import is_tflite
 from requant.formats.tflite.carried import reachable_bodies
 from requant.formats.tflite.container import read_attachments, unpack
@@ -22,6 +21,7 @@ from requant.formats.tflite.schema import (
 )
 from requant.formats.tflite.tensors import open_axes, stored_bytes
 from requant.ir import Graph, Model, Shape, Signature
+from requant.options import ReadOptions
 from requant.passes.batch import for_any_batch, with_batch
 from requant.support.diagnostics import note, warn
 from requant.support.errors import ModelError, Refusal, UnsupportedError, UsageError, suggest
@@ -40,10 +40,10 @@ def read_model(data: bytes, source: str, options: ReadOptions) -> Model:
         _refuse_unknown(regions, source)
         _check_shape_names(regions, options, source)
         return Model(
-            tuple(_read_region(region, options.input_shapes) for region in regions),
+            tuple(_read_region(region, options.input_shape) for region in regions),
             tuple(replace(s, graph=i) for i, (_, s) in enumerate(entries) if s is not None),
             text(file.description),
-            read_metadata(file, describes_ports=not (is_cut or options.input_shapes)),
+            read_metadata(file, describes_ports=not (is_cut or options.input_shape)),
             read_attachments(data),
             source,
         )
@@ -179,7 +179,7 @@ def _refuse_unknown(regions: list[Region], source: str) -> None:
 def _check_shape_names(regions: list[Region], options: ReadOptions, source: str) -> None:
     ports = [port for region in regions for port in region.inputs]
     tensors = {region.name(index) for region in regions for index in region.inputs.values()}
-    for name in options.input_shapes:
+    for name in options.input_shape:
         if name not in ports and name not in tensors:
             raise UsageError(f"{source} has no input {name!r}. {suggest(name, ports)}")
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops, prims
-from requant.formats.options import ReadOptions
 from requant.formats.tosa.decode import DECODINGS
 from requant.formats.tosa.parse import MalformedError, parse, unreadable
 from requant.formats.tosa.profile import profile_breach
 from requant.formats.tosa.program import Element, Operator, Program, Tensor
 from requant.ir import Builder, Graph, Model, Node, Shape, ShapeError, TensorType, Value
 from requant.lowering.term import Term
+from requant.options import ReadOptions
 from requant.support.errors import ModelError, Refusal, UsageError, suggest
 
 _FOLDED = (ops.Concat, ops.Reshape, ops.Slice, ops.Transpose, prims.Elementwise)
@@ -77,7 +77,7 @@ class _Reader:
             self.values[tensor] = self.b.input(tensor.name, type)
 
     def _input_shape(self, tensor: Tensor) -> Shape:
-        shape = self.options.input_shapes.get(tensor.name, tensor.shape)
+        shape = self.options.input_shape.get(tensor.name, tensor.shape)
         if min(shape, default=1) < 1:
             example = ",".join(str(max(length, 1)) for length in shape)
             raise ModelError(
@@ -114,7 +114,7 @@ class _Reader:
         self.values[declared] = b.current(result)
 
     def _check(self, result: Value, declared: Tensor) -> None:
-        is_open = self.options.input_shapes or -1 in declared.shape
+        is_open = self.options.input_shape or -1 in declared.shape
         fits = result.rank == len(declared.shape) and (is_open or result.shape == declared.shape)
         if not fits or 0 in result.shape or Element.holding(result.dtype) is not declared.element:
             said = TensorType(declared.element.dtype, declared.shape)
@@ -138,7 +138,7 @@ def _cut(program: Program, source: str, options: ReadOptions) -> Program:
     tensors = {tensor.name: tensor for tensor in (*program.inputs, *results)}
     ports = options.inputs or [tensor.name for tensor in program.inputs]
     _check_names(options.inputs + options.outputs, tensors, source)
-    _check_names(options.input_shapes, ports, source)
+    _check_names(options.input_shape, ports, source)
     inputs = [tensors[name] for name in ports]
     outputs = tuple(tensors[name] for name in options.outputs) or program.outputs
     given, needed, kept = set(inputs), set(outputs), []

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from requant.ir import DType
-from requant.quantizer.options import ACTIVATION_TYPES, PORT_TYPES, WEIGHT_TYPES, Effort
+from requant.options import ACTIVATION_TYPES, PORT_TYPES, WEIGHT_TYPES, Effort
 from requant.solver.candidates import SMALLEST_SCALE
 
 _LARGEST = float(np.finfo(np.float32).max)

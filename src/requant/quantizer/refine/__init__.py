@@ -6,7 +6,7 @@ Each changes numbers only: the float weights, the facts that the solver is given
 from dataclasses import replace
 
 from requant.data import Samples
-from requant.quantizer.options import Effort
+from requant.options import Effort
 from requant.quantizer.problem import Problem
 from requant.quantizer.refine.draft import Draft, Lesson, Refined, shared_layers
 

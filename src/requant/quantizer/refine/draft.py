@@ -12,10 +12,10 @@ from requant import ops
 from requant.data import Samples
 from requant.ir import Array, Graph, Node, verify
 from requant.lowering import ARITHMETICS
+from requant.options import QuantizeOptions
 from requant.passes import set_io_types
 from requant.quantizer.application import apply_solution
 from requant.quantizer.layers import layer_name, operand_anchor
-from requant.quantizer.options import QuantizeOptions
 from requant.quantizer.problem import Problem
 from requant.quantizer.statement import solve_problem
 from requant.runtime.runner import Runner

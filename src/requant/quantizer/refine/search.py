@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from requant.data import Samples
-from requant.quantizer.options import Effort
+from requant.options import Effort
 from requant.quantizer.refine.draft import NOTHING, Draft, Lesson, Method, Refined
 from requant.quantizer.refine.equalization import equalize
 from requant.quantizer.refine.ranges import choose_ranges

@@ -14,9 +14,9 @@ import numpy as np
 
 from requant import ops
 from requant.formats.loading import load_model
-from requant.formats.options import ReadOptions
 from requant.ir import Array, Batch, Graph, Node, Rewriter, TensorType, Value, rebuild
 from requant.lowering import LITERT_REFERENCE
+from requant.options import ReadOptions
 from requant.runtime.runner import Runner
 from requant.support.diagnostics import collect_remarks
 from requant.support.extras import is_installed

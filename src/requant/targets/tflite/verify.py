@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from requant.formats.options import ReadOptions
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Batch, DType, Graph, Model, Node
 from requant.lowering import is_left_to_litert
+from requant.options import ReadOptions
 from requant.runtime.runner import Runner
 from requant.support.files import read_file
 from requant.targets.base import Check, Feed
