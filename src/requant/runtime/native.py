@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from requant.ir import Batch, TensorType
+from requant.ir import Batch, Graph, TensorType
 from requant.runtime.batches import count_samples, deal, empty_batch, thread_count
 from requant.runtime.image import Image, LoadedImage
 
@@ -47,3 +47,14 @@ class NativeRunner:
             self._in_stacks.run(inputs, results, share.start, stacks, first)
             share = share[stacks * STACK :]
         self._singly.run(inputs, results, share.start, len(share), first)
+
+
+class NativeRuntime(NativeRunner):
+    """Runs a graph of primitives as generated code. Several threads may call it at once."""
+
+    def __init__(self, graph: Graph, threads: int | None = None) -> None:
+        from requant.runtime.linker import compile_graph  # LLVM loads on first use
+
+        super().__init__(compile_graph(graph), threads)
+        self.inputs: Mapping[str, TensorType] = graph.input_types
+        self.outputs: Mapping[str, TensorType] = graph.output_types
