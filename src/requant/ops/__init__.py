@@ -29,6 +29,7 @@ from requant.ops.evaluation import evaluate, real_values
 from requant.ops.linear import (
     BatchMatMul,
     Conv2D,
+    Convolution,
     DepthwiseConv2D,
     FullyConnected,
     TransposeConv2D,
@@ -56,6 +57,7 @@ from requant.ops.pointwise import (
     RELU_N1_TO_1,
     UNCLAMPED,
     Abs,
+    Activated,
     Clamp,
     Elu,
     Exp,
@@ -70,6 +72,7 @@ from requant.ops.pointwise import (
     Sqrt,
     Square,
     Tanh,
+    activation_of,
 )
 from requant.ops.pooling import AveragePool, MaxPool, Pool
 from requant.ops.reduction import (
@@ -87,6 +90,7 @@ from requant.ops.reduction import (
     Sum,
 )
 from requant.ops.resize import Resize, ResizeBilinear, ResizeNearest
+from requant.ops.shapes import AlongAxis, Windowed
 
 __all__ = [
     "RELU",
@@ -94,7 +98,9 @@ __all__ = [
     "RELU_N1_TO_1",
     "UNCLAMPED",
     "Abs",
+    "Activated",
     "Add",
+    "AlongAxis",
     "ArgExtreme",
     "ArgMax",
     "ArgMin",
@@ -111,6 +117,7 @@ __all__ = [
     "Concat",
     "Conv2D",
     "Conversion",
+    "Convolution",
     "DepthShuffle",
     "DepthToSpace",
     "DepthwiseConv2D",
@@ -171,6 +178,8 @@ __all__ = [
     "Transpose",
     "TransposeConv2D",
     "Weighted",
+    "Windowed",
+    "activation_of",
     "evaluate",
     "real_values",
 ]

@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 
 from requant.ir import Array, DType, Op, Shape, expect
-from requant.ops.pointwise import UNCLAMPED, Clamp
+from requant.ops.pointwise import Activated
 from requant.ops.shapes import broadcast
 
 
@@ -17,10 +17,8 @@ class Binary(Op):
 
 
 @dataclass(frozen=True)
-class BinaryArithmetic(Binary):
-    """The four operations, which can end in a fused activation."""
-
-    activation: Clamp = UNCLAMPED
+class BinaryArithmetic(Binary, Activated):
+    """The four operations."""
 
 
 class Add(BinaryArithmetic):

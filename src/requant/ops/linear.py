@@ -7,13 +7,13 @@ from typing import ClassVar
 import numpy as np
 
 from requant.ir import Array, Op, Shape, expect
-from requant.numerics.windows import Pair, Window
+from requant.numerics.windows import Pair
 from requant.ops import shapes
-from requant.ops.pointwise import UNCLAMPED, Clamp
+from requant.ops.pointwise import UNCLAMPED, Activated, Clamp
 
 
 @dataclass(frozen=True)
-class Weighted(Op):
+class Weighted(Activated):
     """Operands are data, weights and an optional bias. The result's last axis is its channels."""
 
     activation: Clamp = field(default=UNCLAMPED, kw_only=True)
@@ -30,10 +30,12 @@ class Weighted(Op):
 
 
 @dataclass(frozen=True)
-class Conv2D(Weighted):
-    """Weights are [out, height, width, in / groups]."""
+class Convolution(shapes.Windowed, Weighted):
+    pass
 
-    window: Window
+
+class Conv2D(Convolution):
+    """Weights are [out, height, width, in / groups]."""
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
         return shapes.convolution(self.window, x, weights, bias)
@@ -42,11 +44,8 @@ class Conv2D(Weighted):
         return self.window.convolve(x, weights)
 
 
-@dataclass(frozen=True)
-class DepthwiseConv2D(Weighted):
+class DepthwiseConv2D(Convolution):
     """Weights are [1, height, width, in * multiplier]."""
-
-    window: Window
 
     channel_axis = 3
 
@@ -58,10 +57,9 @@ class DepthwiseConv2D(Weighted):
 
 
 @dataclass(frozen=True)
-class TransposeConv2D(Weighted):
+class TransposeConv2D(Convolution):
     """Weights are [out, height, width, in]. `window` slides over the output, which has `size`."""
 
-    window: Window
     size: Pair
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:

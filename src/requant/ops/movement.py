@@ -11,7 +11,7 @@ import numpy as np
 
 from requant.ir import Array, DType, Op, Shape, expect
 from requant.numerics.windows import Pair
-from requant.ops.shapes import broadcast, check_axes, with_length
+from requant.ops.shapes import AlongAxis, broadcast, check_axes, with_length
 
 
 class Movement(Op):
@@ -49,9 +49,7 @@ class Transpose(Movement):
 
 
 @dataclass(frozen=True)
-class Concat(Movement):
-    axis: int
-
+class Concat(Movement, AlongAxis):
     def shape(self, *parts: Shape) -> Shape:
         expect(parts, "there is nothing to join")
         for part in parts:
@@ -65,8 +63,7 @@ class Concat(Movement):
 
 
 @dataclass(frozen=True)
-class Split(Movement):
-    axis: int
+class Split(Movement, AlongAxis):
     lengths: tuple[int, ...]
 
     def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
@@ -146,10 +143,9 @@ class MirrorPad(Padding):
 
 
 @dataclass(frozen=True)
-class Gather(Movement):
+class Gather(Movement, AlongAxis):
     """Indices, which are never negative, pick along `axis`. Both share `batch_dims` axes."""
 
-    axis: int
     batch_dims: int = 0
 
     def shape(self, x: Shape, indices: Shape) -> Shape:

@@ -33,6 +33,13 @@ RELU_N1_TO_1 = Clamp(-1.0, 1.0)
 
 
 @dataclass(frozen=True)
+class Activated(Op):
+    """An operator that can end in a fused activation."""
+
+    activation: Clamp = UNCLAMPED
+
+
+@dataclass(frozen=True)
 class LeakyRelu(Pointwise):
     slope: float
 
@@ -112,8 +119,9 @@ _FAR = 1e18
 
 def activation_of(node: Node) -> Clamp:
     """The clamp that a node is, or ends in."""
-    op = node.op
-    return op if isinstance(op, Clamp) else getattr(op, "activation", UNCLAMPED)
+    if isinstance(node.op, Activated):
+        return node.op.activation
+    return node.op if isinstance(node.op, Clamp) else UNCLAMPED
 
 
 def is_implied(clamp: Clamp, result: Value) -> bool:

@@ -2,17 +2,13 @@
 
 from dataclasses import dataclass
 
-from requant.ir import Array, Op, Shape
-from requant.numerics.windows import Window
+from requant.ir import Array, Shape
 from requant.ops import shapes
-from requant.ops.pointwise import UNCLAMPED, Clamp
+from requant.ops.pointwise import Activated
 
 
 @dataclass(frozen=True)
-class Pool(Op):
-    window: Window
-    activation: Clamp = UNCLAMPED
-
+class Pool(Activated, shapes.Windowed):
     def shape(self, x: Shape) -> Shape:
         return shapes.pool(self.window, x)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant.ir import Array, DType, Op, Shape, expect
-from requant.ops.shapes import check_axes
+from requant.ops.shapes import AlongAxis, check_axes
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,9 @@ class ReduceMax(Reduction):
 
 
 @dataclass(frozen=True)
-class ArgExtreme(Op):
+class ArgExtreme(AlongAxis):
     """The index of the first extreme value along `axis`, which is dropped."""
 
-    axis: int
     index_type: DType = DType.INT32
 
     def shape(self, x: Shape) -> Shape:

@@ -1,9 +1,25 @@
-"""Shape rules that several operators and primitives share."""
+"""The attributes and shape rules that several operators and primitives share."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from requant.ir import Shape, ShapeError, expect
+from requant.ir import Op, Shape, ShapeError, expect
 from requant.numerics.windows import Window
+
+
+@dataclass(frozen=True)
+class Windowed(Op):
+    """An operator that slides a window over the height and width of a picture."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class AlongAxis(Op):
+    """An operator that works along one axis, counted from the front."""
+
+    axis: int
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -172,9 +172,9 @@ def bound_unselected_exp(node: Node, b: Rewriter) -> Value | None:
     if threshold is None or not exp or exp.input is not x:
         return None
     value = b.add(ops.Clamp(high=threshold), x)
-    for step in (exp, *reversed(steps)):
-        b.layer = step.layer
-        value = b.add(step.op, *(each if each.is_constant else value for each in step.inputs))
+    for old in (exp, *reversed(steps)):
+        b.layer = old.layer
+        value = b.add(old.op, *(each if each.is_constant else value for each in old.inputs))
     b.layer, operands[lower] = node.layer, value
     return b.add(node.op, *operands)
 

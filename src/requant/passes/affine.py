@@ -50,17 +50,18 @@ def as_affine(node: Node | None) -> Affine | None:
     x, data = operands[0], operands[1].array.astype(np.float64)
     if not (data.size and np.isfinite(data).all()):
         return None
+    activation = ops.activation_of(node)
     match node.op, x is node.input:
         case ops.Add(), _:
-            return Affine(x, _ONE, data, node.op.activation)
+            return Affine(x, _ONE, data, activation)
         case ops.Mul(), _:
-            return Affine(x, data, _ZERO, node.op.activation)
+            return Affine(x, data, _ZERO, activation)
         case ops.Sub(), True:
-            return Affine(x, _ONE, -data, node.op.activation)
+            return Affine(x, _ONE, -data, activation)
         case ops.Sub(), False:
-            return Affine(x, -_ONE, data, node.op.activation)
+            return Affine(x, -_ONE, data, activation)
         case ops.Div(), True if data.all() and _fits_float32(1 / data):
-            return Affine(x, 1 / data, _ZERO, node.op.activation)
+            return Affine(x, 1 / data, _ZERO, activation)
     return None
 
 

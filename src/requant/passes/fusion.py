@@ -7,7 +7,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Node, Rewriter, ShapeError, Value, rewrite
-from requant.numerics.windows import Pair, Window
+from requant.numerics.windows import Pair
 from requant.passes.layout.permutations import reshaped, stored_weights, transposed
 from requant.passes.matching import fusable, is_float, made_by, scalar, variable_and_constant
 
@@ -37,7 +37,7 @@ def fuse_clamp(node: Node, b: Rewriter) -> Value | None:
         return node.input
     if earlier := fusable(node.input, b, ops.Clamp):
         return b.add(_in_turn(earlier.op, node.op), earlier.input)
-    if not (layer := fusable(node.input, b, ops.Weighted, ops.BinaryArithmetic, ops.Pool)):
+    if not (layer := fusable(node.input, b, ops.Activated)):
         return None
     b.layer = layer.layer
     activation = _in_turn(layer.op.activation, node.op)
@@ -64,7 +64,7 @@ def move_above_reshape(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Conv2D, ops.DepthwiseConv2D, ops.MaxPool)
-def fuse_pad(node: Node, b: Rewriter) -> Value | None:
+def fuse_pad(node: Node[ops.Windowed], b: Rewriter) -> Value | None:
     if not (pad := fusable(node.input, b, ops.Pad)) or not is_float(node):
         return None
     fill = scalar(pad.inputs[1]) if len(pad.inputs) == 2 else 0
@@ -74,7 +74,7 @@ def fuse_pad(node: Node, b: Rewriter) -> Value | None:
     batch, rows, columns, channels = pad.op.amounts
     if not is_neutral or any(batch + channels):
         return None
-    window: Window = node.op.window
+    window = node.op.window
     padding = (_sum(window.padding[0], rows), _sum(window.padding[1], columns))
     op, inputs = replace(node.op, window=replace(window, padding=padding)), node.inputs[1:]
     try:
@@ -92,10 +92,10 @@ def _sum(one: Pair, other: Pair) -> Pair:
 def fuse_dilation(node: Node, b: Rewriter) -> Value | None:
     """TensorFlow spells a dilated convolution as a plain one between two batch shuffles."""
     conv = fusable(node.input, b, ops.Conv2D, ops.DepthwiseConv2D)
-    shuffle = conv and made_by(conv.input, ops.SpaceToBatch)
+    shuffle = made_by(conv.input, ops.SpaceToBatch) if conv else None
     if not conv or not shuffle or shuffle.op.block != node.op.block:
         return None
-    window: Window = conv.op.window
+    window = conv.op.window
     block = np.array(node.op.block)
     padding = np.array(shuffle.op.margins) + block[:, None] * window.padding - node.op.margins
     if window.stride != (1, 1) or padding.min() < 0:

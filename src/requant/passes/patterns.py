@@ -161,7 +161,7 @@ def multiply_by_inverse_root(node: Node, b: Rewriter) -> Value | None:
 def centre_before_squaring(node: Node, b: Rewriter) -> Value | None:
     """A variance as mean(x^2) - mean(x)^2 is a small difference of large, rounded numbers."""
     mean_square, squared = made_by(node.inputs[0], ops.Mean), _base_of_square(node.inputs[1])
-    mean = squared and made_by(squared, ops.Mean)
+    mean = made_by(squared, ops.Mean) if squared else None
     if not mean_square or not mean or mean.op != mean_square.op or not _is_bare(node):
         return None
     x = mean.input

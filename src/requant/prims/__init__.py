@@ -16,6 +16,8 @@ from requant.prims.accumulation import (
     TransposeConv,
     WindowAverage,
     WindowMax,
+    WindowProduct,
+    WindowReduce,
 )
 from requant.prims.elementwise import (
     Clip,
@@ -43,7 +45,7 @@ SHARED_WITH_OPERATORS: tuple[type[Op], ...] = (
 
 
 def is_primitive(op: Op) -> bool:
-    own = (Elementwise, Product, Reduce, WindowAverage, WindowMax)
+    own = (Elementwise, Product, Reduce, WindowReduce)
     return isinstance(op, own + SHARED_WITH_OPERATORS)
 
 
@@ -67,5 +69,7 @@ __all__ = [
     "TransposeConv",
     "WindowAverage",
     "WindowMax",
+    "WindowProduct",
+    "WindowReduce",
     "is_primitive",
 ]

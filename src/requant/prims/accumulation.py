@@ -9,7 +9,7 @@ from enum import Enum
 import numpy as np
 
 from requant.ir import Array, DType, Op, Shape, expect
-from requant.numerics.windows import Pair, Window
+from requant.numerics.windows import Pair
 from requant.ops import shapes
 
 
@@ -38,10 +38,12 @@ class Product(Op):
 
 
 @dataclass(frozen=True)
-class Conv(Product):
-    """Constant weights of [out, height, width, in / groups]. A dense layer is a 1x1 Conv."""
+class WindowProduct(shapes.Windowed, Product):
+    """The convolutions."""
 
-    window: Window
+
+class Conv(WindowProduct):
+    """Constant weights of [out, height, width, in / groups]. A dense layer is a 1x1 Conv."""
 
     def shape(self, x: Shape, weights: Shape, bias: Shape) -> Shape:
         return shapes.convolution(self.window, x, weights, bias)
@@ -50,11 +52,8 @@ class Conv(Product):
         return self.window.convolve(x, weights)
 
 
-@dataclass(frozen=True)
-class DepthwiseConv(Product):
+class DepthwiseConv(WindowProduct):
     """Constant weights of [1, height, width, in * multiplier]."""
-
-    window: Window
 
     def shape(self, x: Shape, weights: Shape, bias: Shape) -> Shape:
         return shapes.depthwise_convolution(self.window, x, weights, bias)
@@ -64,10 +63,9 @@ class DepthwiseConv(Product):
 
 
 @dataclass(frozen=True)
-class TransposeConv(Product):
+class TransposeConv(WindowProduct):
     """Constant weights of [out, height, width, in]."""
 
-    window: Window
     size: Pair
 
     def shape(self, x: Shape, weights: Shape, bias: Shape) -> Shape:
@@ -88,25 +86,20 @@ class MatMul(Product):
         return np.asarray(x @ weights)
 
 
-@dataclass(frozen=True)
-class WindowMax(Op):
-    window: Window
+class WindowReduce(shapes.Windowed):
+    """The pools."""
 
     def shape(self, x: Shape) -> Shape:
         return shapes.pool(self.window, x)
 
+
+class WindowMax(WindowReduce):
     def evaluate(self, x: Array) -> Array:
         return self.window.maximum(x)
 
 
-@dataclass(frozen=True)
-class WindowAverage(Op):
+class WindowAverage(WindowReduce):
     """The mean of the codes themselves, zero point and all, with ties away from zero."""
-
-    window: Window
-
-    def shape(self, x: Shape) -> Shape:
-        return shapes.pool(self.window, x)
 
     def evaluate(self, x: Array) -> Array:
         total = self.window.total(x.astype(np.int64))
