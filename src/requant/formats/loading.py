@@ -5,6 +5,9 @@ from enum import Enum
 from pathlib import Path
 
 from requant.formats.foreign import refuse_folder, refuse_foreign
+from requant.formats.graphdef import read_graphdef
+from requant.formats.tflite import read_tflite
+from requant.formats.tosa import read_tosa
 from requant.ir import Model
 from requant.options import ReadOptions
 from requant.passes import simplify
@@ -47,12 +50,8 @@ def load_model(path: Path, options: ReadOptions | None = None) -> Model:
     options = options or ReadOptions()
     match identify(path):
         case Format.TFLITE:
-            from requant.formats.tflite import read_tflite
-
             return read_tflite(read_file(path), str(path), options)
         case Format.TOSA:
-            from requant.formats.tosa import read_tosa
-
             return read_tosa(read_file(path), str(path), options)
         case Format.ONNX:
             extras.require("onnx", extra="onnx", purpose=f"Reading {path}")
@@ -60,6 +59,4 @@ def load_model(path: Path, options: ReadOptions | None = None) -> Model:
 
             return read_onnx(path, options).map(simplify)
         case Format.GRAPHDEF:
-            from requant.formats.graphdef import read_graphdef
-
             return read_graphdef(read_file(path), str(path), options).map(simplify)

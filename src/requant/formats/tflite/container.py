@@ -5,15 +5,16 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
+import flatbuffers
 import numpy as np
 
-from requant.formats.tflite import FILE_IDENTIFIER
-from requant.formats.tflite.packer import Packer
-from requant.formats.tflite.schema import MalformedError, Table, listed, require, tfl
+from requant.formats.tflite.schema import MalformedError, Table, listed, operator_name, require, tfl
 from requant.ir import Array
+from requant.support.errors import ModelError
 from requant.support.limits import MAX_NODES
+
+FILE_IDENTIFIER = b"TFL3"
 
 _ALIGNMENT = 16  # TFLite Micro and XNNPACK read weights in place, with vector loads
 _MAX_TABLES = 20 * MAX_NODES
@@ -26,6 +27,7 @@ _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, *_B
 
 def unpack(data: bytes) -> Table:
     """The file's ModelT, with the bytes that lie after the flatbuffer put in their tables."""
+    require(data[4:8] == FILE_IDENTIFIER, "it is not a TFLite file")
     try:
         root = tfl.Model.GetRootAs(data)
         _check_size(root)
@@ -42,6 +44,11 @@ def unpack(data: bytes) -> Table:
                 operator.customOptions = _outside(data, offset, size)
                 operator.largeCustomOptionsOffset = operator.largeCustomOptionsSize = 0
     return file
+
+
+def operator_names(data: bytes) -> set[str]:
+    """What the schema calls the builtin operators in a file, and the custom ones' own names."""
+    return {str(operator_name(code)) for code in listed(unpack(data).operatorCodes)}
 
 
 def _check_size(root: Table) -> None:
@@ -83,7 +90,7 @@ class AlignedBuffer:
     def __init__(self, data: bytes) -> None:
         self.data = data
 
-    def Pack(self, builder: Any) -> int:  # noqa: N802 (the object API calls it so)
+    def Pack(self, builder: flatbuffers.Builder) -> int:  # noqa: N802 (the object API calls it so)
         vector = None
         if self.data:
             builder.Prep(_ALIGNMENT, len(self.data))
@@ -95,8 +102,12 @@ class AlignedBuffer:
 
 
 def pack(file: Table, attachments: Mapping[str, bytes]) -> bytes:
-    packer = Packer()
-    stream = io.BytesIO(packer.finish(file.Pack(packer), FILE_IDENTIFIER))
+    builder = flatbuffers.Builder()
+    try:
+        builder.Finish(file.Pack(builder), FILE_IDENTIFIER)
+    except flatbuffers.builder.BuilderSizeError:
+        raise ModelError("The model is over TFLite's limit of 2 GB. Split it.") from None
+    stream = io.BytesIO(builder.Output())
     if attachments:
         stream.seek(0, io.SEEK_END)
         with zipfile.ZipFile(stream, "w") as archive:

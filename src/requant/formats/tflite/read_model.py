@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from requant.formats.tflite import is_tflite
 from requant.formats.tflite.carried import reachable_bodies
 from requant.formats.tflite.container import read_attachments, unpack
 from requant.formats.tflite.metadata import read_metadata
@@ -27,9 +26,12 @@ from requant.support.diagnostics import note, warn
 from requant.support.errors import ModelError, Refusal, UnsupportedError, UsageError, suggest
 
 
-def read_model(data: bytes, source: str, options: ReadOptions) -> Model:
+def read_tflite(
+    data: bytes, source: str = "the model", options: ReadOptions | None = None
+) -> Model:
+    """The model in `data`, with its weights as they are stored. Messages call it `source`."""
+    options = options or ReadOptions()
     try:
-        require(is_tflite(data), "it is not a TFLite file")
         file = unpack(data)
         _check_indices(file)
         entries = list(_entry_points(file))
