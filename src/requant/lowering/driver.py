@@ -10,16 +10,13 @@ from requant.ir import DType, Graph, Node, Op, Rewriter, Value, rebuild
 # Importing these enters their lowerings.
 from requant.lowering import (  # noqa: F401
     binary,
-    conversion,
     integers,
     linear,
     movement,
-    normalization,
     pointwise,
     reduction,
     resize,
-    sigmoids,
-    tabulated,
+    scaling,
 )
 from requant.lowering.arithmetic import Arithmetic, arithmetic_for
 from requant.lowering.faults import warn_of_faults

@@ -20,7 +20,7 @@ from requant.lowering.term import Term
 from requant.numerics.rounding import round_half_away
 from requant.numerics.tables import all_codes
 from requant.numerics.windows import Pair
-from requant.ops.blocks import Shuffle
+from requant.ops.movement import Shuffle
 
 
 @on_anything.register(ops.Reshape, ops.Transpose, ops.Slice, ops.Tile, ops.Gather)

@@ -1,20 +1,112 @@
-"""Functions of one operand in fixed point. On 8 bits, all but the ReLUs become one lookup."""
+"""Functions of one quantized operand. On 8 bits, all but the ReLUs become one lookup."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from requant import ops
-from requant.ir import DType, Node
+from requant import ops, prims
+from requant.ir import Array, DType, Node, Value
+from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.fixed_point import inverse_sqrt, shift_ties_away
-from requant.lowering.registry import EIGHT_BITS, on_codes, require, require_codes
+from requant.lowering.registry import (
+    EIGHT_BITS,
+    on_codes,
+    require,
+    require_codes,
+    require_fixed_output,
+)
 from requant.lowering.scaling import activate, checked, multiplier, scale, to_codes
-from requant.lowering.tabulated import rsqrt_by_table
 from requant.lowering.term import Term
-from requant.numerics.rounding import Multiplier, to_short_multiplier
+from requant.numerics import tables
+from requant.numerics import tables as libm
+from requant.numerics.rounding import (
+    Multiplier,
+    round_half_away,
+    to_multiplier,
+    to_short_multiplier,
+)
+from requant.numerics.tables import sigmoid_table
 from requant.support import diagnostics
+
+
+@on_codes.register(ops.Sqrt)
+def sqrt(node: Node, _: Arithmetic, x: Term) -> Term:
+    """The kernel works in float32 and truncates. It stops at a negative value; this gives 0."""
+    require_codes(node.input, node.output)
+    roots = np.sqrt(np.maximum(_real_values(node.input), 0))
+    steps = tables.truncate(roots / _output_scale(node))
+    return x.apply(prims.Lookup(), to_codes(x.constant(steps, DType.INT32), node.output))
+
+
+@on_codes.register(ops.Exp)
+def exp(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    return from_float(node, arithmetic, x, libm.exp)
+
+
+@on_codes.register(ops.Log)
+def log(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    require_codes(node.input, node.output)
+    lowest = _real_values(node.output)[0]
+    return from_float(node, arithmetic, x, lambda v: np.where(v > 0, libm.log(v), lowest))
+
+
+@on_codes.register(ops.Elu)
+def elu(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    def function(v: Array) -> Array:
+        return np.where(v < 0, libm.expm1(v) if arithmetic.elu_by_expm1 else libm.exp(v) - 1, v)
+
+    require_codes(node.input, types=EIGHT_BITS)
+    return from_float(node, arithmetic, x, function)
+
+
+@on_codes.register(ops.Gelu)
+def gelu(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    def function(v: Array) -> Array:
+        if node.op.approximate:
+            gate = 1 + libm.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))
+        else:
+            gate = libm.erfc(v * -math.sqrt(1 / 2))
+        return np.asarray(0.5 * v * gate)
+
+    return from_float(node, arithmetic, x, function)
+
+
+def rsqrt_by_table(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    highest = 32767 * _output_scale(node)
+    return from_float(node, arithmetic, x, lambda v: np.where(v > 0, 1 / np.sqrt(v), highest))
+
+
+def from_float(node: Node, arithmetic: Arithmetic, x: Term, function: tables.RealFunction) -> Term:
+    """A function by a table that is filled in float32: whole for 8 bits, interpolated for 16."""
+    require_codes(node.input, node.output)
+    reals, output_scale = _real_values(node.input), _output_scale(node)
+    if x.dtype in EIGHT_BITS:
+        steps = round_half_away(function(reals) * (1 / output_scale))
+        codes = np.clip(steps + node.output.zero_point, x.dtype.lowest, x.dtype.highest)
+        return x.look_up(codes.astype(x.dtype.numpy))
+    table = tables.interpolated_table(function, reals[0], reals[-1], output_scale)
+    if arithmetic.narrow:
+        return interpolate(x, table).to(x.dtype)
+    return x.look_up(tables.expand(table))
+
+
+def interpolate(x: Term, table: Array) -> Term:
+    """An interpolated table's value at int16 codes, ties up, as int32."""
+    return x.apply(prims.Interpolate(), x.like(table)).shift_ties_up(7)
+
+
+def _real_values(value: Value) -> Array:
+    """What each code means."""
+    return value.quantization.dequantize(tables.all_codes(value.dtype))
+
+
+def _output_scale(node: Node) -> np.float32:
+    scale = np.float32(node.output.scale)
+    require(np.isfinite(1 / scale), "its output's scale is zero, or nearly")
+    return scale
 
 
 def _of_steps(node: Node, x: Term, formula: Callable[[Term], Term]) -> Term:
@@ -110,3 +202,77 @@ def rsqrt(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
         return codes.where(steps > 0, output.dtype.highest)
 
     return _of_steps(node, x, formula)
+
+
+@on_codes.register(ops.Logistic, ops.Tanh)
+def sigmoid(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    require_codes(node.input, node.output)
+    is_tanh = isinstance(node.op, ops.Tanh)
+    if x.dtype is DType.INT16:
+        require(_exponent_of(node.output.scale) == -15, "its output's scale must be 1/32768")
+        formula = partial(_tanh_int16 if is_tanh else _logistic_int16, scale=node.input.scale)
+        return formula(x) if arithmetic.narrow else x.tabulate(formula)
+    if arithmetic.fixed_point_sigmoids:
+        require_fixed_output(node.output, *((128, 0) if is_tanh else (256, -128)))
+        return x.tabulate(partial(_by_series, node))
+    return from_float(node, arithmetic, x, libm.tanh if is_tanh else _logistic_in_float)
+
+
+def _logistic_in_float(x: Array) -> Array:
+    return 1 / (1 + libm.exp(-x))
+
+
+def _by_series(node: Node, codes: Term) -> Term:
+    """Micro's int8 kernels. Steps that would overflow Q4 go straight to the end of the range."""
+    by = to_multiplier(node.input.scale * 2**27)
+    left = 31 - int(by.shift)
+    require(by.factor and 0 <= left < 63, "its input's scale is beyond the kernel's range")
+    radius = 15 * 2**27 >> left
+    steps = codes.centred(node.input.zero_point)
+    x = (steps << left).times_fraction(by.factor)
+    if isinstance(node.op, ops.Tanh):
+        result = fixed_point.shift_ties_away(fixed_point.tanh(x), 24)
+    else:
+        result = fixed_point.logistic(x).shift_ties_up(23) - 128
+    return result.unless(steps >= radius, 127).where(steps > -radius, -128).saturate(DType.INT8)
+
+
+def _logistic_int16(codes: Term, scale: float) -> Term:
+    x = _in_table_steps(codes, scale, exact_exponents=(-12,))
+    upper = _interpolate(abs(x), bits=9, beyond=0x7FFF << 10)
+    return upper.where(x >= 0, 2**25 - 1 - upper).shift_ties_up(10).to(DType.INT16)
+
+
+def _tanh_int16(codes: Term, scale: float) -> Term:
+    """tanh(x) is 2 * logistic(2 * x) - 1."""
+    x = _in_table_steps(codes, scale, exact_exponents=(-12, -11))
+    upper = _interpolate(abs(x), bits=8, beyond=0xFFFF << 8) - 2**23
+    return upper.where(x >= 0, -1 - upper).shift_ties_up(8).to(DType.INT16)
+
+
+def _exponent_of(scale: float) -> int | None:
+    """The kernels take a scale for a power of two if its logarithm is within a thousandth."""
+    logarithm = libm.log(np.array(scale, np.float32)) * (1 / np.float32(math.log(2)))
+    nearest = np.round(logarithm)
+    return int(nearest) if abs(logarithm - nearest) < 1e-3 else None
+
+
+def _in_table_steps(codes: Term, scale: float, exact_exponents: tuple[int, ...]) -> Term:
+    """Real values times 3 * 4096, by a 15-bit factor that is rounded down."""
+    exponent = _exponent_of(scale)
+    if exponent is not None and exponent in exact_exponents:
+        return codes.to(DType.INT32) * (3 << (exponent + 12))
+    factor, shift = scale * 3 * 4096, 0
+    while factor <= 32767 / 2 and shift <= 30:
+        factor, shift = factor * 2, shift + 1
+    require(1 <= factor < 2**31, "its input's scale is beyond the kernel's range")
+    return (codes.to(DType.INT32) * int(factor)).shift_ties_up(shift)
+
+
+def _interpolate(x: Term, bits: int, beyond: int) -> Term:
+    """The sigmoid table at x >= 0, whose lowest `bits` lie between entries, as do the result's."""
+    table = sigmoid_table()
+    starts, rises = np.append(table[:-1] << bits, beyond), np.append(np.diff(table), 0)
+    index = ((x >> bits).clip(0, 255) - 128).to(DType.INT8)
+    rise = index.look_up(rises.astype(np.int32)) * (x & ((1 << bits) - 1))
+    return index.look_up(starts.astype(np.int32)) + rise

@@ -15,15 +15,6 @@ from requant.ops.binary import (
     SquaredDifference,
     Sub,
 )
-from requant.ops.blocks import (
-    BatchShuffle,
-    BatchToSpace,
-    DepthShuffle,
-    DepthToSpace,
-    Shuffle,
-    SpaceToBatch,
-    SpaceToDepth,
-)
 from requant.ops.conversion import Cast, Conversion, Dequantize, FakeQuant, Quantize
 from requant.ops.evaluation import evaluate, real_values
 from requant.ops.linear import (
@@ -36,15 +27,22 @@ from requant.ops.linear import (
     Weighted,
 )
 from requant.ops.movement import (
+    BatchShuffle,
+    BatchToSpace,
     Broadcast,
     Concat,
+    DepthShuffle,
+    DepthToSpace,
     Gather,
     MirrorPad,
     Movement,
     Pad,
     Padding,
     Reshape,
+    Shuffle,
     Slice,
+    SpaceToBatch,
+    SpaceToDepth,
     Span,
     Split,
     Tile,
@@ -74,15 +72,17 @@ from requant.ops.pointwise import (
     Tanh,
     activation_of,
 )
-from requant.ops.pooling import AveragePool, MaxPool, Pool
 from requant.ops.reduction import (
     ArgExtreme,
     ArgMax,
     ArgMin,
+    AveragePool,
     L2Normalize,
     LogSoftmax,
+    MaxPool,
     Mean,
     Normalization,
+    Pool,
     ReduceMax,
     ReduceMin,
     Reduction,

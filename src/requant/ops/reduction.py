@@ -1,11 +1,30 @@
-"""Operators that collapse axes, or normalize along one."""
+"""Operators that pool windows, collapse axes, or normalize along one."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from requant.ir import Array, DType, Op, Shape, expect
+from requant.ops import shapes
+from requant.ops.pointwise import Activated
 from requant.ops.shapes import AlongAxis, check_axes
+
+
+@dataclass(frozen=True)
+class Pool(Activated, shapes.Windowed):
+    def shape(self, x: Shape) -> Shape:
+        return shapes.pool(self.window, x)
+
+
+class MaxPool(Pool):
+    def evaluate(self, x: Array) -> Array:
+        return self.activation.evaluate(self.window.maximum(x))
+
+
+class AveragePool(Pool):
+    def evaluate(self, x: Array) -> Array:
+        counts = self.window.counts((x.shape[1], x.shape[2])).astype(x.dtype)
+        return self.activation.evaluate(self.window.total(x) / counts)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Builder, Node, Rewriter, Value, rewrite
-from requant.passes.affine import Affine, as_affine, without_factor
+from requant.passes.fusion import Affine, as_affine, without_factor
 from requant.passes.matching import (
     fusable,
     is_float,

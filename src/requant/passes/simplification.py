@@ -6,11 +6,10 @@ integer keep their arithmetic.
 
 from requant.ir import Graph, Node, Rewriter, Value, apply_rules, rebuild
 from requant.passes.activations import ACTIVATION_RULES, EXPONENTIAL_RULES
-from requant.passes.affine import AFFINE_RULES
 from requant.passes.batch import keeping_batch_open
 from requant.passes.constants import fold_constants, widen_hybrid_weights
 from requant.passes.fake_quant import FAKE_QUANT_RULES, pairs_to_fake_quant, warn_of_stacked_ranges
-from requant.passes.fusion import FUSION_RULES
+from requant.passes.fusion import AFFINE_RULES, FUSION_RULES
 from requant.passes.movement import MOVEMENT_RULES
 
 _RULES = (

@@ -1,6 +1,6 @@
 """The constraint solver. It knows no operator: facts go in, and each anchor's type comes out."""
 
-from requant.solver.candidates import FLOAT, Candidate, Scheme
+from requant.solver.candidates import FLOAT, Candidate, Interval, Scheme
 from requant.solver.constraints import (
     Allow,
     Anchor,
@@ -17,7 +17,6 @@ from requant.solver.constraints import (
     Spread,
     UnknownRangeError,
 )
-from requant.solver.interval import Interval
 from requant.solver.solution import Cluster, Solution, solve
 
 __all__ = [

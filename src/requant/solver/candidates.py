@@ -1,13 +1,64 @@
-"""The types that a tensor may take, and how each turns a range into a scale and a zero point."""
+"""Ranges, the types that a tensor may take, and how each turns a range into a scale."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 
 from requant.numerics.dtypes import Array, DType
+from requant.numerics.quantization import Quantization
 from requant.numerics.rounding import round_half_away
-from requant.solver.interval import Interval
+
+
+class Interval(NamedTuple):
+    """By default, the whole line."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    @classmethod
+    def of_codes(cls, grid: Quantization, lowest: int, highest: int) -> "Interval":
+        """The real values that a run of codes stands for, in any channel."""
+        channels = list(zip(grid.scales, grid.zero_points, strict=True))
+        low = min(scale * (lowest - zero_point) for scale, zero_point in channels)
+        high = max(scale * (highest - zero_point) for scale, zero_point in channels)
+        return cls(low, high)
+
+    @classmethod
+    def hull(cls, intervals: Iterable["Interval"]) -> "Interval":
+        """The least interval that holds them all. With none, it is empty."""
+        listed = list(intervals)
+        low = min((each.low for each in listed), default=math.inf)
+        return cls(low, max((each.high for each in listed), default=-math.inf))
+
+    @property
+    def is_empty(self) -> bool:
+        return self.low > self.high
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    @property
+    def width(self) -> float:
+        """Its length once it holds zero, as every quantized range must."""
+        return max(self.high, 0) - min(self.low, 0)
+
+    def clipped(self, cap: "Interval") -> "Interval":
+        """Where its values go when they are clipped to `cap`."""
+        if self.is_empty:
+            return self
+        return Interval(*(min(max(end, cap.low), cap.high) for end in self))
+
+    def holds(self, other: "Interval", slack: float = 0) -> bool:
+        return self.low - slack <= other.low and other.high <= self.high + slack
+
+    def __str__(self) -> str:
+        return f"{self.low:.6g} to {self.high:.6g}"
+
 
 SMALLEST_SCALE = 2.0**-60
 """The product of two such scales, which a bias takes, is still a normal float32."""

@@ -12,8 +12,7 @@ import numpy as np
 
 from requant.numerics.dtypes import Array, DType
 from requant.numerics.quantization import Quantization
-from requant.solver.candidates import Candidate
-from requant.solver.interval import Interval
+from requant.solver.candidates import Candidate, Interval
 from requant.support.errors import ModelError
 
 

@@ -7,8 +7,12 @@ from requant.passes.layout.permutations import (
     stored_weights,
     transposed,
 )
-from requant.passes.layout.ports import picture_ports, settle_layout, transpose_ports
-from requant.passes.layout.propagation import propagate_layout
+from requant.passes.layout.propagation import (
+    picture_ports,
+    propagate_layout,
+    settle_layout,
+    transpose_ports,
+)
 
 __all__ = [
     "TO_NCHW",

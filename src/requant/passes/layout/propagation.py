@@ -6,18 +6,20 @@ elements, counting both how its operands are held and how its result is wanted, 
 found. Data is moved only when an operator or an output needs it in another order.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from requant import ops
 from requant.ir import Builder, Graph, Node, Op, Value, apply_rules, keep_output_names
 from requant.passes.batch import keeping_batch_open
-from requant.passes.layout.operators import carry, data_operands, data_rank, is_carrier
 from requant.passes.layout.permutations import (
+    TO_NHWC,
     Crossing,
     Order,
     channel_axis,
     cheaply_transposed,
     cross_reshape,
+    inverse,
     lie_alike,
     permute,
     permuted_type,
@@ -25,9 +27,18 @@ from requant.passes.layout.permutations import (
     relative,
     reshaped,
     stored_weights,
+    transposed,
 )
-from requant.passes.layout.tracing import orders_wanted
+from requant.passes.layout.tracing import (
+    carry,
+    data_operands,
+    data_rank,
+    is_carrier,
+    orders_given,
+    orders_wanted,
+)
 from requant.passes.layout.weights import absorb_transpose_after, absorb_transpose_before
+from requant.support import diagnostics
 
 
 def propagate_layout(graph: Graph) -> Graph:
@@ -167,3 +178,61 @@ def _trailing(order: Order, rank: int) -> Order:
     """What `order` does to the last `rank` axes."""
     added = len(order) - rank
     return tuple(axis - added for axis in order if axis >= added)
+
+
+def settle_layout(graph: Graph, *, keep_layout: bool) -> Graph:
+    """What a reader does last: move picture ports to NHWC, and remove transposes."""
+    inputs, outputs = ((), ()) if keep_layout else picture_ports(graph, TO_NHWC)
+    if inputs or outputs:
+        graph = transpose_ports(graph, TO_NHWC, inputs, outputs)
+        ports = [(port, graph.inputs[port]) for port in inputs]
+        ports += [(port, graph.outputs[port]) for port in outputs]
+        listed = ", ".join(f"{port} {list(value.shape)}" for port, value in ports)
+        diagnostics.note(f"Pictures were read as NHWC: {listed}. --keep-layout leaves them NCHW.")
+    return propagate_layout(graph)
+
+
+def picture_ports(graph: Graph, order: Order) -> tuple[list[str], list[str]]:
+    """The inputs and the outputs that `order` turns into the NHWC of the nearest picture layer."""
+    given = orders_given(graph, _works_on_pictures)
+    outputs = {port: x for port, x in graph.outputs.items() if given.get(x) == order}
+    wanted = orders_wanted(graph, _works_on_pictures, dict.fromkeys(outputs.values(), order))
+    return [port for port, x in graph.inputs.items() if wanted.get(x) == order], list(outputs)
+
+
+def transpose_ports(
+    graph: Graph, order: Order, inputs: Collection[str], outputs: Collection[str]
+) -> Graph:
+    """The graph whose named ports hold their tensors transposed by `order`."""
+    b = Builder(reserved=graph.by_name)
+    new: dict[Value, Value] = {}
+    for port, x in graph.inputs.items():
+        b.layer = port
+        if port in inputs:
+            moved = b.input(x.name, permuted_type(x.type, order), port)
+            new[x] = transposed(b, moved, inverse(order))
+        else:
+            new[x] = b.input(x.name, x.type, port)
+    new |= {
+        x: b.constant(x.array, x.dtype, x.type.quantization, name=x.name)
+        for x in graph.values()
+        if x.is_constant
+    }
+    renamed = {graph.outputs[port] for port in outputs}
+    for node in graph.nodes:
+        b.layer = node.layer
+        names = [None if y in renamed else y.name for y in node.outputs]
+        like = [y.type for y in node.outputs]
+        results = b.add_many(node.op, *(new[x] for x in node.inputs), like=like, names=names)
+        new.update(zip(node.outputs, results, strict=True))
+    ports = {port: new[x] for port, x in graph.outputs.items()}
+    for port in outputs:
+        x = graph.outputs[port]
+        like_x = permuted_type(x.type, order)
+        ports[port] = b.add(ops.Transpose(order), new[x], like=like_x, name=x.name)
+    return b.finish(ports, name=graph.name, open_batch=graph.open_batch)
+
+
+def _works_on_pictures(node: Node) -> bool:
+    convolutions = ops.Conv2D | ops.DepthwiseConv2D | ops.TransposeConv2D
+    return isinstance(node.op, convolutions | ops.Pool | ops.Resize | ops.DepthShuffle)
