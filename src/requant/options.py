@@ -1,67 +1,27 @@
-"""What the user can ask for."""
+"""What the user can ask for.
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+A field here is all there is to an option. The flag, the keyword, the recipe key, their checks, the
+help and the manual's table all come from it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
-from requant.ir import Array, DType, Shape
+from requant.numerics.dtypes import DType
+from requant.support.declarations import Form, Help, declarations
 from requant.support.errors import UsageError, suggest
-from requant.support.files import PathLike
 
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """Names are ports or tensors of the source model, and shapes are in its own layout."""
-
-    input_shape: Mapping[str, Shape] = field(default_factory=dict)
-    inputs: tuple[str, ...] = ()
-    """Tensors that become the inputs. What computes them is dropped, supported or not."""
-    outputs: tuple[str, ...] = ()
-    keep_layout: bool = False
-    """Leave channels-first pictures so at the ports, instead of making them NHWC."""
-
-
-SamplesLike = PathLike | Array | Mapping[str, Array] | Iterable[Any] | Callable[[], Iterable[Any]]
+TargetName = Literal["litert", "tflite-micro", "ethos-u", "tosa", "hexagon-nn", "qnn"]
+Like = Literal["litert-reference", "tflite-micro", "tosa"]
 Resizing = Literal["stretch", "crop", "letterbox"]
-
-
-@dataclass(frozen=True)
-class SampleOptions:
-    """Samples become (x - mean) / std; each is one value, or one per channel."""
-
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
-    resize: Resizing | None = None
-    bgr: bool = False
-    labels: PathLike | Sequence[int] | Array | None = None
-
-    def __post_init__(self) -> None:
-        if self.mean is not None and not _are_finite(self.mean):
-            raise UsageError(f"--mean cannot be {self.mean!r}. Give finite numbers.")
-        if self.std is not None and not (_are_finite(self.std) and np.all(self.std)):
-            raise UsageError(f"--std cannot be {self.std!r}. Give finite numbers other than 0.")
-        if self.resize not in (None, *get_args(Resizing)):
-            hint = suggest(str(self.resize), get_args(Resizing))
-            raise UsageError(f"--resize cannot be {self.resize!r}. {hint}")
-
-    @property
-    def normalizes(self) -> bool:
-        return self.mean is not None or self.std is not None
-
-
-def _are_finite(numbers: object) -> bool:
-    values = np.asarray(numbers)
-    return values.dtype.kind in "iuf" and bool(np.isfinite(values).all())
-
-
-ACTIVATION_TYPES = (DType.INT8, DType.INT16)
-WEIGHT_TYPES = (DType.INT8, DType.INT4)
-PORT_TYPES = (DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16)
+WeightType = Literal[DType.INT8, DType.INT4]
+PortType = Literal[DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16]
 
 
 class Effort(StrEnum):
@@ -70,33 +30,226 @@ class Effort(StrEnum):
     MAX = "max"
 
 
-@dataclass(frozen=True)
-class QuantizeOptions:
-    activations: DType = DType.INT8
-    weights: DType = DType.INT8
-    per_tensor: bool = False
-    symmetric: bool = False
-    power_of_two: bool = False
-    input_type: DType | None = None
-    """None is the integer type of the layer beside each port. So too for `output_type`."""
-    output_type: DType | None = None
-    effort: Effort = Effort.DEFAULT
-    min_sqnr: float | None = None
-    recipe: Path | None = None
-    split_outputs: bool = False
-    """Make an output that joins parts of very different ranges into an output for each part."""
-    threads: int | None = None
+def _one_or_more(value: object) -> object:
+    return np.ravel(np.array(value, object)).tolist()
 
-    def __post_init__(self) -> None:
-        choices = {
-            "--activations": (self.activations, ACTIVATION_TYPES),
-            "--weights": (self.weights, WEIGHT_TYPES),
-            "--input-type": (self.input_type, PORT_TYPES),
-            "--output-type": (self.output_type, PORT_TYPES),
+
+def _not_zero(number: float) -> float:
+    if number == 0:
+        raise ValueError
+    return number
+
+
+def _parse_numbers(texts: list[str]) -> list[float]:
+    return [float(part) for part in texts[-1].strip("[]()").replace(",", " ").split() or [""]]
+
+
+def _parse_names(texts: list[str]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+def _parse_shapes(texts: list[str]) -> dict[str, list[int]]:
+    shapes = {}
+    for text in texts:
+        name, lengths = text.rsplit("=", 1)
+        shapes[name] = list(map(int, lengths.strip("[]()").replace("x", ",").split(",")))
+    return shapes
+
+
+_LARGEST = float(np.finfo(np.float32).max)
+_LISTED = BeforeValidator(_one_or_more)
+
+Real = Annotated[float, Field(strict=True, ge=-_LARGEST, le=_LARGEST)]
+Positive = Annotated[int, Field(strict=True, ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+File = Annotated[Path, Form("a path", "PATH")]
+Name = Annotated[Text, Form("a name")]
+Number = Annotated[Real, Form("a number", parse=lambda texts: float(texts[-1]))]
+Count = Annotated[Positive, Form("a whole number, 1 or more", "N", lambda texts: int(texts[-1]))]
+Names = Annotated[
+    tuple[Text, ...], _LISTED, Form("a name or a list of them", "NAME[,NAME...]", _parse_names)
+]
+Numbers = Annotated[
+    tuple[Real, ...],
+    _LISTED,
+    Field(min_length=1),
+    Form("a number or a list of them", "", _parse_numbers, "numbers, such as 127.5 or 1,2,3"),
+]
+Divisors = Annotated[
+    tuple[Annotated[Real, AfterValidator(_not_zero)], ...],
+    _LISTED,
+    Field(min_length=1),
+    Form("a number other than 0, or a list of them", "", _parse_numbers, "numbers, such as 1,2,3"),
+]
+Shapes = Annotated[
+    Mapping[Text, tuple[Positive, ...]],
+    Form(
+        "lengths of 1 or more by name, as for image: [1, 3, 224, 224]",
+        "NAME=1,3,224,224",
+        _parse_shapes,
+        "it as NAME=1,3,224,224",
+    ),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    given: frozenset[str] = frozenset()
+    """The keywords that the user set, even if to their defaults."""
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, object]) -> Self:
+        """A public function's keyword arguments, checked. None is as good as absent."""
+        declared = declarations(cls)
+        for key in keywords.keys() - declared.keys():
+            raise UsageError(f"There is no option {key!r}. {suggest(key, declared)}")
+        values: dict[str, Any] = {
+            key: declared[key].check(value) for key, value in keywords.items() if value is not None
         }
-        for option, (given, known) in choices.items():
-            if given is not None and given not in known:
-                listed = ", ".join(map(str, known))
-                raise UsageError(f"{option} cannot be {given}. Choose from {listed}.")
-        if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
-            raise UsageError(f"--min-sqnr cannot be {self.min_sqnr}. Give a figure in dB.")
+        return cls(given=frozenset(values), **values)
+
+    def filled_from(self, defaults: "Options") -> Self:
+        """With what `defaults` was given, where this was not."""
+        values = {key: getattr(defaults, key) for key in defaults.given - self.given}
+        return replace(self, given=self.given | defaults.given, **values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    """Names are ports or tensors of the source model, and shapes are in its own layout."""
+
+    input_shape: Annotated[Shapes, Help("Fix an input's shape. Repeatable.")] = field(
+        default_factory=dict
+    )
+    inputs: Annotated[Names, Help("Start the graph at these tensors.")] = ()
+    outputs: Annotated[Names, Help("End the graph at these tensors.")] = ()
+    keep_layout: Annotated[StrictBool, Help("Keep the source's layout of pictures at I/O.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions(Options):
+    mean: Annotated[Numbers | None, Help("Samples become (x - mean) / std.", "M[,M...]")] = None
+    std: Annotated[
+        Divisors | None, Help("Like --mean, one value or one per channel.", "S[,S...]")
+    ] = None
+    resize: Annotated[
+        Resizing | None, Help("How pictures of other sizes are fitted. Default: stretch.")
+    ] = None
+    bgr: Annotated[StrictBool, Help("Reverse the colour channels, before --mean and --std.")] = (
+        False
+    )
+    labels: Annotated[
+        File | list[Any] | None,
+        Help("A text or CSV file with each sample's class.", in_recipes=False),
+    ] = None
+
+    @property
+    def normalizes(self) -> bool:
+        return self.mean is not None or self.std is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkOptions(SampleOptions, ReadOptions):
+    """For any job that runs a model on samples."""
+
+    threads: Annotated[Count | None, Help("How many threads to use. Default: one a core.")] = None
+    scheduler: Annotated[
+        object,
+        Form("an address, or a distributed.Client"),
+        Help("Work on this Dask cluster.", "ADDRESS", in_recipes=False),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(ReadOptions):
+    target: Annotated[TargetName | None, Help("Judge the model for this one alone.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(ReadOptions):
+    target: Annotated[
+        TargetName | None, Help("The runtime or device. Default: what the output's name implies.")
+    ] = None
+    input_type: Annotated[
+        PortType | None, Help("Default: the activations' type; for convert, the model's own.")
+    ] = None
+    output_type: Annotated[PortType | None, Help("As --input-type.")] = None
+    single_rounding: Annotated[
+        StrictBool, Help("For TOSA hardware without the doubleround extension.")
+    ] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions(ConvertOptions, WorkOptions):
+    """All that decides what a model becomes."""
+
+    activations: Annotated[
+        Literal[DType.INT8, DType.INT16],
+        Help("The type of the tensors between layers. Default: int8."),
+    ] = DType.INT8
+    weights: Annotated[WeightType, Help("The type of the weights. Default: int8.")] = DType.INT8
+    per_tensor: Annotated[StrictBool, Help("One weight scale a layer, not one a channel.")] = False
+    symmetric: Annotated[StrictBool, Help("Zero points of 0 wherever kernels allow.")] = False
+    power_of_two: Annotated[StrictBool, Help("Scales that are powers of two.")] = False
+    split_outputs: Annotated[
+        StrictBool, Help("Split an output that mixes ranges, such as boxes and scores.")
+    ] = False
+    effort: Annotated[
+        Effort, Help("minmax is plain ranges and nearest rounding; the others refine.")
+    ] = Effort.DEFAULT
+    min_sqnr: Annotated[
+        Number | None, Help("Widen the fewest layers that reach this figure.", "DB")
+    ] = None
+    recipe: Annotated[
+        File | None, Help("Options, and settings by layer.", "FILE.toml", in_recipes=False)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(Options):
+    report: Annotated[
+        File | None, Help("Write a page that shows each layer's error.", "FILE.html")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveRecipeOptions(Options):
+    save_recipe: Annotated[
+        File | None, Help("Save the options and the types chosen.", "FILE.toml")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeCommandOptions(QuantizeOptions, ReportOptions, SaveRecipeOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainOptions(QuantizeOptions):
+    graphviz: Annotated[File | None, Help("Write the constraint graph.", "FILE.dot")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(WorkOptions):
+    """For a job that predicts what a device computes."""
+
+    like: Annotated[
+        Like | None, Help("Whose arithmetic to reproduce. Default: litert-reference.")
+    ] = None
+    signature: Annotated[Name | None, Help("The entry point. Default: the first.", "KEY")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(RuntimeOptions):
+    dequantize: Annotated[StrictBool, Help("Save real values instead of codes.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(RuntimeOptions, ReportOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(SampleOptions):
+    count: Annotated[Count, Help("How many samples to try. Default: 4.")] = 4

@@ -105,7 +105,7 @@ def test_a_saved_recipe_gives_the_same_model_and_yields_to_options(tmp_path):
         ({"threads": 0}, "--threads"),
         ({"threads": "2"}, "--threads"),
         ({"mean": "half"}, "--mean"),
-        ({"input_shape": (1, 8, 8, 1)}, "input_shape cannot be"),
+        ({"input_shape": (1, 8, 8, 1)}, "input-shape cannot be"),
         ({"std": 0}, "--std"),
         ({"single_rounding": True}, "applies to the target tosa"),
         ({"target": "qnn", "output": "model.tflite"}, r"writes \.onnx"),

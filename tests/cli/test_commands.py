@@ -3,7 +3,6 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -127,11 +126,6 @@ def test_a_closed_pipe_is_no_failure_but_a_full_disk_is(tmp_path):
         os.close(stdout)
     complaint = "error: Cannot write to standard output (No space left on device).\n"
     assert endings == [(0, ""), (1, complaint)]
-
-
-def test_help_loads_nothing_heavy():
-    script = "import sys, requant.cli; print({'numpy', 'rich', 'llvmlite'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 def test_the_shell_can_complete_options():

@@ -234,7 +234,7 @@ def test_signatures_store_their_shared_weights_once(activations):
     graphs = entry("encode", ops.Tanh()), entry("score", ops.Logistic())
     signatures = tuple(Signature(g.name, i, ("x",), ("y",)) for i, g in enumerate(graphs))
     samples = [open_samples(noise(g, high=10**i), g.input_types) for i, g in enumerate(graphs)]
-    options = QuantizeOptions(activations, effort=Effort.MINMAX)
+    options = QuantizeOptions(activations=activations, effort=Effort.MINMAX)
     with collect_remarks():
         model = quantize_model(
             Model(graphs, signatures), samples, LITERT.description, options

@@ -1,18 +1,20 @@
 from contextlib import suppress
 
 import pytest
+import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from requant.ir import DType
+from requant.options import QuantizeOptions
 from requant.quantizer.recipe import Entry, Recipe, format_recipe, read_recipe
-from requant.quantizer.recipe.keys import LAYER_KEYS, OPTION_KEYS
+from requant.quantizer.recipe.document import LAYER_KEYS, OPTION_KEYS
 from requant.support.errors import UsageError
 
 FULL = """
 version = 1
 per-tensor = true
-min_sqnr = 30
+power_of_two = false
 mean = [1, 2.5]
 input-shape = { "a b" = [1, 8] }
 
@@ -42,7 +44,12 @@ def read(tmp_path_factory):
 
 def test_a_recipe_holds_options_and_entries(read):
     assert read(FULL) == Recipe(
-        {"per_tensor": True, "min_sqnr": 30, "mean": [1, 2.5], "input_shape": {"a b": [1, 8]}},
+        QuantizeOptions(
+            given={"per_tensor", "power_of_two", "mean", "input_shape"},
+            per_tensor=True,
+            mean=(1, 2.5),
+            input_shape={"a b": (1, 8)},
+        ),
         (
             Entry(("head/*",), DType.INT16, range=(0, 6.5)),
             Entry(("x", "y"), scale=0.5, zero_point=-3),
@@ -87,7 +94,7 @@ def test_a_wrong_recipe_is_explained(read, text, message):
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.text(min_size=1))
 def test_any_name_survives_saving(read, name):
-    recipe = Recipe({"inputs": [name]}, (Entry((name,), weights=DType.INT4),))
+    recipe = Recipe(QuantizeOptions.of({"inputs": name}), (Entry((name,), weights=DType.INT4),))
     assert read(format_recipe(recipe)) == recipe
 
 
@@ -104,7 +111,17 @@ VALUES = st.recursive(
     st.dictionaries(st.sampled_from([*LAYER_KEYS]), VALUES, max_size=3),
 )
 def test_any_values_are_read_or_refused(read, options, fields):
-    text = format_recipe(Recipe(options, (Entry(**{"match": "a", **fields}),)))
+    text = tomli_w.dumps({"version": 1, "layer": [{"match": "a", **fields}], **options})
     with suppress(UsageError):
         recipe = read(text)
-        assert read(format_recipe(recipe)) == recipe
+        again = read(format_recipe(recipe))
+        assert (again.options.filled_from(recipe.options), again.layers) == (
+            recipe.options,
+            recipe.layers,
+        )
+        assert recipe.options.given - again.options.given <= {
+            "min_sqnr",
+            "threads",
+            "inputs",
+            "outputs",
+        }

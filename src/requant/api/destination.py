@@ -6,11 +6,13 @@ from typing import Self
 
 from requant.analysis.inventory import inventories
 from requant.api.feeding import noise_feed
-from requant.api.keywords import Keywords, chosen, fields_from
 from requant.api.models import ModelLike, file_size
 from requant.api.paths import as_path
 from requant.api.result import Measurement, Result, Summary, spelling
 from requant.ir import Model
+from requant.options import (
+    ConvertOptions,
+)
 from requant.support.diagnostics import Remarks
 from requant.support.errors import UsageError
 from requant.support.files import PathLike
@@ -26,17 +28,20 @@ class Destination:
     options: WriteOptions
 
     @staticmethod
-    def of(output: PathLike | None, keywords: Keywords) -> "Destination":
+    def of(output: PathLike | None, options: ConvertOptions) -> "Destination":
         path = as_path(output)
-        name = target_for(path, keywords.get("target"))
-        if keywords.get("single_rounding") and name != "tosa":
+        name = target_for(path, options.target)
+        if options.single_rounding and name != "tosa":
             raise UsageError(f"--single-rounding applies to the target tosa, not {name}.")
-        flags = fields_from(keywords, WriteOptions)
-        for key in flags.keys() & {"input_type", "output_type"}:
-            flags[key] = str(chosen(keywords, key))
-        suffix = spelling(suffix_for(path, name))
-        options = WriteOptions(suffix, feed=noise_feed(MEASURED_SAMPLES), **flags)
-        return Destination(find_target(name), options)
+        writing = WriteOptions(
+            spelling(suffix_for(path, name)),
+            options.keep_layout,
+            options.single_rounding,
+            options.input_type and str(options.input_type),
+            options.output_type and str(options.output_type),
+            noise_feed(MEASURED_SAMPLES),
+        )
+        return Destination(find_target(name), writing)
 
     @property
     def is_folder(self) -> bool:

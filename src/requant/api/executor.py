@@ -1,17 +1,20 @@
 """Computing what the device would output, again and again."""
 
 from itertools import count
-from typing import Unpack
 
 import numpy as np
 
 from requant.analysis.ports import Port, describe_ports
-from requant.api.keywords import ModelKeywords, SampleKeywords, WorkKeywords, given, sample_options
 from requant.api.models import ModelLike, as_on_device
 from requant.api.rows import by_sample, folded, joined
+from requant.data import SamplesLike, open_samples
 from requant.ir import Array
-from requant.options import SamplesLike
-from requant.runtime.program import Like
+from requant.options import (
+    Like,
+    ReadOptions,
+    RuntimeOptions,
+    SampleOptions,
+)
 
 
 class Executor:
@@ -28,10 +31,11 @@ class Executor:
         threads: int | None = None,
         *,
         signature: str | None = None,
-        **options: Unpack[ModelKeywords],
+        **keywords: object,
     ) -> None:
-        keywords = given(given(options, ModelKeywords) | {"threads": threads}, WorkKeywords)
-        self._program = as_on_device(model, like, signature, keywords)
+        reading = ReadOptions.of(keywords)
+        running = RuntimeOptions.of({"like": like, "threads": threads, "signature": signature})
+        self._program = as_on_device(model, running.filled_from(reading))
         self._run = self._program.start()
 
     @property
@@ -43,18 +47,16 @@ class Executor:
         return describe_ports(self._program.outputs)
 
     def run(
-        self, samples: SamplesLike, *, dequantize: bool = False, **options: Unpack[SampleKeywords]
+        self, samples: SamplesLike, *, dequantize: bool = False, **keywords: object
     ) -> dict[str, Array]:
         """An array for each output, with samples along its first axis, as codes or real values.
 
         An array of exactly an integer input's type is taken as codes; anything else as real values.
         """
-        if isinstance(samples, np.ndarray) and not options and self._are_ready(samples):
+        if isinstance(samples, np.ndarray) and not keywords and self._are_ready(samples):
             batch = self._run(dict.fromkeys(self._program.inputs, samples[:, None]), 0)
             return folded(batch, self._program, 1, dequantize)
-        from requant.data import open_samples
-
-        reading = sample_options(given(options, SampleKeywords))
+        reading = SampleOptions.of(keywords)
         opened = open_samples(samples, self._program.inputs, reading, self._program.signature)
         size = 8 * opened.batch_size
         batches = map(self._run, opened.batches(size), count(0, size))

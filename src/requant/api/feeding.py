@@ -6,19 +6,21 @@ import numpy as np
 
 from requant.analysis.inventory import signature_keys
 from requant.analysis.ports import Ports, feed, pair_ports
-from requant.api.keywords import Keywords, sample_options
 from requant.data import Samples, SamplesLike, open_samples, read_source
 from requant.data.noise import noise
 from requant.ir import Array, Batch, DType, Model, TensorType
+from requant.options import (
+    SampleOptions,
+)
 from requant.support.diagnostics import note
 from requant.targets.base import Feed
 
 _MOSTLY = 0.95
 
 
-def samples_by_graph(model: Model, samples: SamplesLike, keywords: Keywords) -> list[Samples]:
+def samples_by_graph(model: Model, samples: SamplesLike, options: SampleOptions) -> list[Samples]:
     """Signatures share samples by input name, unless a key is `signature/input` or a signature."""
-    keys, options = signature_keys(model), sample_options(keywords)
+    keys = signature_keys(model)
     if isinstance(samples, Mapping) and len(keys) > 1 and all(key in samples for key in keys):
         sources = [read_source(samples[str(key)]) for key in keys]
     else:
@@ -33,9 +35,9 @@ def noise_feed(count: int) -> Feed:
     return lambda inputs, signature=None: noise(inputs, count)
 
 
-def samples_feed(samples: SamplesLike, keywords: Keywords, count: int) -> Feed:
+def samples_feed(samples: SamplesLike, options: SampleOptions, count: int) -> Feed:
     """Some of the user's samples, read for whichever inputs are asked for."""
-    source, options = read_source(samples), sample_options(keywords)
+    source = read_source(samples)
 
     def some(inputs: Ports, signature: str | None = None) -> Batch:
         return open_samples(source, inputs, options, signature).spread(count).read()

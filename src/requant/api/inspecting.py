@@ -1,12 +1,13 @@
 """What a model holds, and how it would fare on each target."""
 
 from dataclasses import dataclass
-from typing import Unpack
 
 from requant.analysis.fit import Fit, fit_to
 from requant.analysis.inventory import Inventory, inventories
-from requant.api.keywords import ModelKeywords, TargetName, given
 from requant.api.models import ModelLike, as_model, file_size
+from requant.options import (
+    InspectOptions,
+)
 from requant.support.diagnostics import collect_remarks
 from requant.targets.catalog import TARGET_NAMES, find_target
 
@@ -23,13 +24,12 @@ class Inspection:
     warnings: tuple[str, ...]
 
 
-def inspect(
-    model: ModelLike, *, target: TargetName | None = None, **options: Unpack[ModelKeywords]
-) -> Inspection:
+def inspect(model: ModelLike, **keywords: object) -> Inspection:
     """A model's ports, operators and costs, and the layers that each target, or one, declines."""
-    targets = [find_target(name) for name in ([target] if target else TARGET_NAMES)]
+    options = InspectOptions.of(keywords)
+    targets = [find_target(name) for name in ([options.target] if options.target else TARGET_NAMES)]
     with collect_remarks() as remarks:
-        loaded = as_model(model, given(options, ModelKeywords))
+        loaded = as_model(model, options)
     return Inspection(
         source=loaded.source,
         bytes=file_size(model),

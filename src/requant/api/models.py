@@ -5,16 +5,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Unpack
 
 from requant.analysis.inventory import signature_keys
 from requant.analysis.programs import GraphProgram, HexagonProgram
-from requant.api.keywords import Keywords, ModelKeywords, given, read_options
 from requant.api.paths import as_path
 from requant.api.result import Result
 from requant.formats.foreign import is_hexagon_folder
 from requant.formats.loading import load_model
 from requant.ir import Model
+from requant.options import (
+    ReadOptions,
+    RuntimeOptions,
+)
 from requant.runtime.program import DEFAULT_LIKE, Program
 from requant.support.errors import UsageError
 from requant.support.files import PathLike
@@ -23,54 +25,50 @@ from requant.targets.catalog import find_target, suffix_for
 ModelLike = PathLike | Model | Result
 
 
-def load(path: PathLike, **options: Unpack[ModelKeywords]) -> Model:
+def load(path: PathLike, **keywords: object) -> Model:
     """Read a TFLite, ONNX, TOSA or frozen TensorFlow model.
 
     `input_shape` fixes open dimensions, by input name. `inputs` and `outputs` cut the graph at
     named tensors. Channels-first pictures become NHWC, unless `keep_layout`.
     """
-    return as_model(path, given(options, ModelKeywords))
+    return as_model(path, ReadOptions.of(keywords))
 
 
-def as_model(model: ModelLike, keywords: Keywords) -> Model:
+def as_model(model: ModelLike, options: ReadOptions) -> Model:
     if path := as_path(model):
-        return load_model(path, read_options(keywords))
+        return load_model(path, options)
     if not isinstance(model, Model | Result):
         raise UsageError(
             f"A model cannot be {type(model).__name__}. "
             "Pass a path, or what requant.load or requant.quantize returned."
         )
-    if key := _reshaping(keywords):
+    if key := _reshaping(options):
         raise UsageError(f"{key} applies when a model is read. Pass it to requant.load.")
     return model.model if isinstance(model, Result) else model
 
 
-def as_program(
-    model: ModelLike, like: str | None, signature: str | None, keywords: Keywords
-) -> Program:
+def as_program(model: ModelLike, options: RuntimeOptions) -> Program:
+    like: str | None = options.like
+    signature = options.signature
     if isinstance(model, Result):
         target = find_target(model.summary.target)
         if like is None and not target.is_exact:  # only its files tell what it computes
             with saved(model) as written:
-                return as_program(written, None, signature, keywords)
+                return as_program(written, options)
         like = like or target.like
     elif (folder := as_path(model)) and is_hexagon_folder(folder):
-        if key := "like" if like else _reshaping(keywords):
+        if key := "like" if like else _reshaping(options):
             option = key.replace("_", "-")
             raise UsageError(f"{folder} is simulated just as it is written. Leave --{option} out.")
         return HexagonProgram.of(folder)
-    loaded = as_model(model, keywords)
-    program = GraphProgram.of(
-        loaded.graph(signature), like or DEFAULT_LIKE, keywords.get("threads")
-    )
+    loaded = as_model(model, options)
+    program = GraphProgram.of(loaded.graph(signature), like or DEFAULT_LIKE, options.threads)
     return replace(program, signature=signature or signature_keys(loaded)[0])
 
 
-def as_on_device(
-    model: ModelLike, like: str | None, signature: str | None, keywords: Keywords
-) -> Program:
+def as_on_device(model: ModelLike, options: RuntimeOptions) -> Program:
     """Ports keep their layout, since the outputs are to be those of the file's own runtime."""
-    return as_program(model, like, signature, {"keep_layout": True} | keywords)
+    return as_program(model, options.filled_from(ReadOptions.of({"keep_layout": True})))
 
 
 @contextmanager
@@ -86,6 +84,8 @@ def file_size(model: ModelLike) -> int | None:
     return path.stat().st_size if path else None
 
 
-def _reshaping(keywords: Keywords) -> str | None:
+def _reshaping(options: ReadOptions) -> str | None:
     """A keyword that is set, and that only a reader of graphs can carry out."""
-    return next(filter(keywords.get, ("input_shape", "inputs", "outputs")), None)
+    return next(
+        (key for key in ("input_shape", "inputs", "outputs") if getattr(options, key)), None
+    )

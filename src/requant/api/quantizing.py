@@ -2,30 +2,28 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Unpack
 
 from requant.analysis.explain import Explanation, explain_tensor
 from requant.analysis.plausibility import check_samples
 from requant.api.destination import MEASURED_SAMPLES, Destination
 from requant.api.feeding import calibration_feed, samples_by_graph
-from requant.api.keywords import (
-    ConvertKeywords,
-    Keywords,
-    QuantizeKeywords,
-    chosen,
-    given,
-    quantize_options,
-)
 from requant.api.measuring import measure_outputs
 from requant.api.models import ModelLike, as_model
 from requant.api.paths import also_writing, check_outputs
-from requant.api.recipes import recipe_text, with_recipe
+from requant.api.reporting import report_on
 from requant.api.result import Result
 from requant.data import Samples, SamplesLike
 from requant.ir import DType
 from requant.ops import FakeQuant
+from requant.options import (
+    ConvertOptions,
+    ExplainOptions,
+    QuantizeCommandOptions,
+    QuantizeOptions,
+)
 from requant.passes import set_io_types, to_signed
 from requant.quantizer.pipeline import Quantized, quantize_model
+from requant.quantizer.recipe import Recipe, format_recipe, with_recipe
 from requant.runtime.shards import on_cluster
 from requant.support.diagnostics import collect_remarks, note
 from requant.support.errors import UsageError
@@ -38,25 +36,23 @@ def quantize(
     model: ModelLike,
     samples: SamplesLike | None = None,
     output: PathLike | None = None,
-    *,
-    report: PathLike | None = None,
-    save_recipe: PathLike | None = None,
-    **options: Unpack[QuantizeKeywords],
+    **keywords: object,
 ) -> Result:
     """Turn a float or quantization-aware model into an integer one, and save it if `output`.
 
     The options are those of `requant quantize`, and override a recipe's. A model whose every range
     was trained needs no samples.
     """
-    keywords = with_recipe(given(options, QuantizeKeywords))
-    destination, threads = Destination.of(output, keywords), keywords.get("threads")
-    inputs = [model, samples, keywords.get("labels")]
+    options = with_recipe(QuantizeCommandOptions.of(keywords))
+    report, save_recipe = options.report, options.save_recipe
+    destination, threads = Destination.of(output, options), options.threads
+    inputs = [model, samples, options.labels]
     check_outputs([output, report, save_recipe], inputs, first_is_folder=destination.is_folder)
     if report and samples is None:
         raise UsageError("--report shows the error on samples. Pass --samples too.")
 
-    with collect_remarks() as remarks, on_cluster(keywords.get("scheduler")):
-        quantized, opened = _quantize(model, samples, destination.target, keywords)
+    with collect_remarks() as remarks, on_cluster(options.scheduler):
+        quantized, opened = _quantize(model, samples, destination.target, options)
         if opened:
             destination = destination.fed_by(calibration_feed(opened[0], MEASURED_SAMPLES))
         artifact = destination.write(quantized.model)
@@ -65,28 +61,24 @@ def quantize(
 
     texts = {}
     if report:
-        from requant.api.reporting import report_on
-
         title = Path(output or report).name
-        texts[Path(report)] = report_on(quantized, opened[0], result.summary, title, threads)
+        texts[report] = report_on(quantized, opened[0], result.summary, title, threads)
     if save_recipe:
-        texts[Path(save_recipe)] = recipe_text(keywords, quantized.layers)
+        texts[save_recipe] = format_recipe(Recipe(options, quantized.layers))
     with also_writing(texts):
         if output is not None:
             result.save(output)
     return result
 
 
-def convert(
-    model: ModelLike, output: PathLike | None = None, **options: Unpack[ConvertKeywords]
-) -> Result:
+def convert(model: ModelLike, output: PathLike | None = None, **keywords: object) -> Result:
     """Give a model another format or other I/O types, and save it if `output`. Scales stay."""
-    keywords = given(options, ConvertKeywords)
-    destination = Destination.of(output, keywords)
+    options = ConvertOptions.of(keywords)
+    destination = Destination.of(output, options)
     check_outputs([output], [model], first_is_folder=destination.is_folder)
-    port_types = chosen(keywords, "input_type"), chosen(keywords, "output_type")
+    port_types = options.input_type, options.output_type
     with collect_remarks() as remarks:
-        converted = as_model(model, keywords)
+        converted = as_model(model, options)
         check_source(converted, destination.target.name)
         if destination.options.suffix == ".tflite" or DType.INT8 in port_types:
             converted = converted.map(to_signed)
@@ -104,29 +96,26 @@ def explain(
     model: ModelLike,
     tensor: str,
     samples: SamplesLike | None = None,
-    *,
-    graphviz: PathLike | None = None,
-    **options: Unpack[QuantizeKeywords],
+    **keywords: object,
 ) -> Explanation:
     """Why `quantize`, with these options, gives a tensor its type, scale and zero point."""
-    keywords = with_recipe(given(options, QuantizeKeywords))
-    check_outputs([graphviz], [model, samples, keywords.get("recipe")])
-    target = find_target(target_for(None, keywords.get("target")))
-    with collect_remarks(), on_cluster(keywords.get("scheduler")):
-        quantized, _ = _quantize(model, samples, target, keywords)
+    options = with_recipe(ExplainOptions.of(keywords))
+    check_outputs([options.graphviz], [model, samples, options.recipe])
+    target = find_target(target_for(None, options.target))
+    with collect_remarks(), on_cluster(options.scheduler):
+        quantized, _ = _quantize(model, samples, target, options)
     explanation = explain_tensor(quantized, tensor)
-    if graphviz:
-        write_file(Path(graphviz), explanation.graphviz.encode())
+    if options.graphviz:
+        write_file(options.graphviz, explanation.graphviz.encode())
     return explanation
 
 
 def _quantize(
-    model: ModelLike, samples: SamplesLike | None, target: Target, keywords: Keywords
+    model: ModelLike, samples: SamplesLike | None, target: Target, options: QuantizeOptions
 ) -> tuple[Quantized, Sequence[Samples]]:
-    options = quantize_options(keywords)
-    source = as_model(model, keywords)
+    source = as_model(model, options)
     check_source(source)
-    opened = [] if samples is None else samples_by_graph(source, samples, keywords)
+    opened = [] if samples is None else samples_by_graph(source, samples, options)
     quantized = quantize_model(source, opened or None, target.description, options)
     for graph, own in zip(quantized.source.graphs, opened, strict=False):
         check_samples(graph, own)

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Unpack
 
 from requant.analysis.filling import check_codes
-from requant.api.keywords import WorkKeywords, given, sample_options
 from requant.api.models import ModelLike, as_on_device
 from requant.api.paths import check_outputs
 from requant.api.rows import by_sample, joined
 from requant.data import SamplesLike, open_samples
 from requant.data.results import save_arrays
 from requant.ir import Array
-from requant.runtime.program import Like
+from requant.options import (
+    RunOptions,
+)
 from requant.runtime.shards import map_shards, on_cluster
 from requant.support.files import PathLike
 
@@ -21,22 +21,18 @@ def run(
     model: ModelLike,
     samples: SamplesLike,
     output: PathLike | None = None,
-    *,
-    like: Like | None = None,
-    signature: str | None = None,
-    dequantize: bool = False,
-    **options: Unpack[WorkKeywords],
+    **keywords: object,
 ) -> Mapping[str, Array]:
     """Run a model on all samples, as `Executor.run` does, but here or on a cluster.
 
     With `output`, results stream to that .npz file, and the arrays returned are mapped from disk.
     """
-    keywords = given(options, WorkKeywords)
+    options = RunOptions.of(keywords)
     check_outputs([output], inputs=[model, samples])
-    program = as_on_device(model, like, signature, keywords)
-    opened = open_samples(samples, program.inputs, sample_options(keywords), program.signature)
+    program = as_on_device(model, options)
+    opened = open_samples(samples, program.inputs, options, program.signature)
     check_codes(opened)
-    with on_cluster(keywords.get("scheduler")):
+    with on_cluster(options.scheduler):
         batches = map_shards(program.start, opened, "Running", 2 * opened.batch_size)
-        results = by_sample(batches, program, opened, dequantize)
+        results = by_sample(batches, program, opened, options.dequantize)
         return joined(results) if output is None else save_arrays(Path(output), results)

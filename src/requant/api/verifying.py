@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
 
 from requant.api.feeding import noise_feed, samples_feed
-from requant.api.keywords import SampleKeywords, check_count, given
 from requant.api.models import saved
 from requant.api.paths import as_path
 from requant.api.result import Result
 from requant.data import SamplesLike
 from requant.formats.foreign import is_hexagon_folder
 from requant.formats.loading import Format, identify
+from requant.options import (
+    VerifyOptions,
+)
 from requant.support.errors import ModelError, UsageError
 from requant.support.files import PathLike
 from requant.targets.base import Check, Feed
@@ -31,14 +32,12 @@ class Verification:
 def verify(
     model: PathLike | Result,
     samples: SamplesLike | None = None,
-    *,
-    count: int = 4,
-    **options: Unpack[SampleKeywords],
+    **keywords: object,
 ) -> Verification:
     """Hold the executor against each installed real runtime, on `count` samples or on noise."""
-    keywords = given(options, SampleKeywords)
-    check_count("count", count)
-    feed = noise_feed(count) if samples is None else samples_feed(samples, keywords, count)
+    options = VerifyOptions.of(keywords)
+    count = options.count
+    feed = noise_feed(count) if samples is None else samples_feed(samples, options, count)
     if path := as_path(model):
         return _verify(path, str(path), feed)
     if not isinstance(model, Result):

@@ -5,6 +5,7 @@ import signal
 import sys
 import warnings
 from contextlib import nullcontext
+from io import TextIOWrapper
 
 from requant.cli.commands import app
 from requant.cli.terminal import complain, progress_bar, show_warning
@@ -18,6 +19,8 @@ _STDERR = 2
 def main() -> None:
     # As an exception, termination too removes a half-written output.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     is_debugging = bool(os.environ.get("REQUANT_DEBUG"))
     if not is_debugging:
         warnings.showwarning = show_warning

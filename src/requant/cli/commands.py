@@ -1,18 +1,32 @@
-"""The commands. Their parameters are those of the public functions, and are passed on by name."""
+"""The commands: each calls the public function of its name, and prints the result."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
 import requant
-from requant.cli import options as o
 from requant.cli import texts
-from requant.cli.parsing import keywords
+from requant.cli.parameters import argument, path_option, taking
 from requant.cli.terminal import complain, say, say_json
+from requant.options import (
+    CompareOptions,
+    ConvertOptions,
+    ExplainOptions,
+    InspectOptions,
+    QuantizeCommandOptions,
+    RunOptions,
+    VerifyOptions,
+)
 from requant.support.diagnostics import collect_remarks
 
-_Result = TypeVar("_Result")
+_SAMPLES = path_option("An .npy, .npz or CSV file, or a folder of pictures or .npy files.")
+_OUTPUT = "A .tflite, .h, .cc, .tosa, .mlir or .onnx file; a folder for hexagon-nn."
+
+ModelFile = Annotated[Path, argument("A .tflite, .onnx, .pb or .tosa file.", "MODEL")]
+Output = Annotated[Path, path_option(_OUTPUT, "OUT", "-o", "--output")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,130 +53,68 @@ def _options(
 
 
 @app.command()
+@taking(QuantizeCommandOptions)
 def quantize(
-    model: o.Model,
-    output: o.Output,
-    samples: o.MaybeSamples = None,
-    target: o.Target = None,
-    activations: o.Activations = None,
-    weights: o.Weights = None,
-    per_tensor: o.PerTensor = False,
-    symmetric: o.Symmetric = False,
-    power_of_two: o.PowerOfTwo = False,
-    input_type: o.InputType = None,
-    output_type: o.OutputType = None,
-    split_outputs: o.SplitOutputs = False,
-    effort: o.Effort = None,
-    min_sqnr: o.MinSqnr = None,
-    recipe: o.Recipe = None,
-    save_recipe: o.SaveRecipe = None,
-    single_rounding: o.SingleRounding = False,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    bgr: o.Bgr = False,
-    labels: o.Labels = None,
-    input_shape: o.InputShape = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    keep_layout: o.KeepLayout = False,
-    threads: o.Threads = None,
-    scheduler: o.Scheduler = None,
-    report: o.Report = None,
-    json: o.Json = False,
+    model: ModelFile,
+    output: Output,
+    samples: Annotated[Path | None, _SAMPLES] = None,
+    json: Json = False,
+    **keywords: object,
 ) -> None:
     """Turn a float or quantization-aware model into an integer one."""
-    summary = _call(requant.quantize, locals()).summary
+    summary = requant.quantize(model, samples, output, **keywords).summary
     _show(summary, texts.summary(summary, output), summary.warnings, json)
 
 
 @app.command()
-def convert(
-    model: o.Model,
-    output: o.Output,
-    target: o.Target = None,
-    input_type: o.InputType = None,
-    output_type: o.OutputType = None,
-    single_rounding: o.SingleRounding = False,
-    input_shape: o.InputShape = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    keep_layout: o.KeepLayout = False,
-    json: o.Json = False,
-) -> None:
+@taking(ConvertOptions)
+def convert(model: ModelFile, output: Output, json: Json = False, **keywords: object) -> None:
     """Give a model another format or other I/O types."""
-    summary = _call(requant.convert, locals()).summary
+    summary = requant.convert(model, output, **keywords).summary
     _show(summary, texts.summary(summary, output), summary.warnings, json)
 
 
 @app.command()
+@taking(RunOptions, unlisted=["labels"])
 def run(
-    model: o.Model,
-    samples: o.Samples,
-    output: o.Results,
-    like: o.Like = None,
-    dequantize: o.Dequantize = False,
-    signature: o.Signature = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    bgr: o.Bgr = False,
-    input_shape: o.InputShape = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    keep_layout: o.KeepLayout = False,
-    threads: o.Threads = None,
-    scheduler: o.Scheduler = None,
-    json: o.Json = False,
+    model: ModelFile,
+    samples: Annotated[Path, _SAMPLES],
+    output: Annotated[Path, path_option("Where to save the outputs.", "OUT.npz", "-o", "--output")],
+    json: Json = False,
+    **keywords: object,
 ) -> None:
     """Compute what the device would output."""
-    given = dict(locals())
     with collect_remarks() as remarks:
-        arrays = _call(requant.run, given)
+        arrays = requant.run(model, samples, output, **keywords)
     saved = [{"name": k, "dtype": v.dtype.name, "shape": v.shape} for k, v in arrays.items()]
     figures = {"outputs": saved, "notes": remarks.notes, "warnings": remarks.warnings}
     _show(figures, texts.results(arrays, output, remarks.notes), remarks.warnings, json)
 
 
 @app.command()
+@taking(CompareOptions)
 def compare(
-    float_model: o.FloatModel,
-    quantized_model: o.QuantizedModel,
-    samples: o.Samples,
-    labels: o.Labels = None,
-    like: o.Like = None,
-    signature: o.Signature = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    bgr: o.Bgr = False,
-    input_shape: o.InputShape = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    keep_layout: o.KeepLayout = False,
-    threads: o.Threads = None,
-    scheduler: o.Scheduler = None,
-    report: o.Report = None,
-    json: o.Json = False,
+    float_model: Annotated[Path, argument("The original model.", "FLOAT")],
+    quantized_model: Annotated[Path, argument("What any tool made of it.", "QUANTIZED")],
+    samples: Annotated[Path, _SAMPLES],
+    json: Json = False,
+    **keywords: object,
 ) -> None:
     """Show the error of each output and layer, and any accuracy lost."""
-    comparison = _call(requant.compare, locals())
+    comparison = requant.compare(float_model, quantized_model, samples, **keywords)
     _show(comparison, texts.comparison(comparison), comparison.warnings, json)
 
 
 @app.command()
+@taking(VerifyOptions, unlisted=["labels"])
 def verify(
-    model: o.Model,
-    samples: o.MaybeSamples = None,
-    count: o.Count = 4,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    bgr: o.Bgr = False,
-    json: o.Json = False,
+    model: ModelFile,
+    samples: Annotated[Path | None, _SAMPLES] = None,
+    json: Json = False,
+    **keywords: object,
 ) -> None:
     """Hold requant's executor against each installed real runtime."""
-    verification = _call(requant.verify, locals())
+    verification = requant.verify(model, samples, **keywords)
     _show(verification, texts.verification(verification), (), json)
     if not verification.passed:
         complain("error", texts.verification_failure(verification, model))
@@ -170,56 +122,25 @@ def verify(
 
 
 @app.command()
+@taking(ExplainOptions, unlisted=["labels", "single_rounding"])
 def explain(
-    model: o.Model,
-    tensor: o.Tensor,
-    samples: o.MaybeSamples = None,
-    target: o.Target = None,
-    activations: o.Activations = None,
-    weights: o.Weights = None,
-    per_tensor: o.PerTensor = False,
-    symmetric: o.Symmetric = False,
-    power_of_two: o.PowerOfTwo = False,
-    input_type: o.InputType = None,
-    output_type: o.OutputType = None,
-    split_outputs: o.SplitOutputs = False,
-    effort: o.Effort = None,
-    min_sqnr: o.MinSqnr = None,
-    recipe: o.Recipe = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    bgr: o.Bgr = False,
-    input_shape: o.InputShape = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    keep_layout: o.KeepLayout = False,
-    threads: o.Threads = None,
-    graphviz: o.Graphviz = None,
-    json: o.Json = False,
+    model: ModelFile,
+    tensor: Annotated[str, argument("The name of a tensor or a layer.", "TENSOR")],
+    samples: Annotated[Path | None, _SAMPLES] = None,
+    json: Json = False,
+    **keywords: object,
 ) -> None:
     """Say why a tensor gets its type, scale and zero point."""
-    explanation = _call(requant.explain, locals())
+    explanation = requant.explain(model, tensor, samples, **keywords)
     _show(explanation, str(explanation).splitlines(), (), json)
 
 
 @app.command()
-def inspect(
-    model: o.Model,
-    target: o.Target = None,
-    input_shape: o.InputShape = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    keep_layout: o.KeepLayout = False,
-    json: o.Json = False,
-) -> None:
+@taking(InspectOptions)
+def inspect(model: ModelFile, json: Json = False, **keywords: object) -> None:
     """List a model's I/O, operators, costs and fit to each target."""
-    inspection = _call(requant.inspect, locals())
+    inspection = requant.inspect(model, **keywords)
     _show(inspection, texts.inspection(inspection), inspection.warnings, json)
-
-
-def _call(function: Callable[..., _Result], parameters: Mapping[str, Any]) -> _Result:
-    return function(**keywords(parameters))
 
 
 def _show(result: object, lines: Iterable[str], warnings: Sequence[str], as_json: bool) -> None:

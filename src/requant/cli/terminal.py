@@ -1,13 +1,18 @@
 """Writing to the terminal. Names come from models, so nothing is printed as markup or escapes."""
 
-import json
-import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from typing import TextIO
+
+import numpy as np
+from pydantic_core import to_json
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
 
 from requant.support.diagnostics import Advance
 from requant.support.errors import OutputError
@@ -31,10 +36,8 @@ def complain(kind: str, message: str) -> None:
 def _write(lines: Iterable[str], stream: TextIO | None) -> None:
     if stream is None:  # it was closed before we started
         return
-    encoding = stream.encoding or "utf-8"
-    text = "".join(f"{_inert(line)}\n" for line in lines)
     try:
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.writelines(f"{_inert(line)}\n" for line in lines)
         stream.flush()
     except OSError:
         # Python would try the unwritten rest again as it exits, and report that failure too.
@@ -54,44 +57,36 @@ def show_warning(message: Warning | str, *_details: object, **_more: object) -> 
 
 
 def say_json(result: object) -> None:
-    say(json.dumps(_plain(result), indent=2, allow_nan=False).split("\n"))
+    text = to_json(
+        _shown(result), indent=2, ensure_ascii=True, inf_nan_mode="null", fallback=_plain
+    )
+    say(text.decode().split("\n"))
+
+
+def _shown(value: object) -> object:
+    """A result less the fields that its repr leaves out as bulk."""
+    if is_dataclass(value):
+        return {each.name: _shown(getattr(value, each.name)) for each in fields(value) if each.repr}
+    return list(map(_shown, value)) if isinstance(value, list | tuple) else value
 
 
 def _plain(value: object) -> object:
-    """A result as JSON can hold it, less the fields that its repr leaves out as bulk."""
-    if is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value) if field.repr}
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    match value:
-        case Mapping():
-            return {str(key): _plain(each) for key, each in value.items()}
-        case list() | tuple():
-            return [_plain(each) for each in value]
-        case float():
-            return value if math.isfinite(value) else None
-        case None | int() | str():
-            return value
-    return str(value)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
     """Aligned columns, those numbered in `right` flush right."""
-    cells = [[_inert(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = (
-            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i])
-            for i, cell in enumerate(row)
-        )
-        yield ("  " + "  ".join(padded)).rstrip()
+    grid = Table.grid(padding=(0, 2))
+    for index in range(len(rows[0]) if rows else 0):
+        grid.add_column(justify="right" if index in right else "left")
+    for row in rows:
+        grid.add_row(*(Text(_inert(cell)) for cell in row))
+    for line in Console(width=sys.maxsize).render_lines(grid, pad=False):
+        yield "  " + "".join(segment.text for segment in line).rstrip()
 
 
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Advance]:
-    from rich.console import Console
-    from rich.progress import Progress
-
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=total)
     with bar:

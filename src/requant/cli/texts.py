@@ -1,22 +1,18 @@
 """What each command prints for a person."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from requant import Comparison, Inspection, Verification
+from requant.analysis.diagnosis import worst_layers
+from requant.analysis.figures import LayerFigures
+from requant.analysis.fit import Fit
+from requant.analysis.inventory import Inventory
+from requant.analysis.ports import Port
+from requant.api.result import Summary
 from requant.cli.terminal import table
+from requant.ir import Array
 from requant.support.wording import abbreviated, counted, decibels, percent, some
-
-if TYPE_CHECKING:
-    from requant import Comparison, Inspection, Verification
-    from requant.analysis.figures import LayerFigures
-    from requant.analysis.fit import Fit
-    from requant.analysis.inventory import Inventory
-    from requant.analysis.ports import Port
-    from requant.api.result import Summary
-    from requant.ir import Array
 
 _POOR_DB = 15
 _WORST_LISTED = 5
@@ -60,8 +56,6 @@ def results(arrays: Mapping[str, Array], output: Path, notes: Iterable[str]) -> 
 
 
 def comparison(comparison: Comparison) -> Iterator[str]:
-    from requant.analysis.diagnosis import worst_layers
-
     yield f"{comparison.verdict.capitalize()}. {comparison.headline}"
     yield from ("", f"Outputs, on {counted(comparison.samples, 'sample')}:")
     rows = [(o.name, decibels(o.sqnr_db), f"{o.largest_error:.3g}") for o in comparison.outputs]

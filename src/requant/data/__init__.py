@@ -7,8 +7,8 @@ that to a graph's inputs. Values are read, checked and converted a batch at a ti
 from requant.data.binding import open_samples
 from requant.data.pieces import Source
 from requant.data.sequence import Samples
-from requant.data.sources import read_source
-from requant.options import Resizing, SampleOptions, SamplesLike
+from requant.data.sources import SamplesLike, read_source
+from requant.options import Resizing, SampleOptions
 
 __all__ = [
     "Resizing",

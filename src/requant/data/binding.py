@@ -1,6 +1,5 @@
 """Finding, in what the user gave, the samples for each input of a graph and their labels."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +10,9 @@ from requant.data.columns import Column
 from requant.data.labels import as_classes, read_labels
 from requant.data.pieces import Piece, Source
 from requant.data.sequence import Samples
-from requant.data.sources import position_key, read_source
+from requant.data.sources import SamplesLike, position_key, read_source
 from requant.ir import Array, TensorType
-from requant.options import SampleOptions, SamplesLike
+from requant.options import SampleOptions
 from requant.support.diagnostics import warn
 from requant.support.errors import SamplesError
 
@@ -102,8 +101,8 @@ def _labels(
 
 def _given_labels(source: Source, count: int, options: SampleOptions) -> Array:
     given = options.labels
-    if isinstance(given, str | os.PathLike):
-        origin, found = str(given), read_labels(Path(given), source.files, count)
+    if isinstance(given, Path):
+        origin, found = str(given), read_labels(given, source.files, count)
     else:
         origin, found = "labels", np.asarray(given)
     classes = as_classes(found)

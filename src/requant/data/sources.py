@@ -1,7 +1,7 @@
 """Finding the samples in a file, a folder or a Python object."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,15 @@ from requant.data import pictures
 from requant.data.arrays import read_npy, read_npz
 from requant.data.labels import class_numbers
 from requant.data.pieces import UNNAMED, Part, Piece, Source, Spool, Table, check_numeric
-from requant.options import SamplesLike
+from requant.ir import Array
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
+from requant.support.files import PathLike
 
 _IN_MEMORY = "the samples"
 _TABLES = (".csv", ".tsv", ".txt")
+
+SamplesLike = PathLike | Array | Mapping[str, Array] | Iterable[Any] | Callable[[], Iterable[Any]]
 
 
 def read_source(samples: SamplesLike | Source) -> Source:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from requant.ir import Batch, TensorType
 
-Like = Literal["litert-reference", "tflite-micro", "tosa"]
 DEFAULT_LIKE = "litert-reference"
 
 Result = TypeVar("Result")

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from requant.support.errors import ModelError, OutputError, RequantError
@@ -50,17 +51,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield device
         return
     destination = path.resolve()
-    draft = _beside(destination)
-    try:
-        with _reporting(path):
-            with draft.open("xb") as file:
-                yield file
-            if destination.exists():
-                shutil.copymode(destination, draft)
-            draft.replace(destination)
-    finally:
-        if os.path.lexists(draft):
-            draft.unlink()
+    with _reporting(path), _folder_beside(destination) as folder:
+        draft = folder / "draft"
+        with draft.open("wb") as file:
+            yield file
+        if destination.exists():
+            shutil.copymode(destination, draft)
+        draft.replace(destination)
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -72,20 +69,17 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     """Put `files` into the folder `path`. Other files in it are left alone."""
     check_writable(path, folder=True)
     destination = path.resolve()
-    draft = _beside(destination)
-    try:
-        with _reporting(path):
-            draft.mkdir()
-            for name, data in files.items():
-                check_writable(destination / name if destination.exists() else draft / name)
-                (draft / name).write_bytes(data)
-            if destination.exists():
-                for name in files:
-                    (draft / name).replace(destination / name)
-            else:
-                draft.rename(destination)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with _reporting(path), _folder_beside(destination) as folder:
+        draft = folder / "draft"
+        draft.mkdir()
+        for name, data in files.items():
+            check_writable(destination / name if destination.exists() else draft / name)
+            (draft / name).write_bytes(data)
+        if destination.exists():
+            for name in files:
+                (draft / name).replace(destination / name)
+        else:
+            draft.rename(destination)
 
 
 def _is_device(path: Path) -> bool:
@@ -93,8 +87,11 @@ def _is_device(path: Path) -> bool:
     return os.path.exists(path) and not path.is_file() and not path.is_dir()  # noqa: PTH110
 
 
-def _beside(path: Path) -> Path:
-    return path.with_name(f".requant-{os.urandom(6).hex()}.tmp")
+@contextmanager
+def _folder_beside(path: Path) -> Iterator[Path]:
+    """On the same file system, so that moving out of it is atomic."""
+    with TemporaryDirectory(prefix=".requant-", dir=path.parent) as folder:
+        yield Path(folder)
 
 
 @contextmanager

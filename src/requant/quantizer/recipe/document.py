@@ -2,42 +2,73 @@
 
 import json
 import tomllib
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
+
+import tomli_w
+from pydantic import AfterValidator, Field
+from pydantic_core import to_jsonable_python
 
 from requant.ir import DType
-from requant.quantizer.recipe.keys import LAYER_KEYS, OPTION_KEYS, Kind
+from requant.options import Names, QuantizeOptions, Real, WeightType
+from requant.solver.candidates import SMALLEST_SCALE
+from requant.support.declarations import Declaration, Form, Help, declarations
 from requant.support.errors import UsageError, suggest
 from requant.support.files import read_file
 
 VERSION = 1
 _LONGEST_QUOTE = 60
+_NOT_SAVED = ("min_sqnr", "threads")
+"""A saved recipe needs no search, and suits any machine."""
+
+
+def _rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError
+    return ends
+
+
+_Ends = Annotated[tuple[Real, Real], AfterValidator(_rising)]
+_Scale = Annotated[Real, Field(ge=SMALLEST_SCALE)]
+_Code = Annotated[int, Field(strict=True, ge=-(2**15), lt=2**16)]
 
 
 @dataclass(frozen=True)
 class Entry:
     """One [[layer]] table: decisions for the layers and inputs that its patterns match."""
 
-    match: tuple[str, ...]
-    activations: DType | None = None
-    weights: DType | None = None
-    range: tuple[float, float] | None = None
-    scale: float | None = None
-    zero_point: int | None = None
+    match: Annotated[Names, Field(min_length=1)]
+    activations: Annotated[Literal[DType.INT8, DType.INT16, DType.FLOAT32] | None, Help()] = None
+    weights: Annotated[WeightType | None, Help()] = None
+    range: Annotated[_Ends | None, Form("[low, high], with low below high")] = None
+    scale: Annotated[_Scale | None, Form("a positive number")] = None
+    zero_point: Annotated[_Code | None, Form("a code")] = None
 
 
 Entries = tuple[Entry, ...]
 
+OPTION_KEYS = {
+    keyword: each for keyword, each in declarations(QuantizeOptions).items() if each.help.in_recipes
+}
+LAYER_KEYS = declarations(Entry)
+
 
 @dataclass(frozen=True)
 class Recipe:
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """By the keywords of `requant.quantize`."""
+    options: QuantizeOptions = field(default_factory=QuantizeOptions)
     layers: Entries = ()
     """Where two decide the same thing, the later one holds."""
     source: str = field(default="the recipe", compare=False)
+
+
+_Options = TypeVar("_Options", bound=QuantizeOptions)
+
+
+def with_recipe(options: _Options) -> _Options:
+    """The options, over those of the recipe that they name."""
+    return options.filled_from(read_recipe(options.recipe).options) if options.recipe else options
 
 
 def read_recipe(path: Path) -> Recipe:
@@ -49,18 +80,25 @@ def read_recipe(path: Path) -> Recipe:
     layers = table.pop("layer", [])
     if not isinstance(layers, list) or not all(isinstance(each, dict) for each in layers):
         raise UsageError(f"{path}: layers need tables of their own. Start each with [[layer]].")
+    values = _checked(table, OPTION_KEYS, str(path), others=("version", "layer"))
     return Recipe(
-        _checked(table, OPTION_KEYS, str(path), others=("version", "layer")),
+        QuantizeOptions(given=frozenset(values), **values),
         tuple(_entry(each, f"{path}, [[layer]] {n}") for n, each in enumerate(layers, 1)),
         str(path),
     )
 
 
 def format_recipe(recipe: Recipe) -> str:
-    lines = _assignments({"version": VERSION, **recipe.options})
-    for entry in recipe.layers:
-        lines += ["", "[[layer]]", *_assignments(asdict(entry))]
-    return "\n".join(lines) + "\n"
+    saved = recipe.options.given.difference(_NOT_SAVED)
+    options = _table(recipe.options, (each for key, each in OPTION_KEYS.items() if key in saved))
+    # The library would put a short table on one line, and people copy these to make their own.
+    layers = (tomli_w.dumps(_table(entry, LAYER_KEYS.values())) for entry in recipe.layers)
+    return "\n[[layer]]\n".join([tomli_w.dumps({"version": VERSION, **options}), *layers])
+
+
+def _table(source: object, declared: Iterable[Declaration]) -> dict[str, object]:
+    values = {each.key: getattr(source, each.keyword) for each in declared}
+    return {key: to_jsonable_python(each) for key, each in values.items() if each not in (None, ())}
 
 
 def _check_version(version: object, path: Path) -> None:
@@ -74,23 +112,27 @@ def _check_version(version: object, path: Path) -> None:
 
 
 def _checked(
-    table: Mapping[str, Any], kinds: Mapping[str, Kind], place: str, others: tuple[str, ...] = ()
+    table: Mapping[str, Any],
+    declared: Mapping[str, Declaration],
+    place: str,
+    others: tuple[str, ...] = (),
 ) -> dict[str, Any]:
     """The table by keyword. A key may be spelled as on the command line or as in Python."""
     values = {}
     for key, value in table.items():
         keyword = key.replace("-", "_")
-        if keyword not in kinds:
-            hint = suggest(key, map(_spelled, [*kinds, *others]))
+        if keyword not in declared:
+            hint = suggest(key, [*(each.key for each in declared.values()), *others])
             if keyword in OPTION_KEYS:
                 hint = "Put it above the first [[layer]]."
             raise UsageError(f"{place}: there is no key {key!r}. {hint}")
         if keyword in values:
             raise UsageError(f"{place}: {key} is given twice. Remove one.")
-        if not kinds[keyword].admits(value):
-            wanted = kinds[keyword].description
-            raise UsageError(f"{place}: {key} cannot be {_quoted(value)}. Give {wanted}.")
-        values[keyword] = value
+        try:
+            values[keyword] = declared[keyword].convert(value)
+        except ValueError:
+            wanted = declared[keyword].form.wanted
+            raise UsageError(f"{place}: {key} cannot be {_quoted(value)}. Give {wanted}.") from None
     return values
 
 
@@ -104,36 +146,11 @@ def _entry(table: Mapping[str, Any], place: str) -> Entry:
         raise UsageError(f"{place}: it has a zero point but no scale. Give both.")
     if "range" in values and "scale" in values:
         raise UsageError(f"{place}: it has both a range and a scale. Keep one.")
-    if values.get("activations") == str(DType.FLOAT32) and len(values) > 2:
+    if values.get("activations") is DType.FLOAT32 and len(values) > 2:
         raise UsageError(f"{place}: a float layer has no weight type, range or scale. Remove it.")
-    match = values.pop("match")
-    converters = {"activations": DType, "weights": DType, "range": tuple, "scale": float}
-    fields = {key: converters.get(key, int)(value) for key, value in values.items()}
-    return Entry((match,) if isinstance(match, str) else tuple(match), **fields)
-
-
-def _spelled(keyword: str) -> str:
-    return keyword.replace("_", "-")
+    return Entry(**values)
 
 
 def _quoted(value: object) -> str:
-    text = _toml(value)
+    text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
-
-
-def _assignments(values: Mapping[str, Any]) -> list[str]:
-    return [f"{_spelled(key)} = {_toml(each)}" for key, each in values.items() if each is not None]
-
-
-def _toml(value: object) -> str:
-    match value:
-        case bool():
-            return str(value).lower()
-        case int() | float():
-            return str(value)
-        case list() | tuple():
-            return f"[{', '.join(map(_toml, value))}]"
-        case Mapping():
-            return f"{{ {', '.join(f'{_toml(k)} = {_toml(v)}' for k, v in value.items())} }}"
-    # A JSON string is a TOML string, except that it leaves DEL bare.
-    return json.dumps(str(value), ensure_ascii=False).replace("\x7f", "\\u007f")
