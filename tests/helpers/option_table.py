@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 
-from typer.main import get_command
-
-from requant.cli.commands import app
+from requant import options
 from requant.quantizer.recipe.document import OPTION_KEYS
+from requant.support.declarations import declarations
 from tests.helpers.example import ROOT
 
 PAGE = ROOT / "docs" / "options.md"
@@ -18,21 +17,28 @@ is also the key `per-tensor` in a [recipe](recipes.md).
 | Option | Effect | Commands | In a recipe |
 |---|---|---|---|
 """
-IN_RECIPES = {f"--{each.key}": each.form.wanted for each in OPTION_KEYS.values()}
+COMMANDS = {
+    "quantize": options.QuantizeCommandOptions,
+    "convert": options.ConvertOptions,
+    "run": options.RunOptions,
+    "compare": options.CompareOptions,
+    "verify": options.VerifyOptions,
+    "explain": options.ExplainOptions,
+    "inspect": options.InspectOptions,
+}
 
 
 def render():
-    commands = defaultdict(list)
-    for name, command in get_command(app).commands.items():
-        for each in command.params:
-            if each.param_type_name == "option" and not each.hidden:
-                value = "" if each.is_flag else each.make_metavar(None).strip("<>")
-                commands[each.opts[-1], value, each.help].append(name)
-    rows = []
-    for (flag, value, effect), names in sorted(commands.items()):
-        in_recipe = IN_RECIPES.get(flag, "") if "quantize" in names else ""
-        usage = f"{flag} {value}".strip().replace("|", r"\|")
-        rows.append(f"| `{usage}` | {effect} | {', '.join(names)} | {in_recipe} |\n")
+    takers = defaultdict(list)
+    for command, table in COMMANDS.items():
+        for each in declarations(table).values():
+            value = r"\|".join(each.choices) or each.help.metavar or each.form.metavar
+            in_recipe = each.form.wanted if each in OPTION_KEYS.values() else ""
+            takers[f"--{each.key} {value}".strip(), each.help.text, in_recipe].append(command)
+    rows = [
+        f"| `{usage}` | {effect} | {', '.join(commands)} | {in_recipe} |\n"
+        for (usage, effect, in_recipe), commands in sorted(takers.items())
+    ]
     return INTRODUCTION + "".join(rows)
 
 

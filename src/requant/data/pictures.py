@@ -5,18 +5,15 @@ import warnings
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from requant.data.pieces import Piece
 from requant.ir import Array, Shape
 from requant.options import Resizing
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _FORMATS = {
     "BMP": (".bmp",),
@@ -66,13 +63,11 @@ class Frame:
 
     def resize(self, pixels: Array, resizing: Resizing) -> Array:
         """An array of [height, width, channels] at this size, in its own type."""
-        from PIL import Image
-
         exact = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
         planes = [Image.fromarray(plane) for plane in np.moveaxis(exact, 2, 0)]
         return np.stack([np.asarray(self._fit(plane, resizing)) for plane in planes], axis=2)
 
-    def _pixels(self, picture: "Image", resizing: Resizing | None) -> Array:
+    def _pixels(self, picture: Image.Image, resizing: Resizing | None) -> Array:
         if resizing is None and picture.size != (self.width, self.height):
             note(
                 f"Pictures were stretched to {self.width}x{self.height}; "
@@ -80,9 +75,7 @@ class Frame:
             )
         return np.asarray(self._fit(picture, resizing or "stretch")).reshape(self.shape)
 
-    def _fit(self, picture: "Image", resizing: Resizing) -> "Image":
-        from PIL import Image, ImageOps
-
+    def _fit(self, picture: Image.Image, resizing: Resizing) -> Image.Image:
         size, bilinear = (self.width, self.height), Image.Resampling.BILINEAR
         if picture.size == size:
             return picture
@@ -98,10 +91,8 @@ class Frame:
         return canvas
 
 
-def _decode(path: Path) -> "Image":
+def _decode(path: Path) -> Image.Image:
     """The picture upright, with 8 bits a channel."""
-    from PIL import Image, ImageOps
-
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, "r", [*_FORMATS]) as stored:
             picture = ImageOps.exif_transpose(stored)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from charset_normalizer import from_bytes
+
 from requant.support.errors import SamplesError
 from requant.support.files import read_file
 
@@ -36,8 +38,6 @@ class Row(NamedTuple):
 
 def read_rows(path: Path) -> list[Row]:
     """The rows that hold something, without the empty cells at their ends."""
-    from charset_normalizer import from_bytes
-
     decoded = from_bytes(read_file(path, SamplesError), cp_isolation=_ENCODINGS).best()
     if decoded is None:
         raise SamplesError(f"{path}: it is not text. Save it as CSV, in UTF-8.")
