@@ -4,9 +4,9 @@
 that to a graph's inputs. Values are read, checked and converted a batch at a time.
 """
 
+from requant.data.arrays import Source
 from requant.data.binding import open_samples
-from requant.data.pieces import Source
-from requant.data.sequence import Samples
+from requant.data.samples import Samples
 from requant.data.sources import SamplesLike, read_source
 from requant.options import Resizing, SampleOptions
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from requant.data.columns import Column
+from requant.data.arrays import Piece, Source
 from requant.data.labels import as_classes, read_labels
-from requant.data.pieces import Piece, Source
-from requant.data.sequence import Samples
+from requant.data.samples import Column, Samples
 from requant.data.sources import SamplesLike, position_key, read_source
 from requant.ir import Array, TensorType
 from requant.options import SampleOptions

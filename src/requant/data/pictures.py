@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from requant.data.pieces import Piece
+from requant.data.arrays import Piece
 from requant.ir import Array, Shape
 from requant.options import Resizing
 from requant.support.diagnostics import note

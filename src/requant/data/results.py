@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.lib import format as npy
 
-from requant.data.pieces import Spool, map_array
+from requant.data.arrays import Spool, map_array
 from requant.ir import Array, Batch
 from requant.support.files import replacing
 

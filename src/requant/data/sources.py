@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 
 from requant.data import pictures
-from requant.data.arrays import read_npy, read_npz
+from requant.data.arrays import (
+    UNNAMED,
+    Part,
+    Piece,
+    Source,
+    Spool,
+    TableFile,
+    check_numeric,
+    read_npy,
+    read_npz,
+)
 from requant.data.labels import class_numbers
-from requant.data.pieces import UNNAMED, Part, Piece, Source, Spool, Table, check_numeric
 from requant.ir import Array
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
@@ -96,7 +105,7 @@ def _read_path(path: Path) -> Source:
     if suffix in (".npz", ".npy"):
         return Source(str(path), {key: [piece] for key, piece in read_npz(path).items()})
     if suffix in _TABLES:
-        return Source(str(path), {UNNAMED: [Table(path)]})
+        return Source(str(path), {UNNAMED: [TableFile(path)]})
     if suffix in pictures.SUFFIXES:
         return Source(str(path), {UNNAMED: [path]}, files=[path])
     raise SamplesError(

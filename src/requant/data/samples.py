@@ -1,0 +1,195 @@
+"""Samples that fit a graph, read a few runs of the model at a time."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from requant.data.arrays import Part, Piece, TableFile
+from requant.data.preprocessing import (
+    Fitted,
+    InputPort,
+    are_codes,
+    choose_port,
+    fit_shape,
+    fit_values,
+)
+from requant.data.tables import read_table
+from requant.ir import Array, Batch, Quantization, TensorType
+from requant.options import SampleOptions
+from requant.support.errors import SamplesError
+
+
+@dataclass(frozen=True)
+class Column:
+    port: InputPort
+    options: SampleOptions
+    parts: Sequence[Fitted]
+    starts: Sequence[int]
+    """The number of each part's first sample, and last of all the number of samples."""
+    labels: Array | None = None
+    grid: Quantization | None = None
+    """What turns the stored values into real ones, if they are another model's codes."""
+
+    @staticmethod
+    def of(name: str, type: TensorType, parts: Sequence[Part], options: SampleOptions) -> "Column":
+        first = parts[0]
+        port = choose_port(name, type, first.shape if isinstance(first, Piece) else ())
+        fitted, labels = [], None
+        for part in parts:
+            if isinstance(part, TableFile):
+                piece, labels = _read_table(part.path, port)
+            else:
+                piece = part if isinstance(part, Piece) else _read_picture(part, port, options)
+            fitted.append(fit_shape(piece, port, options))
+        starts = [0, *accumulate(each.count for each in fitted)]
+        return Column(port, options, fitted, starts, labels)
+
+    @property
+    def rows(self) -> int:
+        return self.starts[-1]
+
+    @property
+    def runs(self) -> int:
+        return -(-self.rows // max(self.port.rows_per_run, 1))
+
+    @property
+    def stored_type(self) -> np.dtype[Any]:
+        return self.parts[0].piece.dtype
+
+    @property
+    def holds_codes(self) -> bool:
+        return are_codes(self.stored_type, self.port, self.options)
+
+    def read(self, start: int, stop: int) -> Array:
+        """The input for these runs of the model. A last run that is short repeats its last row."""
+        per_run = self.port.rows_per_run
+        rows = list(self._rows(start * per_run, min(stop * per_run, self.rows)))
+        if missing := (stop - start) * per_run - sum(map(len, rows)):
+            rows.append(np.repeat(rows[-1][-1:], missing, axis=0))
+        # Always a copy: a view would keep its file's mapped pages in memory.
+        joined = np.empty((sum(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
+        return np.concatenate(rows, out=joined).reshape(stop - start, *self.port.type.shape)
+
+    def _rows(self, start: int, stop: int) -> Iterator[Array]:
+        while start < stop:
+            index = bisect_right(self.starts, start) - 1
+            part, offset = self.parts[index], self.starts[index]
+            end = min(stop, self.starts[index + 1])
+            rows = part.rows(start - offset, end - offset)
+            if self.grid:
+                rows = self.grid.dequantize(rows)
+            name = partial(_name_sample, part.piece.origin, start)
+            yield fit_values(rows, self.port, self.options, name)
+            start = end
+
+
+def _read_table(path: Path, port: InputPort) -> tuple[Piece, Array | None]:
+    values, labels = read_table(path, port.type.size // port.rows_per_run)
+    return Piece.of(str(path), values.reshape(len(values), *port.row)), labels
+
+
+def _read_picture(path: Path, port: InputPort, options: SampleOptions) -> Piece:
+    if port.frame is None:
+        raise SamplesError(f"{path}: {port} is no picture. Give it samples as .npy or .npz.")
+    return port.frame.piece(path, options.resize)
+
+
+def _name_sample(origin: str, first: int, row: int) -> str:
+    sample = f"sample {first + row}"
+    return sample if origin == sample else f"{origin}: {sample}"
+
+
+_BATCH_VALUES = 2**19
+_MOST_IN_A_BATCH = 256
+_IN_A_GLIMPSE = 8
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A sequence of inputs for a graph, which is read on demand and as often as needed.
+
+    An element is one run of the graph: a sample, or several where the graph has a fixed batch.
+    """
+
+    origin: str
+    columns: Mapping[str, Column]
+    indices: Sequence[int]
+    all_labels: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, part: slice) -> Self:
+        return replace(self, indices=self.indices[part])
+
+    def take(self, numbers: Iterable[int]) -> Self:
+        return replace(self, indices=[self.indices[number] for number in numbers])
+
+    def spread(self, most: int) -> Self:
+        """At most so many runs, from all over the sequence, which may be sorted by class."""
+        if len(self) <= most:
+            return self
+        return self.take(sorted(np.random.default_rng(0).choice(len(self), most, replace=False)))
+
+    def glimpse(self) -> Batch:
+        """A few runs, enough to tell what kind of values these are."""
+        return self.spread(_IN_A_GLIMPSE).read()
+
+    def decoding(self, grids: Mapping[str, Quantization]) -> Self:
+        """These samples, where those for the named inputs are codes on another model's grids."""
+        decoded = {name: replace(self.columns[name], grid=grid) for name, grid in grids.items()}
+        return replace(self, columns={**self.columns, **decoded})
+
+    @property
+    def input_types(self) -> dict[str, TensorType]:
+        return {name: column.port.type for name, column in self.columns.items()}
+
+    @property
+    def rows_per_run(self) -> int:
+        return min(column.port.rows_per_run for column in self.columns.values())
+
+    @property
+    def rows(self) -> Array:
+        """The number of each of the user's samples that these runs hold."""
+        firsts = np.array(self.indices, np.int64) * self.rows_per_run
+        numbers = np.add.outer(firsts, np.arange(self.rows_per_run))
+        return np.asarray(numbers[numbers < self.row_count])
+
+    @property
+    def row_count(self) -> int:
+        """How many samples the user gave."""
+        return min(column.rows for column in self.columns.values())
+
+    @property
+    def labels(self) -> Array | None:
+        return None if self.all_labels is None else self.all_labels[self.rows]
+
+    def read(self, start: int = 0, stop: int | None = None) -> Batch:
+        """Arrays of [runs, *the input's shape], each in the input's own type."""
+        runs = self.indices[start:stop]
+        is_one_span = isinstance(runs, range) and runs and runs.step == 1
+        spans = [(runs[0], runs[-1] + 1)] if is_one_span else [(i, i + 1) for i in runs]
+        batch = {}
+        for name, column in self.columns.items():
+            type = column.port.type
+            parts = [column.read(*span) for span in spans]
+            parts = parts or [np.empty((0, *type.shape), type.dtype.numpy)]
+            batch[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return batch
+
+    def batches(self, size: int | None = None) -> Iterator[Batch]:
+        """All runs in order, by default a few megabytes at a time."""
+        size = size or self.batch_size
+        for start in range(0, len(self), size):
+            yield self.read(start, start + size)
+
+    @property
+    def batch_size(self) -> int:
+        values = sum(type.size for type in self.input_types.values())
+        return min(max(_BATCH_VALUES // max(values, 1), 4), _MOST_IN_A_BATCH)
