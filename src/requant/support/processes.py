@@ -1,4 +1,8 @@
-"""Calling a function in a child process, where an abort or a hang in native code is an error."""
+"""Calling a function in a child process, where an abort or a hang in native code is an error.
+
+multiprocessing would run the user's script again in the child. Pools such as loky's do not, but
+they give back neither what a runtime printed as it died nor the signal, which are the message.
+"""
 
 import atexit
 import os
