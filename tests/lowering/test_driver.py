@@ -11,7 +11,7 @@ from requant.lowering import ARITHMETICS, LITERT_REFERENCE, TFLITE_MICRO, TOSA, 
 from requant.numerics.rounding import Rounding
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import UnsupportedError
-from tests.helpers.cases import BY_NAME, CASES, float_graph
+from tests.helpers.cases import BY_NAME, CASES, CONVERSIONS, float_graph
 from tests.helpers.cases_integer import TYPED_CASES, Scheme, integer_graph
 from tests.helpers.judging import coded, one_op, plain, predict
 
@@ -54,6 +54,30 @@ def test_a_layer_that_changes_nothing_can_still_be_tapped():
 def test_float_layers_stay():
     for graph in map(float_graph, CASES):
         assert lower(graph, LITERT_REFERENCE).nodes == graph.nodes
+
+
+NO_MEANING = {
+    INT8: {"square"},
+    DType.UINT8: {
+        *("square", "squared_difference"),
+        *("matmul", "matmul_transposed", "matmul_by_constant"),
+    },
+    INT16: {"square", "hard_swish", "elu", "log_softmax", "l2_normalize"},
+}
+
+
+@pytest.mark.parametrize("dtype", NO_MEANING, ids=str)
+@pytest.mark.parametrize("arithmetic", ARITHMETICS.values(), ids=ARITHMETICS)
+def test_only_the_listed_cases_are_refused(arithmetic, dtype):
+    refused = set()
+    for case in CASES:
+        if case not in CONVERSIONS:
+            try:
+                with collect_remarks():
+                    lower(integer_graph(case, Scheme(dtype)), arithmetic)
+            except UnsupportedError:
+                refused.add(case.name)
+    assert refused == NO_MEANING[dtype]
 
 
 def test_every_refused_layer_is_named():

@@ -12,7 +12,6 @@ from requant.lowering import TFLITE_MICRO, TOSA, lower
 from requant.numerics.rounding import Rounding
 from requant.support.diagnostics import collect_remarks
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
-from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
 from tests.helpers.cases import BY_NAME, WEIGHTED
 from tests.helpers.cases_integer import (
     TYPED_CASES,
@@ -23,7 +22,6 @@ from tests.helpers.cases_integer import (
 )
 from tests.helpers.judging import assert_agrees, predict
 
-KERNELS = {LITERT_JUDGE: LITERT_KERNELS, MICRO_JUDGE: MICRO_KERNELS}
 SCALES = ({}, {"power_of_two": True}, {"decimal": True})
 STORAGES = {
     "per-tensor": Scheme(per_channel=False),
@@ -34,24 +32,42 @@ STORAGES = {
     "int4-16x4": Scheme(DType.INT16, weights=DType.INT4),
 }
 
+DEPTHWISE = "depthwise depthwise_multiplied depthwise_dilated"
+TRANSPOSED = "transposed transposed_relu"
+BEYOND_MICRO = "relu_n1_to_1 gelu gelu_approximate exp log sqrt neg tile space_to_batch"
 
-def has_kernel(judge, case, scheme):
-    graph = integer_graph(case, scheme)
-    if case.op == ops.RELU_N1_TO_1:  # elsewhere it is fitted as a minimum and a maximum
-        return judge is LITERT_JUDGE and scheme.activations is not DType.INT16
-    if case.op == ops.RELU6:  # declined on Micro for ignoring a scale, which is predicted too
-        return judge is LITERT_JUDGE or scheme.activations is not DType.UINT8
-    kernels = KERNELS[judge]
-    stays = [node.op for node in kernels.fit(graph).nodes] == [case.op]
-    return stays and not kernels.refusals(graph)
+NO_SOUND_KERNEL = {
+    LITERT_JUDGE: {
+        "int16": "squared_difference relu_n1_to_1 space_to_depth depth_to_space",
+        "int32-bias": DEPTHWISE,
+        "int4": TRANSPOSED,
+        "int4-per-tensor": TRANSPOSED,
+        "int4-16x4": f"{DEPTHWISE} {TRANSPOSED}",
+    },
+    MICRO_JUDGE: {
+        "int8": f"{BEYOND_MICRO} arg_max_int64",
+        "uint8": " ".join(BY_NAME.keys() - {"reshape"}),
+        "int16": f"""{BEYOND_MICRO} div div_by_negative reduce_min reduce_max
+            equal not_equal less less_equal greater greater_equal
+            bilinear bilinear_corners bilinear_half_pixel
+            bilinear_down bilinear_down_corners bilinear_down_half_pixel
+            mirror_pad mirror_pad_symmetric gather gather_embedding gather_batched
+            space_to_depth depth_to_space batch_to_space""",
+        "int32-bias": f"{DEPTHWISE} {TRANSPOSED}",
+        "int4": f"{TRANSPOSED} dense dense_flattening dense_keeping_axes",
+        "int4-per-tensor": TRANSPOSED,
+        "int4-16x4": " ".join(case.name for case in WEIGHTED),
+    },
+}
+"""By runtime and storage, the cases that it refuses or gets wrong. It must agree on all others."""
 
 
 def trials(schemes):
     return [
         pytest.param(case, scheme, judge, id=f"{case}-{label}-{judge.arithmetic.name}")
         for case, label, scheme in schemes
-        for judge in KERNELS
-        if has_kernel(judge, case, scheme)
+        for judge, lacking in NO_SOUND_KERNEL.items()
+        if case.name not in lacking.get(label, "").split()
     ]
 
 
@@ -69,7 +85,7 @@ def graph_and_samples(case, scheme, seed):
 
 @pytest.mark.parametrize(
     ("case", "scheme", "judge"),
-    trials((case, dtype, Scheme(dtype)) for case, dtype in TYPED_CASES)
+    trials((case, str(dtype), Scheme(dtype)) for case, dtype in TYPED_CASES)
     + trials((case, *storage) for case in WEIGHTED for storage in STORAGES.items()),
 )
 def test_a_case_equals_the_runtime(case, scheme, judge):

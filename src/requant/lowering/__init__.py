@@ -1,12 +1,10 @@
 """Which integers each operator computes: its lowering to primitives, for a named arithmetic."""
 
-from requant.lowering.arithmetic import (
-    ARITHMETICS,
-    LITERT_REFERENCE,
-    TFLITE_MICRO,
-    TOSA,
-    Arithmetic,
-)
+from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.arithmetics import ARITHMETICS
+from requant.lowering.arithmetics.litert_reference import LITERT_REFERENCE
+from requant.lowering.arithmetics.tflite_micro import TFLITE_MICRO
+from requant.lowering.arithmetics.tosa import TOSA
 from requant.lowering.driver import is_left_to_litert, lower
 
 __all__ = [

@@ -1,76 +1,48 @@
-"""The few points on which the runtimes disagree. Everything else they compute alike."""
+"""What a runtime's arithmetic consists of. The runtimes themselves are in `arithmetics`."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
+from requant.ir import Node, Registry
+from requant.lowering.term import Term
+from requant.numerics.tables import RealFunction
 
-from requant import ops
-from requant.ir import DType, Node
+RescalePolicy = Callable[[Node, Term, float], Term]
+"""From a convolution's or a matrix product's sums, and a bound on their size, to its codes."""
 
-Precision = type[np.float32] | type[np.float64]
+TablePolicy = Callable[[Node, Term, RealFunction], Term]
+"""From a pointwise operator's operand, and its function in float32, to its codes."""
+
+Override = Callable[..., Term | Sequence[Term] | None]
+"""A lowering that may return None, to pass."""
+
+Fault = Callable[..., str | None]
+"""It takes a node, and says what goes wrong if the kernel accepts that but computes nonsense.
+
+That mostly comes of memory that it never set, which no lowering can predict. Ours gives what the
+layer means, and the user is warned.
+"""
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Whose integers a lowering reproduces."""
+    """Whose integers a lowering reproduces: how that runtime departs from the common lowerings.
+
+    It is known by its name. Its functions must stand at a module's top level, so that it pickles.
+    """
 
     name: str
-    dense_in_float64: bool
-    """Whether FullyConnected scales its sums in float64, and not by an integer multiplier."""
-    hard_swish_precision: Precision
-    """In which HardSwish works out its ratios of scales. All other kernels use float64."""
-    softmax_table_precision: Precision
-    """In which the int16 Softmax fills its two tables."""
-    fixed_point_sigmoids: bool
-    """Whether int8 Logistic and Tanh run gemmlowp's series, and not a table filled in float."""
-    rsqrt_by_table: bool
-    """Whether the int16 Rsqrt interpolates in a table, and does not take Newton's steps."""
-    elu_by_expm1: bool
-    """Whether Elu calls expm1, and does not subtract 1 from exp."""
-    relu6_rescales: bool
-    """Whether a ReLU6 on its own heeds its output's scale."""
-    narrow: bool = False
-    """Whether to keep to what TOSA has: no 64-bit steps, and no table of 65,536 entries."""
+    rescale: RescalePolicy = field(compare=False, repr=False)
+    tabulate: TablePolicy = field(compare=False, repr=False)
+    overrides: Sequence[Registry[Override]] = field(default=(), compare=False, repr=False)
+    """Tried in order before the common lowering, on Quantize and on nodes that read codes."""
+    faults: Registry[Fault] = field(default_factory=Registry, compare=False, repr=False)
+    fallback: Callable[[Node], "Arithmetic | None"] | None = field(
+        default=None, compare=False, repr=False
+    )
+    """For a node that this runtime declines, the arithmetic of the kernels that take it."""
 
-
-LITERT_REFERENCE = Arithmetic(
-    "litert-reference",
-    dense_in_float64=True,
-    hard_swish_precision=np.float32,
-    softmax_table_precision=np.float64,
-    fixed_point_sigmoids=False,
-    rsqrt_by_table=True,
-    elu_by_expm1=True,
-    relu6_rescales=True,
-)
-
-TFLITE_MICRO = Arithmetic(
-    "tflite-micro",
-    dense_in_float64=False,
-    hard_swish_precision=np.float64,
-    softmax_table_precision=np.float32,
-    fixed_point_sigmoids=True,
-    rsqrt_by_table=False,
-    elu_by_expm1=False,
-    relu6_rescales=False,
-)
-
-TOSA = replace(TFLITE_MICRO, name="tosa", narrow=True)
-
-ARITHMETICS = {each.name: each for each in (LITERT_REFERENCE, TFLITE_MICRO, TOSA)}
-
-
-def arithmetic_for(node: Node, arithmetic: Arithmetic) -> Arithmetic:
-    """Where Micro has no kernel, LiteRT's stands in, as far as `arithmetic` can express it."""
-    if not _is_beyond_micro(node):
-        return arithmetic
-    narrow = arithmetic.narrow
-    return replace(LITERT_REFERENCE, narrow=narrow, dense_in_float64=not narrow)
-
-
-def _is_beyond_micro(node: Node) -> bool:
-    """Of the kernels that Micro lacks, only these would be affected by a field above."""
-    if isinstance(node.op, ops.FullyConnected) and node.inputs[1].dtype is DType.INT4:
-        weights = node.inputs[1].type.quantization
-        return node.input.dtype is DType.INT16 or (weights is not None and len(weights.scales) > 1)
-    return node.input.dtype is DType.UINT8
+    def for_node(self, node: Node) -> "Arithmetic":
+        """The arithmetic that computes `node`: this one, or one that it falls back on."""
+        other = self.fallback(node) if self.fallback else None
+        return other.for_node(node) if other else self

@@ -8,19 +8,26 @@ from requant.lowering.integers import relate
 from requant.lowering.registry import on_codes, require, require_codes
 from requant.lowering.scaling import activate, multiplier, scale, to_codes
 from requant.lowering.term import Term
+from requant.numerics.rounding import Multiplier
 
 
 @on_codes.register(ops.Add, ops.Sub)
-def add_or_subtract(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
+def add_or_subtract(node: Node[ops.Add | ops.Sub], _: Arithmetic, a: Term, b: Term) -> Term:
+    total, by = aligned_sum(node, a, b)
+    finest = f"2**-{_headroom(a) - 1}"
+    require(by.shift >= 31, f"its output's scale must be over {finest} of its operands'")
+    return activate(scale(total, by, node.output), node.op.activation, node.output)
+
+
+def aligned_sum(node: Node, a: Term, b: Term) -> tuple[Term, Multiplier]:
+    """The sum or difference in a fine unit, and what takes that to the output's scale."""
     require_codes(*node.inputs, node.output)
-    headroom = 15 if a.dtype is DType.INT16 else 20
-    a, b, unit = _align(node, a, b, headroom)
-    total = a - b if isinstance(node.op, ops.Sub) else a + b
-    by = multiplier(unit, node.output.scale)
-    fits = arithmetic.narrow or by.shift >= 31
-    require(fits, f"its output's scale must be over 2**-{headroom - 1} of its operands'")
-    codes = scale(total, by, node.output)
-    return activate(codes, node.op.activation, node.output)
+    a, b, unit = _align(node, a, b, _headroom(a))
+    return a - b if isinstance(node.op, ops.Sub) else a + b, multiplier(unit, node.output.scale)
+
+
+def _headroom(codes: Term) -> int:
+    return 15 if codes.dtype is DType.INT16 else 20
 
 
 @on_codes.register(ops.SquaredDifference)
@@ -49,7 +56,7 @@ def _widen(x: Term, source: Value, headroom: int, unit: float) -> Term:
 
 
 @on_codes.register(ops.Mul)
-def multiply(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
+def multiply(node: Node[ops.Mul], _: Arithmetic, a: Term, b: Term) -> Term:
     left, right = node.inputs
     require_codes(left, right, node.output)
     product = a.centred(left.zero_point) * b.centred(right.zero_point)
@@ -73,8 +80,19 @@ def prelu(node: Node, _: Arithmetic, x: Term, slopes: Term) -> Term:
 
 
 @on_codes.register(ops.Div)
-def divide(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
-    """A product with the divisor's reciprocal. The kernels stop at a divisor of 0; this takes 1."""
+def divide(node: Node[ops.Div], _: Arithmetic, a: Term, b: Term) -> Term:
+    quotient, amount = unshifted_quotient(node, a, b)
+    # The kernels shift by any amount at all. This is what x86-64 makes of one outside 0..31.
+    garbled = (quotient >> amount) + (quotient >> 31) + 1
+    steps = shift_ties_away(quotient, amount & 31).unless((amount & 32) > 0, garbled)
+    return activate(to_codes(steps, node.output), node.op.activation, node.output)
+
+
+def unshifted_quotient(node: Node, a: Term, b: Term) -> tuple[Term, Term]:
+    """A product with the divisor's reciprocal, and the right shift that takes it to steps.
+
+    The kernels stop at a divisor of 0; this takes 1.
+    """
     left, right = node.inputs
     require_codes(left, right, node.output)
     dividend, divisor = a.centred(left.zero_point), b.centred(right.zero_point)
@@ -83,18 +101,11 @@ def divide(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
     headroom = (dividend ^ (dividend >> 31)).leading_zeros() - 1
     by = multiplier(left.scale, right.scale * node.output.scale)
     quotient = (dividend << headroom).times_fraction(inverse).times_fraction(by.factor)
-    amount = headroom - zeros + by.shift
-    if arithmetic.narrow:
-        steps = shift_ties_away(quotient, amount.clip(0, 31)).unless(amount > 31, 0)
-    else:
-        # The kernels shift by any amount at all. This is what x86-64 makes of one outside 0..31.
-        garbled = (quotient >> amount) + (quotient >> 31) + 1
-        steps = shift_ties_away(quotient, amount & 31).unless((amount & 32) > 0, garbled)
-    return activate(to_codes(steps, node.output), node.op.activation, node.output)
+    return quotient, headroom - zeros + by.shift
 
 
 @on_codes.register(ops.Compare)
-def compare(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
+def compare(node: Node[ops.Compare], _: Arithmetic, a: Term, b: Term) -> Term:
     """The kernels compare real values in 256ths, so closer ones count as equal."""
     left, right = node.inputs
     require_codes(left, right)

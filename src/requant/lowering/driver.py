@@ -18,10 +18,10 @@ from requant.lowering import (  # noqa: F401
     resize,
     scaling,
 )
-from requant.lowering.arithmetic import Arithmetic, arithmetic_for
-from requant.lowering.faults import warn_of_faults
-from requant.lowering.registry import CODE_TYPES, NoMeaningError, on_codes, on_integers
+from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.registry import NoMeaningError, has_codes, on_codes, on_integers, refuse
 from requant.lowering.term import Term
+from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError
 
 
@@ -64,21 +64,35 @@ def is_left_to_litert(node: Node) -> bool:
 
 
 def _lower_node(node: Node, b: Rewriter, arithmetic: Arithmetic) -> list[Value]:
-    x = node.input
-    coded = x.is_quantized and x.dtype in CODE_TYPES
-    lowering = (on_codes if coded else on_integers).find(node.op)
-    if lowering is None:
-        kind = "quantized" if coded else "plain"
-        raise NoMeaningError(f"no runtime has a kernel for {kind} {x.dtype}")
-    warn_of_faults(node, arithmetic)
     operands = [_term(value, b) for value in node.inputs]
-    found = lowering(node, arithmetic_for(node, arithmetic), *operands)
+    found = _formula(node, arithmetic.for_node(node), operands)
+    _warn_of_fault(node, arithmetic)
     terms = [found] if isinstance(found, Term) else found
     return [_result(term, old, b) for term, old in zip(terms, node.outputs, strict=True)]
 
 
+def _formula(node: Node, arithmetic: Arithmetic, operands: list[Term]) -> Term | Sequence[Term]:
+    """The first override that does not pass, or else the common lowering."""
+    if has_codes(node.input) or isinstance(node.op, ops.Quantize):
+        for registry in arithmetic.overrides:
+            override = registry.find(node.op)
+            if override and (found := override(node, arithmetic, *operands)) is not None:
+                return found
+    lowering = (on_codes if has_codes(node.input) else on_integers).find(node.op) or refuse
+    return lowering(node, arithmetic, *operands)
+
+
+def _warn_of_fault(node: Node, arithmetic: Arithmetic) -> None:
+    fault = arithmetic.faults.find(node.op)
+    if fault and (symptom := fault(node)):
+        diagnostics.warn(
+            f"{node.layer} ({node.op.name}): {symptom}, so the device will not compute "
+            "what requant does. Quantize the float model with requant, which avoids this."
+        )
+
+
 def _term(value: Value, b: Rewriter) -> Term:
-    """Primitives know no int4: its codes are held in int8 anyway."""
+    """Primitives know no int4: its codes are stored as int8 anyway."""
     if value.dtype is not DType.INT4:
         return Term(b, value)
     if value.data is None:

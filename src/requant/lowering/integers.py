@@ -6,7 +6,7 @@ from collections.abc import Callable
 from requant import ops
 from requant.ir import DType, Node, Op
 from requant.lowering.arithmetic import Arithmetic
-from requant.lowering.registry import on_anything, on_integers, require
+from requant.lowering.registry import on_anything, on_codes, on_integers, require
 from requant.lowering.term import Term
 
 Formula = Callable[[Term, Term], Term]
@@ -43,14 +43,14 @@ def _require_integers(*terms: Term, narrowest: int = 8) -> None:
 
 
 @on_integers.register(*_ARITHMETIC)
-def plain_arithmetic(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
+def plain_arithmetic(node: Node[ops.BinaryArithmetic], _: Arithmetic, a: Term, b: Term) -> Term:
     _require_integers(a, b, narrowest=16 if isinstance(node.op, ops.Add | ops.Mul) else 32)
     result = _ARITHMETIC[type(node.op)](widened(a), widened(b)).to(a.dtype)
     return _clamped(result, node.op.activation)
 
 
 @on_integers.register(ops.Clamp)
-def clamp(node: Node, _: Arithmetic, x: Term) -> Term:
+def clamp(node: Node[ops.Clamp], _: Arithmetic, x: Term) -> Term:
     _require_integers(x)
     return _clamped(x, node.op)
 
@@ -75,12 +75,13 @@ def absolute(node: Node, _: Arithmetic, x: Term) -> Term:
 
 
 @on_integers.register(ops.Compare)
-def compare(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
+def compare(node: Node[ops.Compare], _: Arithmetic, a: Term, b: Term) -> Term:
     require(a.dtype is b.dtype, f"no runtime compares {a.dtype} with {b.dtype}")
     return relate(node.op.relation, a, b)
 
 
-@on_anything.register(ops.Neg)
+@on_codes.register(ops.Neg)
+@on_integers.register(ops.Neg)
 def negate(node: Node, _: Arithmetic, x: Term) -> Term:
     """The kernel negates the codes, whatever the scales and zero points."""
     _require_integers(x)
@@ -95,7 +96,7 @@ def extreme(node: Node, _: Arithmetic, a: Term, b: Term) -> Term:
 
 
 @on_anything.register(ops.Cast)
-def cast(node: Node, _: Arithmetic, x: Term) -> Term:
+def cast(node: Node[ops.Cast], _: Arithmetic, x: Term) -> Term:
     if node.op.to is DType.BOOL:
         return relate(ops.Relation.NOT_EQUAL, x, x.like(0))
     require(node.op.to is not DType.INT4, "only constants can be int4")

@@ -11,10 +11,10 @@ from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.registry import on_codes, require, require_codes, require_one_scale
 from requant.lowering.scaling import activate, checked, multiplier, rescale, scale, to_codes
 from requant.lowering.term import Term
-from requant.numerics.rounding import Rounding, to_short_multiplier, to_significand
+from requant.numerics.rounding import Rounding, to_short_multiplier
 from requant.numerics.windows import Window
 
-_SAFE_IN_INT32 = 2**31 - 2**17
+SAFE_IN_INT32 = 2**31 - 2**17
 
 _WEIGHT_TYPES = {
     DType.INT8: (DType.INT8, DType.INT4),
@@ -23,9 +23,13 @@ _WEIGHT_TYPES = {
 }
 
 
-@on_codes.register(ops.Conv2D, ops.DepthwiseConv2D, ops.TransposeConv2D)
+@on_codes.register(ops.Convolution)
 def convolution(
-    node: Node, arithmetic: Arithmetic, x: Term, weights: Term, bias: Term | None = None
+    node: Node[ops.Convolution],
+    arithmetic: Arithmetic,
+    x: Term,
+    weights: Term,
+    bias: Term | None = None,
 ) -> Term:
     require(all(each.is_constant for each in node.inputs[1:]), "its weights must be constant")
     bias = _checked_bias(node, x, bias)
@@ -33,25 +37,26 @@ def convolution(
     weight_zero = _weight_zero(node.inputs[1]) if x.dtype is DType.UINT8 else 0
     product = _with_operands(_convolution_primitive(node.op), node, weight_zero, bias.dtype)
     total = x.apply(product, weights, bias)
-    codes = _scale_sums(node, total, _reach(node, bias), arithmetic)
+    codes = arithmetic.rescale(node, total, _reach(node, bias))
     return activate(codes, node.op.activation, node.output)
 
 
 @on_codes.register(ops.FullyConnected)
 def fully_connected(
-    node: Node, arithmetic: Arithmetic, x: Term, weights: Term, bias: Term | None = None
+    node: Node[ops.FullyConnected],
+    arithmetic: Arithmetic,
+    x: Term,
+    weights: Term,
+    bias: Term | None = None,
 ) -> Term:
     bias = _checked_bias(node, x, bias)
     total = _dense_sums(node, x, weights, bias)
-    if arithmetic.dense_in_float64:
-        codes = _scale_in_float64(node, total, _reach(node, bias))
-    else:
-        codes = _scale_sums(node, total, _reach(node, bias), arithmetic)
+    codes = arithmetic.rescale(node, total, _reach(node, bias))
     return activate(codes, node.op.activation, node.output).reshape(node.output.shape)
 
 
 @on_codes.register(ops.BatchMatMul)
-def batch_matmul(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
+def batch_matmul(node: Node[ops.BatchMatMul], arithmetic: Arithmetic, a: Term, b: Term) -> Term:
     left, right = node.inputs
     require_codes(left, node.output, types=(DType.INT8, DType.INT16))
     require_codes(right, types=(DType.INT8, left.dtype))
@@ -67,12 +72,10 @@ def batch_matmul(node: Node, arithmetic: Arithmetic, a: Term, b: Term) -> Term:
         batch = node.output.shape[:-2]
         total = _stacked(a, batch).apply(product, _stacked(b, batch))
     reach = a.shape[-1] * _span(left) * _span(right)
-    return _scale_sums(node, total, reach, arithmetic).reshape(node.output.shape)
+    return arithmetic.rescale(node, total, reach).reshape(node.output.shape)
 
 
-def _convolution_primitive(
-    op: ops.Conv2D | ops.DepthwiseConv2D | ops.TransposeConv2D,
-) -> prims.Product:
+def _convolution_primitive(op: ops.Convolution) -> prims.Product:
     if isinstance(op, ops.TransposeConv2D):
         return prims.TransposeConv(op.window, op.size)
     return prims.Conv(op.window) if isinstance(op, ops.Conv2D) else prims.DepthwiseConv(op.window)
@@ -98,7 +101,7 @@ def _dense_sums(node: Node, x: Term, weights: Term, bias: Term) -> Term:
     return x.reshape((1, 1, rows, depth)).apply(product, filters, bias)
 
 
-def _checked_bias(node: Node, x: Term, bias: Term | None) -> Term:
+def _checked_bias(node: Node[ops.Weighted], x: Term, bias: Term | None) -> Term:
     """The bias, whose type is that of the sums, once all the operands have proved to fit."""
     weights = node.inputs[1]
     require_codes(node.input, node.output)
@@ -124,7 +127,7 @@ def _weight_zero(weights: Value) -> int:
     return weights.zero_point
 
 
-def _ratio(node: Node) -> Array:
+def sum_ratio(node: Node) -> Array:
     """Input scale times weight scale over output scale, for each channel or for all."""
     products = node.input.scale * np.squeeze(node.inputs[1].quantization.scales)
     return checked(products / node.output.scale)
@@ -135,7 +138,7 @@ def _span(factor: Value) -> float:
     return 2.0 ** (15 if factor.dtype is DType.INT16 else 8)
 
 
-def _reach(node: Node, bias: Term) -> float:
+def _reach(node: Node[ops.Weighted], bias: Term) -> float:
     """A bound on the size of the sums."""
     x, weights = node.inputs[:2]
     depth = weights.type.size // weights.shape[node.op.channel_axis]
@@ -143,27 +146,18 @@ def _reach(node: Node, bias: Term) -> float:
     return float(depth * _span(x) * _span(weights) + largest_bias)
 
 
-def _scale_sums(node: Node, total: Term, reach: float, arithmetic: Arithmetic) -> Term:
-    """32-bit sums round twice. 64-bit ones take a 16-bit multiplier, and round once."""
-    ratio, output = _ratio(node), node.output
-    if total.dtype is DType.INT32:
-        return scale(total, multiplier(ratio), output, reach=reach)
+def rescale_in_fixed_point(
+    node: Node, sums: Term, reach: float, *, wraps_wide_sums: bool = True
+) -> Term:
+    """TFLite's policy. 32-bit sums round twice; 64-bit ones take a 16-bit multiplier, and once."""
+    ratio, output = sum_ratio(node), node.output
+    if sums.dtype is DType.INT32:
+        return scale(sums, multiplier(ratio), output, reach=reach)
     by = to_short_multiplier(checked(ratio, limit=2**14 - 1))
-    if arithmetic.narrow or reach * ratio.max() < _SAFE_IN_INT32:
-        return rescale(total, by, prims.Rescale(Rounding.SINGLE, output.dtype))
+    if not wraps_wide_sums or reach * ratio.max() < SAFE_IN_INT32:
+        return rescale(sums, by, prims.Rescale(Rounding.SINGLE, output.dtype))
     # The kernel drops the upper half of the result before it clamps.
-    return to_codes((total * by.factor).shift_ties_up(by.shift).to(DType.INT32), output)
-
-
-def _scale_in_float64(node: Node, total: Term, reach: float) -> Term:
-    ratio, output = _ratio(node), node.output
-    by = to_significand(ratio)
-    if reach * ratio.max() < _SAFE_IN_INT32:
-        step = prims.Rescale(Rounding.FLOAT64, output.dtype, zero=output.zero_point)
-        return rescale(total, by, step)
-    # The kernel converts to int32 before it clamps, and x86-64 turns an overflow into the lowest.
-    steps = rescale(total, by, prims.Rescale(Rounding.FLOAT64, DType.INT32))
-    return to_codes(steps.unless(steps.equals(DType.INT32.highest), DType.INT32.lowest), output)
+    return to_codes((sums * by.factor).shift_ties_up(by.shift).to(DType.INT32), output)
 
 
 def _transposed(x: Term) -> Term:

@@ -57,7 +57,7 @@ def _rescale_part(output: Value, source: Value, part: Term) -> Term:
 
 
 @on_anything.register(ops.Pad)
-def pad(node: Node, _: Arithmetic, x: Term, fill: Term | None = None) -> Term:
+def pad(node: Node[ops.Pad], _: Arithmetic, x: Term, fill: Term | None = None) -> Term:
     if fill is None:
         return _pad_with_zero(x, node.op.amounts, node.output)
     require_one_type(x, fill)
@@ -72,7 +72,7 @@ def _pad_with_zero(x: Term, amounts: tuple[Pair, ...], output: Value) -> Term:
 
 
 @on_anything.register(ops.MirrorPad)
-def mirror_pad(node: Node, _: Arithmetic, x: Term) -> Term:
+def mirror_pad(node: Node[ops.MirrorPad], _: Arithmetic, x: Term) -> Term:
     for axis, amounts in enumerate(node.op.amounts):
         along_axis = ops.MirrorPad((amounts,), node.op.repeat_edge)
         x = x.take(along_axis.evaluate(np.arange(x.shape[axis])), axis)
@@ -80,7 +80,7 @@ def mirror_pad(node: Node, _: Arithmetic, x: Term) -> Term:
 
 
 @on_anything.register(ops.Split)
-def split(node: Node, _: Arithmetic, x: Term) -> list[Term]:
+def split(node: Node[ops.Split], _: Arithmetic, x: Term) -> list[Term]:
     def part(start: int, stop: int) -> Term:
         spans = [ops.Span()] * len(x.shape)
         spans[node.op.axis] = ops.Span(start, stop)
@@ -99,19 +99,19 @@ def _shuffled(x: Term, shuffle: Shuffle) -> Term:
 
 
 @on_anything.register(ops.SpaceToDepth, ops.DepthToSpace)
-def depth_shuffle(node: Node, _: Arithmetic, x: Term) -> Term:
+def depth_shuffle(node: Node[ops.SpaceToDepth | ops.DepthToSpace], _: Arithmetic, x: Term) -> Term:
     return _shuffled(x, node.op.shuffle(x.shape))
 
 
 @on_anything.register(ops.SpaceToBatch)
-def space_to_batch(node: Node, _: Arithmetic, x: Term) -> Term:
+def space_to_batch(node: Node[ops.SpaceToBatch], _: Arithmetic, x: Term) -> Term:
     if np.any(node.op.margins):
         x = _pad_with_zero(x, node.op.amounts, node.output)
     return _shuffled(x, node.op.shuffle(x.shape))
 
 
 @on_anything.register(ops.BatchToSpace)
-def batch_to_space(node: Node, _: Arithmetic, x: Term) -> Term:
+def batch_to_space(node: Node[ops.BatchToSpace], _: Arithmetic, x: Term) -> Term:
     whole = _shuffled(x, node.op.shuffle(x.shape))
     spans = tuple(ops.Span(before, -after or None) for before, after in node.op.amounts)
     return whole.apply(ops.Slice(spans)) if np.any(node.op.margins) else whole

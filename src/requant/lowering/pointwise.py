@@ -8,28 +8,37 @@ import numpy as np
 
 from requant import ops, prims
 from requant.ir import Array, DType, Node, Value
-from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.fixed_point import inverse_sqrt, shift_ties_away
 from requant.lowering.registry import (
     EIGHT_BITS,
     on_codes,
+    refuse,
     require,
     require_codes,
-    require_fixed_output,
 )
 from requant.lowering.scaling import activate, checked, multiplier, scale, to_codes
 from requant.lowering.term import Term
 from requant.numerics import tables
-from requant.numerics import tables as libm
 from requant.numerics.rounding import (
     Multiplier,
     round_half_away,
-    to_multiplier,
     to_short_multiplier,
 )
-from requant.numerics.tables import sigmoid_table
-from requant.support import diagnostics
+
+
+@on_codes.register(ops.Pointwise)
+def table_of_meaning(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    """What an operator gets unless it has a lowering of its own. Outside its domain it gives 0."""
+
+    def function(v: Array) -> Array:
+        reals = np.asarray(node.op.evaluate(v), np.float32)
+        return np.where(np.isnan(reals), 0, reals)
+
+    return arithmetic.tabulate(node, x, function)
+
+
+on_codes.register(ops.Square)(refuse)
 
 
 @on_codes.register(ops.Sqrt)
@@ -43,54 +52,49 @@ def sqrt(node: Node, _: Arithmetic, x: Term) -> Term:
 
 @on_codes.register(ops.Exp)
 def exp(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
-    return from_float(node, arithmetic, x, libm.exp)
+    return arithmetic.tabulate(node, x, tables.exp)
 
 
 @on_codes.register(ops.Log)
 def log(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     require_codes(node.input, node.output)
     lowest = _real_values(node.output)[0]
-    return from_float(node, arithmetic, x, lambda v: np.where(v > 0, libm.log(v), lowest))
+    return arithmetic.tabulate(node, x, lambda v: np.where(v > 0, tables.log(v), lowest))
 
 
 @on_codes.register(ops.Elu)
 def elu(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
-    def function(v: Array) -> Array:
-        return np.where(v < 0, libm.expm1(v) if arithmetic.elu_by_expm1 else libm.exp(v) - 1, v)
-
     require_codes(node.input, types=EIGHT_BITS)
-    return from_float(node, arithmetic, x, function)
+    return arithmetic.tabulate(node, x, lambda v: np.where(v < 0, tables.expm1(v), v))
 
 
 @on_codes.register(ops.Gelu)
-def gelu(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+def gelu(node: Node[ops.Gelu], arithmetic: Arithmetic, x: Term) -> Term:
     def function(v: Array) -> Array:
         if node.op.approximate:
-            gate = 1 + libm.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))
+            gate = 1 + tables.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))
         else:
-            gate = libm.erfc(v * -math.sqrt(1 / 2))
+            gate = tables.erfc(v * -math.sqrt(1 / 2))
         return np.asarray(0.5 * v * gate)
 
-    return from_float(node, arithmetic, x, function)
+    return arithmetic.tabulate(node, x, function)
 
 
-def rsqrt_by_table(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
-    highest = 32767 * _output_scale(node)
-    return from_float(node, arithmetic, x, lambda v: np.where(v > 0, 1 / np.sqrt(v), highest))
-
-
-def from_float(node: Node, arithmetic: Arithmetic, x: Term, function: tables.RealFunction) -> Term:
-    """A function by a table that is filled in float32: whole for 8 bits, interpolated for 16."""
+def tabulate_every_code(node: Node, x: Term, function: tables.RealFunction) -> Term:
+    """TFLite's policy: `function` at each 8-bit code, or between 513 of the 16-bit ones."""
+    if x.dtype is DType.INT16:
+        return x.look_up(tables.expand(int16_table(node, function)))
     require_codes(node.input, node.output)
-    reals, output_scale = _real_values(node.input), _output_scale(node)
-    if x.dtype in EIGHT_BITS:
-        steps = round_half_away(function(reals) * (1 / output_scale))
-        codes = np.clip(steps + node.output.zero_point, x.dtype.lowest, x.dtype.highest)
-        return x.look_up(codes.astype(x.dtype.numpy))
-    table = tables.interpolated_table(function, reals[0], reals[-1], output_scale)
-    if arithmetic.narrow:
-        return interpolate(x, table).to(x.dtype)
-    return x.look_up(tables.expand(table))
+    steps = round_half_away(function(_real_values(node.input)) * (1 / _output_scale(node)))
+    codes = np.clip(steps + node.output.zero_point, x.dtype.lowest, x.dtype.highest)
+    return x.look_up(codes.astype(x.dtype.numpy))
+
+
+def int16_table(node: Node, function: tables.RealFunction) -> Array:
+    """The 513 samples of `function` between which the int16 kernels interpolate."""
+    require_codes(node.input, node.output)
+    reals = _real_values(node.input)
+    return tables.interpolated_table(function, reals[0], reals[-1], _output_scale(node))
 
 
 def interpolate(x: Term, table: Array) -> Term:
@@ -123,22 +127,16 @@ def _ratio(node: Node, slope: float = 1.0) -> Multiplier:
 
 
 @on_codes.register(ops.Clamp)
-def clamp(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+def clamp(node: Node[ops.Clamp], _: Arithmetic, x: Term) -> Term:
     source, output = node.input, node.output
     require_codes(source, output)
     if source.quantization == output.quantization:
         return activate(x, node.op, output)
-    if node.op == ops.RELU6 and not arithmetic.relu6_rescales:
-        diagnostics.warn(
-            f"{node.layer}: TFLite Micro's RELU6 ignores that its output has another scale than its"
-            " input, and gives wrong values. Quantize the model with --target tflite-micro."
-        )
-        return activate(x, node.op, source)
     return activate(scale(x, _ratio(node), output, x_zero=source.zero_point), node.op, output)
 
 
 @on_codes.register(ops.LeakyRelu)
-def leaky_relu(node: Node, _: Arithmetic, x: Term) -> Term:
+def leaky_relu(node: Node[ops.LeakyRelu], _: Arithmetic, x: Term) -> Term:
     require_codes(node.input, node.output)
     reach, slope = 2.0**x.dtype.bits, node.op.slope
 
@@ -158,10 +156,17 @@ def absolute(node: Node, _: Arithmetic, x: Term) -> Term:
 
 
 @on_codes.register(ops.HardSwish)
-def hard_swish(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
-    """x times a gate that rises from 0 at -3 to 1 at 3, in 16-bit fixed point."""
+def hard_swish(node: Node, _: Arithmetic, x: Term) -> Term:
+    return gated_product(node, x, np.float32)
+
+
+def gated_product(node: Node, x: Term, precision: tables.Precision) -> Term:
+    """x times a gate that rises from 0 at -3 to 1 at 3, in 16-bit fixed point.
+
+    The ratios of scales are worked out in `precision`.
+    """
     require_codes(node.input, node.output, types=EIGHT_BITS)
-    fine_scale = arithmetic.hard_swish_precision(node.input.scale) / 128
+    fine_scale = precision(node.input.scale) / 128
     to_output = to_short_multiplier(checked(fine_scale / node.output.scale, limit=1))
     to_gate = to_short_multiplier(checked(fine_scale / (3 / 32768), limit=2**15))
     require(15 <= to_output.shift <= 30, "its output's scale is too far from its input's")
@@ -187,10 +192,16 @@ def _scale_int16(x: Term, by: Multiplier) -> Term:
 @on_codes.register(ops.Rsqrt)
 def rsqrt(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     """Zero gives the highest code. So do negative values here, at which the kernels stop."""
+    if x.dtype is not DType.INT16:
+        return rsqrt_by_newton(node, x)
+    require_codes(node.input, node.output)
+    highest = 32767 * _output_scale(node)
+    return arithmetic.tabulate(node, x, lambda v: np.where(v > 0, 1 / np.sqrt(v), highest))
+
+
+def rsqrt_by_newton(node: Node, x: Term) -> Term:
     source, output = node.input, node.output
     require_codes(source, output)
-    if x.dtype is DType.INT16 and arithmetic.rsqrt_by_table:
-        return rsqrt_by_table(node, arithmetic, x)
     extra = 20  # fraction bits between the two multiplications
     by = multiplier(1, math.sqrt(source.scale) * output.scale)
     require(by.shift + extra <= 62, "its output's scale is too coarse for any result")
@@ -206,53 +217,36 @@ def rsqrt(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
 
 @on_codes.register(ops.Logistic, ops.Tanh)
 def sigmoid(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
-    require_codes(node.input, node.output)
-    is_tanh = isinstance(node.op, ops.Tanh)
     if x.dtype is DType.INT16:
-        require(_exponent_of(node.output.scale) == -15, "its output's scale must be 1/32768")
-        formula = partial(_tanh_int16 if is_tanh else _logistic_int16, scale=node.input.scale)
-        return formula(x) if arithmetic.narrow else x.tabulate(formula)
-    if arithmetic.fixed_point_sigmoids:
-        require_fixed_output(node.output, *((128, 0) if is_tanh else (256, -128)))
-        return x.tabulate(partial(_by_series, node))
-    return from_float(node, arithmetic, x, libm.tanh if is_tanh else _logistic_in_float)
-
-
-def _logistic_in_float(x: Array) -> Array:
-    return 1 / (1 + libm.exp(-x))
-
-
-def _by_series(node: Node, codes: Term) -> Term:
-    """Micro's int8 kernels. Steps that would overflow Q4 go straight to the end of the range."""
-    by = to_multiplier(node.input.scale * 2**27)
-    left = 31 - int(by.shift)
-    require(by.factor and 0 <= left < 63, "its input's scale is beyond the kernel's range")
-    radius = 15 * 2**27 >> left
-    steps = codes.centred(node.input.zero_point)
-    x = (steps << left).times_fraction(by.factor)
+        return x.tabulate(partial(sigmoid_int16, node))
     if isinstance(node.op, ops.Tanh):
-        result = fixed_point.shift_ties_away(fixed_point.tanh(x), 24)
-    else:
-        result = fixed_point.logistic(x).shift_ties_up(23) - 128
-    return result.unless(steps >= radius, 127).where(steps > -radius, -128).saturate(DType.INT8)
+        return arithmetic.tabulate(node, x, tables.tanh)
+    return arithmetic.tabulate(node, x, lambda v: 1 / (1 + tables.exp(-v)))
+
+
+def sigmoid_int16(node: Node, codes: Term) -> Term:
+    require_codes(node.input, node.output)
+    require(_exponent_of(node.output.scale) == -15, "its output's scale must be 1/32768")
+    formula = _tanh_int16 if isinstance(node.op, ops.Tanh) else _logistic_int16
+    return formula(codes, node.input.scale)
 
 
 def _logistic_int16(codes: Term, scale: float) -> Term:
     x = _in_table_steps(codes, scale, exact_exponents=(-12,))
-    upper = _interpolate(abs(x), bits=9, beyond=0x7FFF << 10)
+    upper = _sigmoid_at(abs(x), bits=9, beyond=0x7FFF << 10)
     return upper.where(x >= 0, 2**25 - 1 - upper).shift_ties_up(10).to(DType.INT16)
 
 
 def _tanh_int16(codes: Term, scale: float) -> Term:
     """tanh(x) is 2 * logistic(2 * x) - 1."""
     x = _in_table_steps(codes, scale, exact_exponents=(-12, -11))
-    upper = _interpolate(abs(x), bits=8, beyond=0xFFFF << 8) - 2**23
+    upper = _sigmoid_at(abs(x), bits=8, beyond=0xFFFF << 8) - 2**23
     return upper.where(x >= 0, -1 - upper).shift_ties_up(8).to(DType.INT16)
 
 
 def _exponent_of(scale: float) -> int | None:
     """The kernels take a scale for a power of two if its logarithm is within a thousandth."""
-    logarithm = libm.log(np.array(scale, np.float32)) * (1 / np.float32(math.log(2)))
+    logarithm = tables.log(np.array(scale, np.float32)) * (1 / np.float32(math.log(2)))
     nearest = np.round(logarithm)
     return int(nearest) if abs(logarithm - nearest) < 1e-3 else None
 
@@ -269,9 +263,9 @@ def _in_table_steps(codes: Term, scale: float, exact_exponents: tuple[int, ...])
     return (codes.to(DType.INT32) * int(factor)).shift_ties_up(shift)
 
 
-def _interpolate(x: Term, bits: int, beyond: int) -> Term:
+def _sigmoid_at(x: Term, bits: int, beyond: int) -> Term:
     """The sigmoid table at x >= 0, whose lowest `bits` lie between entries, as do the result's."""
-    table = sigmoid_table()
+    table = tables.sigmoid_table()
     starts, rises = np.append(table[:-1] << bits, beyond), np.append(np.diff(table), 0)
     index = ((x >> bits).clip(0, 255) - 128).to(DType.INT8)
     rise = index.look_up(rises.astype(np.int32)) * (x & ((1 << bits) - 1))

@@ -8,7 +8,7 @@ import numpy as np
 from requant import ops, prims
 from requant.ir import Array, DType, Node
 from requant.lowering import fixed_point
-from requant.lowering.arithmetic import Arithmetic, Precision
+from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.integers import widened
 from requant.lowering.pointwise import interpolate
 from requant.lowering.registry import (
@@ -23,14 +23,14 @@ from requant.lowering.registry import (
 )
 from requant.lowering.scaling import activate, multiplier, scale
 from requant.lowering.term import Term
-from requant.numerics import tables as libm
+from requant.numerics import tables
 from requant.numerics.rounding import Multiplier, to_multiplier
-from requant.numerics.tables import interpolated_table
+from requant.numerics.tables import Precision, interpolated_table
 from requant.prims import Fold
 
 
 @on_codes.register(ops.Pool)
-def pool(node: Node, _: Arithmetic, x: Term) -> Term:
+def pool(node: Node[ops.Pool], _: Arithmetic, x: Term) -> Term:
     """The kernels work on the codes, whatever the scales and zero points."""
     require_codes(node.input, node.output)
     primitive = prims.WindowMax if isinstance(node.op, ops.MaxPool) else prims.WindowAverage
@@ -45,12 +45,12 @@ def _fold(x: Term, fold: Fold, axes: tuple[int, ...]) -> Term:
     return x
 
 
-def _count(node: Node) -> int:
+def _count(node: Node[ops.Reduction]) -> int:
     return math.prod(node.input.shape[axis] for axis in node.op.axes)
 
 
 @on_codes.register(ops.Sum, ops.Mean)
-def sum_or_mean(node: Node, _: Arithmetic, x: Term) -> Term:
+def sum_or_mean(node: Node[ops.Sum | ops.Mean], _: Arithmetic, x: Term) -> Term:
     source, output = node.input, node.output
     require_codes(source, output)
     count = _count(node)
@@ -64,7 +64,7 @@ def sum_or_mean(node: Node, _: Arithmetic, x: Term) -> Term:
 
 
 @on_integers.register(ops.Sum, ops.Mean)
-def plain_sum_or_mean(node: Node, _: Arithmetic, x: Term) -> Term:
+def plain_sum_or_mean(node: Node[ops.Sum | ops.Mean], _: Arithmetic, x: Term) -> Term:
     require(x.dtype.bits >= 32, f"no runtime has a kernel for plain {x.dtype}")
     if isinstance(node.op, ops.Sum):
         return _fold(x, Fold.SUM, node.op.axes).reshape(node.output.shape)
@@ -73,14 +73,14 @@ def plain_sum_or_mean(node: Node, _: Arithmetic, x: Term) -> Term:
 
 
 @on_anything.register(ops.ReduceMin, ops.ReduceMax)
-def extreme(node: Node, _: Arithmetic, x: Term) -> Term:
+def extreme(node: Node[ops.ReduceMin | ops.ReduceMax], _: Arithmetic, x: Term) -> Term:
     require_same_scale(node.output, node.input)
     fold = Fold.MIN if isinstance(node.op, ops.ReduceMin) else Fold.MAX
     return _fold(x, fold, node.op.axes).reshape(node.output.shape)
 
 
 @on_anything.register(ops.ArgExtreme)
-def index_of_extreme(node: Node, _: Arithmetic, x: Term) -> Term:
+def index_of_extreme(node: Node[ops.ArgExtreme], _: Arithmetic, x: Term) -> Term:
     x = widened(x) if x.dtype is DType.BOOL else x
     if isinstance(node.op, ops.ArgMin):
         x = x ^ -1  # reverses the order, and cannot overflow as negation does
@@ -127,16 +127,12 @@ def _sum_in_q12(powers: Term) -> Term:
 
 
 @on_codes.register(ops.Softmax)
-def softmax(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
-    require_codes(node.input)
-    to = node.output.dtype
-    require(to in (x.dtype, DType.INT16), f"no runtime has a kernel from {x.dtype} to {to}")
-    beta = float(np.float32(node.op.beta))
+def softmax(node: Node[ops.Softmax], _: Arithmetic, x: Term) -> Term:
     if x.dtype is DType.INT16:
-        require_fixed_output(node.output, 2**15, 0)
-        return _softmax_int16(x, node.input.scale * beta, arithmetic)
+        return softmax_int16(node, x, np.float64)
+    real_step, to = _softmax_step(node), node.output.dtype
     require_fixed_output(node.output, 2**to.bits, to.lowest)
-    powers = Exponents.of(beta * node.input.scale).powers(_below_maximum(x))
+    powers = Exponents.of(real_step).powers(_below_maximum(x))
     inverse, zeros = fixed_point.reciprocal(_sum_in_q12(powers))
     shift = 12 + 31 - to.bits - zeros
     # The kernels stop at a shift over 31. Every probability of such a row rounds to 0.
@@ -144,8 +140,19 @@ def softmax(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     return shares.offset(to.lowest).saturate(to)
 
 
-def _softmax_int16(x: Term, real_step: float, arithmetic: Arithmetic) -> Term:
-    exponentials, reciprocals = _softmax_tables(arithmetic.softmax_table_precision)
+def _softmax_step(node: Node[ops.Softmax]) -> float:
+    """What one code adds to an exponent, once the types have proved to fit."""
+    require_codes(node.input)
+    source, to = node.input.dtype, node.output.dtype
+    require(to in (source, DType.INT16), f"no runtime has a kernel from {source} to {to}")
+    return node.input.scale * float(np.float32(node.op.beta))
+
+
+def softmax_int16(node: Node[ops.Softmax], x: Term, precision: Precision) -> Term:
+    """By two interpolated tables, which are filled in `precision`."""
+    real_step = _softmax_step(node)
+    require_fixed_output(node.output, 2**15, 0)
+    exponentials, reciprocals = _softmax_tables(precision)
     by = multiplier(real_step, 10 / 65535)
     exponents = scale(_below_maximum(x), by, reach=65535) + 32767
     powers = interpolate(exponents.saturate(DType.INT16), exponentials)
@@ -158,7 +165,7 @@ def _softmax_int16(x: Term, real_step: float, arithmetic: Arithmetic) -> Term:
 
 def _softmax_tables(real: Precision) -> tuple[Array, Array]:
     """exp(x) from -10 to 0, and 1 / (1 + x) from 0 to 1."""
-    exp = libm.exp if real is np.float32 else np.exp
+    exp = tables.exp if real is np.float32 else np.exp
     unit = real(2) / 65535
     return (
         interpolated_table(exp, real(10) / 65535 * -65535, real(0), unit),

@@ -1,8 +1,9 @@
-"""Where lowerings are entered, and how one declines."""
+"""Where the common lowerings are entered, and how a lowering refuses a node."""
 
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
-from requant.ir import DType, Registry, Value
+from requant.ir import DType, Node, Registry, Value
 from requant.lowering.term import Term
 
 Lowering = Callable[..., Term | Sequence[Term]]
@@ -20,6 +21,16 @@ CODE_TYPES = (*EIGHT_BITS, DType.INT16)
 
 class NoMeaningError(Exception):
     """No runtime defines what this node computes. The driver adds the layer's name."""
+
+
+def has_codes(value: Value) -> bool:
+    return value.is_quantized and value.dtype in CODE_TYPES
+
+
+def refuse(node: Node, *_: object) -> NoReturn:
+    """The lowering of an operator that has no integer kernel."""
+    kind = "quantized" if has_codes(node.input) else "plain"
+    raise NoMeaningError(f"no runtime has a kernel for {kind} {node.input.dtype}")
 
 
 def require(condition: object, reason: str) -> None:

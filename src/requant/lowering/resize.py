@@ -17,7 +17,7 @@ _ONE = 1 << _BITS
 
 
 @on_anything.register(ops.ResizeNearest)
-def nearest(node: Node, _: Arithmetic, x: Term) -> Term:
+def nearest(node: Node[ops.ResizeNearest], _: Arithmetic, x: Term) -> Term:
     for axis in (2, 1):
         x = x.take(node.op.sources(x.shape[axis], node.output.shape[axis]), axis)
     return x
@@ -46,7 +46,7 @@ class Blend(NamedTuple):
 
 
 @on_codes.register(ops.ResizeBilinear)
-def bilinear(node: Node, _: Arithmetic, x: Term) -> Term:
+def bilinear(node: Node[ops.ResizeBilinear], _: Arithmetic, x: Term) -> Term:
     """The kernel rounds once, ties away, so blending one axis after the other changes nothing."""
     if x.dtype is DType.UINT8:
         return _bilinear_in_float(node, x)
@@ -60,27 +60,33 @@ def bilinear(node: Node, _: Arithmetic, x: Term) -> Term:
     return (high + ((low + sign) >> _BITS)).shift_ties_up(_BITS).to(x.dtype)
 
 
-def _positions(node: Node, axis: int) -> Array:
+def _positions(node: Node[ops.ResizeBilinear], axis: int) -> Array:
     """In 1,024ths of a pixel, from a stride that is itself rounded to those."""
-    op: ops.ResizeBilinear = node.op
+    op = node.op
     length, resized = node.input.shape[axis], node.output.shape[axis]
     corners = op.align_corners and resized > 1
     stride = (_ONE * (length - corners) + (resized - corners) // 2) // (resized - corners)
     return np.arange(resized) * stride + (stride // 2 - _ONE // 2 if op.half_pixel else 0)
 
 
-def reads_past_the_edge(node: Node) -> bool:
+def reads_past_the_edge(node: Node[ops.ResizeBilinear]) -> bool:
     """Whether the integer kernel's rounded stride adds up to a pixel beyond the input."""
     return any(_positions(node, axis)[-1] >= node.input.shape[axis] * _ONE for axis in (1, 2))
 
 
-def _integer_blend(node: Node, axis: int) -> Blend:
+def overrun_fault(node: Node[ops.ResizeBilinear]) -> str | None:
+    if node.input.dtype is not DType.UINT8 and reads_past_the_edge(node):
+        return "the integer kernel reads past the edge of a picture that is enlarged so much"
+    return None
+
+
+def _integer_blend(node: Node[ops.ResizeBilinear], axis: int) -> Blend:
     last = node.input.shape[axis] - 1
     before, share = np.divmod(np.clip(_positions(node, axis), 0, last * _ONE), _ONE)
     return Blend(axis, before, np.minimum(before + 1, last), share)
 
 
-def _bilinear_in_float(node: Node, x: Term) -> Term:
+def _bilinear_in_float(node: Node[ops.ResizeBilinear], x: Term) -> Term:
     """The uint8 kernel sums four float32 products in this order, adds a half and truncates."""
     rows, columns = (_float_blend(node, axis) for axis in (1, 2))
     corners = [
@@ -91,8 +97,8 @@ def _bilinear_in_float(node: Node, x: Term) -> Term:
     return (sum(corners[1:], corners[0]) + 0.5 - 0.5).to(DType.UINT8)
 
 
-def _float_blend(node: Node, axis: int) -> Blend:
-    op: ops.ResizeBilinear = node.op
+def _float_blend(node: Node[ops.ResizeBilinear], axis: int) -> Blend:
+    op = node.op
     length = node.input.shape[axis]
     positions = op.positions(length, node.output.shape[axis]) - np.float32(op.half_pixel / 2)
     before, after = np.clip([np.floor(positions), np.ceil(positions)], 0, length - 1)

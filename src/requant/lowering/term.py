@@ -27,23 +27,23 @@ class Term:
     """
 
     builder: Builder
-    held: Value | Array
+    tensor: Value | Array
 
     @property
     def data(self) -> Array | None:
         """The contents, if they are constant."""
-        return self.held.data if isinstance(self.held, Value) else self.held
+        return self.tensor.data if isinstance(self.tensor, Value) else self.tensor
 
     @property
     def dtype(self) -> DType:
-        return self.held.dtype if isinstance(self.held, Value) else DType.of(self.held)
+        return self.tensor.dtype if isinstance(self.tensor, Value) else DType.of(self.tensor)
 
     @property
     def shape(self) -> Shape:
-        return self.held.shape
+        return self.tensor.shape
 
     def value(self) -> Value:
-        return self.held if isinstance(self.held, Value) else self.builder.constant(self.held)
+        return self.tensor if isinstance(self.tensor, Value) else self.builder.constant(self.tensor)
 
     def constant(self, data: float | Array, dtype: DType) -> "Term":
         return Term(self.builder, np.asarray(data).astype(dtype.numpy, copy=False))

@@ -1,6 +1,7 @@
 """Tables of real functions, filled as TFLite's kernels fill them.
 
-NumPy's differ from them in the last place, which is enough to move an entry of a 16-bit table.
+The float32 functions are the C library's, as the kernels' are. NumPy's differ from them in the last
+place, which is enough to move an entry of a 16-bit table.
 
 The order and the precision of each step matter, as the entries are rounded from their results.
 """
@@ -38,6 +39,7 @@ log = _elementwise("logf")
 tanh = _elementwise("tanhf")
 
 
+Precision = type[np.float32] | type[np.float64]
 Real = np.floating[Any]
 RealFunction = Callable[[Array], Array]
 

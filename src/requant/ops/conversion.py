@@ -1,4 +1,4 @@
-"""Operators that change how values are held."""
+"""Operators that change how values are stored."""
 
 from dataclasses import dataclass
 

@@ -9,6 +9,8 @@ from requant.ir import Array, Node, Op, Shape, Value
 
 
 class Pointwise(Op):
+    """A subclass needs only `evaluate`. On codes it is then a table of that function."""
+
     def shape(self, x: Shape) -> Shape:
         return x
 
