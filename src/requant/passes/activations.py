@@ -1,4 +1,4 @@
-"""Activation functions that a framework has spelled out in arithmetic.
+"""Activation functions that a framework has decomposed into arithmetic.
 
 The largest e^x would set a scale on which all that matters rounds to zero.
 """
@@ -38,7 +38,7 @@ def _ramp(gate: Value, x: Value) -> Affine | None:
 
 
 @rewrite(ops.Mul)
-def recognize_hard_swish(node: Node, b: Rewriter) -> Value | None:
+def recognize_hard_swish(node: Node[ops.Mul], b: Rewriter) -> Value | None:
     """x * relu6(x + 3), with constant factors anywhere in it."""
     if not _is_elementwise(node):
         return None
@@ -70,7 +70,7 @@ def drop_rounded_sixth(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Add, ops.Sub)
-def recognize_prelu(node: Node, b: Rewriter) -> Value | None:
+def recognize_prelu(node: Node[ops.BinaryArithmetic], b: Rewriter) -> Value | None:
     """relu(x) plus a constant times the part of x below zero."""
     is_sum = isinstance(node.op, ops.Add)
     if not _is_elementwise(node) or node.op.activation != ops.UNCLAMPED:
@@ -85,7 +85,7 @@ def recognize_prelu(node: Node, b: Rewriter) -> Value | None:
 
 
 def _slopes_below_zero(value: Value, x: Value) -> Array | None:
-    """The constant c, if `value` is c * min(x, 0), be that spelled so or with relu(-x)."""
+    """The constant c, if `value` is c * min(x, 0), be that written so or with relu(-x)."""
     scaled = as_affine(value.producer)
     if not scaled or scaled.activation != ops.UNCLAMPED or scaled.offset.any():
         return None
@@ -144,7 +144,7 @@ def bound_softplus(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Div)
-def recognize_logistic(node: Node, b: Rewriter) -> Value | None:
+def recognize_logistic(node: Node[ops.Div], b: Rewriter) -> Value | None:
     """y / (1 + e^x) is y * logistic(-x)."""
     dividend, divisor = node.inputs
     if not (x := _exponent(divisor)):

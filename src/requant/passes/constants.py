@@ -44,10 +44,10 @@ def fold(node: Node) -> list[Array] | None:
     """
     if isinstance(node.op, Opaque | FakeQuant) or not all(v.is_constant for v in node.inputs):
         return None
-    grids = {value.type.quantization for value in node.inputs + node.outputs} - {None}
+    quantizations = {value.type.quantization for value in node.inputs + node.outputs} - {None}
     if isinstance(node.op, Dequantize):
         operands = [real_values(node.input)]
-    elif not grids or (isinstance(node.op, Movement) and _moves_codes(node)):
+    elif not quantizations or (isinstance(node.op, Movement) and _moves_codes(node)):
         operands = [value.array for value in node.inputs]
     else:
         return None
@@ -61,11 +61,11 @@ def fold(node: Node) -> list[Array] | None:
 
 
 def _moves_codes(node: Node) -> bool:
-    """Whether the result holds nothing but the first operand's codes, on the same grid."""
-    grid = node.input.type.quantization
-    same_grid = all(value.type.quantization == grid for value in node.outputs)
+    """Whether the result holds nothing but the first operand's codes, at the same scale."""
+    quantization = node.input.type.quantization
+    is_kept = all(value.type.quantization == quantization for value in node.outputs)
     is_plain = len(node.inputs) == 1 and node.outputs[0].type.size <= node.input.type.size
-    return same_grid and is_plain and grid is not None and grid.axis is None
+    return is_kept and is_plain and quantization is not None and quantization.axis is None
 
 
 def widen_halves(graph: Graph) -> Graph:

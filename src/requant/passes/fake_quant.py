@@ -1,4 +1,4 @@
-"""Trained ranges. However a file spells them they become FakeQuant nodes, which nothing folds."""
+"""Trained ranges. However a file writes them they become FakeQuant nodes, which nothing folds."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from requant.passes.matching import made_by
 from requant.support.diagnostics import warn
 
 _SMALLEST_SCALE = np.finfo(np.float32).tiny
-_CARRIERS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Gather)
+_MOVES = (ops.Reshape, ops.Transpose, ops.Slice, ops.Gather)
 
 
 def pairs_to_fake_quant(graph: Graph) -> Graph:
@@ -31,7 +31,7 @@ def _has_trained_range(node: Node) -> bool:
     return is_marked and not node.input.is_constant
 
 
-def _snap_to(codes: Value) -> ops.FakeQuant:
+def _fake_quant_like(codes: Value) -> ops.FakeQuant:
     """The FakeQuant with the grid of `codes`, made signed."""
     dtype, grid = codes.dtype, codes.quantization
     shift = (dtype.lowest + dtype.highest + 1) // 2
@@ -52,14 +52,14 @@ def merge_pair(node: Node, b: Rewriter) -> Value | None:
     quantize = made_by(node.input, ops.Quantize)
     if not quantize or not quantize.input.dtype.is_float or not _is_narrow(node.input):
         return None
-    return b.add(_snap_to(node.input), quantize.input)
+    return b.add(_fake_quant_like(node.input), quantize.input)
 
 
 @rewrite(ops.Dequantize)
 def dequantize_before_moving(node: Node, b: Rewriter) -> Value | None:
     """Codes that are only moved about between a pair, or picked from a stored table."""
     moves, origin = [], node.input
-    while move := made_by(origin, *_CARRIERS):
+    while move := made_by(origin, *_MOVES):
         if not move.input.is_quantized:
             return None
         moves.append(move)
@@ -78,10 +78,10 @@ def keep_trained_weights(node: Node, b: Rewriter) -> Value | None:
     codes = node.input
     if not codes.is_constant or not _is_narrow(codes):
         return None
-    snap = _snap_to(codes)
-    if not any(snap.grid.zero_points) and codes.array.min(initial=0) > codes.dtype.lowest:
-        snap = replace(snap, lowest=snap.lowest + 1)  # symmetric weights
-    return b.add(snap, b.constant(ops.real_values(codes), name=codes.name))
+    fake_quant = _fake_quant_like(codes)
+    if not any(fake_quant.grid.zero_points) and codes.array.min(initial=0) > codes.dtype.lowest:
+        fake_quant = replace(fake_quant, lowest=fake_quant.lowest + 1)  # symmetric weights
+    return b.add(fake_quant, b.constant(ops.real_values(codes), name=codes.name))
 
 
 @rewrite(ops.Reshape, ops.Transpose)
@@ -96,12 +96,12 @@ def rearrange_trained_weights(node: Node, b: Rewriter) -> Value | None:
 
 @rewrite(ops.Weighted)
 def settle_trained_bias(node: Node, b: Rewriter) -> Value | None:
-    """A bias is held on the accumulator's grid, whatever it was trained on."""
+    """A bias takes the accumulator's scale, whatever it was trained on."""
     x, weights, *bias = node.inputs
-    snap = made_by(bias[0], ops.FakeQuant) if bias else None
-    if not snap or not snap.input.is_constant:
+    fake_quant = made_by(bias[0], ops.FakeQuant) if bias else None
+    if not fake_quant or not fake_quant.input.is_constant:
         return None
-    return b.add(node.op, x, weights, b.constant(snap.op.evaluate(snap.input.array)))
+    return b.add(node.op, x, weights, b.constant(fake_quant.op.evaluate(fake_quant.input.array)))
 
 
 @rewrite(ops.FakeQuant)
@@ -131,20 +131,22 @@ def scale_trained_weights(b: Rewriter, weights: Value, factors: Array, axis: int
     node = made_by(weights, ops.FakeQuant)
     if not node or not node.input.is_constant or node.op.grid.axis not in (None, axis):
         return None
-    snap: ops.FakeQuant = node.op
-    scales, zeros = snap.grid.broadcast(weights.rank)
-    is_uniform = snap.grid.axis is None and (factors == factors[0]).all()
+    fake_quant = node.op
+    scales, zeros = fake_quant.grid.broadcast(weights.rank)
+    is_uniform = fake_quant.grid.axis is None and (factors == factors[0]).all()
     factors = factors[:1] if is_uniform else factors
     factors = factors.reshape([-1 if a == axis else 1 for a in range(weights.rank)])
 
     vanishes = scales * np.abs(factors) < _SMALLEST_SCALE
-    codes = np.where(vanishes, zeros, snap.codes(node.input.array))
+    codes = np.where(vanishes, zeros, fake_quant.codes(node.input.array))
     scales = np.where(vanishes, scales, scales * np.abs(factors))
     # Symmetric codes reflect about zero; others about the middle of their range.
-    pivot = snap.lowest + snap.highest if zeros.any() else 0
+    pivot = fake_quant.lowest + fake_quant.highest if zeros.any() else 0
     codes, zeros = (np.where(factors < 0, pivot - each, each) for each in (codes, zeros))
-    if codes.max() > snap.highest or scales.max() > np.finfo(np.float32).max / 2**16:
+    if codes.max() > fake_quant.highest or scales.max() > np.finfo(np.float32).max / 2**16:
         return None
     grid = Quantization.per_channel(scales, axis, zeros)
     grid = replace(grid, axis=None) if is_uniform else grid
-    return b.add(replace(snap, grid=grid), b.constant(grid.dequantize(codes), name=node.input.name))
+    return b.add(
+        replace(fake_quant, grid=grid), b.constant(grid.dequantize(codes), name=node.input.name)
+    )

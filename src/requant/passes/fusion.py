@@ -34,7 +34,7 @@ def extreme_to_clamp(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Clamp)
-def fuse_clamp(node: Node, b: Rewriter) -> Value | None:
+def fuse_clamp(node: Node[ops.Clamp], b: Rewriter) -> Value | None:
     if node.op == ops.UNCLAMPED and is_float(node):
         return node.input
     if earlier := fusable(node.input, b, ops.Clamp):
@@ -91,8 +91,8 @@ def _sum(one: Pair, other: Pair) -> Pair:
 
 
 @rewrite(ops.BatchToSpace)
-def fuse_dilation(node: Node, b: Rewriter) -> Value | None:
-    """TensorFlow spells a dilated convolution as a plain one between two batch shuffles."""
+def fuse_dilation(node: Node[ops.BatchToSpace], b: Rewriter) -> Value | None:
+    """TensorFlow writes a dilated convolution as a plain one between two batch shuffles."""
     conv = fusable(node.input, b, ops.Conv2D, ops.DepthwiseConv2D)
     shuffle = made_by(conv.input, ops.SpaceToBatch) if conv else None
     if not conv or not shuffle or shuffle.op.block != node.op.block:
@@ -110,7 +110,7 @@ def fuse_dilation(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.BatchShuffle)
-def shuffle_sequence_as_picture(node: Node, b: Rewriter) -> Value | None:
+def shuffle_sequence_as_picture(node: Node[ops.BatchShuffle], b: Rewriter) -> Value | None:
     """As one row, which is how the one-dimensional convolution beside it takes the sequence."""
     if node.input.rank != 3 or not is_float(node):
         return None
@@ -121,7 +121,7 @@ def shuffle_sequence_as_picture(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.BatchMatMul)
-def matmul_to_fully_connected(node: Node, b: Rewriter) -> Value | None:
+def matmul_to_fully_connected(node: Node[ops.BatchMatMul], b: Rewriter) -> Value | None:
     """A constant matrix is weights: it can have a scale for each column, and a bias after it."""
     x, matrix = node.inputs
     is_one_matrix = math.prod(matrix.shape[:-2]) == 1 and matrix.rank <= x.rank and matrix.type.size

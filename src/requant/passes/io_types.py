@@ -14,6 +14,7 @@ from requant.ir import (
     Rewriter,
     TensorType,
     Value,
+    is_a,
     rebuild,
 )
 from requant.ops import Dequantize, Quantize
@@ -27,9 +28,11 @@ _LARGEST_WEIGHT = 127
 
 def as_byte(type: TensorType, dtype: DType) -> TensorType:
     """An 8-bit type as int8 or uint8, holding the same real values."""
-    shift, grid = dtype.lowest - type.dtype.lowest, type.quantization
-    grid = grid and replace(grid, zero_points=tuple(zero + shift for zero in grid.zero_points))
-    return TensorType(dtype, type.shape, grid)
+    shift, quantization = dtype.lowest - type.dtype.lowest, type.quantization
+    quantization = quantization and replace(
+        quantization, zero_points=tuple(zero + shift for zero in quantization.zero_points)
+    )
+    return TensorType(dtype, type.shape, quantization)
 
 
 def is_unsigned(value: Value) -> bool:
@@ -45,7 +48,7 @@ def to_signed(graph: Graph) -> Graph:
     inner = (node for node in graph.nodes if not isinstance(node.op, ops.Quantize | ops.Opaque))
     if not any(is_unsigned(value) for node in inner for value in node.inputs):
         return graph
-    converter = _Converter(graph)
+    converter = _SignConverter(graph)
     signed = rebuild(graph, converter.visit)
     if converter.rerounded:
         note(
@@ -55,7 +58,7 @@ def to_signed(graph: Graph) -> Graph:
     return signed
 
 
-class _Converter:
+class _SignConverter:
     def __init__(self, graph: Graph) -> None:
         self.ports = set(graph.outputs.values())
         self.signed: dict[Value, Value] = {}  # for uint8 values of the new graph
@@ -66,15 +69,17 @@ class _Converter:
         types = [value.type for value in node.outputs]
         if isinstance(node.op, ops.Opaque | ops.Cast):  # these read the codes themselves
             inputs = [
-                _held_as(b, new, old.type) for old, new in zip(node.inputs, inputs, strict=True)
+                _requantized(b, new, old.type) for old, new in zip(node.inputs, inputs, strict=True)
             ]
             return list(b.add_many(node.op, *inputs, like=types))
         types = [as_byte(v.type, DType.INT8) if is_unsigned(v) else v.type for v in node.outputs]
-        if isinstance(node.op, ops.Weighted) and is_unsigned(node.input) and _has_constants(node):
+        if is_a(node, ops.Weighted) and is_unsigned(node.input) and _has_constants(node):
             inputs[1:] = self._symmetric_parameters(node, b)
         inputs = [self._signed(b, value) for value in inputs]
         if isinstance(node.op, ops.Concat) and is_unsigned(node.output):  # only uint8's rescales
-            inputs = [_held_as(b, value, replace(types[0], shape=value.shape)) for value in inputs]
+            inputs = [
+                _requantized(b, value, replace(types[0], shape=value.shape)) for value in inputs
+            ]
         if isinstance(node.op, ops.Quantize) and inputs[0].type == types[0]:
             results: tuple[Value, ...] = (inputs[0],)
         else:
@@ -82,7 +87,7 @@ class _Converter:
         return [self._result(b, old, new) for old, new in zip(node.outputs, results, strict=True)]
 
     def _result(self, b: Rewriter, old: Value, new: Value) -> Value:
-        port = _held_as(b, new, old.type) if old in self.ports else new
+        port = _requantized(b, new, old.type) if old in self.ports else new
         self.signed[port] = new
         return port
 
@@ -92,23 +97,25 @@ class _Converter:
             self.signed[value] = (
                 b.constant(value.array ^ 0x80, type.dtype, type.quantization, name=value.name)
                 if value.is_constant
-                else _held_as(b, value, type)
+                else _requantized(b, value, type)
             )
         return self.signed.get(value, value)
 
-    def _symmetric_parameters(self, node: Node, b: Rewriter) -> list[Value]:
+    def _symmetric_parameters(self, node: Node[ops.Weighted], b: Rewriter) -> list[Value]:
         (x, weights, *bias), axis = node.inputs, node.op.channel_axis
         scales, zeros = weights.quantization.broadcast(weights.rank)
         steps = weights.array - zeros
         others = tuple(other for other in range(weights.rank) if other != axis)
-        stretch = np.maximum(np.abs(steps).max(others, keepdims=True) / _LARGEST_WEIGHT, 1)
-        self.rerounded += bool((stretch > 1).any())
-        grid = Quantization.per_channel(scales * stretch, axis)
-        parameters = [b.constant(np.rint(steps / stretch), DType.INT8, grid, name=weights.name)]
+        coarsening = np.maximum(np.abs(steps).max(others, keepdims=True) / _LARGEST_WEIGHT, 1)
+        self.rerounded += bool((coarsening > 1).any())
+        quantization = Quantization.per_channel(scales * coarsening, axis)
+        parameters = [
+            b.constant(np.rint(steps / coarsening), DType.INT8, quantization, name=weights.name)
+        ]
         for old in bias:
-            bias_grid = Quantization.per_channel(x.scale * np.array(grid.scales), 0)
-            codes = np.rint(old.array / stretch.ravel())
-            parameters.append(b.constant(codes, old.dtype, bias_grid, name=old.name))
+            bias_quantization = Quantization.per_channel(x.scale * np.array(quantization.scales), 0)
+            codes = np.rint(old.array / coarsening.ravel())
+            parameters.append(b.constant(codes, old.dtype, bias_quantization, name=old.name))
         return parameters
 
 
@@ -116,7 +123,7 @@ def _has_constants(node: Node) -> bool:
     return node.inputs[1].is_quantized and all(value.is_constant for value in node.inputs[1:])
 
 
-def _held_as(b: Rewriter, value: Value, type: TensorType) -> Value:
+def _requantized(b: Rewriter, value: Value, type: TensorType) -> Value:
     return value if value.type == type else b.add(ops.Quantize(), value, like=type)
 
 
@@ -138,12 +145,12 @@ def _reach(port: str, dtype: DType, inner: list[TensorType]) -> TensorType:
     if dtype is DType.FLOAT32:
         return TensorType(dtype, inner[0].shape)
     family = BYTES if dtype in BYTES else (dtype,)
-    held = [type for type in inner if type.quantization]
-    if usable := [type for type in held if type.dtype in family]:
+    quantized = [type for type in inner if type.quantization]
+    if usable := [type for type in quantized if type.dtype in family]:
         widest = max(usable, key=lambda type: type.quantization.scales if type.quantization else ())
         return as_byte(widest, dtype) if dtype in BYTES else widest
-    found = (held or inner)[0].dtype
-    advice = f"Ask for {found} or float32" if held else "Quantize the model, or keep float32"
+    found = (quantized or inner)[0].dtype
+    advice = f"Ask for {found} or float32" if quantized else "Quantize the model, or keep float32"
     raise ModelError(f"{port} cannot be {dtype}: the model computes there in {found}.\n{advice}.")
 
 
@@ -156,7 +163,7 @@ def _convert(b: Builder, x: Value, type: TensorType, name: str) -> Value:
 
 
 def _is_boundary(node: Node) -> bool:
-    """Whether a node only changes how values are held. A requantize may also clip them."""
+    """Whether a node only changes how values are stored. A requantize may also clip them."""
     if not isinstance(node.op, Quantize | Dequantize):
         return False
     x, result = node.input, node.output
@@ -244,7 +251,7 @@ def narrow_indices(graph: Graph) -> Graph:
 
     def visit(node: Node, b: Rewriter) -> tuple[Value, ...]:
         operands = list(map(b.mapped, node.inputs))
-        if node in narrowed:
+        if node in narrowed and isinstance(node.op, ops.ArgExtreme):
             return b.add_many(replace(node.op, index_type=DType.INT32), *operands)
         if isinstance(node.op, ops.Movement) and operands[0].dtype is not node.input.dtype:
             return b.add_many(node.op, *operands)

@@ -12,19 +12,19 @@ def drop_if_type_stays(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Resize)
-def drop_resize_to_same_size(node: Node, b: Rewriter) -> Value | None:
+def drop_resize_to_same_size(node: Node[ops.Resize], b: Rewriter) -> Value | None:
     is_shifted = node.op.align_corners and node.op.half_pixel
     return node.input if node.input.type == node.output.type and not is_shifted else None
 
 
 @rewrite(ops.Transpose)
-def drop_plain_transpose(node: Node, b: Rewriter) -> Value | None:
+def drop_plain_transpose(node: Node[ops.Transpose], b: Rewriter) -> Value | None:
     is_plain = node.op.order == tuple(range(node.input.rank))
     return node.input if is_plain and node.input.type == node.output.type else None
 
 
 @rewrite(ops.Slice)
-def drop_whole_slice(node: Node, b: Rewriter) -> Value | None:
+def drop_whole_slice(node: Node[ops.Slice], b: Rewriter) -> Value | None:
     is_forward = all(span.step > 0 for span in node.op.spans)
     return node.input if is_forward and node.input.type == node.output.type else None
 
@@ -44,7 +44,7 @@ def merge_reshapes(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Transpose)
-def merge_transposes(node: Node, b: Rewriter) -> Value | None:
+def merge_transposes(node: Node[ops.Transpose], b: Rewriter) -> Value | None:
     if not (earlier := made_by(node.input, ops.Transpose)):
         return None
     order = tuple(earlier.op.order[axis] for axis in node.op.order)
@@ -52,7 +52,7 @@ def merge_transposes(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Slice)
-def merge_slices(node: Node, b: Rewriter) -> Value | None:
+def merge_slices(node: Node[ops.Slice], b: Rewriter) -> Value | None:
     if not (earlier := made_by(node.input, ops.Slice)):
         return None
     spans = map(_span_of_span, earlier.op.spans, node.op.spans, earlier.input.shape)

@@ -1,6 +1,6 @@
 """Recognizing the operators that exporters decompose, in the forms that quantize best.
 
-It has a dozen spellings. So instead of matching each, we take any short stretch of
+GELU has a dozen decompositions. So instead of matching each, we take any small subgraph of
 arithmetic that depends on a single tensor, evaluate it, and compare it with the known curves.
 """
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Node, Rewriter, Value, rewrite
+from requant.ir.graph import OpT
 from requant.ops.shapes import broadcast
 from requant.passes.layout import transposed
 from requant.passes.layout.permutations import inverse, moved
@@ -22,13 +23,13 @@ _FAR = np.geomspace(8, 1e6, 24)
 _PROBES = np.concatenate([-_FAR, np.linspace(-8, 8, 257), _FAR])
 _HEIGHTS = {curve: curve.evaluate(_PROBES) for curve in _CURVES}
 _TOLERANCE = 2e-5  # passes constants cut to five digits; the two GELUs are 5e-4 apart
-_LONGEST_SPELLING = 12
+_LARGEST_SUBGRAPH = 12
 
 
 @rewrite(ops.Mul, ops.Div, ops.Add)
 def recognize_gelu(node: Node, b: Rewriter) -> Value | None:
     """A GELU, or a multiple of one: the factor may come later, or be folded elsewhere."""
-    for x, steps in _stretches(node):
+    for x, steps in _subgraphs(node):
         is_bent = any(isinstance(step.op, ops.Pointwise) for step in steps)
         if x.type != node.output.type or not is_bent:
             continue
@@ -43,11 +44,11 @@ def recognize_gelu(node: Node, b: Rewriter) -> Value | None:
     return None
 
 
-def _stretches(last: Node) -> Iterator[tuple[Value, list[Node]]]:
+def _subgraphs(last: Node) -> Iterator[tuple[Value, list[Node]]]:
     """Each nearby tensor that alone determines `last`, with the nodes between, in order."""
     nearby, seen = [last.output], {last.output}
     for value in nearby:
-        if len(nearby) <= _LONGEST_SPELLING and value.producer and _is_step(value.producer):
+        if len(nearby) <= _LARGEST_SUBGRAPH and value.producer and _is_step(value.producer):
             fresh = [x for x in dict.fromkeys(value.producer.inputs) if x not in seen]
             seen.update(fresh)
             nearby += [x for x in fresh if not x.is_constant]
@@ -85,7 +86,7 @@ def _evaluate(x: Value, steps: list[Node]) -> Array:
     return np.nan_to_num(heights, posinf=0, neginf=0)
 
 
-def _is_bare(node: Node | None) -> TypeGuard[Node]:
+def _is_bare(node: Node[OpT] | None) -> TypeGuard[Node[OpT]]:
     """Whether there is such a node, in float and with no activation fused into it."""
     if node is None or not is_float(node):
         return False

@@ -102,7 +102,7 @@ def _convert(node: Node, x: Interval) -> Interval | None:
 
 
 @_RULES.register(prims.Clip)
-def _clip(node: Node, x: Interval) -> Interval:
+def _clip(node: Node[prims.Clip], x: Interval) -> Interval:
     return x.clipped(node.op.low, node.op.high)
 
 
@@ -124,7 +124,7 @@ def _leading_zeros(node: Node, x: Interval) -> Interval:
 
 
 @_RULES.register(prims.Reduce)
-def _reduce(node: Node, x: Interval) -> Interval:
+def _reduce(node: Node[prims.Reduce], x: Interval) -> Interval:
     length = node.input.shape[node.op.axis]
     if node.op.fold is Fold.ARGMAX:
         return Interval(0, length - 1)
@@ -132,8 +132,8 @@ def _reduce(node: Node, x: Interval) -> Interval:
 
 
 @_RULES.register(prims.Rescale)
-def _rescale(node: Node, x: Interval, *_: Interval) -> Interval:
-    op: prims.Rescale = node.op
+def _rescale(node: Node[prims.Rescale], x: Interval, *_: Interval) -> Interval:
+    op = node.op
     factors = np.stack([operand.array.ravel() for operand in node.inputs[1:]], axis=1)
     ratios = np.ldexp(factors[:, 0], -factors[:, 1].astype(np.int32), dtype=np.float64)
     extremes = factors[(ratios == ratios.min()) | (ratios == ratios.max())]
@@ -150,8 +150,8 @@ def _rescale(node: Node, x: Interval, *_: Interval) -> Interval:
 
 
 @_RULES.register(prims.Product)
-def _product(node: Node, x: Interval, weights: Interval, *_: Interval) -> Interval:
-    op: prims.Product = node.op
+def _product(node: Node[prims.Product], x: Interval, weights: Interval, *_: Interval) -> Interval:
+    op = node.op
     if not isinstance(op, prims.MatMul):
         lows, highs = channel_bounds(node, x)
         return Interval(int(lows.min()), int(highs.max()))
@@ -161,9 +161,9 @@ def _product(node: Node, x: Interval, weights: Interval, *_: Interval) -> Interv
     return Interval.around(*terms).times(depth)
 
 
-def channel_bounds(node: Node, x: Interval) -> tuple[Array, Array]:
+def channel_bounds(node: Node[prims.Product], x: Interval) -> tuple[Array, Array]:
     """The lowest and the highest sum of each channel of a convolution, as Python's integers."""
-    op: prims.Product = node.op
+    op = node.op
     data = Interval.around(0, *x.moved(-op.x_zero))  # padding is a factor of 0
     filters, bias = (operand.array for operand in node.inputs[1:])
     filters = np.subtract(filters, op.weight_zero, dtype=np.int32) if op.weight_zero else filters
@@ -191,8 +191,8 @@ _SHIFTS: dict[Function, Callable[[int, int], int]] = {
 
 
 @_RULES.register(prims.Combine)
-def _combine(node: Node, a: Interval, b: Interval) -> Interval | None:
-    function: Function = node.op.function
+def _combine(node: Node[prims.Combine], a: Interval, b: Interval) -> Interval | None:
+    function = node.op.function
     if function is Function.DIVIDE:
         return Interval.around(0, *a) if b.low >= 0 else Interval(-a.magnitude, a.magnitude)
     if function is Function.AND and max(a.low, b.low) >= 0:

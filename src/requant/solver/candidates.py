@@ -20,9 +20,9 @@ class Interval(NamedTuple):
     high: float = math.inf
 
     @classmethod
-    def of_codes(cls, grid: Quantization, lowest: int, highest: int) -> "Interval":
+    def of_codes(cls, quantization: Quantization, lowest: int, highest: int) -> "Interval":
         """The real values that a run of codes stands for, in any channel."""
-        channels = list(zip(grid.scales, grid.zero_points, strict=True))
+        channels = list(zip(quantization.scales, quantization.zero_points, strict=True))
         low = min(scale * (lowest - zero_point) for scale, zero_point in channels)
         high = max(scale * (highest - zero_point) for scale, zero_point in channels)
         return cls(low, high)

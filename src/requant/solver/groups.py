@@ -20,25 +20,25 @@ from requant.solver.constraints import (
     Salience,
 )
 
-Node = TypeVar("Node", bound=Hashable)
+Item = TypeVar("Item", bound=Hashable)
 
 _SPARE_VISITS = 16
 
 
 def propagate(
-    sources: Mapping[Node, Iterable[Node]], update: Callable[[Node], bool]
-) -> Node | None:
+    sources: Mapping[Item, Iterable[Item]], update: Callable[[Item], bool]
+) -> Item | None:
     """Update each node, and again whenever one of its `sources` has changed, until none does.
 
     `update` says whether it changed its node. The result is a node that will not settle, if a
     cycle feeds one. With sources listed before their dependants, each node is visited once.
     """
-    dependants: dict[Node, list[Node]] = {}
+    dependants: dict[Item, list[Item]] = {}
     for node, its_sources in sources.items():
         for source in its_sources:
             dependants.setdefault(source, []).append(node)
     queue, dirty = deque(sources), set(sources)
-    visits: Counter[Node] = Counter()
+    visits: Counter[Item] = Counter()
     while queue:
         node = queue.popleft()
         dirty.remove(node)
@@ -54,7 +54,7 @@ def propagate(
 
 Member = TypeVar("Member", bound=Hashable)
 Kind = TypeVar("Kind", bound=Constraint)
-Fact = TypeVar("Fact", bound="Range | Fixed | Group")
+Fact = TypeVar("Fact", bound="Range | Fixed | CoupledGroup")
 
 
 class Partition(Generic[Member]):
@@ -84,7 +84,7 @@ def most_salient(facts: Sequence[Fact]) -> list[Fact]:
 
 
 @dataclass(eq=False)
-class Group:
+class CoupledGroup:
     preference: Sequence[Candidate]
     anchors: list[Anchor] = field(default_factory=list)
     constraints: list[Constraint] = field(default_factory=list)
@@ -160,17 +160,17 @@ class Group:
 
 def form_groups(
     constraints: Sequence[Constraint], preference: Sequence[Candidate]
-) -> dict[Anchor, Group]:
+) -> dict[Anchor, CoupledGroup]:
     """Each anchor's group, with its need."""
     partition: Partition[Anchor] = Partition()
     for couple in of_kind(constraints, Couple):
         partition.join(couple.anchor, couple.other)
-    by_root: dict[Anchor, Group] = {}
-    groups: dict[Anchor, Group] = {}
+    by_root: dict[Anchor, CoupledGroup] = {}
+    groups: dict[Anchor, CoupledGroup] = {}
     for anchor in dict.fromkeys(anchor for each in constraints for anchor in each.anchors):
         root = partition.find(anchor)
         if root not in by_root:
-            by_root[root] = Group(preference)
+            by_root[root] = CoupledGroup(preference)
         groups[anchor] = by_root[root]
         groups[anchor].anchors.append(anchor)
     for constraint in constraints:
@@ -179,17 +179,17 @@ def form_groups(
     return groups
 
 
-def _flow_ranges(groups: dict[Anchor, Group]) -> None:
+def _flow_ranges(groups: dict[Anchor, CoupledGroup]) -> None:
     """A group needs room for its own ranges and, unless those override it, for what it reads."""
 
-    def needs(group: Group) -> Iterator[Interval]:
+    def needs(group: CoupledGroup) -> Iterator[Interval]:
         yield from map(group.stated, group.deciders)
         if group.salience is Salience.STATISTICS and not group.fixed:
             for link in group.links:
                 source = groups[link.source]
                 yield source.need.clipped(source.cap(link.source)).clipped(group.cap(link.anchor))
 
-    def update(group: Group) -> bool:
+    def update(group: CoupledGroup) -> bool:
         before, group.need = group.need, Interval.hull(needs(group))
         return group.need != before
 
@@ -206,14 +206,14 @@ _SHORTFALL = 1 / 250
 class Share:
     """Groups that have agreed on one type."""
 
-    groups: list[Group]
+    groups: list[CoupledGroup]
     candidates: tuple[Candidate, ...]
     need: Interval
-    pin: Group | None
+    pin: CoupledGroup | None
     """The member whose decided range or scale the others take."""
 
     @classmethod
-    def of(cls, group: Group) -> "Share":
+    def of(cls, group: CoupledGroup) -> "Share":
         return cls([group], group.candidates, group.need, group if group.is_pinned else None)
 
     @property
@@ -244,13 +244,13 @@ class Share:
         self.pin = max(pins, key=lambda group: group.salience, default=None)
 
 
-def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link, str]]:
+def share_types(groups: Mapping[Anchor, CoupledGroup]) -> tuple[list[Share], dict[Link, str]]:
     """The shares, and why each link that needs a conversion does."""
     shares = {group: Share.of(group) for group in dict.fromkeys(groups.values())}
-    partition: Partition[Group] = Partition()
+    partition: Partition[CoupledGroup] = Partition()
     conversions = {}
 
-    def ends(link: Link) -> tuple[Group, Group]:
+    def ends(link: Link) -> tuple[CoupledGroup, CoupledGroup]:
         return partition.find(groups[link.source]), partition.find(groups[link.anchor])
 
     def urgency(link: Link) -> tuple[bool, bool, int, int, Anchor, Anchor]:
@@ -277,7 +277,7 @@ def share_types(groups: Mapping[Anchor, Group]) -> tuple[list[Share], dict[Link,
     return list(shares.values()), still_apart
 
 
-def _agree(a: Group, b: Group) -> bool:
+def _agree(a: CoupledGroup, b: CoupledGroup) -> bool:
     if not (a.fixed and b.fixed):
         return not a.fixed and not b.fixed and a.need == b.need
     # Training puts probabilities in 255ths, and kernels in 256ths. That is not worth a conversion.

@@ -23,7 +23,7 @@ from requant.solver.constraints import (
     UnknownRangeError,
 )
 from requant.solver.groups import (
-    Group,
+    CoupledGroup,
     Share,
     form_groups,
     most_salient,
@@ -35,7 +35,7 @@ from requant.solver.groups import (
 _LARGEST_SCALE = float(np.finfo(np.float32).max)
 
 
-class Grid:
+class Scaling:
     """The scales and zero points of an integer share, while they are being settled."""
 
     def __init__(self, share: Share) -> None:
@@ -73,18 +73,20 @@ class Grid:
             return Quantization.per_tensor(self.scales.item(), self.zero_points.item())
         return Quantization.per_channel(self.scales, self.axis, self.zero_points)
 
-    def update(self, grids: Mapping[Anchor, "Grid"]) -> bool:
+    def update(self, scalings: Mapping[Anchor, "Scaling"]) -> bool:
         """Work the scales out afresh from those of its sources. It says whether they changed."""
 
         def product(anchors: Sequence[Anchor]) -> Array:
-            return math.prod((grids[each].scales for each in anchors), start=np.ones(1))
+            return math.prod((scalings[each].scales for each in anchors), start=np.ones(1))
 
         demands = [
             (each, each.least * product(each.times) / product(each.over)) for each in self.floors
         ]
         before, self.scales, self.raised_by = self.scales, self.base, []
         if self.products and not self.fixed:
-            self.scales = self._multiply(grids, [product(each.factors) for each in self.products])
+            self.scales = self._multiply(
+                scalings, [product(each.factors) for each in self.products]
+            )
         self._raise_to(demands)
         self._raise_to([(each, each.ratio * self.scales.max()) for each in self.spreads])
         if not self.scales.max() <= _LARGEST_SCALE:
@@ -115,10 +117,10 @@ class Grid:
         high = np.max([np.clip(fact.high, *group.cap_on(fact)) for group, fact in ranges], axis=0)
         return low.astype(np.float64), high.astype(np.float64)
 
-    def _multiply(self, grids: Mapping[Anchor, "Grid"], products: Sequence[Array]) -> Array:
+    def _multiply(self, scalings: Mapping[Anchor, "Scaling"], products: Sequence[Array]) -> Array:
         if not all(np.array_equal(each, products[0]) for each in products):
             raise self.conflict("it is handed different scales")
-        if any(grids[factor].axis is not None for factor in self.products[0].factors):
+        if any(scalings[factor].axis is not None for factor in self.products[0].factors):
             self.axis = 0
         return products[0]
 
@@ -138,21 +140,25 @@ class Grid:
             raise self.conflict("its scale is fixed, but too small")
 
 
-def settle_scales(shares: Sequence[Share]) -> dict[Share, Grid]:
-    """A grid for each share that is not float."""
-    settled: dict[Share, Grid] = {}
+def settle_scales(shares: Sequence[Share]) -> dict[Share, Scaling]:
+    """A scaling for each share that is not float."""
+    settled: dict[Share, Scaling] = {}
     lacking: list[str] = []
     for share in shares:
         try:
             if not share.is_float:
-                settled[share] = Grid(share)
+                settled[share] = Scaling(share)
         except UnknownRangeError as error:
             lacking += error.tensors
     if lacking:
         raise UnknownRangeError(lacking)
-    grids = {a: grid for s, grid in settled.items() for group in s.groups for a in group.anchors}
-    sources = {grid: [grids[anchor] for anchor in grid.sources] for grid in settled.values()}
-    if unsettled := propagate(sources, lambda grid: grid.update(grids)):
+    scalings = {
+        a: scaling for s, scaling in settled.items() for group in s.groups for a in group.anchors
+    }
+    sources = {
+        scaling: [scalings[anchor] for anchor in scaling.sources] for scaling in settled.values()
+    }
+    if unsettled := propagate(sources, lambda scaling: scaling.update(scalings)):
         raise unsettled.conflict("its scale would have to exceed itself")
     return settled
 
@@ -216,15 +222,15 @@ def solve(constraints: Iterable[Constraint], candidates: Sequence[Candidate]) ->
     groups = form_groups(list(constraints), candidates)
     shares, conversions = share_types(groups)
     _limit_conversions(groups, shares, conversions)
-    grids = settle_scales(shares)
-    clusters = sorted((_cluster(s, grids.get(s)) for s in shares), key=lambda each: each.anchors)
+    scalings = settle_scales(shares)
+    clusters = sorted((_cluster(s, scalings.get(s)) for s in shares), key=lambda each: each.anchors)
     by_anchor = {anchor: cluster for cluster in clusters for anchor in cluster.anchors}
     needs = {anchor: group.need.clipped(group.cap(anchor)) for anchor, group in groups.items()}
     return Solution(tuple(clusters), by_anchor, needs, conversions)
 
 
 def _limit_conversions(
-    groups: Mapping[Anchor, Group], shares: Sequence[Share], conversions: Iterable[Link]
+    groups: Mapping[Anchor, CoupledGroup], shares: Sequence[Share], conversions: Iterable[Link]
 ) -> None:
     """Put a floor under the scale that each conversion between integers leads to."""
     in_float = {group for share in shares if share.is_float for group in share.groups}
@@ -235,10 +241,10 @@ def _limit_conversions(
             groups[link.anchor].constraints.append(floor)
 
 
-def _cluster(share: Share, grid: Grid | None) -> Cluster:
+def _cluster(share: Share, scaling: Scaling | None) -> Cluster:
     anchors = tuple(sorted(anchor for group in share.groups for anchor in group.anchors))
     constraints = tuple(each for group in share.groups for each in group.constraints)
-    if grid is None:
+    if scaling is None:
         return Cluster(anchors, share.candidates[0], None, constraints, (), ())
-    reasons = tuple(grid.deciders), tuple(grid.raised_by)
-    return Cluster(anchors, grid.candidate, grid.quantization, constraints, *reasons)
+    reasons = tuple(scaling.deciders), tuple(scaling.raised_by)
+    return Cluster(anchors, scaling.candidate, scaling.quantization, constraints, *reasons)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from requant.ir import Array, Builder, Node, Quantization, Shape, TensorType, Value
+from requant.ir import Array, Builder, Node, Quantization, Shape, TensorType, Value, is_a
 from requant.ops import FakeQuant, Reshape, Transpose
 
 Order = tuple[int, ...]
@@ -23,9 +23,9 @@ def permute(items: Sequence[Item], order: Order) -> tuple[Item, ...]:
     return tuple(items[axis] for axis in order)
 
 
-def relative(held: Order, wanted: Order) -> Order:
+def relative(stored: Order, wanted: Order) -> Order:
     """The transpose that takes a tensor from one order to another."""
-    return tuple(held.index(axis) for axis in wanted)
+    return tuple(stored.index(axis) for axis in wanted)
 
 
 def inverse(order: Order) -> Order:
@@ -50,14 +50,14 @@ def lie_alike(shape: Shape, first: Order, second: Order) -> bool:
 
 
 class Crossing(NamedTuple):
-    """A reshape works on a tensor held in `operand`, and leaves its result in `result`."""
+    """A reshape works on a tensor stored in `operand`, and leaves its result in `result`."""
 
     operand: Order
     result: Order
 
 
 def cross_reshape(before: Shape, after: Shape, order: Order) -> Crossing:
-    """The way through a reshape that stays nearest to the order that its operand is held in.
+    """The way through a reshape that stays nearest to the order that its operand is stored in.
 
     A reshape merges and splits runs of neighbouring axes. Whole runs may lie in any order, but
     the axes within a run must lie together and ascend.
@@ -107,7 +107,7 @@ COMMON_RANK = 4  # the highest that every kernel of every target takes
 
 
 def stored_weights(value: Value) -> Value | None:
-    """The constant that `value` is, whether directly or on a trained grid."""
+    """The constant that `value` is, whether directly or through a FakeQuant."""
     match value.producer:
         case Node(op=FakeQuant(), inputs=(source,)) if source.is_constant:
             return source
@@ -155,32 +155,44 @@ def cheaply_transposed(b: Builder, x: Value, order: Order) -> Value:
 def _weights_like(b: Builder, weights: Value, data: Array, axis: int | None) -> Value:
     """Weights like `weights` that hold `data`, with any per-channel scales along `axis`."""
     if weights.producer is None:
-        grid = weights.type.quantization
-        return b.constant(data, weights.dtype, grid and _along(grid, axis), name=weights.name)
-    snap: FakeQuant = weights.producer.op
+        quantization = weights.type.quantization
+        return b.constant(
+            data, weights.dtype, quantization and _along(quantization, axis), name=weights.name
+        )
+    fake_quant = weights.producer.op
+    assert isinstance(fake_quant, FakeQuant)
     constant = b.constant(data, name=weights.producer.input.name)
-    return b.add(replace(snap, grid=_along(snap.grid, axis)), constant, name=weights.name)
+    return b.add(
+        replace(fake_quant, grid=_along(fake_quant.grid, axis)), constant, name=weights.name
+    )
 
 
 def channel_axis(x: Value) -> int | None:
     """The axis along which the scales of weights or of codes vary."""
-    if x.producer and stored_weights(x):
-        snap: FakeQuant = x.producer.op
-        return snap.grid.axis
+    if is_a(x.producer, FakeQuant) and stored_weights(x):
+        return x.producer.op.grid.axis
     return x.quantization.axis if x.is_quantized else None
 
 
-def permuted_grid(grid: Quantization, order: Order) -> Quantization:
-    return grid if grid.axis is None else _along(grid, order.index(grid.axis))
+def permuted_quantization(quantization: Quantization, order: Order) -> Quantization:
+    return (
+        quantization
+        if quantization.axis is None
+        else _along(quantization, order.index(quantization.axis))
+    )
 
 
 def permuted_type(type: TensorType, order: Order) -> TensorType:
-    grid = type.quantization
-    return TensorType(type.dtype, permute(type.shape, order), grid and permuted_grid(grid, order))
+    quantization = type.quantization
+    return TensorType(
+        type.dtype,
+        permute(type.shape, order),
+        quantization and permuted_quantization(quantization, order),
+    )
 
 
-def _along(grid: Quantization, axis: int | None) -> Quantization:
-    return replace(grid, axis=axis)
+def _along(quantization: Quantization, axis: int | None) -> Quantization:
+    return replace(quantization, axis=axis)
 
 
 def _same_axis(before: Shape, axis: int, after: Shape) -> int | None:

@@ -1,8 +1,8 @@
 """Transpose propagation, in one sweep up a graph and one down.
 
 A transpose computes nothing on the way down: it only changes the order that we say its operand is
-held in. Each operator that can work in any order then takes the one that moves the fewest
-elements, counting both how its operands are held and how its result is wanted, which the sweep up
+stored in. Each operator that can work in any order then takes the one that moves the fewest
+elements, counting both how its operands are stored and how its result is wanted, which the sweep up
 found. Data is moved only when an operator or an output needs it in another order.
 """
 
@@ -30,12 +30,12 @@ from requant.passes.layout.permutations import (
     transposed,
 )
 from requant.passes.layout.tracing import (
-    carry,
     data_operands,
     data_rank,
-    is_carrier,
+    is_layout_agnostic,
     orders_given,
     orders_wanted,
+    permute_op,
 )
 from requant.passes.layout.weights import absorb_transpose_after, absorb_transpose_before
 from requant.support import diagnostics
@@ -53,10 +53,10 @@ def _propagate(graph: Graph) -> Graph:
 def _is_anchor(node: Node) -> bool:
     if isinstance(node.op, ops.Reshape):
         return channel_axis(node.input) is not None
-    return not isinstance(node.op, ops.Transpose) and not is_carrier(node)
+    return not isinstance(node.op, ops.Transpose) and not is_layout_agnostic(node)
 
 
-class _Held(NamedTuple):
+class _Stored(NamedTuple):
     """`value`, of the new graph, is a value of the old one transposed by `order`."""
 
     value: Value
@@ -69,17 +69,17 @@ class _Propagation:
         self.b = Builder(reserved=graph.by_name)
         at_outputs = {value: plain(value.rank) for value in graph.outputs.values()}
         self.wanted = orders_wanted(graph, _is_anchor, at_outputs)
-        self.held: dict[Value, _Held] = {}
+        self.stored: dict[Value, _Stored] = {}
         self.copies: dict[tuple[Value, Order], Value] = {}
 
     def run(self) -> Graph:
         graph, b = self.graph, self.b
         for port, x in graph.inputs.items():
-            self.held[x] = _Held(b.input(x.name, x.type, port), plain(x.rank))
+            self.stored[x] = _Stored(b.input(x.name, x.type, port), plain(x.rank))
         for x in graph.values():
             if x.is_constant:
                 copy = b.constant(x.array, x.dtype, x.type.quantization, name=x.name)
-                self.held[x] = _Held(copy, plain(x.rank))
+                self.stored[x] = _Stored(copy, plain(x.rank))
         for node in graph.nodes:
             b.layer = node.layer
             self._visit(node)
@@ -92,16 +92,16 @@ class _Propagation:
             operands = [self._fetch(x, plain(x.rank)) for x in node.inputs]
             self._emit(node, node.op, operands, None)
         elif isinstance(node.op, ops.Transpose):
-            value, order = self.held[node.input]
-            self.held[node.output] = _Held(value, relative(node.op.order, order))
+            value, order = self.stored[node.input]
+            self.stored[node.output] = _Stored(value, relative(node.op.order, order))
         elif isinstance(node.op, ops.Reshape):
             self._reshape(node)
         else:
-            self._carry(node)
+            self._push_through(node)
 
     def _reshape(self, node: Node) -> None:
         x, y = node.input, node.output
-        crossing = cross_reshape(x.shape, y.shape, self.held[x].order)
+        crossing = cross_reshape(x.shape, y.shape, self.stored[x].order)
         # Where data must move anyway, let it land as it is wanted. Before axes of length 1 are
         # merely added, the other readers of `x` can share the copy.
         only_adds_axes = y.rank > x.rank and _long_axes(x) == _long_axes(y)
@@ -110,16 +110,16 @@ class _Propagation:
             crossing = Crossing(operand, result)
         shape = permute(y.shape, crossing.result)
         value = reshaped(self.b, self._fetch(x, crossing.operand), shape, name=y.name)
-        self.held[y] = _Held(value, crossing.result)
+        self.stored[y] = _Stored(value, crossing.result)
 
-    def _carry(self, node: Node) -> None:
+    def _push_through(self, node: Node) -> None:
         order = self._best_order(node)
-        carried = carry(node, order)
-        assert carried is not None
+        permuted = permute_op(node, order)
+        assert permuted is not None
         data = data_operands(node)
         operands = [self._fetch(x, order) for x in data]
         operands += [self._fetch(x, plain(x.rank)) for x in node.inputs[len(data) :]]
-        self._emit(node, carried.op, operands, carried.order)
+        self._emit(node, permuted.op, operands, permuted.order)
 
     def _best_order(self, node: Node) -> Order:
         rank = data_rank(node)
@@ -127,22 +127,24 @@ class _Propagation:
         if not data:
             return plain(rank)
         data.sort(key=lambda x: -x.type.size)
-        candidates = [self.held[x].order for x in data] + [self.wanted.get(y) for y in node.outputs]
+        candidates = [self.stored[x].order for x in data] + [
+            self.wanted.get(y) for y in node.outputs
+        ]
 
         costs = {}
         for order in dict.fromkeys([*candidates, plain(rank)]):
-            if order is not None and len(order) == rank and (carried := carry(node, order)):
+            if order is not None and len(order) == rank and (permuted := permute_op(node, order)):
                 before = sum(self._cost(x, order) for x in data)
-                after = sum(self._later_cost(y, carried.order) for y in node.outputs)
+                after = sum(self._later_cost(y, permuted.order) for y in node.outputs)
                 costs[order] = before + after
         # Of equals the first wins, which moves data late and leaves activations by their layers.
         return min(costs, key=costs.__getitem__)
 
     def _cost(self, x: Value, order: Order) -> int:
         """How many elements must move to have `x` in `order`."""
-        value, held = self.held[x]
+        value, stored = self.stored[x]
         own = _trailing(order, x.rank)
-        is_free = lie_alike(x.shape, held, own) or (value, relative(held, own)) in self.copies
+        is_free = lie_alike(x.shape, stored, own) or (value, relative(stored, own)) in self.copies
         return 0 if is_free else x.type.size
 
     def _later_cost(self, y: Value, order: Order) -> int:
@@ -150,11 +152,11 @@ class _Propagation:
 
     def _fetch(self, x: Value, order: Order) -> Value:
         """`x` in `order`. If that has more axes, `x` is an operand that broadcasts."""
-        value, held = self.held[x]
+        value, stored = self.stored[x]
         added = len(order) - x.rank
         if added and x.type.size == 1:
             return value
-        step = relative(held, _trailing(order, x.rank))
+        step = relative(stored, _trailing(order, x.rank))
         if (value, step) not in self.copies:
             self.copies[value, step] = cheaply_transposed(self.b, value, step)
         value = self.copies[value, step]
@@ -167,7 +169,7 @@ class _Propagation:
         orders = [plain(y.rank) if order is None else order for y in node.outputs]
         types = [permuted_type(y.type, o) for y, o in zip(node.outputs, orders, strict=True)]
         results = self.b.add_many(op, *operands, like=types, names=[y.name for y in node.outputs])
-        self.held.update(zip(node.outputs, map(_Held, results, orders), strict=True))
+        self.stored.update(zip(node.outputs, map(_Stored, results, orders), strict=True))
 
 
 def _long_axes(x: Value) -> list[int]:
@@ -234,5 +236,4 @@ def transpose_ports(
 
 
 def _works_on_pictures(node: Node) -> bool:
-    convolutions = ops.Conv2D | ops.DepthwiseConv2D | ops.TransposeConv2D
-    return isinstance(node.op, convolutions | ops.Pool | ops.Resize | ops.DepthShuffle)
+    return isinstance(node.op, ops.Windowed | ops.Resize | ops.DepthShuffle)

@@ -11,35 +11,35 @@ from requant.passes.layout.permutations import (
     cross_reshape,
     inverse,
     permute,
-    permuted_grid,
+    permuted_quantization,
     plain,
     relative,
     without,
 )
 
 
-class Carried(NamedTuple):
-    """The operator for data held in some order, and the order that it leaves its results in."""
+class Permuted(NamedTuple):
+    """The operator for data stored in some order, and the order that it leaves its results in."""
 
     op: Op
     order: Order
 
 
-_carriers: Registry[Callable[[Node, Order], Carried | None]] = Registry()
+_permuters: Registry[Callable[..., Permuted | None]] = Registry()
 
 
-def carry(node: Node, order: Order) -> Carried | None:
-    """How `node` works on data held in `order`, if it can."""
-    carrier = _carriers.find(node.op)
-    return carrier(node, order) if carrier else None
+def permute_op(node: Node, order: Order) -> Permuted | None:
+    """How `node` works on data stored in `order`, if it can."""
+    permuter = _permuters.find(node.op)
+    return permuter(node, order) if permuter else None
 
 
-def is_carrier(node: Node) -> bool:
-    return _carriers.find(node.op) is not None
+def is_layout_agnostic(node: Node) -> bool:
+    return _permuters.find(node.op) is not None
 
 
 def data_operands(node: Node) -> tuple[Value, ...]:
-    """The leading operands, which are held in the order. Indices and fill values are not."""
+    """The leading operands, which are stored in the order. Indices and fill values are not."""
     return node.inputs[:1] if isinstance(node.op, ops.Gather | ops.Pad) else node.inputs
 
 
@@ -50,71 +50,73 @@ def data_rank(node: Node) -> int:
     return max(value.rank for value in data_operands(node))
 
 
-@_carriers.register(ops.Pointwise, ops.Binary, ops.Select, ops.Conversion)
-def _elementwise(node: Node, order: Order) -> Carried:
-    return Carried(node.op, order)
+@_permuters.register(ops.Pointwise, ops.Binary, ops.Select, ops.Conversion)
+def _elementwise(
+    node: Node[ops.Pointwise | ops.Binary | ops.Select | ops.Conversion], order: Order
+) -> Permuted:
+    return Permuted(node.op, order)
 
 
-@_carriers.register(ops.FakeQuant)
-def _fake_quant(node: Node, order: Order) -> Carried:
-    return Carried(replace(node.op, grid=permuted_grid(node.op.grid, order)), order)
+@_permuters.register(ops.FakeQuant)
+def _fake_quant(node: Node[ops.FakeQuant], order: Order) -> Permuted:
+    return Permuted(replace(node.op, grid=permuted_quantization(node.op.grid, order)), order)
 
 
-@_carriers.register(ops.Concat, ops.Split)
-def _along_an_axis(node: Node, order: Order) -> Carried:
-    return Carried(replace(node.op, axis=order.index(node.op.axis)), order)
+@_permuters.register(ops.Concat, ops.Split)
+def _along_an_axis(node: Node[ops.Concat | ops.Split], order: Order) -> Permuted:
+    return Permuted(replace(node.op, axis=order.index(node.op.axis)), order)
 
 
-@_carriers.register(ops.Slice)
-def _slice(node: Node, order: Order) -> Carried:
-    return Carried(ops.Slice(permute(node.op.spans, order)), order)
+@_permuters.register(ops.Slice)
+def _slice(node: Node[ops.Slice], order: Order) -> Permuted:
+    return Permuted(ops.Slice(permute(node.op.spans, order)), order)
 
 
-@_carriers.register(ops.Padding)
-def _padding(node: Node, order: Order) -> Carried:
-    return Carried(replace(node.op, amounts=permute(node.op.amounts, order)), order)
+@_permuters.register(ops.Padding)
+def _padding(node: Node[ops.Padding], order: Order) -> Permuted:
+    return Permuted(replace(node.op, amounts=permute(node.op.amounts, order)), order)
 
 
-@_carriers.register(ops.Tile)
-def _tile(node: Node, order: Order) -> Carried:
-    return Carried(ops.Tile(permute(node.op.repeats, order)), order)
+@_permuters.register(ops.Tile)
+def _tile(node: Node[ops.Tile], order: Order) -> Permuted:
+    return Permuted(ops.Tile(permute(node.op.repeats, order)), order)
 
 
-@_carriers.register(ops.Broadcast)
-def _broadcast(node: Node, order: Order) -> Carried:
+@_permuters.register(ops.Broadcast)
+def _broadcast(node: Node[ops.Broadcast], order: Order) -> Permuted:
     to = (1,) * (len(order) - len(node.op.to)) + node.op.to
-    return Carried(ops.Broadcast(permute(to, order)), order)
+    return Permuted(ops.Broadcast(permute(to, order)), order)
 
 
-@_carriers.register(ops.Reduction)
-def _reduction(node: Node, order: Order) -> Carried:
-    op: ops.Reduction = node.op
+@_permuters.register(ops.Reduction)
+def _reduction(node: Node[ops.Reduction], order: Order) -> Permuted:
+    op = node.op
     axes = tuple(sorted(permute(inverse(order), op.axes)))
-    return Carried(replace(op, axes=axes), order if op.keep_dims else without(order, op.axes))
+    return Permuted(replace(op, axes=axes), order if op.keep_dims else without(order, op.axes))
 
 
-@_carriers.register(ops.ArgExtreme)
-def _arg_extreme(node: Node, order: Order) -> Carried:
-    op: ops.ArgExtreme = node.op
-    return Carried(replace(op, axis=order.index(op.axis)), without(order, [op.axis]))
+@_permuters.register(ops.ArgExtreme)
+def _arg_extreme(node: Node[ops.ArgExtreme], order: Order) -> Permuted:
+    op = node.op
+    return Permuted(replace(op, axis=order.index(op.axis)), without(order, [op.axis]))
 
 
-@_carriers.register(ops.Normalization)
-def _normalization(node: Node, order: Order) -> Carried | None:
-    return Carried(node.op, order) if order[-1] == len(order) - 1 else None
+@_permuters.register(ops.Normalization)
+def _normalization(node: Node[ops.Normalization], order: Order) -> Permuted | None:
+    return Permuted(node.op, order) if order[-1] == len(order) - 1 else None
 
 
-@_carriers.register(ops.Gather)
-def _gather(node: Node, order: Order) -> Carried | None:
-    op: ops.Gather = node.op
+@_permuters.register(ops.Gather)
+def _gather(node: Node[ops.Gather], order: Order) -> Permuted | None:
+    op = node.op
     if op.batch_dims:
         return (
-            Carried(op, tuple(range(node.output.rank))) if order == tuple(sorted(order)) else None
+            Permuted(op, tuple(range(node.output.rank))) if order == tuple(sorted(order)) else None
         )
     place, added = order.index(op.axis), node.inputs[1].rank
     shifted = [axis + added - 1 if axis > op.axis else axis for axis in order]
     shifted[place : place + 1] = range(op.axis, op.axis + added)
-    return Carried(ops.Gather(place), tuple(shifted))
+    return Permuted(ops.Gather(place), tuple(shifted))
 
 
 Anchors = Callable[[Node], bool]
@@ -151,15 +153,15 @@ def _downstream(node: Node, given: Mapping[Value, Order]) -> Order | None:
         if isinstance(node.op, ops.Transpose):
             return relative(node.op.order, given[node.input])
         return cross_reshape(node.input.shape, node.output.shape, given[node.input]).result
-    if not is_carrier(node):
+    if not is_layout_agnostic(node):
         return None
     orders = [given[x] for x in data_operands(node) if x in given and x.rank == data_rank(node)]
     if not orders:
         return None
     # A reshape forgets an order that it could not tell from the plain one, so others go first.
     order = max(orders)
-    if carried := carry(node, order):
-        return carried.order
+    if permuted := permute_op(node, order):
+        return permuted.order
     return order if isinstance(node.op, ops.Normalization) else None
 
 
@@ -171,6 +173,6 @@ def _upstream(node: Node, wanted: Mapping[Value, Order]) -> Order | None:
         return permute(node.op.order, order)
     if isinstance(node.op, ops.Reshape):
         return cross_reshape(node.output.shape, node.input.shape, order).result
-    if not is_carrier(node) or len(order) != data_rank(node):
+    if not is_layout_agnostic(node) or len(order) != data_rank(node):
         return None
-    return order if carry(node, order) else plain(len(order))
+    return order if permute_op(node, order) else plain(len(order))

@@ -37,7 +37,7 @@ def absorb_transpose_before(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(ops.Transpose)
-def absorb_transpose_after(node: Node, b: Rewriter) -> Value | None:
+def absorb_transpose_after(node: Node[ops.Transpose], b: Rewriter) -> Value | None:
     steps, x = [], node.input
     while (step := fusable(x, b, ops.Reshape, ops.Pointwise, ops.FakeQuant)) and _is_blind(step):
         steps.append(step)
@@ -61,7 +61,7 @@ def _is_blind(node: Node) -> bool:
     return not isinstance(node.op, ops.FakeQuant) or node.op.grid.axis is None
 
 
-def _columns(transpose: Node, width: int) -> Array | None:
+def _columns(transpose: Node[ops.Transpose], width: int) -> Array | None:
     """What a transpose does to each run of `width` values, if it mixes none with another."""
     shape, order = transpose.input.shape, transpose.op.order
     outer = next((n for n in range(len(shape)) if math.prod(shape[n:]) == width), None)
@@ -129,12 +129,12 @@ def _picked(b: Rewriter, weights: Value, axis: int, indices: Array) -> Value:
     stored = stored_weights(weights)
     assert stored is not None
     result = b.constant(stored.array.take(indices, axis), name=stored.name)
-    if weights.producer is None:
+    if not (trained := made_by(weights, ops.FakeQuant)):
         return result
-    snap: ops.FakeQuant = weights.producer.op
+    fake_quant = trained.op
     if channel_axis(weights) == axis:
         scales, zeros = (
-            np.take(each, indices) for each in (snap.grid.scales, snap.grid.zero_points)
+            np.take(each, indices) for each in (fake_quant.grid.scales, fake_quant.grid.zero_points)
         )
-        snap = replace(snap, grid=Quantization.per_channel(scales, axis, zeros))
-    return b.add(snap, result, name=weights.name)
+        fake_quant = replace(fake_quant, grid=Quantization.per_channel(scales, axis, zeros))
+    return b.add(fake_quant, result, name=weights.name)
