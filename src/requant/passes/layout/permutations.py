@@ -23,9 +23,9 @@ def permute(items: Sequence[Item], order: Order) -> tuple[Item, ...]:
     return tuple(items[axis] for axis in order)
 
 
-def relative(stored: Order, wanted: Order) -> Order:
+def relative(current: Order, wanted: Order) -> Order:
     """The transpose that takes a tensor from one order to another."""
-    return tuple(stored.index(axis) for axis in wanted)
+    return tuple(current.index(axis) for axis in wanted)
 
 
 def inverse(order: Order) -> Order:
@@ -50,14 +50,14 @@ def lie_alike(shape: Shape, first: Order, second: Order) -> bool:
 
 
 class Crossing(NamedTuple):
-    """A reshape works on a tensor stored in `operand`, and leaves its result in `result`."""
+    """A reshape works on a tensor laid out in `operand`, and leaves its result in `result`."""
 
     operand: Order
     result: Order
 
 
 def cross_reshape(before: Shape, after: Shape, order: Order) -> Crossing:
-    """The way through a reshape that stays nearest to the order that its operand is stored in.
+    """The way through a reshape that stays nearest to the order that its operand is laid out in.
 
     A reshape merges and splits runs of neighbouring axes. Whole runs may lie in any order, but
     the axes within a run must lie together and ascend.

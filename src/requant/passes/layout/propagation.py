@@ -1,8 +1,8 @@
 """Transpose propagation, in one sweep up a graph and one down.
 
 A transpose computes nothing on the way down: it only changes the order that we say its operand is
-stored in. Each operator that can work in any order then takes the one that moves the fewest
-elements, counting both how its operands are stored and how its result is wanted, which the sweep up
+in. Each operator that can work in any order then takes the one that moves the fewest
+elements, counting both how its operands are laid out and how its result is wanted, which the sweep up
 found. Data is moved only when an operator or an output needs it in another order.
 """
 
@@ -56,7 +56,7 @@ def _is_anchor(node: Node) -> bool:
     return not isinstance(node.op, ops.Transpose) and not is_layout_agnostic(node)
 
 
-class _Stored(NamedTuple):
+class _Placement(NamedTuple):
     """`value`, of the new graph, is a value of the old one transposed by `order`."""
 
     value: Value
@@ -69,17 +69,17 @@ class _Propagation:
         self.b = Builder(reserved=graph.by_name)
         at_outputs = {value: plain(value.rank) for value in graph.outputs.values()}
         self.wanted = orders_wanted(graph, _is_anchor, at_outputs)
-        self.stored: dict[Value, _Stored] = {}
+        self.placed: dict[Value, _Placement] = {}
         self.copies: dict[tuple[Value, Order], Value] = {}
 
     def run(self) -> Graph:
         graph, b = self.graph, self.b
         for port, x in graph.inputs.items():
-            self.stored[x] = _Stored(b.input(x.name, x.type, port), plain(x.rank))
+            self.placed[x] = _Placement(b.input(x.name, x.type, port), plain(x.rank))
         for x in graph.values():
             if x.is_constant:
                 copy = b.constant(x.array, x.dtype, x.type.quantization, name=x.name)
-                self.stored[x] = _Stored(copy, plain(x.rank))
+                self.placed[x] = _Placement(copy, plain(x.rank))
         for node in graph.nodes:
             b.layer = node.layer
             self._visit(node)
@@ -92,8 +92,8 @@ class _Propagation:
             operands = [self._fetch(x, plain(x.rank)) for x in node.inputs]
             self._emit(node, node.op, operands, None)
         elif isinstance(node.op, ops.Transpose):
-            value, order = self.stored[node.input]
-            self.stored[node.output] = _Stored(value, relative(node.op.order, order))
+            value, order = self.placed[node.input]
+            self.placed[node.output] = _Placement(value, relative(node.op.order, order))
         elif isinstance(node.op, ops.Reshape):
             self._reshape(node)
         else:
@@ -101,7 +101,7 @@ class _Propagation:
 
     def _reshape(self, node: Node) -> None:
         x, y = node.input, node.output
-        crossing = cross_reshape(x.shape, y.shape, self.stored[x].order)
+        crossing = cross_reshape(x.shape, y.shape, self.placed[x].order)
         # Where data must move anyway, let it land as it is wanted. Before axes of length 1 are
         # merely added, the other readers of `x` can share the copy.
         only_adds_axes = y.rank > x.rank and _long_axes(x) == _long_axes(y)
@@ -110,7 +110,7 @@ class _Propagation:
             crossing = Crossing(operand, result)
         shape = permute(y.shape, crossing.result)
         value = reshaped(self.b, self._fetch(x, crossing.operand), shape, name=y.name)
-        self.stored[y] = _Stored(value, crossing.result)
+        self.placed[y] = _Placement(value, crossing.result)
 
     def _push_through(self, node: Node) -> None:
         order = self._best_order(node)
@@ -127,7 +127,7 @@ class _Propagation:
         if not data:
             return plain(rank)
         data.sort(key=lambda x: -x.type.size)
-        candidates = [self.stored[x].order for x in data] + [
+        candidates = [self.placed[x].order for x in data] + [
             self.wanted.get(y) for y in node.outputs
         ]
 
@@ -142,9 +142,9 @@ class _Propagation:
 
     def _cost(self, x: Value, order: Order) -> int:
         """How many elements must move to have `x` in `order`."""
-        value, stored = self.stored[x]
+        value, current = self.placed[x]
         own = _trailing(order, x.rank)
-        is_free = lie_alike(x.shape, stored, own) or (value, relative(stored, own)) in self.copies
+        is_free = lie_alike(x.shape, current, own) or (value, relative(current, own)) in self.copies
         return 0 if is_free else x.type.size
 
     def _later_cost(self, y: Value, order: Order) -> int:
@@ -152,11 +152,11 @@ class _Propagation:
 
     def _fetch(self, x: Value, order: Order) -> Value:
         """`x` in `order`. If that has more axes, `x` is an operand that broadcasts."""
-        value, stored = self.stored[x]
+        value, current = self.placed[x]
         added = len(order) - x.rank
         if added and x.type.size == 1:
             return value
-        step = relative(stored, _trailing(order, x.rank))
+        step = relative(current, _trailing(order, x.rank))
         if (value, step) not in self.copies:
             self.copies[value, step] = cheaply_transposed(self.b, value, step)
         value = self.copies[value, step]
@@ -169,7 +169,7 @@ class _Propagation:
         orders = [plain(y.rank) if order is None else order for y in node.outputs]
         types = [permuted_type(y.type, o) for y, o in zip(node.outputs, orders, strict=True)]
         results = self.b.add_many(op, *operands, like=types, names=[y.name for y in node.outputs])
-        self.stored.update(zip(node.outputs, map(_Stored, results, orders), strict=True))
+        self.placed.update(zip(node.outputs, map(_Placement, results, orders), strict=True))
 
 
 def _long_axes(x: Value) -> list[int]:

@@ -19,7 +19,7 @@ from requant.passes.layout.permutations import (
 
 
 class Permuted(NamedTuple):
-    """The operator for data stored in some order, and the order that it leaves its results in."""
+    """The operator for data laid out in some order, and the order that it leaves its results in."""
 
     op: Op
     order: Order
@@ -29,7 +29,7 @@ _permuters: Registry[Callable[..., Permuted | None]] = Registry()
 
 
 def permute_op(node: Node, order: Order) -> Permuted | None:
-    """How `node` works on data stored in `order`, if it can."""
+    """How `node` works on data laid out in `order`, if it can."""
     permuter = _permuters.find(node.op)
     return permuter(node, order) if permuter else None
 
@@ -39,7 +39,7 @@ def is_layout_agnostic(node: Node) -> bool:
 
 
 def data_operands(node: Node) -> tuple[Value, ...]:
-    """The leading operands, which are stored in the order. Indices and fill values are not."""
+    """The leading operands, which are laid out in the order. Indices and fill values are not."""
     return node.inputs[:1] if isinstance(node.op, ops.Gather | ops.Pad) else node.inputs
 
 
