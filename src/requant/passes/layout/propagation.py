@@ -1,8 +1,8 @@
 """Transpose propagation, in one sweep up a graph and one down.
 
 A transpose computes nothing on the way down: it only changes the order that we say its operand is
-in. Each operator that can work in any order then takes the one that moves the fewest
-elements, counting both how its operands are laid out and how its result is wanted, which the sweep up
+laid out in. Each operator that can work in any order then takes the one that moves the fewest
+elements, counting both how its operands lie and how its result is wanted, which the sweep up
 found. Data is moved only when an operator or an output needs it in another order.
 """
 
