@@ -23,7 +23,7 @@ from ai_edge_litert.interpreter import Interpreter
 import requant
 from requant import ops
 from requant.backends.llvm import machine
-from requant.backends.llvm.code import ADDRESS, Code
+from requant.backends.llvm.code import ADDRESS, FunctionBuilder
 from requant.backends.llvm.instructions import dot
 from requant.backends.llvm.isa import choose_instruction_set
 from requant.formats.loading import load_model
@@ -107,7 +107,7 @@ def peak_loop(isa, turns=256, rounds=1000):
     lanes, rows = 4 * width // factor.itemsize, (isa.registers - 4) // 2
 
     def emit(name):
-        code = Code(name, [ADDRESS])
+        code = FunctionBuilder(name, [ADDRESS])
         memory = code.pointer(code.parameters[0], U8, Interval(0, 2**16))
         columns = [(memory + 4 * width * i).load(lanes, factor) for i in range(2)]
         sums = [code.full(I32, width)] * (2 * rows)

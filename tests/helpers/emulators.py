@@ -14,7 +14,7 @@ from requant.backends.llvm.back_end import compile_object
 from requant.backends.llvm.driver import emit_driver
 from requant.backends.llvm.kernel import emit_kernel
 from requant.backends.llvm.machine import processor_for
-from requant.plan import make_plan
+from requant.plan import make_schedule
 from requant.plan.views import Space
 from requant.runtime.batches import empty_batch
 from tests.helpers.needs import missing
@@ -88,12 +88,12 @@ def call(folder, *command):
 
 def write_program(graph, isa, triple, batch, folder):
     """The names of its files, and room for the results with which its memory starts."""
-    plan, samples = make_plan(graph, isa), len(next(iter(batch.values())))
+    schedule, samples = make_schedule(graph, isa), len(next(iter(batch.values())))
     results = empty_batch(graph.outputs, samples)
-    memory, places = lay_out(plan, batch, results)
-    views = [view for call in plan.calls for view in call.arguments]
-    firsts = np.cumsum([0, *(len(call.arguments) for call in plan.calls[:-1])])
-    numbers = {kernel: i for i, kernel in enumerate({call.kernel: 0 for call in plan.calls})}
+    memory, places = lay_out(schedule, batch, results)
+    views = [view for call in schedule.calls for view in call.arguments]
+    firsts = np.cumsum([0, *(len(call.arguments) for call in schedule.calls[:-1])])
+    numbers = {kernel: i for i, kernel in enumerate({call.kernel: 0 for call in schedule.calls})}
     per_sample = (Space.INPUT, Space.OUTPUT)
     source = PROGRAM.format(
         functions=", ".join(f"f{i}[]" for i in numbers.values()),
@@ -103,7 +103,7 @@ def write_program(graph, isa, triple, batch, folder):
         advances=", ".join(str(v.buffer.nbytes * (v.buffer.space in per_sample)) for v in views),
         calls=", ".join(
             f"{{f{numbers[call.kernel]}, addresses + {first}}}"
-            for call, first in zip(plan.calls, firsts, strict=True)
+            for call, first in zip(schedule.calls, firsts, strict=True)
         ),
         samples=samples,
         result_bytes=sum(each.nbytes for each in results.values()),
@@ -116,15 +116,15 @@ def write_program(graph, isa, triple, batch, folder):
     return ["main.c", *(f"{i}.o" for i in range(len(modules)))], results
 
 
-def lay_out(plan, batch, results):
+def lay_out(schedule, batch, results):
     """The results, the arena, and then the rest. What nothing has written yet is not zero."""
     memory, starts = bytearray(), {}
     for port, result in results.items():
         starts[port] = len(memory)
         memory += b"?" * result.nbytes
-    places = {buffer: len(memory) + offset for buffer, offset in plan.offsets.items()}
-    memory += b"?" * plan.arena_bytes
-    for buffer in (view.buffer for call in plan.calls for view in call.arguments):
+    places = {buffer: len(memory) + offset for buffer, offset in schedule.offsets.items()}
+    memory += b"?" * schedule.arena_bytes
+    for buffer in (view.buffer for call in schedule.calls for view in call.arguments):
         if buffer.space is Space.OUTPUT:
             places[buffer] = starts[buffer.name]
         elif buffer not in places:

@@ -8,7 +8,7 @@ from requant.backends.llvm.isa import INSTRUCTION_SETS, is_supported
 from requant.ir import Builder, DType, TensorType
 from requant.numerics.rounding import Rounding, to_multiplier
 from requant.numerics.windows import Window
-from requant.plan import make_plan
+from requant.plan import make_schedule
 from requant.runtime.linker import compile_plan
 from requant.runtime.native import NativeRunner
 from requant.runtime.plain import PlainRunner
@@ -30,7 +30,7 @@ def assert_same(found, expected):
 def checked_plan(graph, batch=None, isa="avx2"):
     """The plan of `graph`, once its results have proved equal to NumPy's."""
     batch = random_samples(graph) if batch is None else batch
-    plan = make_plan(graph, runnable(isa))
+    plan = make_schedule(graph, runnable(isa))
     runner = NativeRunner(compile_plan(graph, plan), threads=1)
     assert_same(runner.run(batch), PlainRunner(graph, threads=1).run(batch))
     return plan

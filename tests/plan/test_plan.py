@@ -9,8 +9,8 @@ from requant import ops, prims
 from requant.backends.llvm.isa import INSTRUCTION_SETS
 from requant.backends.llvm.kernel import emit_kernel
 from requant.ir import DType, TensorType
-from requant.plan import format_plan, make_plan
-from requant.plan.kernels import Dot, Opcode
+from requant.plan import format_schedule, make_schedule
+from requant.plan.kernels import DotLoop, Opcode
 from requant.plan.verifier import verify
 from requant.prims.bounds import Interval
 from tests.helpers.engines import Layers, checked_plan, small_network
@@ -18,8 +18,8 @@ from tests.helpers.engines import Layers, checked_plan, small_network
 AVX2 = INSTRUCTION_SETS["avx2"]
 
 
-def dots(plan):
-    return [call.kernel for call in plan.calls if isinstance(call.kernel.core, Dot)]
+def dots(schedule):
+    return [call.kernel for call in schedule.calls if isinstance(call.kernel.main_loop, DotLoop)]
 
 
 def test_a_plan_prints():
@@ -27,7 +27,7 @@ def test_a_plan_prints():
     b.layer = "conv"
     sums = b.sums(b.picture(6, 6, 2), np.ones((16, 1, 1, 2)), x_zero=-128)
     graph = b.finish({"y": b.rescale(sums, 0.25, zero=-128)})
-    assert format_plan(make_plan(graph, AVX2)).splitlines() == [
+    assert format_schedule(make_schedule(graph, AVX2)).splitlines() == [
         "plan for avx2, with an arena of 192 bytes",
         "conv: call kernel 0",
         "  $0 = x (input): int8[1, 6, 6, 2]",
@@ -93,19 +93,19 @@ def test_padding_joins_the_convolution_after_it():
     fill = b.constant(-128, DType.INT8)
     padded = b.add(ops.Pad(((0, 0), (1, 2), (0, 3), (0, 0))), b.picture(5, 5, 4), fill)
     data = checked_plan(b.finish([b.depthwise(padded)])).calls[-1].arguments[1]
-    assert (data.buffer.name, data.layout.margins) == ("x", ((2, 3), (1, 4)))
+    assert (data.buffer.name, data.layout.halo) == ("x", ((2, 3), (1, 4)))
 
 
 def test_a_long_chain_reuses_kernels_and_memory():
-    def plan(layers):
+    def schedule(layers):
         b = Layers()
         x = b.picture(6, 6, 16)
         for _ in range(layers):
             for side in (1, 2):
                 x = b.rescale(b.sums(x, b.weights(16, side, side, 16)), 0.002)
-        return make_plan(b.finish([x]), AVX2)
+        return make_schedule(b.finish([x]), AVX2)
 
-    short, long = plan(3), plan(30)
+    short, long = schedule(3), schedule(30)
     assert long.arena_bytes == short.arena_bytes
     assert {call.kernel for call in long.calls} == {call.kernel for call in short.calls}
 
@@ -118,8 +118,8 @@ def test_winograd_holds_at_the_edge_of_its_proof(depth, points):
     weights = b.weights(32, 3, 3, depth)
     weights[:2] = np.reshape([127, -127], (2, 1, 1, 1))
     samples = np.stack([np.full(x.shape, 127), b.rng.choice([-128, 127], x.shape)]).astype(np.int8)
-    plan = checked_plan(b.finish([b.sums(x, weights, x_zero=-128)]), {"x": samples})
-    assert {kernel.lines for kernel in dots(plan)} == {points}
+    schedule = checked_plan(b.finish([b.sums(x, weights, x_zero=-128)]), {"x": samples})
+    assert {kernel.lines for kernel in dots(schedule)} == {points}
 
 
 def test_winograd_takes_large_pictures_in_bands():
@@ -138,8 +138,8 @@ def test_constant_channels_are_left_out(side, bias, left):
     b = Layers()
     x, is_dead = b.picture(5, 5, 8), np.arange(40) % 3 > 0
     x = b.rescale(b.sums(x, b.weights(40, 1, 1, 8), bias * is_dead), 0.004, zero=-128)
-    plan = checked_plan(b.finish([b.conv(x, 8, side, stride=2)]))
-    assert dots(plan)[0].channels == left
+    schedule = checked_plan(b.finish([b.conv(x, 8, side, stride=2)]))
+    assert dots(schedule)[0].channels == left
 
 
 def test_unread_channels_are_left_out_through_a_depthwise_layer():
@@ -147,30 +147,30 @@ def test_unread_channels_are_left_out_through_a_depthwise_layer():
     x = b.depthwise(b.conv(b.picture(5, 5, 8), 40))
     sums = b.sums(x, b.weights(8, 1, 1, 40) * (np.arange(40) % 2))
     kernels = (call.kernel for call in checked_plan(b.finish([sums])).calls)
-    assert [kernel.channels for kernel in kernels if kernel.core] == [24, 24, 8]
+    assert [kernel.channels for kernel in kernels if kernel.main_loop] == [24, 24, 8]
 
 
 def test_the_verifier_refuses_a_view_that_leaves_its_buffer():
-    plan = make_plan(small_network(), AVX2)
-    moves = {view.buffer: 1 for call in plan.calls for view in call.arguments}
+    schedule = make_schedule(small_network(), AVX2)
+    moves = {view.buffer: 1 for call in schedule.calls for view in call.arguments}
     with pytest.raises(AssertionError, match="outside x"):
-        verify(replace(plan, calls=tuple(call.moved(moves) for call in plan.calls)))
+        verify(replace(schedule, calls=tuple(call.moved(moves) for call in schedule.calls)))
 
 
 def test_the_verifier_refuses_live_buffers_that_overlap():
-    plan = make_plan(small_network(), AVX2)
+    schedule = make_schedule(small_network(), AVX2)
     with pytest.raises(AssertionError, match="overlaps"):
-        verify(replace(plan, offsets=dict.fromkeys(plan.offsets, 0)))
+        verify(replace(schedule, offsets=dict.fromkeys(schedule.offsets, 0)))
 
 
 def test_the_verifier_refuses_a_read_before_the_write():
-    plan = make_plan(small_network(), AVX2)
+    schedule = make_schedule(small_network(), AVX2)
     with pytest.raises(AssertionError, match="before anything writes it"):
-        verify(replace(plan, calls=plan.calls[-1:]))
+        verify(replace(schedule, calls=schedule.calls[-1:]))
 
 
 def test_no_code_is_written_that_might_leave_its_reach():
-    kernel = dots(make_plan(small_network(), AVX2))[0]
+    kernel = dots(make_schedule(small_network(), AVX2))[0]
     data, *others = kernel.arguments
     short = replace(data, reach=Interval(data.reach.low, data.reach.high - 1))
     with pytest.raises(AssertionError, match="may lie outside"):

@@ -52,8 +52,8 @@ def test_sums_beyond_int32_are_flushed():
     b = Layers()
     x = b.picture(2, 3, 1200, dtype=DType.INT16)
     sums = b.sums(x, np.full((5, 1, 1, 1200), -128), accumulator=DType.INT64)
-    plan = checked_plan(b.finish([sums]), {"x": np.full((1, *x.shape), -(2**15), np.int16)})
-    assert plan.calls[-1].kernel.core.flush == 1
+    schedule = checked_plan(b.finish([sums]), {"x": np.full((1, *x.shape), -(2**15), np.int16)})
+    assert schedule.calls[-1].kernel.main_loop.flush == 1
 
 
 def native(graph, threads):

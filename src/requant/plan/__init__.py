@@ -7,15 +7,15 @@
     pruning     channels that provably make no difference
     fusion      which primitives share a kernel
     products, winograd, depthwise, folds, movement, elementwise, rescaling
-                what each kernel computes, drafted in a `Draft` over the views of a `Workspace`
+                what each kernel computes, drafted in a `KernelBuilder` over the views of a `Scheduler`
     allocation  where each buffer lies
     verifier    that no kernel reaches outside its buffers
 
 `kernels` and `program` are the result, which is all that code generation sees.
 """
 
-from requant.plan.planner import make_plan
-from requant.plan.printer import format_plan
-from requant.plan.program import Plan
+from requant.plan.planner import make_schedule
+from requant.plan.printer import format_schedule
+from requant.plan.program import Schedule
 
-__all__ = ["Plan", "format_plan", "make_plan"]
+__all__ = ["Schedule", "format_schedule", "make_schedule"]

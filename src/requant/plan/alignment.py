@@ -7,7 +7,7 @@ from requant.ir import Array
 ALIGNMENT = 64
 
 
-def in_whole_lines(size: int) -> int:
+def round_to_lines(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 

@@ -3,7 +3,7 @@
 from bisect import insort
 from collections.abc import Sequence
 
-from requant.plan.alignment import in_whole_lines
+from requant.plan.alignment import round_to_lines
 from requant.plan.program import Call
 from requant.plan.views import Buffer, Space
 from requant.prims.bounds import Interval
@@ -22,7 +22,7 @@ def lifetimes(calls: Sequence[Call]) -> dict[Buffer, Interval]:
 def allocate(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, in the lowest gap that holds it, and the size of the arena."""
     spans = lifetimes(calls)
-    room = {buffer: in_whole_lines(buffer.nbytes) for buffer in spans}
+    room = {buffer: round_to_lines(buffer.nbytes) for buffer in spans}
     offsets: dict[Buffer, int] = {}
     live: list[Buffer] = []
     for buffer, span in spans.items():

@@ -6,25 +6,25 @@ from dataclasses import replace
 from requant.backends.llvm.isa import InstructionSet
 from requant.ir import Array, Node, Registry, Shape
 from requant.numerics.windows import Pair, Window
-from requant.plan.draft import Draft
-from requant.plan.kernels import Axis, Core, Element, Opcode
-from requant.plan.terms import Term, lanes_for, settle
+from requant.plan.draft import KernelBuilder
+from requant.plan.kernels import Axis, Element, MainLoop, Opcode
+from requant.plan.terms import Expr, lanes_for, materialize
 from requant.plan.views import Layout, View
-from requant.plan.workspace import Workspace
+from requant.plan.workspace import Scheduler
 from requant.prims.bounds import Interval
 
-Piece = tuple[Draft, Term]
+Piece = tuple[KernelBuilder, Expr]
 """A kernel that computes all or part of a node's result, and that result within it."""
 
-CORES: Registry[Callable[[Node, Workspace], Iterator[Piece]]] = Registry()
+MAIN_LOOPS: Registry[Callable[[Node, Scheduler], Iterator[Piece]]] = Registry()
 
 LAYOUTS: Registry[Callable[[Node, InstructionSet], Layout | None]] = Registry()
 """How a node needs to find its first operand, if that matters to it."""
 
 
-def set_core(draft: Draft, core: Core, element: Element) -> int:
-    draft.core = core
-    return draft.step(Opcode.CORE, element)
+def set_main_loop(kernel: KernelBuilder, main_loop: MainLoop, element: Element) -> int:
+    kernel.main_loop = main_loop
+    return kernel.step(Opcode.MAIN_LOOP, element)
 
 
 def slide(data: View, window: Window, shape: Shape) -> tuple[View, tuple[Axis, Axis]]:
@@ -45,9 +45,9 @@ def taps(data: View, window: Window) -> tuple[Axis, Axis]:
     return Axis(height, data.axes[1].stride * down), Axis(width, data.axes[2].stride * across)
 
 
-def biased(draft: Draft, sums: int, bias: int | Array, bounds: Interval) -> Term:
+def biased(kernel: KernelBuilder, sums: int, bias: int | Array, bounds: Interval) -> Expr:
     """The term for sums plus a bias, which is put off unless the addition may wrap."""
-    term = Term(sums, bounds, offset=bias)
-    if lanes_for(term.without_offset().bounds).itemsize <= draft.element(sums).itemsize:
-        return term
-    return replace(term, step=settle(draft, term), offset=0)
+    expr = Expr(sums, bounds, offset=bias)
+    if lanes_for(expr.without_offset().bounds).itemsize <= kernel.element(sums).itemsize:
+        return expr
+    return replace(expr, step=materialize(kernel, expr), offset=0)

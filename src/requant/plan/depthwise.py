@@ -9,49 +9,59 @@ from requant import prims
 from requant.backends.llvm.isa import InstructionSet
 from requant.ir import Array, Node
 from requant.numerics.windows import Pair
-from requant.plan import tiles
-from requant.plan.cores import CORES, LAYOUTS, Piece, biased, set_core, slide
-from requant.plan.draft import Draft, block_channels
+from requant.plan.cores import LAYOUTS, MAIN_LOOPS, Piece, biased, set_main_loop, slide
+from requant.plan.draft import KernelBuilder, block_channels
 from requant.plan.factors import (
     centred_weights,
     choose_factors,
     corrected_bias,
     largest_sum,
 )
-from requant.plan.kernels import I16, I32, I64, Axis, Depthwise, Pairing, Sweep, Tap, Tiling
+from requant.plan.kernels import (
+    I16,
+    I32,
+    I64,
+    Axis,
+    DepthwiseLoop,
+    Pairing,
+    ReduceLoop,
+    Tap,
+    Tiling,
+)
+from requant.plan.tiles import depthwise_tiling, width_for
 from requant.plan.views import Layout, View
-from requant.plan.workspace import Workspace
+from requant.plan.workspace import Scheduler
 from requant.prims import Fold
 
 _MOST_UNROLLED_TAPS = 49
 
 
 @LAYOUTS.register(prims.DepthwiseConv)
-def _layout(node: Node, isa: InstructionSet) -> Layout:
-    return choose_factors(node, isa, allow_bytes=False).framed(node.op.window.padding)
+def _depthwise_layout(node: Node, isa: InstructionSet) -> Layout:
+    return choose_factors(node, isa, allow_bytes=False).with_halo(node.op.window.padding)
 
 
-@CORES.register(prims.DepthwiseConv)
-def _depthwise(node: Node, workspace: Workspace) -> Iterator[Piece]:
-    factors = choose_factors(node, workspace.isa, allow_bytes=False)
-    data = workspace.data_of(node)
+@MAIN_LOOPS.register(prims.DepthwiseConv)
+def _depthwise(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+    factors = choose_factors(node, scheduler.isa, allow_bytes=False)
+    data = scheduler.data_of(node)
     first, window = slide(data, node.op.window, node.output.shape)
     filters = centred_weights(node, factors)[0].transpose(2, 0, 1)
     is_narrow = factors.may_wrap or largest_sum(factors, filters.reshape(len(filters), -1)) < 2**31
-    draft = workspace.draft(node.output.shape)
+    kernel = scheduler.kernel(node.output.shape)
     if factors.weights == I16 and is_narrow and filters[0].size <= _MOST_UNROLLED_TAPS:
-        sums = _in_pairs(draft, first, window, filters)
+        sums = _in_pairs(kernel, first, window, filters)
     else:
-        sums = _one_by_one(draft, first, window, filters.astype(I32 if is_narrow else I64))
+        sums = _one_by_one(kernel, first, window, filters.astype(I32 if is_narrow else I64))
     bias = corrected_bias(node, factors, filters)
-    yield draft, biased(draft, sums, bias, workspace.bounds_of(node.output))
+    yield kernel, biased(kernel, sums, bias, scheduler.bounds_of(node.output))
 
 
-def _in_pairs(draft: Draft, first: View, window: tuple[Axis, Axis], filters: Array) -> int:
+def _in_pairs(kernel: KernelBuilder, first: View, window: tuple[Axis, Axis], filters: Array) -> int:
     """Interleaving two taps costs as much as multiplying them, so a tile's pixels share that."""
-    channels = draft.shape[3]
-    draft.line_rank, draft.tiling = 2, tiles.for_depthwise(draft.shape, filters[0].size, draft.isa)
-    tiling = draft.tiling
+    channels = kernel.shape[3]
+    kernel.line_rank, kernel.tiling = 2, depthwise_tiling(kernel.shape, filters[0].size, kernel.isa)
+    tiling = kernel.tiling
     pairs = _pair_taps(*filters.shape[1:])
     weights = np.zeros((channels, len(pairs), 2), I16)
     unused = set(np.ndindex(*filters.shape[1:]))
@@ -66,8 +76,8 @@ def _in_pairs(draft: Draft, first: View, window: tuple[Axis, Axis], filters: Arr
             along = row * first.axes[2].stride
             uses[a + along, b + along].append((row // tiling.share, number))
     pairings = tuple(Pairing(offsets, tuple(each)) for offsets, each in sorted(uses.items()))
-    packed = draft.pack("weights", weights[block_channels(tiling, channels)].swapaxes(1, 2))
-    return set_core(draft, Depthwise(draft.walk(first, window), packed, pairings), I32)
+    packed = kernel.pack("weights", weights[block_channels(tiling, channels)].swapaxes(1, 2))
+    return set_main_loop(kernel, DepthwiseLoop(kernel.walk(first, window), packed, pairings), I32)
 
 
 def _pair_taps(height: int, width: int) -> list[tuple[Pair, Pair]]:
@@ -82,10 +92,12 @@ def _pair_taps(height: int, width: int) -> list[tuple[Pair, Pair]]:
     return pairs
 
 
-def _one_by_one(draft: Draft, first: View, window: tuple[Axis, Axis], filters: Array) -> int:
+def _one_by_one(
+    kernel: KernelBuilder, first: View, window: tuple[Axis, Axis], filters: Array
+) -> int:
     channels, _, width = filters.shape
-    draft.tiling = tiling = Tiling(tiles.width_for(channels, draft.isa))
-    packed = draft.pack("weights", np.moveaxis(filters[block_channels(tiling, channels)], 1, 3))
+    kernel.tiling = tiling = Tiling(width_for(channels, kernel.isa))
+    packed = kernel.pack("weights", np.moveaxis(filters[block_channels(tiling, channels)], 1, 3))
     nest = Tap(*window[0], width * tiling.block), Tap(*window[1], tiling.block)
-    core = Sweep(draft.walk(first, window), Fold.SUM, nest, filters.dtype, packed)
-    return set_core(draft, core, filters.dtype)
+    main_loop = ReduceLoop(kernel.walk(first, window), Fold.SUM, nest, filters.dtype, packed)
+    return set_main_loop(kernel, main_loop, filters.dtype)

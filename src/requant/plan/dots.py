@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from requant.ir import Array, DType
-from requant.plan import tiles
-from requant.plan.cores import set_core
-from requant.plan.draft import Draft, block_channels
+from requant.plan.cores import set_main_loop
+from requant.plan.draft import KernelBuilder, block_channels
 from requant.plan.factors import Factors, largest_sum
-from requant.plan.kernels import I8, I32, I64, Axis, Dot, Element, Tap, Tiling
-from requant.plan.runs import Runs
+from requant.plan.kernels import I8, I32, I64, Axis, DotLoop, Element, Tap, Tiling
+from requant.plan.runs import Im2col
+from requant.plan.tiles import dot_tiling, with_block_order
 from requant.plan.views import WORD
 from requant.prims.bounds import Interval
 
@@ -22,48 +22,52 @@ Bound = Callable[[int], int]
 """The largest sum of so many consecutive words, which start at a multiple of their number."""
 
 
-def convolve(draft: Draft, factors: Factors, runs: Runs, *, interleaved: bool = True) -> int:
+def im2col_dot(
+    kernel: KernelBuilder, factors: Factors, im2col: Im2col, *, interleaved: bool = True
+) -> int:
     """The step that gives the sums."""
-    draft.tiling = tiling = _choose_tiling(draft, runs, interleaved)
-    data = draft.walk(runs.data(draft.shape[3]), runs.taps)
-    is_used_once = math.prod(draft.shape[:3]) == 1
-    weights = _packed_weights(runs, tiling, narrow=is_used_once)
-    arguments = data, draft.pack("weights", weights, per_line=len(runs.weights) > 1)
+    kernel.tiling = tiling = _choose_tiling(kernel, im2col, interleaved)
+    data = kernel.walk(im2col.data(kernel.shape[3]), im2col.taps)
+    is_used_once = math.prod(kernel.shape[:3]) == 1
+    weights = _packed_weights(im2col, tiling, narrow=is_used_once)
+    arguments = data, kernel.pack("weights", weights, per_line=len(im2col.weights) > 1)
 
     def bound(turns: int) -> int:
-        return largest_sum(factors, runs.weights.reshape(-1, turns * factors.per_word))
+        return largest_sum(factors, im2col.weights.reshape(-1, turns * factors.per_word))
 
-    return dot(draft, factors, arguments, runs.loops, tiling.block * factors.per_word, bound)
+    return dot_loop(
+        kernel, factors, arguments, im2col.loops, tiling.block * factors.per_word, bound
+    )
 
 
-def _choose_tiling(draft: Draft, runs: Runs, interleaved: bool) -> Tiling:
-    has_one_set = len(runs.weights) == 1
-    draft.line_rank, tiling = tiles.for_dot(draft.shape, (2, 0) if has_one_set else (1,), draft.isa)
-    is_long = _turns(runs.loops) >= _LEAST_WORDS_TO_ROLL
+def _choose_tiling(kernel: KernelBuilder, im2col: Im2col, interleaved: bool) -> Tiling:
+    has_one_set = len(im2col.weights) == 1
+    kernel.line_rank, tiling = dot_tiling(kernel.shape, (2, 0) if has_one_set else (1,), kernel.isa)
+    is_long = _turns(im2col.loops) >= _LEAST_WORDS_TO_ROLL
     tiling = replace(tiling, interleaved=interleaved and not tiling.paired, rolled=is_long)
     if not has_one_set:
         return tiling
-    positions = math.prod(draft.shape[:3])
-    data_bytes = positions * runs.loops[-1].length * WORD
-    return tiles.with_block_order(tiling, positions, data_bytes, runs.weights.nbytes)
+    positions = math.prod(kernel.shape[:3])
+    data_bytes = positions * im2col.loops[-1].length * WORD
+    return with_block_order(tiling, positions, data_bytes, im2col.weights.nbytes)
 
 
-def _packed_weights(runs: Runs, tiling: Tiling, *, narrow: bool) -> Array:
+def _packed_weights(im2col: Im2col, tiling: Tiling, *, narrow: bool) -> Array:
     """[blocks, sets, words, a word for each channel of the block].
 
     A weight that is used once takes longer to fetch than to widen, so is best kept `narrow`.
     """
-    sets, channels = runs.weights.shape[:2]
+    sets, channels = im2col.weights.shape[:2]
     lanes = block_channels(tiling, channels)[:, : tiling.block]
-    words = runs.words.reshape(sets, channels, -1)[:, lanes].transpose(1, 0, 3, 2)
-    weights = np.ascontiguousarray(words).view(runs.weights.dtype)
+    words = im2col.words.reshape(sets, channels, -1)[:, lanes].transpose(1, 0, 3, 2)
+    weights = np.ascontiguousarray(words).view(im2col.weights.dtype)
     if narrow and Interval.around(weights.min(), weights.max()).fits(DType.INT8):
         return weights.astype(I8)
     return weights
 
 
-def dot(
-    draft: Draft,
+def dot_loop(
+    kernel: KernelBuilder,
     factors: Factors,
     arguments: tuple[int, int],
     loops: Sequence[Axis],
@@ -80,8 +84,8 @@ def dot(
         else:
             loops, flush = _flushing(loops, bound)
     unroll = math.gcd(loops[-1].length, 2)  # any more, and LLVM runs out of registers
-    core = Dot(*arguments, _nest(loops, weight_stride), unroll, partial, total, flush)
-    return set_core(draft, core, total)
+    main_loop = DotLoop(*arguments, _nest(loops, weight_stride), unroll, partial, total, flush)
+    return set_main_loop(kernel, main_loop, total)
 
 
 def _nest(loops: Sequence[Axis], weight_stride: int) -> tuple[Tap, ...]:

@@ -14,9 +14,9 @@ from requant.plan.kernels import (
     U8,
     Access,
     Axis,
-    Core,
     Element,
     Kernel,
+    MainLoop,
     Opcode,
     Step,
     Tiling,
@@ -51,7 +51,7 @@ class _Constant:
     evens_first: bool
 
 
-class Draft:
+class KernelBuilder:
     """The kernel computes `region` of a tensor of `shape`, whose last axis is the channels.
 
     Whoever adds a core also sets `tiling`, and `line_rank` if tiles must not straddle some axes.
@@ -59,7 +59,7 @@ class Draft:
 
     def __init__(self, isa: InstructionSet, shape: Shape, region: Sequence[Span] = ()) -> None:
         self.isa = isa
-        self.core: Core | None = None
+        self.main_loop: MainLoop | None = None
         self.tiling: Tiling | None = None
         self.line_rank = 0
         self._whole = shape or (1,)
@@ -127,7 +127,7 @@ class Draft:
             channels=channels,
             tiling=tiling,
             arguments=tuple(self._access(each, split) for each in self._arguments),
-            core=self.core,
+            main_loop=self.main_loop,
             steps=tuple(self._steps),
         )
         return Call(kernel, tuple(each.view for each in self._arguments), layer)

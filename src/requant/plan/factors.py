@@ -29,8 +29,8 @@ class Factors:
     def per_word(self) -> int:
         return WORD // self.weights.itemsize
 
-    def framed(self, margins: tuple[Pair, Pair]) -> Layout:
-        return replace(self.layout, margins=margins)
+    def with_halo(self, halo: tuple[Pair, Pair]) -> Layout:
+        return replace(self.layout, halo=halo)
 
 
 def choose_factors(node: Node, isa: InstructionSet, *, allow_bytes: bool = True) -> Factors:

@@ -7,15 +7,14 @@ from requant import ops, prims
 from requant.backends.llvm.isa import InstructionSet
 from requant.ir import Node
 from requant.numerics.windows import NO_PADDING
-from requant.plan import terms
-from requant.plan.cores import CORES, LAYOUTS, Piece, set_core, slide
-from requant.plan.draft import Draft
+from requant.plan.cores import LAYOUTS, MAIN_LOOPS, Piece, set_main_loop, slide
+from requant.plan.draft import KernelBuilder
 from requant.plan.elementwise import wrap
-from requant.plan.kernels import I32, Axis, Element, Opcode, Pick, Sweep, Tap, Tiling
-from requant.plan.terms import Term, apply, lanes_for, lanes_of, settle
+from requant.plan.kernels import I32, Axis, Element, GatherLoop, Opcode, ReduceLoop, Tap, Tiling
+from requant.plan.terms import Expr, apply, lanes_for, lanes_of, load, materialize
 from requant.plan.tiles import width_for
 from requant.plan.views import Layout, View, constant, merge
-from requant.plan.workspace import Workspace
+from requant.plan.workspace import Scheduler
 from requant.prims import Fold
 from requant.prims.bounds import Interval, unwrapped_bounds
 
@@ -25,79 +24,85 @@ def _pool_layout(node: Node, isa: InstructionSet) -> Layout | None:
     if node.op.window.padding == NO_PADDING:
         return None
     fill = node.input.dtype.lowest if isinstance(node.op, prims.WindowMax) else 0
-    return replace(Layout.plain(node.input.dtype), margins=node.op.window.padding, fill=fill)
+    return replace(Layout.plain(node.input.dtype), halo=node.op.window.padding, fill=fill)
 
 
-def _windows(node: Node, workspace: Workspace) -> tuple[View, tuple[Axis, ...]]:
-    return slide(workspace.data_of(node), node.op.window, node.output.shape)
+def _windows(node: Node, scheduler: Scheduler) -> tuple[View, tuple[Axis, ...]]:
+    return slide(scheduler.data_of(node), node.op.window, node.output.shape)
 
 
-def _sweep(draft: Draft, fold: Fold, data: View, axes: tuple[Axis, ...], lanes: Element) -> int:
+def _reduce_loop(
+    kernel: KernelBuilder, fold: Fold, data: View, axes: tuple[Axis, ...], lanes: Element
+) -> int:
     taps = tuple(Tap(*axis) for axis in merge(axes) or (Axis(1, 0),))
-    core = Sweep(draft.walk(data, axes), fold, taps, lanes)
-    return set_core(draft, core, I32 if fold is Fold.ARGMAX else lanes)
+    main_loop = ReduceLoop(kernel.walk(data, axes), fold, taps, lanes)
+    return set_main_loop(kernel, main_loop, I32 if fold is Fold.ARGMAX else lanes)
 
 
-@CORES.register(prims.WindowMax)
-def _window_max(node: Node, workspace: Workspace) -> Iterator[Piece]:
-    draft, (data, axes) = workspace.draft(node.output.shape), _windows(node, workspace)
-    step = _sweep(draft, Fold.MAX, data, axes, lanes_of(data.layout.element))
-    yield draft, Term(step, workspace.bounds_of(node.output), offset=data.layout.zero)
+@MAIN_LOOPS.register(prims.WindowMax)
+def _window_max(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+    kernel, (data, axes) = scheduler.kernel(node.output.shape), _windows(node, scheduler)
+    step = _reduce_loop(kernel, Fold.MAX, data, axes, lanes_of(data.layout.element))
+    yield kernel, Expr(step, scheduler.bounds_of(node.output), offset=data.layout.zero)
 
 
-@CORES.register(prims.WindowAverage)
-def _window_average(node: Node, workspace: Workspace) -> Iterator[Piece]:
-    draft, (data, axes) = workspace.draft(node.output.shape), _windows(node, workspace)
+@MAIN_LOOPS.register(prims.WindowAverage)
+def _window_average(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+    kernel, (data, axes) = scheduler.kernel(node.output.shape), _windows(node, scheduler)
     area = axes[0].length * axes[1].length
     most = 2 * area * (Interval.of_type(node.input.dtype).magnitude + abs(data.layout.zero))
     bounds = Interval(-most, most)
     lanes = lanes_for(bounds)
-    sums = Term(_sweep(draft, Fold.SUM, data, axes, lanes), bounds, offset=data.layout.zero * area)
-    total = settle(draft, sums, lanes)
+    sums = Expr(
+        _reduce_loop(kernel, Fold.SUM, data, axes, lanes), bounds, offset=data.layout.zero * area
+    )
+    total = materialize(kernel, sums, lanes)
     if node.op.window.padding == NO_PADDING:
-        count = draft.constant(area, lanes)
+        count = kernel.constant(area, lanes)
     else:
         counts = node.op.window.counts(node.input.shape[1:3]).astype(lanes)
-        count = terms.load(draft, draft.cover(constant("counts", counts)), Interval(1, area)).step
+        count = load(kernel, kernel.cover(constant("counts", counts)), Interval(1, area)).step
     # Half the count, with the sign of the total, makes a truncating division round away.
-    sign = apply(draft, Opcode.SHIFT_RIGHT, total, 8 * lanes.itemsize - 1)
-    half = draft.step(Opcode.XOR, lanes, apply(draft, Opcode.SHIFT_RIGHT, count, 1), sign)
-    nudged = draft.step(Opcode.ADD, lanes, total, draft.step(Opcode.SUBTRACT, lanes, half, sign))
-    mean = draft.step(Opcode.DIVIDE, lanes, nudged, count)
-    yield draft, Term(mean, workspace.bounds_of(node.output))
+    sign = apply(kernel, Opcode.SHIFT_RIGHT, total, 8 * lanes.itemsize - 1)
+    half = kernel.step(Opcode.XOR, lanes, apply(kernel, Opcode.SHIFT_RIGHT, count, 1), sign)
+    nudged = kernel.step(Opcode.ADD, lanes, total, kernel.step(Opcode.SUBTRACT, lanes, half, sign))
+    mean = kernel.step(Opcode.DIVIDE, lanes, nudged, count)
+    yield kernel, Expr(mean, scheduler.bounds_of(node.output))
 
 
-@CORES.register(prims.Reduce)
-def _reduce(node: Node, workspace: Workspace) -> Iterator[Piece]:
+@MAIN_LOOPS.register(prims.Reduce)
+def _reduce(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
     op: prims.Reduce = node.op
-    draft, x = workspace.draft(node.output.shape), workspace.view(node.input)
-    axis, bounds = x.axes[op.axis], workspace.bounds_of(node.output)
+    kernel, x = scheduler.kernel(node.output.shape), scheduler.view(node.input)
+    axis, bounds = x.axes[op.axis], scheduler.bounds_of(node.output)
     first = x.with_axes((*x.axes[: op.axis], Axis(1, 0), *x.axes[op.axis + 1 :]))
-    step = _sweep(draft, op.fold, first, (axis,), lanes_of(x.layout.element))
+    step = _reduce_loop(kernel, op.fold, first, (axis,), lanes_of(x.layout.element))
     zeros = {Fold.SUM: axis.length, Fold.ARGMAX: 0}.get(op.fold, 1)
-    term = Term(step, bounds, offset=x.layout.zero * zeros)
+    expr = Expr(step, bounds, offset=x.layout.zero * zeros)
     if op.fold is Fold.SUM:
-        lanes = draft.element(step)
-        step, unwrapped = settle(draft, term, lanes), unwrapped_bounds(node, workspace.bounds)
-        term = Term(step, bounds) if unwrapped == bounds else wrap(draft, step, node.output.dtype)
-    yield draft, term
+        lanes = kernel.element(step)
+        step, unwrapped = materialize(kernel, expr, lanes), unwrapped_bounds(node, scheduler.bounds)
+        expr = Expr(step, bounds) if unwrapped == bounds else wrap(kernel, step, node.output.dtype)
+    yield kernel, expr
 
 
-@CORES.register(ops.Gather)
-def _gather(node: Node, workspace: Workspace) -> Iterator[Piece]:
+@MAIN_LOOPS.register(ops.Gather)
+def _gather(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
     op: ops.Gather = node.op
-    shape, x = node.output.shape, workspace.view(node.input)
-    indices = workspace.view(node.inputs[1])
+    shape, x = node.output.shape, scheduler.view(node.input)
+    indices = scheduler.view(node.inputs[1])
     if indices.layout.zero:
-        indices = workspace.view_as(node.inputs[1], Layout.plain(node.inputs[1].dtype))
+        indices = scheduler.view_as(node.inputs[1], Layout.plain(node.inputs[1].dtype))
     before, axis, after = x.axes[: op.axis], x.axes[op.axis], x.axes[op.axis + 1 :]
     shared, own = indices.axes[: op.batch_dims], indices.axes[op.batch_dims :]
     data = x.with_axes((*before, *_still(own), *after))
     choice = indices.with_axes((*shared, *_still(before[op.batch_dims :]), *own, *_still(after)))
-    draft, lanes = workspace.draft(shape), lanes_of(x.layout.element)
-    draft.tiling = Tiling(width_for(shape[-1], workspace.isa))
-    step = set_core(draft, Pick(draft.walk(data, (axis,)), draft.walk(choice), axis, lanes), lanes)
-    yield draft, Term(step, workspace.bounds_of(node.output), offset=x.layout.zero)
+    kernel, lanes = scheduler.kernel(shape), lanes_of(x.layout.element)
+    kernel.tiling = Tiling(width_for(shape[-1], scheduler.isa))
+    step = set_main_loop(
+        kernel, GatherLoop(kernel.walk(data, (axis,)), kernel.walk(choice), axis, lanes), lanes
+    )
+    yield kernel, Expr(step, scheduler.bounds_of(node.output), offset=x.layout.zero)
 
 
 def _still(axes: tuple[Axis, ...]) -> list[Axis]:

@@ -10,48 +10,48 @@ from requant import ops, prims
 from requant.ir import Graph, Node, Value
 
 _MOST_NODES = 64  # bounds the time that one kernel takes to compile
-_CORES = (prims.Product, prims.Reduce, prims.WindowAverage, prims.WindowMax, ops.Gather)
+_ANCHORS = (prims.Product, prims.Reduce, prims.WindowAverage, prims.WindowMax, ops.Gather)
 
 
 @dataclass(eq=False)
 class Group:
     result: Value
-    core: Node | None = None
-    elementwise: list[Node] = field(default_factory=list)
+    anchor: Node | None = None
+    epilogue: list[Node] = field(default_factory=list)
 
 
 def is_fusible(node: Node) -> bool:
-    return isinstance(node.op, (prims.Elementwise, ops.Select, *_CORES))
+    return isinstance(node.op, (prims.Elementwise, ops.Select, *_ANCHORS))
 
 
 def fuse(graph: Graph) -> dict[Value, Group]:
     """The groups, by their results. They grow from the outputs backwards."""
     results = set(graph.outputs.values())
-    core_behind = _narrowing_chains(graph, results)
+    anchor_behind = _narrowing_chains(graph, results)
     groups: dict[Value, Group] = {}
     group_of: dict[Node, Group] = {}
     for node in filter(is_fusible, reversed(graph.nodes)):
-        core = core_behind.get(node)
+        anchor = anchor_behind.get(node)
         readers = {group_of.get(user) for user in graph.users[node.output]}
         group = readers.pop() if len(readers) == 1 and node.output not in results else None
-        if group is None or not _can_join(group, node, core, graph):
+        if group is None or not _can_join(group, node, anchor, graph):
             group = groups[node.output] = Group(node.output)
         group_of[node] = group
-        group.core = group.core or core
-        if node is not core:
-            group.elementwise.insert(0, node)
+        group.anchor = group.anchor or anchor
+        if node is not anchor:
+            group.epilogue.insert(0, node)
     for group in groups.values():
-        if group.core and group_of[group.core] is not group:
-            group.core = None
+        if group.anchor and group_of[group.anchor] is not group:
+            group.anchor = None
     return groups
 
 
-def _can_join(group: Group, node: Node, core: Node | None, graph: Graph) -> bool:
+def _can_join(group: Group, node: Node, anchor: Node | None, graph: Graph) -> bool:
     return (
         node.output.shape == group.result.shape
-        and len(group.elementwise) < _MOST_NODES
-        and group.core not in graph.users[node.output]
-        and (core is None or group.core in (None, core))
+        and len(group.epilogue) < _MOST_NODES
+        and group.anchor not in graph.users[node.output]
+        and (anchor is None or group.anchor in (None, anchor))
     )
 
 
@@ -60,14 +60,14 @@ def _narrowing_chains(graph: Graph, results: set[Value]) -> dict[Node, Node]:
 
     Where two convolutions meet in an addition, one must be stored: as codes, and not as sums.
     """
-    core_behind = {}
-    for core in graph.nodes:
-        if not isinstance(core.op, _CORES):
+    anchor_behind = {}
+    for anchor in graph.nodes:
+        if not isinstance(anchor.op, _ANCHORS):
             continue
-        core_behind[core], value = core, core.output
+        anchor_behind[anchor], value = anchor, anchor.output
         while len(graph.users[value]) == 1 and value not in results:
             (user,) = graph.users[value]
             if not isinstance(user.op, prims.Rescale if value.dtype.bits > 16 else prims.Clip):
                 break
-            core_behind[user], value = core, user.output
-    return core_behind
+            anchor_behind[user], value = anchor, user.output
+    return anchor_behind

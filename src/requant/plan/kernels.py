@@ -50,7 +50,7 @@ class Access:
 
 
 class Opcode(Enum):
-    CORE = auto()
+    MAIN_LOOP = auto()
     LOAD = auto()
     CONSTANT = auto()
     LITERAL = auto()
@@ -111,7 +111,7 @@ class Tap(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dot:
+class DotLoop:
     """Sums of products. A 32-bit word of data meets a word of weights for every channel.
 
     A word holds one, two or four factors, depending on the element type of the data. The
@@ -137,7 +137,7 @@ class Pairing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Depthwise:
+class DepthwiseLoop:
     """Each channel's own sum over a small window, two int16 taps at a time."""
 
     data: int
@@ -146,7 +146,7 @@ class Depthwise:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class ReduceLoop:
     """Each channel's own fold over any number of taps, which may be weighted."""
 
     data: int
@@ -157,7 +157,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Pick:
+class GatherLoop:
     """The data at a position's own index along `axis`. The kernel fails on one out of range."""
 
     data: int
@@ -166,7 +166,7 @@ class Pick:
     element: Element
 
 
-Core = Dot | Depthwise | Sweep | Pick
+MainLoop = DotLoop | DepthwiseLoop | ReduceLoop | GatherLoop
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ class Kernel:
     channels: int
     tiling: Tiling
     arguments: tuple[Access, ...]
-    core: Core | None
+    main_loop: MainLoop | None
     steps: tuple[Step, ...]
 
     @property

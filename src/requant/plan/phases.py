@@ -39,7 +39,7 @@ def phases(node: Node, axis: int) -> list[Phase]:
     return found
 
 
-def margins_for(node: Node) -> tuple[Pair, Pair]:
+def _halo_for(node: Node) -> tuple[Pair, Pair]:
     """How far the windows reach beyond the input."""
 
     def along(axis: int) -> Pair:

@@ -4,39 +4,40 @@ from collections.abc import Iterable
 
 from requant.backends.llvm.isa import InstructionSet
 from requant.ir import Graph, Node, Value
-from requant.plan import depthwise, folds, products, terms  # noqa: F401 (they register)
+from requant.plan import folds, products  # noqa: F401 (they register)
 from requant.plan.allocation import allocate
 from requant.plan.canonical import canonicalize
-from requant.plan.cores import CORES, LAYOUTS
-from requant.plan.elementwise import Chain
+from requant.plan.cores import LAYOUTS, MAIN_LOOPS
+from requant.plan.elementwise import Epilogue
 from requant.plan.fusion import Group, fuse
 from requant.plan.movement import MOVEMENTS
-from requant.plan.program import Plan
+from requant.plan.program import Schedule
 from requant.plan.pruning import prune_channels
 from requant.plan.tabulation import tabulate
+from requant.plan.terms import store
 from requant.plan.verifier import verify
 from requant.plan.views import Layout, Space
 from requant.plan.weighted_sums import weigh_sums
-from requant.plan.workspace import Workspace, port_view
+from requant.plan.workspace import Scheduler, port_view
 
 
-def make_plan(graph: Graph, isa: InstructionSet) -> Plan:
+def make_schedule(graph: Graph, isa: InstructionSet) -> Schedule:
     """The verified plan for a graph of primitives."""
     graph = prune_channels(weigh_sums(tabulate(canonicalize(graph))))
     groups = fuse(graph)
-    workspace = Workspace(graph, isa, dict(_layouts(graph, isa)))
+    scheduler = Scheduler(graph, isa, dict(_layouts(graph, isa)))
     for node in graph.nodes:
-        workspace.layer = node.layer
+        scheduler.layer = node.layer
         if node.output in groups:
-            _plan_group(groups[node.output], workspace)
+            _schedule_group(groups[node.output], scheduler)
         elif move := MOVEMENTS.find(node.op):
-            move(node, workspace)
-        if node.output in workspace.results:
-            _deliver(workspace, node.output)
-    for value in workspace.results:
+            move(node, scheduler)
+        if node.output in scheduler.results:
+            _deliver(scheduler, node.output)
+    for value in scheduler.results:
         if value.producer is None:
-            _deliver(workspace, value)
-    return verify(Plan(isa, tuple(workspace.calls), *allocate(workspace.calls)))
+            _deliver(scheduler, value)
+    return verify(Schedule(isa, tuple(scheduler.calls), *allocate(scheduler.calls)))
 
 
 def _layouts(graph: Graph, isa: InstructionSet) -> Iterable[tuple[Node, Layout]]:
@@ -46,32 +47,32 @@ def _layouts(graph: Graph, isa: InstructionSet) -> Iterable[tuple[Node, Layout]]
             yield node, layout
 
 
-def _plan_group(group: Group, workspace: Workspace) -> None:
-    home = workspace.place(group.result)
-    for chain in _start_chains(group, workspace):
-        for node in group.elementwise:
-            chain.add(node)
-        terms.store(chain.draft, chain.terms[group.result], chain.draft.cover(home))
-        workspace.finish(chain.draft)
+def _schedule_group(group: Group, scheduler: Scheduler) -> None:
+    destination = scheduler.place(group.result)
+    for epilogue in _start_epilogues(group, scheduler):
+        for node in group.epilogue:
+            epilogue.add(node)
+        store(epilogue.kernel, epilogue.exprs[group.result], epilogue.kernel.cover(destination))
+        scheduler.finish(epilogue.kernel)
 
 
-def _start_chains(group: Group, workspace: Workspace) -> Iterable[Chain]:
+def _start_epilogues(group: Group, scheduler: Scheduler) -> Iterable[Epilogue]:
     """A chain for each kernel that the group needs, holding the result of its core."""
-    if group.core is None:
-        yield Chain(workspace.draft(group.result.shape), workspace)
+    if group.anchor is None:
+        yield Epilogue(scheduler.kernel(group.result.shape), scheduler)
         return
-    plan_core = CORES.find(group.core.op)
-    assert plan_core is not None, group.core.op
-    workspace.layer = group.core.layer
-    for draft, term in plan_core(group.core, workspace):
-        chain = Chain(draft, workspace)
-        chain.terms[group.core.output] = term
-        yield chain
+    start = MAIN_LOOPS.find(group.anchor.op)
+    assert start is not None, group.anchor.op
+    scheduler.layer = group.anchor.layer
+    for kernel, expr in start(group.anchor, scheduler):
+        epilogue = Epilogue(kernel, scheduler)
+        epilogue.exprs[group.anchor.output] = expr
+        yield epilogue
 
 
-def _deliver(workspace: Workspace, value: Value) -> None:
+def _deliver(scheduler: Scheduler, value: Value) -> None:
     """Copy a result to each port that it was not computed straight into."""
-    view = workspace.view(value)
-    for port in workspace.results[value]:
+    view = scheduler.view(value)
+    for port in scheduler.results[value]:
         if (view.buffer.space, view.buffer.name) != (Space.OUTPUT, port):
-            workspace.copy(view, port_view(port, value, Space.OUTPUT), workspace.bounds_of(value))
+            scheduler.copy(view, port_view(port, value, Space.OUTPUT), scheduler.bounds_of(value))

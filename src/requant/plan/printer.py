@@ -3,41 +3,43 @@
 from collections.abc import Iterable, Iterator
 
 from requant.plan.kernels import (
-    Core,
-    Depthwise,
-    Dot,
+    DepthwiseLoop,
+    DotLoop,
+    GatherLoop,
     Kernel,
+    MainLoop,
     Opcode,
-    Pick,
+    ReduceLoop,
     Step,
-    Sweep,
     Tap,
 )
-from requant.plan.program import Plan
+from requant.plan.program import Schedule
 from requant.plan.views import Space, View
 
 
-def format_plan(plan: Plan) -> str:
+def format_schedule(schedule: Schedule) -> str:
     """The calls in order, and then each kernel once."""
-    numbers = {each: i for i, each in enumerate(dict.fromkeys(call.kernel for call in plan.calls))}
-    lines = [f"plan for {plan.isa.name}, with an arena of {plan.arena_bytes} bytes"]
-    for call in plan.calls:
+    numbers = {
+        each: i for i, each in enumerate(dict.fromkeys(call.kernel for call in schedule.calls))
+    }
+    lines = [f"plan for {schedule.isa.name}, with an arena of {schedule.arena_bytes} bytes"]
+    for call in schedule.calls:
         lines.append(f"{call.layer}: call kernel {numbers[call.kernel]}")
-        lines += (f"  ${i} = {_view(view, plan)}" for i, view in enumerate(call.arguments))
+        lines += (f"  ${i} = {_view(view, schedule)}" for i, view in enumerate(call.arguments))
     for kernel, number in numbers.items():
         lines.append(f"kernel {number}: {_loops(kernel)}")
         lines += (f"  %{i} = {_step(step, kernel)}" for i, step in enumerate(kernel.steps))
     return "\n".join(lines)
 
 
-def _view(view: View, plan: Plan) -> str:
+def _view(view: View, schedule: Schedule) -> str:
     buffer, layout = view.buffer, view.layout
-    place = f"at {plan.offsets[buffer]}" if buffer.space is Space.ARENA else buffer.space.value
+    place = f"at {schedule.offsets[buffer]}" if buffer.space is Space.ARENA else buffer.space.value
     parts = [f"{buffer.name} ({place}): {layout.element}{list(buffer.shape)}"]
     if layout.zero:
         parts.append(f"less {layout.zero}")
-    if layout.is_framed:
-        (top, bottom), (left, right) = layout.margins
+    if layout.has_halo:
+        (top, bottom), (left, right) = layout.halo
         parts.append(f"framed {top}+{bottom} {left}+{right} by {layout.fill}")
     return ", ".join(parts)
 
@@ -50,8 +52,8 @@ def _loops(kernel: Kernel) -> str:
 
 
 def _step(step: Step, kernel: Kernel) -> str:
-    core = kernel.core if step.opcode is Opcode.CORE else None
-    name = _core(core) if core else step.opcode.name.lower()
+    main_loop = kernel.main_loop if step.opcode is Opcode.MAIN_LOOP else None
+    name = _main_loop(main_loop) if main_loop else step.opcode.name.lower()
     proved = f" in {step.proved.low}..{step.proved.high}" if step.proved else ""
     return f"{' '.join([name, *_operands(step)])}: {step.element}{proved}"
 
@@ -64,18 +66,22 @@ def _operands(step: Step) -> Iterator[str]:
     yield from (f"%{operand}" for operand in step.operands)
 
 
-def _core(core: Core) -> str:
-    match core:
-        case Dot():
-            flush = f", flushing {core.partial} in {core.flush} of them" if core.flush else ""
-            return f"dot ${core.data} ${core.weights} over {_counts(core.taps)} words{flush}"
-        case Depthwise():
-            return f"depthwise ${core.data} ${core.weights} from {len(core.pairings)} pairings"
-        case Sweep():
-            weights = "" if core.weights is None else f" ${core.weights}"
-            return f"{core.fold.value} ${core.data}{weights} over {_counts(core.taps)} taps"
-        case Pick():
-            return f"pick ${core.data} at ${core.indices} of {core.axis.length}"
+def _main_loop(main_loop: MainLoop) -> str:
+    match main_loop:
+        case DotLoop():
+            flush = (
+                f", flushing {main_loop.partial} in {main_loop.flush} of them"
+                if main_loop.flush
+                else ""
+            )
+            return f"dot ${main_loop.data} ${main_loop.weights} over {_counts(main_loop.taps)} words{flush}"
+        case DepthwiseLoop():
+            return f"depthwise ${main_loop.data} ${main_loop.weights} from {len(main_loop.pairings)} pairings"
+        case ReduceLoop():
+            weights = "" if main_loop.weights is None else f" ${main_loop.weights}"
+            return f"{main_loop.fold.value} ${main_loop.data}{weights} over {_counts(main_loop.taps)} taps"
+        case GatherLoop():
+            return f"pick ${main_loop.data} at ${main_loop.indices} of {main_loop.axis.length}"
 
 
 def _counts(taps: Iterable[Tap]) -> str:

@@ -25,7 +25,7 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Schedule:
     isa: InstructionSet
     calls: tuple[Call, ...]
     offsets: Mapping[Buffer, int]

@@ -7,15 +7,15 @@ import numpy as np
 from requant import prims
 from requant.ir import Array, DType, Node
 from requant.numerics.rounding import Rounding
-from requant.plan.draft import Draft
+from requant.plan.draft import KernelBuilder
 from requant.plan.kernels import F64, I32, I64, Opcode
-from requant.plan.terms import Term, apply, clamped, convert, lanes_for, settle
+from requant.plan.terms import Expr, apply, clamped, convert, lanes_for, materialize
 from requant.prims.bounds import Interval
 
 _FLOAT_LIMIT = 2**62
 
 
-def rescale(draft: Draft, node: Node, x: Term, floor: int) -> Term:
+def rescale(kernel: KernelBuilder, node: Node, x: Expr, floor: int) -> Expr:
     """`floor` is the least code that matters: a clamp raises all those below it."""
     op: prims.Rescale = node.op
     multipliers, shifts = (operand.array.astype(np.int64) for operand in node.inputs[1:])
@@ -23,29 +23,29 @@ def rescale(draft: Draft, node: Node, x: Term, floor: int) -> Term:
     limits = Interval.of_type(op.to)
     if op.rounding is Rounding.FLOAT64:
         ratios = np.ldexp(multipliers.astype(np.float64), -shifts.astype(np.int32))
-        real = convert(draft, settle(draft, x), F64)
-        scaled = apply(draft, Opcode.MULTIPLY, real, ratios)
-        return round_to(draft, scaled, limits.moved(-op.zero)).plus(op.zero)
+        real = convert(kernel, materialize(kernel, x), F64)
+        scaled = apply(kernel, Opcode.MULTIPLY, real, ratios)
+        return round_to(kernel, scaled, limits.moved(-op.zero)).plus(op.zero)
     twice = (shifts > 31) & (op.rounding is Rounding.DOUBLE)
     # The two roundings differ from one only below zero, where a ReLU hides it.
     leans = twice & (floor < op.zero) & (x.bounds.low < 0)
     result = (
         _exactly(x, multipliers, shifts)
-        or _in_high_halves(draft, x, multipliers, shifts, twice, leans)
-        or _in_full(draft, x, multipliers, shifts, twice)
+        or _in_high_halves(kernel, x, multipliers, shifts, twice, leans)
+        or _in_full(kernel, x, multipliers, shifts, twice)
     )
-    return clamped(draft, result.plus(op.zero), limits)
+    return clamped(kernel, result.plus(op.zero), limits)
 
 
-def round_to(draft: Draft, step: int, limits: Interval) -> Term:
+def round_to(kernel: KernelBuilder, step: int, limits: Interval) -> Expr:
     """The nearest integer within `limits` to a float64."""
     limits = limits.clipped(-_FLOAT_LIMIT, _FLOAT_LIMIT)
-    step = apply(draft, Opcode.MAXIMUM, step, float(limits.low))
-    step = apply(draft, Opcode.MINIMUM, step, float(limits.high))
-    return Term(draft.step(Opcode.ROUND, lanes_for(limits), step), limits)
+    step = apply(kernel, Opcode.MAXIMUM, step, float(limits.low))
+    step = apply(kernel, Opcode.MINIMUM, step, float(limits.high))
+    return Expr(kernel.step(Opcode.ROUND, lanes_for(limits), step), limits)
 
 
-def _exactly(x: Term, multipliers: Array, shifts: Array) -> Term | None:
+def _exactly(x: Expr, multipliers: Array, shifts: Array) -> Expr | None:
     """Where the shift drops only zeros, nothing is left to round, nor yet to compute."""
     if multipliers.size > 1 or not isinstance(x.offset, int):
         return None
@@ -57,8 +57,8 @@ def _exactly(x: Term, multipliers: Array, shifts: Array) -> Term | None:
 
 
 def _in_high_halves(
-    draft: Draft, x: Term, multipliers: Array, shifts: Array, twice: Array, leans: Array
-) -> Term | None:
+    kernel: KernelBuilder, x: Expr, multipliers: Array, shifts: Array, twice: Array, leans: Array
+) -> Expr | None:
     """With a shift of 32 or more, only the high half of each product matters.
 
     A smaller shift is made up to 32 by raising the multiplier as far as it goes, and then x.
@@ -75,29 +75,31 @@ def _in_high_halves(
     nudges = _nudges(shifts, twice)
     if not leans.any() and not lifts.any() and x.without_offset().bounds.fits(DType.INT32):
         nudges, x = nudges + x.offset * multipliers, x.without_offset()
-    step = settle(draft, x, I32)
+    step = materialize(kernel, x, I32)
     if lifts.any():
-        step = apply(draft, Opcode.SHIFT_LEFT, step, lifts)
+        step = apply(kernel, Opcode.SHIFT_LEFT, step, lifts)
     operands = [multipliers, nudges, *([leans * 2**31] if leans.any() else [])]
-    constants = (draft.constant(each, I64, evens_first=True) for each in operands)
-    high = draft.step(Opcode.MULTIPLY_HIGH, I32, step, *constants)
-    return Term(apply(draft, Opcode.SHIFT_RIGHT, high, shifts - 32), bounds)
+    constants = (kernel.constant(each, I64, evens_first=True) for each in operands)
+    high = kernel.step(Opcode.MULTIPLY_HIGH, I32, step, *constants)
+    return Expr(apply(kernel, Opcode.SHIFT_RIGHT, high, shifts - 32), bounds)
 
 
-def _in_full(draft: Draft, x: Term, multipliers: Array, shifts: Array, twice: Array) -> Term:
+def _in_full(
+    kernel: KernelBuilder, x: Expr, multipliers: Array, shifts: Array, twice: Array
+) -> Expr:
     """`numerics.rounding.rescale`, step for step."""
-    wide = convert(draft, settle(draft, x), I64)
-    product = apply(draft, Opcode.MULTIPLY, wide, multipliers)
-    total = apply(draft, Opcode.ADD, product, _nudges(shifts, twice))
+    wide = convert(kernel, materialize(kernel, x), I64)
+    product = apply(kernel, Opcode.MULTIPLY, wide, multipliers)
+    total = apply(kernel, Opcode.ADD, product, _nudges(shifts, twice))
     if twice.any():
-        signs = apply(draft, Opcode.SHIFT_RIGHT, product, 63)
-        lean = apply(draft, Opcode.AND, signs, twice * 2**31)
-        total = draft.step(Opcode.SUBTRACT, I64, total, lean)
+        signs = apply(kernel, Opcode.SHIFT_RIGHT, product, 63)
+        lean = apply(kernel, Opcode.AND, signs, twice * 2**31)
+        total = kernel.step(Opcode.SUBTRACT, I64, total, lean)
     wraps = x.bounds.magnitude * int(np.abs(multipliers).max()) >= 2**62
     limit = 2 ** (63 - int(shifts.min()))
     bounds = Interval(-limit, limit) if wraps else _rounded_bounds(x.bounds, multipliers, shifts)
-    step = apply(draft, Opcode.SHIFT_RIGHT, total, shifts)
-    return Term(convert(draft, step, lanes_for(bounds)), bounds)
+    step = apply(kernel, Opcode.SHIFT_RIGHT, total, shifts)
+    return Expr(convert(kernel, step, lanes_for(bounds)), bounds)
 
 
 def _nudges(shifts: Array, twice: Array) -> Array:

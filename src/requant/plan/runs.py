@@ -14,7 +14,7 @@ from requant.plan.views import View, merge
 
 
 @dataclass(frozen=True)
-class Runs:
+class Im2col:
     first: View
     """The corner of the window, for each pixel of the result."""
     loops: tuple[Axis, ...]

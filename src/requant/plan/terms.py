@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from requant.ir import Array, DType
-from requant.plan.draft import Draft
+from requant.plan.draft import KernelBuilder
 from requant.plan.kernels import F32, I16, I32, I64, U16, Element, Opcode
 from requant.plan.views import View
 from requant.prims.bounds import Interval
 
 
 @dataclass(frozen=True)
-class Term:
+class Expr:
     """clamp(step) * scale + offset, with no wrapping anywhere. A float is just its step."""
 
     step: int
@@ -26,14 +26,14 @@ class Term:
     scale: int = 1
     offset: int | Array = 0
 
-    def plus(self, amount: int) -> "Term":
+    def plus(self, amount: int) -> "Expr":
         return replace(self, bounds=self.bounds.moved(amount), offset=self.offset + amount)
 
-    def times(self, factor: int) -> "Term":
+    def times(self, factor: int) -> "Expr":
         bounds = self.bounds.times(factor)
         return replace(self, bounds=bounds, scale=self.scale * factor, offset=self.offset * factor)
 
-    def without_offset(self) -> "Term":
+    def without_offset(self) -> "Expr":
         if isinstance(self.offset, int):
             return self.plus(-self.offset)
         low, high = int(self.offset.min()), int(self.offset.max())
@@ -59,82 +59,82 @@ def lanes_of(element: Element) -> Element:
     return F32 if element.kind == "f" else I64 if element == I64 else I32
 
 
-def convert(draft: Draft, step: int, element: Element) -> int:
-    return step if draft.element(step) == element else draft.step(Opcode.CONVERT, element, step)
+def convert(kernel: KernelBuilder, step: int, element: Element) -> int:
+    return step if kernel.element(step) == element else kernel.step(Opcode.CONVERT, element, step)
 
 
-def apply(draft: Draft, opcode: Opcode, step: int, operand: int | float | Array) -> int:
+def apply(kernel: KernelBuilder, opcode: Opcode, step: int, operand: int | float | Array) -> int:
     """A function of a step and a constant."""
-    element = draft.element(step)
-    return draft.step(opcode, element, step, draft.constant(_wrapped(operand), element))
+    element = kernel.element(step)
+    return kernel.step(opcode, element, step, kernel.constant(_wrapped(operand), element))
 
 
-def settle(draft: Draft, term: Term, element: Element | None = None) -> int:
+def materialize(kernel: KernelBuilder, expr: Expr, element: Element | None = None) -> int:
     """The step that gives the whole value; by default in the narrowest lanes that hold it."""
-    step = _clamp(draft, term.step, term.clamp)
-    if draft.element(step).kind == "f":
-        return convert(draft, step, element or F32)
-    step = convert(draft, step, element or lanes_for(term.bounds))
-    if term.scale != 1:
-        places = max(term.scale.bit_length() - 1, 0)
-        if term.scale == 1 << places and places < 8 * draft.element(step).itemsize:
-            step = apply(draft, Opcode.SHIFT_LEFT, step, places)
+    step = _clamp(kernel, expr.step, expr.clamp)
+    if kernel.element(step).kind == "f":
+        return convert(kernel, step, element or F32)
+    step = convert(kernel, step, element or lanes_for(expr.bounds))
+    if expr.scale != 1:
+        places = max(expr.scale.bit_length() - 1, 0)
+        if expr.scale == 1 << places and places < 8 * kernel.element(step).itemsize:
+            step = apply(kernel, Opcode.SHIFT_LEFT, step, places)
         else:
-            step = apply(draft, Opcode.MULTIPLY, step, term.scale)
-    if term.has_offset:
-        step = apply(draft, Opcode.ADD, step, term.offset)
-    draft.note(step, term.bounds)
+            step = apply(kernel, Opcode.MULTIPLY, step, expr.scale)
+    if expr.has_offset:
+        step = apply(kernel, Opcode.ADD, step, expr.offset)
+    kernel.note(step, expr.bounds)
     return step
 
 
-def settled(draft: Draft, term: Term) -> Term:
-    return Term(settle(draft, term), term.bounds)
+def materialized(kernel: KernelBuilder, expr: Expr) -> Expr:
+    return Expr(materialize(kernel, expr), expr.bounds)
 
 
-def clamped(draft: Draft, term: Term, limits: Interval) -> Term:
-    if term.bounds.within(limits):
-        return term
-    if term.scale != 1 or not isinstance(term.offset, int):
-        term = settled(draft, term)
-    bounds = term.bounds.clipped(*limits)
-    clamp = bounds.moved(-int(term.offset))
-    if lanes_for(clamp) != draft.element(term.step) == I32:
-        return clamped(draft, Term(settle(draft, term, I64), term.bounds), limits)
-    if term.clamp:
-        clamp = term.clamp.clipped(*clamp)
-    return replace(term, bounds=bounds, clamp=clamp)
+def clamped(kernel: KernelBuilder, expr: Expr, limits: Interval) -> Expr:
+    if expr.bounds.within(limits):
+        return expr
+    if expr.scale != 1 or not isinstance(expr.offset, int):
+        expr = materialized(kernel, expr)
+    bounds = expr.bounds.clipped(*limits)
+    clamp = bounds.moved(-int(expr.offset))
+    if lanes_for(clamp) != kernel.element(expr.step) == I32:
+        return clamped(kernel, Expr(materialize(kernel, expr, I64), expr.bounds), limits)
+    if expr.clamp:
+        clamp = expr.clamp.clipped(*clamp)
+    return replace(expr, bounds=bounds, clamp=clamp)
 
 
-def load(draft: Draft, view: View, bounds: Interval) -> Term:
+def load(kernel: KernelBuilder, view: View, bounds: Interval) -> Expr:
     element = lanes_of(view.layout.element)
-    step = draft.step(Opcode.LOAD, element, argument=draft.walk(view))
-    return Term(step, bounds, offset=view.layout.zero)
+    step = kernel.step(Opcode.LOAD, element, argument=kernel.walk(view))
+    return Expr(step, bounds, offset=view.layout.zero)
 
 
-def store(draft: Draft, term: Term, view: View) -> None:
+def store(kernel: KernelBuilder, expr: Expr, view: View) -> None:
     element = view.layout.element
-    term = term.plus(-view.layout.zero)
-    if element.itemsize <= 2 and _gains_by_packing(draft, term):
-        lanes = U16 if term.clamp and term.clamp.low == 0 else I16
-        step = _clamp(draft, draft.step(Opcode.PACK, lanes, term.step), term.clamp)
-        step = apply(draft, Opcode.ADD, step, term.offset) if term.has_offset else step
+    expr = expr.plus(-view.layout.zero)
+    if element.itemsize <= 2 and _gains_by_packing(kernel, expr):
+        lanes = U16 if expr.clamp and expr.clamp.low == 0 else I16
+        step = _clamp(kernel, kernel.step(Opcode.PACK, lanes, expr.step), expr.clamp)
+        step = apply(kernel, Opcode.ADD, step, expr.offset) if expr.has_offset else step
     else:
-        step = settle(draft, term, lanes_of(element))
-    draft.step(Opcode.STORE, element, step, argument=draft.walk(view))
+        step = materialize(kernel, expr, lanes_of(element))
+    kernel.step(Opcode.STORE, element, step, argument=kernel.walk(view))
 
 
-def _gains_by_packing(draft: Draft, term: Term) -> bool:
-    if draft.element(term.step) != I32 or term.scale != 1 or not isinstance(term.offset, int):
+def _gains_by_packing(kernel: KernelBuilder, expr: Expr) -> bool:
+    if kernel.element(expr.step) != I32 or expr.scale != 1 or not isinstance(expr.offset, int):
         return False
-    is_interleaved = draft.tiling is not None and draft.tiling.interleaved
-    return bool(term.clamp or is_interleaved) and term.without_offset().bounds.fits(DType.INT16)
+    is_interleaved = kernel.tiling is not None and kernel.tiling.interleaved
+    return bool(expr.clamp or is_interleaved) and expr.without_offset().bounds.fits(DType.INT16)
 
 
-def _clamp(draft: Draft, step: int, limits: Interval | None) -> int:
-    if limits and limits.low > np.iinfo(draft.element(step)).min:
-        step = apply(draft, Opcode.MAXIMUM, step, limits.low)
-    if limits and limits.high < np.iinfo(draft.element(step)).max:
-        step = apply(draft, Opcode.MINIMUM, step, limits.high)
+def _clamp(kernel: KernelBuilder, step: int, limits: Interval | None) -> int:
+    if limits and limits.low > np.iinfo(kernel.element(step)).min:
+        step = apply(kernel, Opcode.MAXIMUM, step, limits.low)
+    if limits and limits.high < np.iinfo(kernel.element(step)).max:
+        step = apply(kernel, Opcode.MINIMUM, step, limits.high)
     return step
 
 

@@ -23,7 +23,7 @@ def width_for(channels: int, isa: InstructionSet) -> int:
     return min(reversed(isa.widths), key=lambda width: math.ceil(channels / (2 * width)))
 
 
-def for_dot(shape: Shape, line_ranks: Sequence[int], isa: InstructionSet) -> tuple[int, Tiling]:
+def dot_tiling(shape: Shape, line_ranks: Sequence[int], isa: InstructionSet) -> tuple[int, Tiling]:
     """How many axes to give to the lines, and the tiling.
 
     Tiles within the last axis find their rows by a stride. Others waste less on a narrow picture.
@@ -40,7 +40,7 @@ def for_dot(shape: Shape, line_ranks: Sequence[int], isa: InstructionSet) -> tup
     return min(costs, key=costs.__getitem__)
 
 
-def for_depthwise(shape: Shape, taps: int, isa: InstructionSet) -> Tiling:
+def depthwise_tiling(shape: Shape, taps: int, isa: InstructionSet) -> Tiling:
     *_, length, channels = shape
     tilings = _tilings(length, channels, _MOST_DEPTHWISE_VECTORS, isa)
     best = min(tilings, key=lambda each: _cost(each, length, channels))

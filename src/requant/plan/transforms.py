@@ -16,51 +16,51 @@ import numpy as np
 
 from requant.ir import Array, Node
 from requant.numerics.windows import Pair
-from requant.plan.draft import Draft
+from requant.plan.draft import KernelBuilder
 from requant.plan.kernels import Opcode
 
 
 @dataclass(frozen=True)
-class Sum:
+class _Symbol:
     """A step, with the operators that let a transform be written as plain arithmetic."""
 
-    draft: Draft
+    kernel: KernelBuilder
     step: int
 
-    def __add__(self, other: "Sum") -> "Sum":
+    def __add__(self, other: "_Symbol") -> "_Symbol":
         return self._apply(Opcode.ADD, other.step)
 
-    def __sub__(self, other: "Sum") -> "Sum":
+    def __sub__(self, other: "_Symbol") -> "_Symbol":
         return self._apply(Opcode.SUBTRACT, other.step)
 
-    def __rmul__(self, factor: int) -> "Sum":
-        element = self.draft.element(self.step)
-        return self._apply(Opcode.MULTIPLY, self.draft.literal(factor, element))
+    def __rmul__(self, factor: int) -> "_Symbol":
+        element = self.kernel.element(self.step)
+        return self._apply(Opcode.MULTIPLY, self.kernel.literal(factor, element))
 
-    def _apply(self, opcode: Opcode, operand: int) -> "Sum":
-        element = self.draft.element(self.step)
-        return Sum(self.draft, self.draft.step(opcode, element, self.step, operand))
-
-
-Transform = Callable[[Sequence[Sum]], Sequence[Sum]]
+    def _apply(self, opcode: Opcode, operand: int) -> "_Symbol":
+        element = self.kernel.element(self.step)
+        return _Symbol(self.kernel, self.kernel.step(opcode, element, self.step, operand))
 
 
-def _data_2(d: Sequence[Sum]) -> Sequence[Sum]:
+Transform = Callable[[Sequence[_Symbol]], Sequence[_Symbol]]
+
+
+def _data_2(d: Sequence[_Symbol]) -> Sequence[_Symbol]:
     return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
 
 
-def _results_2(p: Sequence[Sum]) -> Sequence[Sum]:
+def _results_2(p: Sequence[_Symbol]) -> Sequence[_Symbol]:
     return p[0] + p[1] + p[2], p[1] - p[2] + p[3]
 
 
-def _data_4(d: Sequence[Sum]) -> Sequence[Sum]:
+def _data_4(d: Sequence[_Symbol]) -> Sequence[_Symbol]:
     even, odd = d[4] - 4 * d[2], d[3] - 4 * d[1]
     near_even, near_odd = d[4] - d[2], 2 * (d[3] - d[1])
     first, last = 4 * (d[0] - d[2]) + near_even, d[5] - d[3] - 2 * near_odd
     return first, even + odd, even - odd, near_even + near_odd, near_even - near_odd, last
 
 
-def _results_4(p: Sequence[Sum]) -> Sequence[Sum]:
+def _results_4(p: Sequence[_Symbol]) -> Sequence[_Symbol]:
     sum_1, difference_1 = p[1] + p[2], p[1] - p[2]
     sum_2, difference_2 = p[3] + p[4], 2 * (p[3] - p[4])
     return (
@@ -72,7 +72,7 @@ def _results_4(p: Sequence[Sum]) -> Sequence[Sum]:
 
 
 @dataclass(frozen=True)
-class Method:
+class Variant:
     size: int
     """m, the side of a patch of results."""
     filters: tuple[tuple[int, int, int], ...]
@@ -98,7 +98,7 @@ class Method:
         batch, height, width, _ = node.output.shape
         return batch, math.ceil(height / self.size), math.ceil(width / self.size)
 
-    def margins(self, node: Node) -> tuple[Pair, Pair]:
+    def halo(self, node: Node) -> tuple[Pair, Pair]:
         """The padding, and what the last patches overhang by."""
         (top, bottom), (left, right) = node.op.window.padding
         down, across = (-length % self.size for length in node.output.shape[1:3])
@@ -113,7 +113,7 @@ class Method:
 
 _G_2 = ((2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2))
 _G_4 = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 6))
-METHODS = (
-    Method(2, _G_2, scale=4, data=_data_2, growth=4, results=_results_2, overhead=50),
-    Method(4, _G_4, scale=576, data=_data_4, growth=100, results=_results_4, overhead=200),
+_VARIANTS = (
+    Variant(2, _G_2, scale=4, data=_data_2, growth=4, results=_results_2, overhead=50),
+    Variant(4, _G_4, scale=576, data=_data_4, growth=100, results=_results_4, overhead=200),
 )

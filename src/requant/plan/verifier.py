@@ -8,18 +8,20 @@ from bisect import bisect, insort
 from collections.abc import Iterator
 
 from requant.plan.allocation import lifetimes
-from requant.plan.program import Call, Plan
+from requant.plan.program import Call, Schedule
 from requant.plan.views import Buffer, Space
 
 
-def verify(plan: Plan) -> Plan:
-    """Return `plan`, having checked it."""
+def verify(schedule: Schedule) -> Schedule:
+    """Return `schedule`, having checked it."""
     written: set[Buffer] = set()
-    breaches = [f"{call.layer}: {flaw}" for call in plan.calls for flaw in _flaws(call, written)]
-    breaches += _collisions(plan)
+    breaches = [
+        f"{call.layer}: {flaw}" for call in schedule.calls for flaw in _flaws(call, written)
+    ]
+    breaches += _collisions(schedule)
     if breaches:
         raise AssertionError("\n".join(["unsound plan:", *breaches]))
-    return plan
+    return schedule
 
 
 def _flaws(call: Call, written: set[Buffer]) -> Iterator[str]:
@@ -42,23 +44,23 @@ def _flaws(call: Call, written: set[Buffer]) -> Iterator[str]:
     written |= stored
 
 
-def _collisions(plan: Plan) -> Iterator[str]:
-    spans = lifetimes(plan.calls)
+def _collisions(schedule: Schedule) -> Iterator[str]:
+    spans = lifetimes(schedule.calls)
     live: list[Buffer] = []
     for buffer, span in spans.items():
-        offset = plan.offsets[buffer]
-        if not 0 <= offset <= plan.arena_bytes - buffer.nbytes:
+        offset = schedule.offsets[buffer]
+        if not 0 <= offset <= schedule.arena_bytes - buffer.nbytes:
             yield f"{buffer.name} lies outside the arena"
         live = [each for each in live if spans[each].high >= span.low]
-        for other in _overlapping(buffer, live, plan):
+        for other in _overlapping(buffer, live, schedule):
             yield f"{buffer.name} overlaps {other.name}"
-        insort(live, buffer, key=plan.offsets.__getitem__)
+        insort(live, buffer, key=schedule.offsets.__getitem__)
 
 
-def _overlapping(buffer: Buffer, ordered: list[Buffer], plan: Plan) -> list[Buffer]:
-    start = plan.offsets[buffer]
-    place = bisect(ordered, start, key=plan.offsets.__getitem__)
+def _overlapping(buffer: Buffer, ordered: list[Buffer], schedule: Schedule) -> list[Buffer]:
+    start = schedule.offsets[buffer]
+    place = bisect(ordered, start, key=schedule.offsets.__getitem__)
     neighbours = ordered[max(place - 1, 0) : place + 1]
     return [
-        each for each in neighbours if -each.nbytes < plan.offsets[each] - start < buffer.nbytes
+        each for each in neighbours if -each.nbytes < schedule.offsets[each] - start < buffer.nbytes
     ]

@@ -34,7 +34,7 @@ class Layout:
 
     element: Element
     zero: int = 0
-    margins: tuple[Pair, Pair] = NO_PADDING
+    halo: tuple[Pair, Pair] = NO_PADDING
     fill: int = 0
 
     @classmethod
@@ -42,17 +42,17 @@ class Layout:
         return cls(U8 if dtype is DType.BOOL else dtype.numpy)
 
     @property
-    def is_framed(self) -> bool:
-        return self.margins != NO_PADDING
+    def has_halo(self) -> bool:
+        return self.halo != NO_PADDING
 
     def merged(self, other: Self) -> Self | None:
         """The smallest layout that serves as both, if there is one."""
         if (self.element, self.zero) != (other.element, other.zero):
             return None
-        if not (self.is_framed and other.is_framed):
-            return other if other.is_framed else self
-        (top, bottom), (left, right) = np.maximum(self.margins, other.margins).tolist()
-        widened = replace(self, margins=((top, bottom), (left, right)))
+        if not (self.has_halo and other.has_halo):
+            return other if other.has_halo else self
+        (top, bottom), (left, right) = np.maximum(self.halo, other.halo).tolist()
+        widened = replace(self, halo=((top, bottom), (left, right)))
         return widened if self.fill == other.fill else None
 
 
@@ -67,30 +67,30 @@ class Buffer:
     data: Array | None = field(default=None, repr=False)
 
     @property
-    def framed_shape(self) -> Shape:
-        if not self.layout.is_framed:
+    def padded_shape(self) -> Shape:
+        if not self.layout.has_halo:
             return self.shape
-        (batch, height, width, channels), (rows, columns) = self.shape, self.layout.margins
+        (batch, height, width, channels), (rows, columns) = self.shape, self.layout.halo
         return (batch, height + sum(rows), width + sum(columns), channels)
 
     @property
     def nbytes(self) -> int:
         spare = WORD if self.space is Space.ARENA else 0
-        return math.prod(self.framed_shape) * self.layout.element.itemsize + spare
+        return math.prod(self.padded_shape) * self.layout.element.itemsize + spare
 
     @property
     def view(self) -> "View":
         """All of it but the frame."""
-        framed = self.framed_shape
-        strides = tuple(math.prod(framed[axis + 1 :]) for axis in range(len(framed)))
-        (top, _), (left, _) = self.layout.margins
-        offset = top * strides[1] + left * strides[2] if self.layout.is_framed else 0
+        padded = self.padded_shape
+        strides = tuple(math.prod(padded[axis + 1 :]) for axis in range(len(padded)))
+        (top, _), (left, _) = self.layout.halo
+        offset = top * strides[1] + left * strides[2] if self.layout.has_halo else 0
         return View(self, offset, tuple(map(Axis, self.shape, strides)))
 
     @property
-    def frame(self) -> list["View"]:
+    def halo_strips(self) -> list["View"]:
         """Strips that cover the frame, and perhaps a little of what lies inside it."""
-        if not self.layout.is_framed:
+        if not self.layout.has_halo:
             return []
         first, (pictures, rows, columns, _) = self.view.offset, self.view.axes
         row = columns.length * columns.stride

@@ -9,22 +9,22 @@ import numpy as np
 from requant.backends.llvm.isa import InstructionSet
 from requant.ir import Array, Node, Shape
 from requant.ops import Span
-from requant.plan import dots
 from requant.plan.cores import corners
-from requant.plan.draft import Draft
+from requant.plan.dots import im2col_dot
+from requant.plan.draft import KernelBuilder
 from requant.plan.factors import Factors, centred_weights, largest_sum
 from requant.plan.kernels import I16, I32, Axis, Opcode
-from requant.plan.runs import Runs
-from requant.plan.transforms import METHODS, Method, Sum, Transform
+from requant.plan.runs import Im2col
+from requant.plan.transforms import _VARIANTS, Transform, Variant, _Symbol
 from requant.plan.views import Layout, View
-from requant.plan.workspace import Workspace
+from requant.plan.workspace import Scheduler
 
 _LEAST_PATCHES = 4  # with fewer, loading the weights takes longer than multiplying by them
 _BAND_BYTES = 2**17
 _LEAST_IN_A_BAND = 16
 
 
-def choose_method(node: Node, factors: Factors, isa: InstructionSet) -> Method | None:
+def choose_variant(node: Node, factors: Factors, isa: InstructionSet) -> Variant | None:
     """The cheapest method that is proved exact, unless the direct one is cheaper still."""
     window, (outs, _, _, ins) = node.op.window, node.inputs[1].shape
     is_plain = (window.kernel, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
@@ -33,78 +33,85 @@ def choose_method(node: Node, factors: Factors, isa: InstructionSet) -> Method |
 
     lanes = 2 * isa.widths[0]
 
-    def cost(method: Method) -> int:
-        each = method.span**2 * ins * outs + method.overhead * (max(ins, lanes) + max(outs, lanes))
-        return max(math.prod(method.patches(node)), _LEAST_PATCHES) * each
+    def cost(variant: Variant) -> int:
+        each = variant.span**2 * ins * outs + variant.overhead * (
+            max(ins, lanes) + max(outs, lanes)
+        )
+        return max(math.prod(variant.patches(node)), _LEAST_PATCHES) * each
 
     direct = 9 * ins * node.output.type.size
-    cheaper = (method for method in sorted(METHODS, key=cost) if cost(method) < direct)
-    return next((method for method in cheaper if _is_exact(method, node, factors)), None)
+    cheaper = (variant for variant in sorted(_VARIANTS, key=cost) if cost(variant) < direct)
+    return next((variant for variant in cheaper if _is_exact(variant, node, factors)), None)
 
 
-def _is_exact(method: Method, node: Node, factors: Factors) -> bool:
-    if method.growth * factors.stored.magnitude >= 2**15:
+def _is_exact(variant: Variant, node: Node, factors: Factors) -> bool:
+    if variant.growth * factors.stored.magnitude >= 2**15:
         return False
     weights = centred_weights(node, factors)
-    leaves_room = largest_sum(factors, weights.reshape(len(weights), -1)) << method.shift < 2**31
-    return leaves_room and np.abs(method.transformed(weights)).max() < 2**15
+    leaves_room = largest_sum(factors, weights.reshape(len(weights), -1)) << variant.shift < 2**31
+    return leaves_room and np.abs(variant.transformed(weights)).max() < 2**15
 
 
 def convolve(
-    node: Node, method: Method, factors: Factors, workspace: Workspace
-) -> tuple[Draft, int]:
+    node: Node, variant: Variant, factors: Factors, scheduler: Scheduler
+) -> tuple[KernelBuilder, int]:
     """Three whole kernels, and the start of a fourth with the step that gives the sums.
 
     The three take a band of patches at a time, so that what passes between them stays in the cache.
     """
-    (batch, down, across), data = method.patches(node), workspace.data_of(node)
-    shape = (batch, down * method.size, across * method.size, node.output.shape[3])
-    scaled = workspace.scratch(f"{node.output.name}/scaled", shape, Layout(I32))
-    rows, start = _rows_in_a_band(node, method), len(workspace.calls)
-    _band(node, method, factors, workspace, scaled, (1, rows, across))
-    first_band = workspace.calls[start:]
+    (batch, down, across), data = variant.patches(node), scheduler.data_of(node)
+    shape = (batch, down * variant.size, across * variant.size, node.output.shape[3])
+    scaled = scheduler.scratch(f"{node.output.name}/scaled", shape, Layout(I32))
+    rows, start = _rows_in_a_band(node, variant), len(scheduler.calls)
+    _band(node, variant, factors, scheduler, scaled, (1, rows, across))
+    first_band = scheduler.calls[start:]
     for picture, row in list(product(range(batch), range(0, down, rows)))[1:]:
-        top = min(row, down - rows) * method.size
+        top = min(row, down - rows) * variant.size
         moves = {
             v.buffer: picture * v.axes[0].stride + top * v.axes[1].stride for v in (data, scaled)
         }
-        workspace.calls += (call.moved(moves) for call in first_band)
+        scheduler.calls += (call.moved(moves) for call in first_band)
 
-    draft = workspace.draft(node.output.shape)
+    kernel = scheduler.kernel(node.output.shape)
     cropped = scaled.sliced([Span(0, length) for length in node.output.shape])
-    loaded = Sum(draft, draft.step(Opcode.LOAD, I32, argument=draft.walk(cropped)))
-    inverse = pow(method.scale >> method.shift, -1, 2**32)
-    shift = draft.literal(method.shift, I32)
-    return draft, draft.step(Opcode.SHIFT_RIGHT, I32, (inverse * loaded).step, shift)
+    loaded = _Symbol(kernel, kernel.step(Opcode.LOAD, I32, argument=kernel.walk(cropped)))
+    inverse = pow(variant.scale >> variant.shift, -1, 2**32)
+    shift = kernel.literal(variant.shift, I32)
+    return kernel, kernel.step(Opcode.SHIFT_RIGHT, I32, (inverse * loaded).step, shift)
 
 
-def _rows_in_a_band(node: Node, method: Method) -> int:
-    (_, down, across), (outs, _, _, ins) = method.patches(node), node.inputs[1].shape
-    patch_bytes = method.span**2 * (ins * I16.itemsize + outs * I32.itemsize)
+def _rows_in_a_band(node: Node, variant: Variant) -> int:
+    (_, down, across), (outs, _, _, ins) = variant.patches(node), node.inputs[1].shape
+    patch_bytes = variant.span**2 * (ins * I16.itemsize + outs * I32.itemsize)
     patches = max(_BAND_BYTES // patch_bytes, _LEAST_IN_A_BAND)
     bands = math.ceil(down / math.ceil(patches / across))
     return math.ceil(down / bands)
 
 
 def _band(
-    node: Node, method: Method, factors: Factors, workspace: Workspace, scaled: View, patches: Shape
+    node: Node,
+    variant: Variant,
+    factors: Factors,
+    scheduler: Scheduler,
+    scaled: View,
+    patches: Shape,
 ) -> None:
     """Transform the first patches of the data, multiply them, and transform them into `scaled`."""
-    data, name = workspace.data_of(node), node.output.name
-    squares, steps = (*patches, method.span, method.span), (method.size, method.size)
-    spread = workspace.scratch(f"{name}/data", (*squares, data.shape[3]), Layout(I16))
-    products = workspace.scratch(f"{name}/products", (*squares, scaled.shape[3]), Layout(I32))
+    data, name = scheduler.data_of(node), node.output.name
+    squares, steps = (*patches, variant.span, variant.span), (variant.size, variant.size)
+    spread = scheduler.scratch(f"{name}/data", (*squares, data.shape[3]), Layout(I16))
+    products = scheduler.scratch(f"{name}/products", (*squares, scaled.shape[3]), Layout(I32))
     (top, _), (left, _) = node.op.window.padding
-    source = _squares(corners(data, (-top, -left), steps, patches), data, method.span)
-    result = _squares(corners(scaled, (0, 0), steps, patches), scaled, method.size)
-    _transform(workspace, method.data, source, spread)
-    filters = method.transformed(centred_weights(node, factors))
-    _multiply(workspace, replace(factors, may_wrap=True), spread, filters, products)
-    _transform(workspace, method.results, products, result)
+    source = _squares(corners(data, (-top, -left), steps, patches), data, variant.span)
+    result = _squares(corners(scaled, (0, 0), steps, patches), scaled, variant.size)
+    _transform(scheduler, variant.data, source, spread)
+    filters = variant.transformed(centred_weights(node, factors))
+    _multiply(scheduler, replace(factors, may_wrap=True), spread, filters, products)
+    _transform(scheduler, variant.results, products, result)
 
 
 def _multiply(
-    workspace: Workspace, factors: Factors, data: View, filters: Array, products: View
+    scheduler: Scheduler, factors: Factors, data: View, filters: Array, products: View
 ) -> None:
     """A 1x1 convolution over the patches, with filters of its own for each point of a square."""
 
@@ -112,11 +119,11 @@ def _multiply(
         shape = (math.prod(squares.shape[:3]), 1, len(filters), squares.shape[5])
         return squares.split(shape).transposed((2, 1, 0, 3))
 
-    draft = workspace.draft(by_point(products).shape)
-    runs = Runs.of(factors, by_point(data), (), filters)
-    sums = dots.convolve(draft, factors, runs, interleaved=False)
-    draft.step(Opcode.STORE, I32, sums, argument=draft.walk(by_point(products)))
-    workspace.finish(draft)
+    kernel = scheduler.kernel(by_point(products).shape)
+    im2col = Im2col.of(factors, by_point(data), (), filters)
+    sums = im2col_dot(kernel, factors, im2col, interleaved=False)
+    kernel.step(Opcode.STORE, I32, sums, argument=kernel.walk(by_point(products)))
+    scheduler.finish(kernel)
 
 
 def _squares(first: View, picture: View, side: int) -> View:
@@ -125,16 +132,16 @@ def _squares(first: View, picture: View, side: int) -> View:
     return first.with_axes((*first.axes[:3], rows, columns, first.axes[3]))
 
 
-def _transform(workspace: Workspace, transform: Transform, source: View, result: View) -> None:
+def _transform(scheduler: Scheduler, transform: Transform, source: View, result: View) -> None:
     """A kernel that applies `transform` down and then across each square."""
-    element, draft = source.layout.element, workspace.draft((*source.shape[:3], source.shape[5]))
+    element, kernel = source.layout.element, scheduler.kernel((*source.shape[:3], source.shape[5]))
     read, written = (
-        draft.walk(each.with_axes((*each.axes[:3], each.axes[5])), each.axes[3:5])
+        kernel.walk(each.with_axes((*each.axes[:3], each.axes[5])), each.axes[3:5])
         for each in (source, result)
     )
 
-    def load(offset: int) -> Sum:
-        return Sum(draft, draft.step(Opcode.LOAD, element, argument=read, offset=offset))
+    def load(offset: int) -> _Symbol:
+        return _Symbol(kernel, kernel.step(Opcode.LOAD, element, argument=read, offset=offset))
 
     columns = [
         transform([load(offset) for offset in column])
@@ -142,8 +149,8 @@ def _transform(workspace: Workspace, transform: Transform, source: View, result:
     ]
     for row, offsets in zip(zip(*columns, strict=True), _offsets(result), strict=True):
         for value, offset in zip(transform(row), offsets, strict=True):
-            draft.step(Opcode.STORE, element, value.step, argument=written, offset=offset)
-    workspace.finish(draft)
+            kernel.step(Opcode.STORE, element, value.step, argument=written, offset=offset)
+    scheduler.finish(kernel)
 
 
 def _offsets(squares: View) -> list[list[int]]:

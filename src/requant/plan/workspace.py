@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from requant import ops
 from requant.backends.llvm.isa import InstructionSet
 from requant.ir import Graph, Node, Shape, Value
-from requant.plan import terms
-from requant.plan.draft import Draft
+from requant.plan.draft import KernelBuilder
 from requant.plan.kernels import Opcode
 from requant.plan.program import Call
+from requant.plan.terms import UNBOUNDED, load, store
 from requant.plan.views import Buffer, Layout, Space, View, constant
 from requant.prims.bounds import Interval, value_bounds
 
 
-class Workspace:
+class Scheduler:
     def __init__(self, graph: Graph, isa: InstructionSet, needs: Mapping[Node, Layout]) -> None:
         """`needs` says in which layout some nodes must find their first operand."""
         self.graph, self.isa = graph, isa
@@ -25,14 +25,14 @@ class Workspace:
         self.calls: list[Call] = []
         self.layer = ""
         self._needs = needs
-        self._wishes = _wishes(graph, needs)
+        self._wanted = _wanted(graph, needs)
         self._copies: dict[Value, list[View]] = defaultdict(list)
-        self._homes = {
+        self._views = {
             value: port_view(port, value, Space.INPUT) for port, value in graph.inputs.items()
         }
 
     def bounds_of(self, value: Value) -> Interval:
-        return self.bounds.get(value, terms.UNBOUNDED)
+        return self.bounds.get(value, UNBOUNDED)
 
     def data_of(self, node: Node) -> View:
         """The node's first operand, in the layout that it needs."""
@@ -41,9 +41,9 @@ class Workspace:
 
     def view(self, value: Value) -> View:
         """Where `value` lies, in whatever layout."""
-        if value not in self._homes:
-            self._homes[value] = constant(value.name, value.array)
-        return self._homes[value]
+        if value not in self._views:
+            self._views[value] = constant(value.name, value.array)
+        return self._views[value]
 
     def view_as(self, value: Value, layout: Layout) -> View:
         """`value` in the arena, with dense rows, in `layout`. It is copied there if need be."""
@@ -57,51 +57,51 @@ class Workspace:
 
     def place(self, value: Value) -> View:
         """Make a home for `value`, to suit as many of its readers as can be."""
-        wishes = self._wishes[value]
-        if value in self.results and not wishes:
+        wanted = self._wanted[value]
+        if value in self.results and not wanted:
             view = port_view(self.results[value][0], value, Space.OUTPUT)
         else:
-            layout = self._widest(value, wishes[0]) if wishes else Layout.plain(value.dtype)
+            layout = self._widest(value, wanted[0]) if wanted else Layout.plain(value.dtype)
             view = self.scratch(value.name, value.shape, layout)
         self.alias(value, view)
         return view
 
     def dense_copy(self, value: Value, source: View) -> View:
         """The elements of `value`, which `source` holds in another shape, side by side."""
-        wishes = (each for each in self._wishes[value] if not each.is_framed)
-        view = self.scratch(value.name, source.shape, next(wishes, Layout.plain(value.dtype)))
+        wanted = (each for each in self._wanted[value] if not each.has_halo)
+        view = self.scratch(value.name, source.shape, next(wanted, Layout.plain(value.dtype)))
         self.copy(source, view, self.bounds_of(value))
         return view
 
     def alias(self, value: Value, view: View) -> None:
-        self._homes[value] = view
+        self._views[value] = view
 
     def scratch(self, name: str, shape: Shape, layout: Layout) -> View:
         """A new buffer in the arena, with its frame filled."""
         buffer = Buffer(name, Space.ARENA, shape, layout)
-        for strip in buffer.frame:
-            draft = self.draft(strip.shape)
-            fill = draft.constant(layout.fill, layout.element)
-            draft.step(Opcode.STORE, layout.element, fill, argument=draft.walk(strip))
-            self.finish(draft)
+        for strip in buffer.halo_strips:
+            kernel = self.kernel(strip.shape)
+            fill = kernel.constant(layout.fill, layout.element)
+            kernel.step(Opcode.STORE, layout.element, fill, argument=kernel.walk(strip))
+            self.finish(kernel)
         return buffer.view
 
     def copy(self, source: View, destination: View, bounds: Interval) -> None:
         if 0 not in destination.shape:
-            draft = self.draft(destination.shape)
-            term = terms.load(draft, draft.cover(source), bounds)
-            terms.store(draft, term, draft.cover(destination))
-            self.finish(draft)
+            kernel = self.kernel(destination.shape)
+            expr = load(kernel, kernel.cover(source), bounds)
+            store(kernel, expr, kernel.cover(destination))
+            self.finish(kernel)
 
-    def draft(self, shape: Shape, region: Sequence[ops.Span] = ()) -> Draft:
-        return Draft(self.isa, shape, region)
+    def kernel(self, shape: Shape, region: Sequence[ops.Span] = ()) -> KernelBuilder:
+        return KernelBuilder(self.isa, shape, region)
 
-    def finish(self, draft: Draft) -> None:
-        self.calls.append(draft.finish(self.layer))
+    def finish(self, kernel: KernelBuilder) -> None:
+        self.calls.append(kernel.finish(self.layer))
 
     def _widest(self, value: Value, layout: Layout) -> Layout:
-        for wish in self._wishes[value]:
-            layout = layout.merged(wish) or layout
+        for other in self._wanted[value]:
+            layout = layout.merged(other) or layout
         return layout
 
 
@@ -109,18 +109,18 @@ def port_view(port: str, value: Value, space: Space) -> View:
     return Buffer(port, space, value.shape, Layout.plain(value.dtype)).view
 
 
-def _wishes(graph: Graph, needs: Mapping[Node, Layout]) -> dict[Value, list[Layout]]:
+def _wanted(graph: Graph, needs: Mapping[Node, Layout]) -> dict[Value, list[Layout]]:
     """The layouts in which each value will be needed, reshaped or not."""
-    wishes: dict[Value, list[Layout]] = defaultdict(list)
+    wanted: dict[Value, list[Layout]] = defaultdict(list)
     for node in reversed(graph.nodes):
         if node in needs:
-            wishes[node.input].insert(0, needs[node])
+            wanted[node.input].insert(0, needs[node])
         elif isinstance(node.op, ops.Reshape):
-            wishes[node.input] += [each for each in wishes[node.output] if not each.is_framed]
-    return wishes
+            wanted[node.input] += [each for each in wanted[node.output] if not each.has_halo]
+    return wanted
 
 
 def _serves(view: View, layout: Layout) -> bool:
     if view.buffer.space is not Space.ARENA or view.layout.merged(layout) != view.layout:
         return False
-    return view == view.buffer.view or (view.is_dense and not view.layout.is_framed)
+    return view == view.buffer.view or (view.is_dense and not view.layout.has_halo)

@@ -9,9 +9,9 @@ import numpy as np
 from requant.backends.llvm.isa import InstructionSet, choose_instruction_set
 from requant.backends.llvm.machine import compiled
 from requant.ir import Array, Graph
-from requant.plan import Plan, make_plan
-from requant.plan.alignment import aligned_zeros, in_whole_lines
-from requant.plan.kernels import Kernel, Pick
+from requant.plan import Schedule, make_schedule
+from requant.plan.alignment import aligned_zeros, round_to_lines
+from requant.plan.kernels import GatherLoop, Kernel
 from requant.plan.stacking import gains_by_stacking, stacked
 from requant.plan.views import Buffer, Space
 from requant.runtime.image import Image
@@ -19,26 +19,26 @@ from requant.runtime.native import STACK, NativeProgram
 
 
 def compile_graph(graph: Graph) -> NativeProgram:
-    return compile_plan(graph, make_plan(graph, choose_instruction_set()))
+    return compile_plan(graph, make_schedule(graph, choose_instruction_set()))
 
 
-def compile_plan(graph: Graph, plan: Plan) -> NativeProgram:
-    """`plan` is that of `graph`."""
+def compile_plan(graph: Graph, schedule: Schedule) -> NativeProgram:
+    """`schedule` is that of `graph`."""
     in_stacks = None
     if gains_by_stacking(graph):
-        in_stacks = _link(make_plan(stacked(graph, STACK), plan.isa))
-    return NativeProgram(graph.input_types, graph.output_types, _link(plan), in_stacks)
+        in_stacks = _link(make_schedule(stacked(graph, STACK), schedule.isa))
+    return NativeProgram(graph.input_types, graph.output_types, _link(schedule), in_stacks)
 
 
-def _link(plan: Plan) -> Image:
-    isa, calls = plan.isa, plan.calls
+def _link(schedule: Schedule) -> Image:
+    isa, calls = schedule.isa, schedule.calls
     kernels = dict.fromkeys(call.kernel for call in calls)
     emitters = {repr(kernel): partial(_emit_kernel, kernel, isa) for kernel in kernels}
     *own, driver = compiled({**emitters, "driver": _emit_driver}, isa)
     functions = dict(zip(kernels, own, strict=True))
     views = [view for call in calls for view in call.arguments]
     constants, places = _joined([view.buffer for view in views])
-    places |= plan.offsets
+    places |= schedule.offsets
     offsets, advances = np.zeros((2, len(views)), np.int64)
     inner: dict[Space, list[int]] = {Space.ARENA: [], Space.CONSTANT: []}
     ports: dict[Space, dict[str, list[int]]] = defaultdict(dict)
@@ -55,12 +55,12 @@ def _link(plan: Plan) -> Image:
         calls=tuple(functions[call.kernel] for call in calls),
         first_arguments=np.cumsum([0, *(len(call.arguments) for call in calls[:-1])]),
         gathers={
-            number: (call.layer, call.kernel.core.axis.length)
+            number: (call.layer, call.kernel.main_loop.axis.length)
             for number, call in enumerate(calls)
-            if isinstance(call.kernel.core, Pick)
+            if isinstance(call.kernel.main_loop, GatherLoop)
         },
         constants=constants,
-        arena_bytes=plan.arena_bytes,
+        arena_bytes=schedule.arena_bytes,
         offsets=offsets,
         advances=advances,
         in_constants=inner[Space.CONSTANT],
@@ -73,12 +73,12 @@ def _link(plan: Plan) -> Image:
 def _joined(buffers: Sequence[Buffer]) -> tuple[Array, dict[Buffer, int]]:
     """The bytes of the constants among them, in the order of use, and where each starts."""
     contents = {each: each.data for each in buffers if each.data is not None}
-    joined = aligned_zeros(sum(in_whole_lines(data.nbytes) for data in contents.values()))
+    joined = aligned_zeros(sum(round_to_lines(data.nbytes) for data in contents.values()))
     places, end = {}, 0
     for buffer, data in contents.items():
         places[buffer] = end
         joined[end : end + data.nbytes] = data.reshape(-1).view(np.uint8)
-        end += in_whole_lines(data.nbytes)
+        end += round_to_lines(data.nbytes)
     return joined, places
 
 

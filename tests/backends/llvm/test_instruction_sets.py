@@ -8,7 +8,7 @@ from requant.backends.llvm.back_end import compile_assembly, compile_object
 from requant.backends.llvm.isa import INSTRUCTION_SETS, choose_instruction_set, is_supported
 from requant.backends.llvm.kernel import emit_kernel
 from requant.backends.llvm.machine import processor_for
-from requant.plan import make_plan
+from requant.plan import make_schedule
 from requant.runtime.plain import PlainRunner
 from requant.support.errors import UsageError
 from tests.helpers.emulators import ARM, X86, run_on_arm, run_on_bochs
@@ -28,11 +28,11 @@ from tests.helpers.primitive_graphs import random_graph, random_samples
 )
 def test_the_expected_instructions_come_out(name, register, instructions):
     b, isa = Layers(), INSTRUCTION_SETS[name]
-    plan = make_plan(b.finish([b.conv(b.conv(b.picture(4, 4, 32), 64), 64, zero=0)]), isa)
+    schedule = make_schedule(b.finish([b.conv(b.conv(b.picture(4, 4, 32), 64), 64, zero=0)]), isa)
     triple = ARM if isa.architecture == "aarch64" else X86
     texts = (
         compile_assembly(emit_kernel("f", c.kernel, isa), processor_for(isa, triple))
-        for c in plan.calls
+        for c in schedule.calls
     )
     wide = [line for text in texts for line in text.splitlines() if register in line]
     assert [each for each in instructions if not any(each in line for line in wide)] == []
@@ -42,7 +42,7 @@ def test_the_expected_instructions_come_out(name, register, instructions):
 def test_every_kind_of_kernel_compiles(name):
     isa = INSTRUCTION_SETS[name]
     for graph in (small_network(), *map(random_graph, range(4))):
-        for call in make_plan(graph, isa).calls:
+        for call in make_schedule(graph, isa).calls:
             assert compile_object(emit_kernel("f", call.kernel, isa), processor_for(isa, X86))
 
 

@@ -154,7 +154,7 @@ class Pointer:
         return self.builder.gep(self.base, [index], source_etype=scalar_type(self.element))
 
 
-class Code:
+class FunctionBuilder:
     """A function that is being written. It returns an int64, and takes those and addresses."""
 
     def __init__(self, name: str, parameters: Sequence[Ir]) -> None:

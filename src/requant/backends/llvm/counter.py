@@ -7,14 +7,14 @@ Run i is values[bounds[i]:bounds[i + 1]], is not empty, and is counted into row 
 
 from llvmlite import ir
 
-from requant.backends.llvm.code import ADDRESS, INTEGER, Code
+from requant.backends.llvm.code import ADDRESS, INTEGER, FunctionBuilder
 
 _BITS = ir.IntType(32)
 _KEPT_BITS = 16
 
 
 def emit_counter(name: str) -> str:
-    code = Code(name, [ADDRESS, ADDRESS, INTEGER, ADDRESS])
+    code = FunctionBuilder(name, [ADDRESS, ADDRESS, INTEGER, ADDRESS])
     (values, bounds, runs, counts), b = code.parameters, code.builder
     with code.repeat(runs) as run:
         start, stop = (

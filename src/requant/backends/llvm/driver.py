@@ -9,13 +9,13 @@ number of calls that came before the one that failed.
 
 from llvmlite import ir
 
-from requant.backends.llvm.code import ADDRESS, INTEGER, Code
+from requant.backends.llvm.code import ADDRESS, INTEGER, FunctionBuilder
 
 _KERNEL = ir.FunctionType(INTEGER, [ADDRESS])
 
 
 def emit_driver(name: str) -> str:
-    code = Code(name, [INTEGER, ADDRESS, INTEGER, ADDRESS, ADDRESS, INTEGER])
+    code = FunctionBuilder(name, [INTEGER, ADDRESS, INTEGER, ADDRESS, ADDRESS, INTEGER])
     samples, calls, call_count, addresses, advances, address_count = code.parameters
     b, entry_type = code.builder, ir.ArrayType(ADDRESS, 2)
     with code.repeat(samples) as sample:

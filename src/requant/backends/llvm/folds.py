@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from requant.backends.llvm.tile import Tile
+from requant.backends.llvm.tile import RegisterTile
 from requant.backends.llvm.vectors import Vector
-from requant.plan.kernels import I32, Pick, Sweep
+from requant.plan.kernels import I32, GatherLoop, ReduceLoop
 from requant.prims import Fold
 
 _FOLDS: dict[Fold, Callable[[Vector, Vector], Vector]] = {
@@ -15,24 +15,28 @@ _FOLDS: dict[Fold, Callable[[Vector, Vector], Vector]] = {
 }
 
 
-def emit_sweep(core: Sweep, tile: Tile) -> list[Vector]:
-    code, lanes, first = tile.code, tile.kernel.tiling.lanes, tile.rows(core.data)
-    is_sum, is_search = core.fold is Fold.SUM, core.fold is Fold.ARGMAX
-    start = code.full(core.element, lanes) if is_sum else tile.load(core.data, first)
+def _emit_reduce(main_loop: ReduceLoop, tile: RegisterTile) -> list[Vector]:
+    code, lanes, first = tile.code, tile.kernel.tiling.lanes, tile.rows(main_loop.data)
+    is_sum, is_search = main_loop.fold is Fold.SUM, main_loop.fold is Fold.ARGMAX
+    start = code.full(main_loop.element, lanes) if is_sum else tile.load(main_loop.data, first)
     # A search also carries the best index so far, and the present one.
-    state = [start.to(core.element), *[code.full(I32, lanes)] * (2 * is_search)]
-    with tile.taps(core.taps, state) as (along, across):
-        value = tile.load(core.data, first, along).to(core.element)
-        if core.weights is not None:
-            value *= (tile.pointers[core.weights] + across).load(lanes)
+    state = [start.to(main_loop.element), *[code.full(I32, lanes)] * (2 * is_search)]
+    with tile.taps(main_loop.taps, state) as (along, across):
+        value = tile.load(main_loop.data, first, along).to(main_loop.element)
+        if main_loop.weights is not None:
+            value *= (tile.pointers[main_loop.weights] + across).load(lanes)
         if is_search:
             best, found, index = state
             state[1:] = value.compare(">", best).select(index, found), index + 1
-        state[0] = _FOLDS[core.fold](state[0], value)
+        state[0] = _FOLDS[main_loop.fold](state[0], value)
     return [state[1] if is_search else state[0]]
 
 
-def emit_pick(core: Pick, tile: Tile) -> list[Vector]:
-    (indices,) = tile.rows(core.indices)
-    index = tile.code.index_or_fail(indices.load(1), core.axis.length)
-    return [tile.load(core.data, tile.rows(core.data), index * core.axis.stride).to(core.element)]
+def _emit_gather(main_loop: GatherLoop, tile: RegisterTile) -> list[Vector]:
+    (indices,) = tile.rows(main_loop.indices)
+    index = tile.code.index_or_fail(indices.load(1), main_loop.axis.length)
+    return [
+        tile.load(main_loop.data, tile.rows(main_loop.data), index * main_loop.axis.stride).to(
+            main_loop.element
+        )
+    ]

@@ -6,33 +6,35 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from requant.backends.llvm import folds, products
-from requant.backends.llvm.code import ADDRESS, Code, Offset, at_most
+from requant.backends.llvm.code import ADDRESS, FunctionBuilder, Offset, at_most
+from requant.backends.llvm.folds import _emit_gather, _emit_reduce
 from requant.backends.llvm.isa import InstructionSet
-from requant.backends.llvm.steps import emit_steps
-from requant.backends.llvm.tile import Tile, locate
+from requant.backends.llvm.products import _emit_depthwise, _emit_dot
+from requant.backends.llvm.steps import _emit_steps
+from requant.backends.llvm.tile import RegisterTile, locate
 from requant.backends.llvm.vectors import Vector
-from requant.plan import kernels
 from requant.plan.alignment import ALIGNMENT
-from requant.plan.kernels import Kernel
+from requant.plan.kernels import DepthwiseLoop, DotLoop, GatherLoop, Kernel, ReduceLoop
 
-_CORES: dict[type, Callable[[Any, Tile], list[Vector]]] = {
-    kernels.Dot: products.emit_dot,
-    kernels.Depthwise: products.emit_depthwise,
-    kernels.Sweep: folds.emit_sweep,
-    kernels.Pick: folds.emit_pick,
+_MAIN_LOOPS: dict[type, Callable[[Any, RegisterTile], list[Vector]]] = {
+    DotLoop: _emit_dot,
+    DepthwiseLoop: _emit_depthwise,
+    ReduceLoop: _emit_reduce,
+    GatherLoop: _emit_gather,
 }
 
 
 def emit_kernel(name: str, kernel: Kernel, isa: InstructionSet) -> str:
-    code = Code(name, [ADDRESS])
+    code = FunctionBuilder(name, [ADDRESS])
     with _tiles(code, kernel, isa) as tile:
-        results = _CORES[type(kernel.core)](kernel.core, tile) if kernel.core else []
-        (_emit_rolled_steps if kernel.tiling.rolled else emit_steps)(tile, results)
+        results = (
+            _MAIN_LOOPS[type(kernel.main_loop)](kernel.main_loop, tile) if kernel.main_loop else []
+        )
+        (_emit_rolled_steps if kernel.tiling.rolled else _emit_steps)(tile, results)
     return code.finish()
 
 
-def _emit_rolled_steps(tile: Tile, results: Sequence[Vector]) -> None:
+def _emit_rolled_steps(tile: RegisterTile, results: Sequence[Vector]) -> None:
     """The results wait on the stack, and each in turn is a tile of its own."""
     tiling = tile.kernel.tiling
     waiting = tile.code.on_stack(results[0].element, len(results) * tiling.lanes)
@@ -41,11 +43,11 @@ def _emit_rolled_steps(tile: Tile, results: Sequence[Vector]) -> None:
     kernel = replace(tile.kernel, tiling=replace(tiling, rows=tiling.share))
     with tile.code.loop(len(results)) as turn:
         part = replace(tile, kernel=kernel, position=tile.position + turn * tiling.share)
-        emit_steps(part, [(waiting + turn * tiling.lanes).load(tiling.lanes)])
+        _emit_steps(part, [(waiting + turn * tiling.lanes).load(tiling.lanes)])
 
 
 @contextmanager
-def _tiles(code: Code, kernel: Kernel, isa: InstructionSet) -> Iterator[Tile]:
+def _tiles(code: FunctionBuilder, kernel: Kernel, isa: InstructionSet) -> Iterator[RegisterTile]:
     tiling = kernel.tiling
     starts = [
         code.pointer(code.listed_address(code.parameters[0], i), access.element, access.reach)
@@ -65,16 +67,16 @@ def _tiles(code: Code, kernel: Kernel, isa: InstructionSet) -> Iterator[Tile]:
             + block * access.block_stride
             for start, access in zip(starts, kernel.arguments, strict=True)
         ]
-        tile = Tile(code, isa, kernel, pointers, _start(number, tiling.rows, kernel.length))
+        tile = RegisterTile(code, isa, kernel, pointers, _start(number, tiling.rows, kernel.length))
         if tiling.prefetch:
             _prefetch_weights(tile, line * tiles + number, kernel.lines * tiles)
         yield tile
 
 
-def _prefetch_weights(tile: Tile, part: Offset, parts: int) -> None:
+def _prefetch_weights(tile: RegisterTile, part: Offset, parts: int) -> None:
     """Ask for one of so many parts of the next block's weights."""
-    assert isinstance(tile.kernel.core, kernels.Dot)
-    weights = tile.kernel.core.weights
+    assert isinstance(tile.kernel.main_loop, DotLoop)
+    weights = tile.kernel.main_loop.weights
     size = tile.kernel.arguments[weights].block_stride
     following = tile.pointers[weights] + size
     step = ALIGNMENT // following.element.itemsize

@@ -6,30 +6,40 @@ import numpy as np
 
 from requant.backends.llvm.code import Pointer
 from requant.backends.llvm.instructions import dot
-from requant.backends.llvm.tile import Tile
+from requant.backends.llvm.tile import RegisterTile
 from requant.backends.llvm.vectors import Vector, joined
-from requant.plan.kernels import I32, Depthwise, Dot, Element, Tap
+from requant.plan.kernels import I32, DepthwiseLoop, DotLoop, Element, Tap
 
 
-def emit_dot(core: Dot, tile: Tile) -> list[Vector]:
-    rows, weights = tile.rows(core.data), tile.pointers[core.weights]
-    outer, inner = core.taps[: core.flush], core.taps[core.flush :]
-    totals = _registers(tile, core.total) if outer else []
+def _emit_dot(main_loop: DotLoop, tile: RegisterTile) -> list[Vector]:
+    rows, weights = tile.rows(main_loop.data), tile.pointers[main_loop.weights]
+    outer, inner = main_loop.taps[: main_loop.flush], main_loop.taps[main_loop.flush :]
+    totals = _registers(tile, main_loop.total) if outer else []
     with tile.taps(outer, totals) as (along, across):
-        sums = _partial_sums(core, inner, tile, [row + along for row in rows], weights + across)
-        totals[:] = (total + each.to(core.total) for total, each in zip(totals, sums, strict=False))
+        sums = _partial_sums(
+            main_loop, inner, tile, [row + along for row in rows], weights + across
+        )
+        totals[:] = (
+            total + each.to(main_loop.total) for total, each in zip(totals, sums, strict=False)
+        )
     return _vectors(totals or sums)
 
 
 def _partial_sums(
-    core: Dot, taps: Sequence[Tap], tile: Tile, rows: list[Pointer], weights: Pointer
+    main_loop: DotLoop,
+    taps: Sequence[Tap],
+    tile: RegisterTile,
+    rows: list[Pointer],
+    weights: Pointer,
 ) -> list[Vector]:
     *others, last = taps
-    unrolled = Tap(last.turns // core.unroll, *(stride * core.unroll for stride in last[1:]))
-    sums = _registers(tile, core.partial)
+    unrolled = Tap(
+        last.turns // main_loop.unroll, *(stride * main_loop.unroll for stride in last[1:])
+    )
+    sums = _registers(tile, main_loop.partial)
     with tile.taps([*others, unrolled], sums) as (along, across):
         rows, weights = [row + along for row in rows], weights + across
-        for turn in range(core.unroll):
+        for turn in range(main_loop.unroll):
             columns = _columns(tile, weights + turn * last.weight_stride, rows[0].element)
             for i, row in enumerate(rows):
                 data = _word(tile, row + turn * last.stride)
@@ -38,28 +48,28 @@ def _partial_sums(
     return sums
 
 
-def emit_depthwise(core: Depthwise, tile: Tile) -> list[Vector]:
-    tiling, first = tile.kernel.tiling, tile.places(core.data)[0]
+def _emit_depthwise(main_loop: DepthwiseLoop, tile: RegisterTile) -> list[Vector]:
+    tiling, first = tile.kernel.tiling, tile.places(main_loop.data)[0]
     orders = np.reshape(tiling.order, (2, -1)).tolist()
     sides = [[lane for each in order for lane in (each, tiling.lanes + each)] for order in orders]
     sums = _registers(tile, I32)
-    for offsets, uses in core.pairings:
-        a, b = (tile.load(core.data, first, offset) for offset in offsets)
+    for offsets, uses in main_loop.pairings:
+        a, b = (tile.load(main_loop.data, first, offset) for offset in offsets)
         for half, lanes in enumerate(sides):
             data = a.shuffle(lanes, b)
             for vector, pair in uses:
-                weights = tile.pointers[core.weights] + (2 * pair + half) * tiling.lanes
+                weights = tile.pointers[main_loop.weights] + (2 * pair + half) * tiling.lanes
                 i = 2 * vector + half
                 sums[i] = dot(tile.isa, sums[i], data, weights.load(tiling.lanes))
     return _vectors(sums)
 
 
-def _word(tile: Tile, data: Pointer) -> Vector:
+def _word(tile: RegisterTile, data: Pointer) -> Vector:
     """One word in every lane of a register."""
     return data.load(1, I32).shuffle([0] * tile.kernel.tiling.width).bits_as(data.element)
 
 
-def _columns(tile: Tile, weights: Pointer, data: Element) -> list[Vector]:
+def _columns(tile: RegisterTile, weights: Pointer, data: Element) -> list[Vector]:
     """A word for each channel of the block, a register at a time."""
     tiling, per_word = tile.kernel.tiling, I32.itemsize // data.itemsize
     starts = range(0, tiling.block, tiling.width)
@@ -67,7 +77,7 @@ def _columns(tile: Tile, weights: Pointer, data: Element) -> list[Vector]:
     return [each.to(np.dtype(f"int{8 * data.itemsize}")) for each in loaded]
 
 
-def _registers(tile: Tile, element: Element) -> list[Vector]:
+def _registers(tile: RegisterTile, element: Element) -> list[Vector]:
     tiling = tile.kernel.tiling
     return [tile.code.full(element, tiling.width)] * (2 * tiling.rows // tiling.share)
 

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from requant.backends.llvm.instructions import look_up, pack
-from requant.backends.llvm.tile import Place, Tile
+from requant.backends.llvm.tile import Place, RegisterTile
 from requant.backends.llvm.vectors import Vector
 from requant.plan.kernels import F64, I32, I64, Element, Opcode, Step, interleaving
 
@@ -16,7 +16,7 @@ _CONSTANTS = (Opcode.CONSTANT, Opcode.LITERAL)
 _UNDER_A_HALF = math.nextafter(0.5, 0)
 
 
-def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
+def _emit_steps(tile: RegisterTile, results: Sequence[Vector]) -> None:
     """Run the steps on each vector of the tile. `results` are the core's, if there is one."""
     steps = tile.kernel.steps
     used = dict.fromkeys(step.argument for step in steps if step.argument is not None)
@@ -27,7 +27,7 @@ def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
             operands = [values[operand] for operand in step.operands]
             if step.opcode in _CONSTANTS:
                 values.append(_constant(step, tile))
-            elif step.opcode is Opcode.CORE:
+            elif step.opcode is Opcode.MAIN_LOOP:
                 values.append(results[i])
             elif step.argument is not None:
                 place = places[step.argument][i]
@@ -38,7 +38,7 @@ def emit_steps(tile: Tile, results: Sequence[Vector]) -> None:
                 values.append(_ARITHMETIC[step.opcode](*operands).to(step.element))
 
 
-def _constant(step: Step, tile: Tile) -> Vector:
+def _constant(step: Step, tile: RegisterTile) -> Vector:
     """Loaded anew for each vector: held for the whole tile, constants would spill its sums."""
     lanes = tile.kernel.tiling.lanes
     if step.argument is None:
@@ -46,7 +46,9 @@ def _constant(step: Step, tile: Tile) -> Vector:
     return (tile.pointers[step.argument] + step.offset).load(lanes, step.element)
 
 
-def _access(step: Step, tile: Tile, argument: int, place: Place, operands: list[Vector]) -> Vector:
+def _access(
+    step: Step, tile: RegisterTile, argument: int, place: Place, operands: list[Vector]
+) -> Vector:
     tiling = tile.kernel.tiling
     if step.opcode is Opcode.LOAD:
         return tile.load(argument, place, step.offset).shuffle(tiling.order).to(step.element)
@@ -59,7 +61,7 @@ def _access(step: Step, tile: Tile, argument: int, place: Place, operands: list[
     return value
 
 
-def _pack(tile: Tile, x: Vector, element: Element) -> Vector:
+def _pack(tile: RegisterTile, x: Vector, element: Element) -> Vector:
     tiling = tile.kernel.tiling
     packed = pack(tile.isa, x, element)
     return packed if tiling.interleaved else packed.shuffle(interleaving(tiling.width))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from requant.backends.llvm.code import Code, Offset, Pointer
+from requant.backends.llvm.code import FunctionBuilder, Offset, Pointer
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.vectors import Vector, joined
 from requant.plan.kernels import Axis, Kernel, Tap
@@ -14,8 +14,8 @@ Place = Sequence[Pointer]
 
 
 @dataclass(frozen=True)
-class Tile:
-    code: Code
+class RegisterTile:
+    code: FunctionBuilder
     isa: InstructionSet
     kernel: Kernel
     pointers: Sequence[Pointer]

@@ -32,7 +32,7 @@ def vector_type(element: Element, lanes: int) -> Ir:
 
 
 @cache
-def _constant(element: Element, values: tuple[float, ...]) -> Ir:
+def _constant_vector(element: Element, values: tuple[float, ...]) -> Ir:
     """Cached, since llvmlite takes longer to spell a constant than LLVM takes to compile it."""
     return ir.Constant(vector_type(element, len(values)), list(values) if any(values) else None)
 
@@ -54,7 +54,7 @@ class Vector:
 
     @classmethod
     def full(cls, builder: Ir, element: Element, lanes: int, number: float = 0) -> "Vector":
-        return cls(builder, _constant(element, (number,) * lanes), element)
+        return cls(builder, _constant_vector(element, (number,) * lanes), element)
 
     @property
     def lanes(self) -> int:
@@ -158,7 +158,7 @@ class Vector:
         chosen = tuple(lanes)
         if chosen == tuple(range(self.lanes)):
             return self
-        mask = _constant(np.dtype(np.int32), chosen)
+        mask = _constant_vector(np.dtype(np.int32), chosen)
         return self._made(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 
     def halves(self) -> list["Vector"]:
