@@ -22,13 +22,12 @@ from ai_edge_litert.interpreter import Interpreter
 
 import requant
 from requant import ops
-from requant.backends.llvm import machine
-from requant.backends.llvm.code import ADDRESS, FunctionBuilder
-from requant.backends.llvm.instructions import dot
-from requant.backends.llvm.isa import choose_instruction_set
+from requant.backends.llvm import jit as machine
+from requant.backends.llvm.ir_builder import ADDRESS, FunctionBuilder
+from requant.backends.llvm.isa import choose_instruction_set, dot
+from requant.backends.llvm.kernels import I8, I16, I32, U8
 from requant.formats.loading import load_model
 from requant.options import ReadOptions
-from requant.plan.kernels import I8, I16, I32, U8
 from requant.prims.bounds import Interval
 
 CORPUS = Path(os.environ.get("REQUANT_CORPUS", "corpus"))

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from requant.backends.llvm.back_end import compile_object
-from requant.backends.llvm.driver import emit_driver
-from requant.backends.llvm.kernel import emit_kernel
-from requant.backends.llvm.machine import processor_for
-from requant.plan import make_schedule
-from requant.plan.views import Space
+from requant.backends.llvm.buffers import Space
+from requant.backends.llvm.codegen import emit_kernel
+from requant.backends.llvm.jit import compile_object, processor_for
+from requant.backends.llvm.pipeline import make_schedule
+from requant.backends.llvm.routines import emit_driver
 from requant.runtime.batches import empty_batch
 from tests.helpers.needs import missing
 

@@ -5,12 +5,11 @@ from numpy.testing import assert_array_equal
 
 from requant import prims
 from requant.backends.llvm.isa import INSTRUCTION_SETS, is_supported
+from requant.backends.llvm.pipeline import make_schedule
 from requant.ir import Builder, DType, TensorType
 from requant.numerics.rounding import Rounding, to_multiplier
 from requant.numerics.windows import Window
-from requant.plan import make_schedule
-from requant.runtime.linker import compile_plan
-from requant.runtime.native import NativeRunner
+from requant.runtime.native import NativeRunner, compile_plan
 from requant.runtime.plain import PlainRunner
 from tests.helpers.primitive_graphs import random_samples
 

@@ -8,9 +8,8 @@ from requant.backends.llvm.isa import INSTRUCTION_SETS
 from requant.ir import DType, TensorType
 from requant.lowering import LITERT_REFERENCE
 from requant.numerics.rounding import Rounding
-from requant.plan.stacking import gains_by_stacking
-from requant.runtime.linker import compile_graph
-from requant.runtime.native import NativeRunner
+from requant.plan.batching import gains_by_stacking
+from requant.runtime.native import NativeRunner, compile_graph
 from requant.runtime.plain import PlainRunner
 from requant.runtime.runner import Runner
 from requant.support.errors import SamplesError

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from requant import ops, prims
+from requant.backends.llvm.buffers import WORD
 from requant.ir import Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
 from requant.numerics.windows import Window
-from requant.plan.views import WORD
 
 
 def canonicalize(graph: Graph) -> Graph:

@@ -1,13 +1,21 @@
-"""Replacing a long calculation on one 8-bit code, such as x * logistic(x), by a table."""
+"""Rewrites of calculations on 8-bit codes, which are proved by trying every code.
 
-from collections.abc import Sequence
+The two round differently, but there are only 65,536 pairs of codes. Some a, b and c near the
+real-valued ones usually give the same result for every pair, and that is checked.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from requant import ops, prims
-from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
+from requant.ir import Array, DType, Graph, Node, Rewriter, Value, rebuild
 from requant.numerics.tables import all_codes
+from requant.prims import Combine, Function
 
 # Roughly, in vector operations for each register of results.
 _COSTS = {prims.Lookup: 16, prims.Interpolate: 50, prims.Rescale: 9}
@@ -74,3 +82,100 @@ def _identity(value: Value) -> ByteFunction | None:
 
 def is_byte(value: Value) -> bool:
     return value.dtype.is_integer and value.dtype.bits == 8
+
+
+_LEAST_SIZE = 1024  # for fewer values, the search is not repaid
+_REACH = 2  # how far a and b are sought from their nearest integers
+
+
+class _Sum(NamedTuple):
+    sources: Sequence[Value]
+    weights: Sequence[int]
+    constant: int
+    shift: int
+
+
+def weigh_sums(graph: Graph) -> Graph:
+    additions = list(filter(_ends_an_addition, graph.nodes))
+    functions = byte_functions(graph) if additions else {}
+    sums = {node: found for node in additions if (found := _as_sum(node, functions))}
+
+    def visit(node: Node, b: Rewriter) -> Sequence[Value]:
+        return [_emit(sums[node], node, b)] if node in sums else b.reconnect(node).outputs
+
+    return rebuild(graph, visit) if sums else graph
+
+
+def _ends_an_addition(node: Node) -> bool:
+    if not isinstance(node.op, prims.Rescale) or not is_byte(node.output):
+        return False
+    adder = node.input.producer
+    adds = adder is not None and adder.op in (Combine(Function.ADD), Combine(Function.SUBTRACT))
+    return adds and node.inputs[1].type.size == 1 and node.output.type.size >= _LEAST_SIZE
+
+
+def _as_sum(node: Node, functions: Mapping[Value, ByteFunction]) -> _Sum | None:
+    adder = node.input.producer
+    assert adder is not None
+    if not all(operand in functions for operand in adder.inputs):
+        return None
+    left, right = (functions[operand] for operand in adder.inputs)
+    totals = adder.op.evaluate(left.table[:, None], right.table)
+    multiplier, shift = (operand.array.reshape(()) for operand in node.inputs[1:])
+    results = node.op.evaluate(totals, multiplier, shift)
+
+    ratio = math.ldexp(multiplier.item(), -shift.item())
+    first, ends = int(totals[0, 0]), (int(totals[-1, 0]), int(totals[0, -1]))
+    slopes = [(end - first) / 255 * ratio for end in ends]
+    sources = left.source, right.source
+    return _fit(sources, slopes, results)
+
+
+def _fit(sources: Sequence[Value], slopes: Sequence[float], results: Array) -> _Sum | None:
+    """`results` has a row for each code of the first source, and a column for the second's."""
+    x, y = (all_codes(each.dtype).astype(np.int64) for each in sources)
+    # The sum passes through the range of the results, and strays no further than the slopes go.
+    shift = 30 - math.floor(math.log2(256 * (1 + sum(map(abs, slopes)))))
+    if shift < 1:
+        return None
+    a, b = (round(slope * 2**shift) for slope in slopes)
+    least = (results.astype(np.int64) << shift) - (a * x[:, None] + b * y)
+    limits = np.iinfo(results.dtype)
+    # Each pair bounds c on two sides, unless it saturates. Only the tightest few can ever decide.
+    lower = _tightest(least, results > limits.min)
+    upper = _tightest(-(least + 2**shift - 1), results < limits.max)
+    if not (len(lower[0]) and len(upper[0])):
+        return None
+    for da, db in sorted(product(range(-_REACH, _REACH + 1), repeat=2), key=np.linalg.norm):
+        low, high = (
+            int((bounds - sign * (da * x[rows] + db * y[columns])).max()) * sign
+            for sign, (bounds, rows, columns) in ((1, lower), (-1, upper))
+        )
+        if low > high:
+            continue
+        total = (a + da) * x[:, None] + (b + db) * y + low
+        fits = max(abs(low), np.abs(total).max()) < 2**31
+        if fits and np.array_equal((total >> shift).clip(limits.min, limits.max), results):
+            return _Sum(sources, (a + da, b + db), low, shift)
+    return None
+
+
+def _tightest(bounds: Array, applies: Array) -> tuple[Array, Array, Array]:
+    """The bounds that the search could make the highest, with their rows and columns."""
+    highest = bounds.max(where=applies, initial=-(2**62))
+    rows, columns = np.nonzero(applies & (bounds >= highest - 2 * 255 * _REACH))
+    return bounds[rows, columns], rows, columns
+
+
+def _emit(found: _Sum, node: Node, b: Rewriter) -> Value:
+    def combine(function: Function, x: Value, number: int) -> Value:
+        return b.add(Combine(function), x, b.constant(number, DType.INT32))
+
+    wide = (b.add(prims.Convert(DType.INT32), b.mapped(each)) for each in found.sources)
+    terms = (combine(Function.MULTIPLY, *each) for each in zip(wide, found.weights, strict=True))
+    total = combine(Function.ADD, b.add(Combine(Function.ADD), *terms), found.constant)
+    to = node.output.dtype
+    codes = b.add(
+        prims.Clip(to.lowest, to.highest), combine(Function.SHIFT_RIGHT, total, found.shift)
+    )
+    return b.add(prims.Convert(to), codes, like=node.output.type)

@@ -31,7 +31,7 @@ class BitCounter:
 @cache
 def _counter() -> Callable[..., int]:
     from requant.backends.llvm import machine  # LLVM loads on first use
-    from requant.backends.llvm.counter import emit_counter
+    from requant.backends.llvm.routines import emit_counter
 
     size, address = ctypes.c_int64, ctypes.c_void_p
     signature = ctypes.CFUNCTYPE(size, address, address, size, address)

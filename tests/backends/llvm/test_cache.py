@@ -77,7 +77,7 @@ def check_a_layer(folder, may_compile=True):
         "from tests.helpers.engines import *; b = Layers();"
         "checked_plan(b.finish([b.conv(b.picture(4, 4, 4), 8)]))"
     )
-    no_compiler = "from requant.backends.llvm import back_end; del back_end.compile_object;"
+    no_compiler = "from requant.backends.llvm import jit; del jit.compile_object;"
     script = script if may_compile else no_compiler + script
     variables = {"REQUANT_CACHE": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)

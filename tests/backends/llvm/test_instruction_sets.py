@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from requant.backends.llvm.back_end import compile_assembly, compile_object
+from requant.backends.llvm.codegen import emit_kernel
 from requant.backends.llvm.isa import INSTRUCTION_SETS, choose_instruction_set, is_supported
-from requant.backends.llvm.kernel import emit_kernel
-from requant.backends.llvm.machine import processor_for
-from requant.plan import make_schedule
+from requant.backends.llvm.jit import compile_assembly, compile_object, processor_for
+from requant.backends.llvm.pipeline import make_schedule
 from requant.runtime.plain import PlainRunner
 from requant.support.errors import UsageError
 from tests.helpers.emulators import ARM, X86, run_on_arm, run_on_bochs

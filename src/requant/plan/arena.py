@@ -2,14 +2,16 @@
 
 from bisect import insort
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from requant.plan.alignment import round_to_lines
-from requant.plan.program import Call
-from requant.plan.views import Buffer, Space
+from requant.backends.llvm.buffers import Buffer, Space, round_to_lines
 from requant.prims.bounds import Interval
 
+if TYPE_CHECKING:
+    from requant.backends.llvm.schedule import Call
 
-def lifetimes(calls: Sequence[Call]) -> dict[Buffer, Interval]:
+
+def lifetimes(calls: Sequence["Call"]) -> dict[Buffer, Interval]:
     """The first and last call that uses each buffer of the arena, in the order of first use."""
     spans: dict[Buffer, Interval] = {}
     for time, call in enumerate(calls):
@@ -19,7 +21,7 @@ def lifetimes(calls: Sequence[Call]) -> dict[Buffer, Interval]:
     return spans
 
 
-def allocate(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
+def allocate(calls: Sequence["Call"]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, in the lowest gap that holds it, and the size of the arena."""
     spans = lifetimes(calls)
     room = {buffer: round_to_lines(buffer.nbytes) for buffer in spans}

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from requant import ops, prims
+from requant.backends.llvm.codegen import emit_kernel
 from requant.backends.llvm.isa import INSTRUCTION_SETS
-from requant.backends.llvm.kernel import emit_kernel
+from requant.backends.llvm.kernels import DotLoop, Opcode
+from requant.backends.llvm.pipeline import make_schedule
+from requant.backends.llvm.schedule import format_schedule, verify
 from requant.ir import DType, TensorType
-from requant.plan import format_schedule, make_schedule
-from requant.plan.kernels import DotLoop, Opcode
-from requant.plan.verifier import verify
 from requant.prims.bounds import Interval
 from tests.helpers.engines import Layers, checked_plan, small_network
 

@@ -1,4 +1,4 @@
-"""Buffers, and strided views of them. Most data movement is a change of view."""
+"""Buffers, and the layouts in which kernels want to find their codes."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,11 +8,33 @@ from typing import Self
 
 import numpy as np
 
+from requant.backends.llvm.kernels import U8, Axis, Element
 from requant.ir import Array, DType, Shape
 from requant.numerics.windows import NO_PADDING, Pair
 from requant.ops import Span
-from requant.plan.kernels import U8, Axis, Element
 from requant.prims.bounds import Interval
+
+ALIGNMENT = 64
+
+
+def round_to_lines(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def aligned_zeros(size: int) -> Array:
+    spacious = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -spacious.ctypes.data % ALIGNMENT
+    return spacious[start : start + size]
+
+
+def aligned(data: Array) -> Array:
+    """These bytes, moved if they must be."""
+    if data.ctypes.data % ALIGNMENT == 0:
+        return data
+    moved = aligned_zeros(data.size)
+    moved[:] = data
+    return moved
+
 
 WORD = 4
 """Bytes. Products read data a word at a time, so each buffer of the arena ends in a spare one."""

@@ -1,16 +1,25 @@
-"""What the planner knows so far: where each value lies, and the calls that put it there."""
+"""Building a schedule: where each value lies, and the calls that put it there."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from requant import ops
+from requant.backends.llvm.buffers import Buffer, Layout, Space, View, constant
 from requant.backends.llvm.isa import InstructionSet
-from requant.ir import Graph, Node, Shape, Value
-from requant.plan.draft import KernelBuilder
-from requant.plan.kernels import Opcode
-from requant.plan.program import Call
-from requant.plan.terms import UNBOUNDED, load, store
-from requant.plan.views import Buffer, Layout, Space, View, constant
+from requant.backends.llvm.kernel_builder import (
+    UNBOUNDED,
+    Expr,
+    KernelBuilder,
+    lanes_for,
+    load,
+    materialize,
+    store,
+)
+from requant.backends.llvm.kernels import Axis, Element, MainLoop, Opcode
+from requant.backends.llvm.schedule import Call
+from requant.ir import Array, Graph, Node, Registry, Shape, Value
+from requant.numerics.windows import Pair, Window
 from requant.prims.bounds import Interval, value_bounds
 
 
@@ -124,3 +133,43 @@ def _serves(view: View, layout: Layout) -> bool:
     if view.buffer.space is not Space.ARENA or view.layout.merged(layout) != view.layout:
         return False
     return view == view.buffer.view or (view.is_dense and not view.layout.has_halo)
+
+
+Piece = tuple[KernelBuilder, Expr]
+"""A kernel that computes all or part of a node's result, and that result within it."""
+
+MAIN_LOOPS: Registry[Callable[[Node, Scheduler], Iterator[Piece]]] = Registry()
+
+LAYOUTS: Registry[Callable[[Node, InstructionSet], Layout | None]] = Registry()
+"""How a node needs to find its first operand, if that matters to it."""
+
+
+def set_main_loop(kernel: KernelBuilder, main_loop: MainLoop, element: Element) -> int:
+    kernel.main_loop = main_loop
+    return kernel.step(Opcode.MAIN_LOOP, element)
+
+
+def slide(data: View, window: Window, shape: Shape) -> tuple[View, tuple[Axis, Axis]]:
+    """The corner of the window for each pixel of a result of `shape`, and the window's axes."""
+    (top, _), (left, _) = window.padding
+    return corners(data, (-top, -left), window.stride, shape), taps(data, window)
+
+
+def corners(data: View, first: Pair, stride: Pair, shape: Shape) -> View:
+    (_, picture), rows, columns, channels = data.axes
+    pixels = Axis(shape[1], rows.stride * stride[0]), Axis(shape[2], columns.stride * stride[1])
+    moved = first[0] * rows.stride + first[1] * columns.stride
+    return data.with_axes((Axis(shape[0], picture), *pixels, channels), moved)
+
+
+def taps(data: View, window: Window) -> tuple[Axis, Axis]:
+    (height, width), (down, across) = window.kernel, window.dilation
+    return Axis(height, data.axes[1].stride * down), Axis(width, data.axes[2].stride * across)
+
+
+def biased(kernel: KernelBuilder, sums: int, bias: int | Array, bounds: Interval) -> Expr:
+    """The term for sums plus a bias, which is put off unless the addition may wrap."""
+    expr = Expr(sums, bounds, offset=bias)
+    if lanes_for(expr.without_offset().bounds).itemsize <= kernel.element(sums).itemsize:
+        return expr
+    return replace(expr, step=materialize(kernel, expr), offset=0)

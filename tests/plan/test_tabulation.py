@@ -7,7 +7,7 @@ from requant import ops, prims
 from requant.ir import Builder, DType, Quantization, TensorType
 from requant.lowering import LITERT_REFERENCE, lower
 from requant.numerics.tables import all_codes
-from requant.plan.weighted_sums import weigh_sums
+from requant.plan.tabulation import weigh_sums
 from requant.runtime.runner import Runner
 from requant.targets.judges import LITERT_JUDGE
 from tests.helpers.engines import assert_same

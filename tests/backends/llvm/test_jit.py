@@ -3,10 +3,9 @@ import sys
 
 import pytest
 
-from requant.backends.llvm import helpers
-from requant.backends.llvm.back_end import compile_object
+from requant.backends.llvm import jit as helpers
 from requant.backends.llvm.isa import choose_instruction_set
-from requant.backends.llvm.machine import processor_for
+from requant.backends.llvm.jit import compile_object, processor_for
 
 HERE = processor_for(choose_instruction_set())
 TEXTS = {f"f{i}": f"define i64 @f{i}() {{ ret i64 {i} }}" for i in range(50)}

@@ -4,17 +4,39 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from requant import ops, prims
+from requant.backends.llvm.buffers import Layout, View, constant, merge
+from requant.backends.llvm.epilogue import wrap
 from requant.backends.llvm.isa import InstructionSet
+from requant.backends.llvm.kernel_builder import (
+    Expr,
+    KernelBuilder,
+    apply,
+    lanes_for,
+    lanes_of,
+    load,
+    materialize,
+)
+from requant.backends.llvm.kernels import (
+    I32,
+    Axis,
+    Element,
+    GatherLoop,
+    Opcode,
+    ReduceLoop,
+    Tap,
+    Tiling,
+)
+from requant.backends.llvm.scheduler import (
+    LAYOUTS,
+    MAIN_LOOPS,
+    Piece,
+    Scheduler,
+    set_main_loop,
+    slide,
+)
+from requant.backends.llvm.tiling import width_for
 from requant.ir import Node
 from requant.numerics.windows import NO_PADDING
-from requant.plan.cores import LAYOUTS, MAIN_LOOPS, Piece, set_main_loop, slide
-from requant.plan.draft import KernelBuilder
-from requant.plan.elementwise import wrap
-from requant.plan.kernels import I32, Axis, Element, GatherLoop, Opcode, ReduceLoop, Tap, Tiling
-from requant.plan.terms import Expr, apply, lanes_for, lanes_of, load, materialize
-from requant.plan.tiles import width_for
-from requant.plan.views import Layout, View, constant, merge
-from requant.plan.workspace import Scheduler
 from requant.prims import Fold
 from requant.prims.bounds import Interval, unwrapped_bounds
 

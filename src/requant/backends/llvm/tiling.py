@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from requant.backends.llvm.isa import InstructionSet
+from requant.backends.llvm.kernels import Tiling
 from requant.ir import Shape
-from requant.plan.kernels import Tiling
 
 _OPERAND_REGISTERS = 4  # two of weights, one of data, one for a product
 _MOST_SCATTERED_ROWS = 8  # more would outnumber the registers that hold addresses
