@@ -22,9 +22,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 import requant
 from requant import ops
-from requant.backends.llvm import jit as machine
 from requant.backends.llvm.ir_builder import ADDRESS, FunctionBuilder
-from requant.backends.llvm.isa import choose_instruction_set, dot
+from requant.backends.llvm.isa import dot
+from requant.backends.llvm.jit import choose_instruction_set, load_functions
 from requant.backends.llvm.kernels import I8, I16, I32, U8
 from requant.formats.loading import load_model
 from requant.options import ReadOptions
@@ -118,7 +118,7 @@ def peak_loop(isa, turns=256, rounds=1000):
         memory.store(sum(sums[1:], sums[0]).bits_as(U8))
         return code.finish()
 
-    address = machine.load(*machine.compiled({f"peak {Path(__file__).read_text()}": emit}, isa))
+    (address,) = load_functions({f"peak {Path(__file__).read_text()}": emit}, isa)
     function, room = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), np.zeros(2**17, np.uint8)
     return lambda: function(
         room.ctypes.data + -room.ctypes.data % 64

@@ -1,39 +1,14 @@
-"""Time how soon the executor is ready, and how it gains from a second thread.
-
-Readiness is from `import requant` to an `Executor`, in a new process: imports count.
-"""
+"""Time how the executor gains from a second thread."""
 
 import argparse
-import os
-import subprocess
-import sys
-import tempfile
 from functools import partial
 
 import numpy as np
 from executor import INT8_MODELS, least_times, peak_loop, processor, random_codes
 
 import requant
-from requant.backends.llvm.isa import choose_instruction_set
+from requant.backends.llvm.jit import choose_instruction_set
 from requant.runtime.batches import deal
-
-READY = """
-import sys, time
-start = time.perf_counter()
-import requant
-requant.Executor(sys.argv[1], like="tflite-micro", threads=1)
-print(time.perf_counter() - start)
-"""
-
-
-def seconds_to_ready(path, cache):
-    command, variables = [sys.executable, "-c", READY, path], os.environ | {"REQUANT_CACHE": cache}
-    return float(subprocess.run(command, env=variables, capture_output=True, check=True).stdout)
-
-
-def cold_and_cached(path):
-    with tempfile.TemporaryDirectory() as cache:
-        return seconds_to_ready(path, cache), seconds_to_ready(path, cache)
 
 
 def gains_from_two_threads(path, rounds):
@@ -53,14 +28,12 @@ def gains_from_two_threads(path, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=30)
     rounds = parser.parse_args().rounds
-    print(f"{processor()}\n\n| Model | Cold, s | Cached, s | Two threads | A bare loop's |")
-    print("|---|---|---|---|---|")
+    print(f"{processor()}\n\n| Model | Two threads | A bare loop's |")
+    print("|---|---|---|")
     for name in ("ResNet-8", "MobileNetV2"):
-        path = INT8_MODELS[name](None)
-        ready = map(min, zip(*(cold_and_cached(path) for _ in range(rounds)), strict=True))
-        figures = (*ready, *gains_from_two_threads(path, 6 * rounds))
+        figures = gains_from_two_threads(INT8_MODELS[name](None), rounds)
         print(f"| {name} |", *(f"{each:.2f} |" for each in figures))
 
 

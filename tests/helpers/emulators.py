@@ -121,8 +121,8 @@ def lay_out(schedule, batch, results):
     for port, result in results.items():
         starts[port] = len(memory)
         memory += b"?" * result.nbytes
-    places = {buffer: len(memory) + offset for buffer, offset in schedule.offsets.items()}
-    memory += b"?" * schedule.arena_bytes
+    places = {buffer: len(memory) + offset for buffer, offset in schedule.arena.offsets.items()}
+    memory += b"?" * schedule.arena.nbytes
     for buffer in (view.buffer for call in schedule.calls for view in call.arguments):
         if buffer.space is Space.OUTPUT:
             places[buffer] = starts[buffer.name]

@@ -4,12 +4,13 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from requant import prims
-from requant.backends.llvm.isa import INSTRUCTION_SETS, is_supported
+from requant.backends.llvm.isa import INSTRUCTION_SETS
+from requant.backends.llvm.jit import is_supported
 from requant.backends.llvm.pipeline import make_schedule
 from requant.ir import Builder, DType, TensorType
 from requant.numerics.rounding import Rounding, to_multiplier
 from requant.numerics.windows import Window
-from requant.runtime.native import NativeRunner, compile_plan
+from requant.runtime.native import NativeRuntime
 from requant.runtime.plain import PlainRunner
 from tests.helpers.primitive_graphs import random_samples
 
@@ -29,10 +30,9 @@ def assert_same(found, expected):
 def checked_plan(graph, batch=None, isa="avx2"):
     """The plan of `graph`, once its results have proved equal to NumPy's."""
     batch = random_samples(graph) if batch is None else batch
-    plan = make_schedule(graph, runnable(isa))
-    runner = NativeRunner(compile_plan(graph, plan), threads=1)
-    assert_same(runner.run(batch), PlainRunner(graph, threads=1).run(batch))
-    return plan
+    runtime = NativeRuntime(graph, threads=1, isa=runnable(isa))
+    assert_same(runtime.run(batch), PlainRunner(graph, threads=1).run(batch))
+    return make_schedule(graph, runnable(isa))
 
 
 class Layers(Builder):

@@ -8,8 +8,8 @@ from requant.backends.llvm.isa import INSTRUCTION_SETS
 from requant.ir import DType, TensorType
 from requant.lowering import LITERT_REFERENCE
 from requant.numerics.rounding import Rounding
-from requant.plan.batching import gains_by_stacking
-from requant.runtime.native import NativeRunner, compile_graph
+from requant.plan.batching import gains_by_batching
+from requant.runtime.native import NativeRuntime
 from requant.runtime.plain import PlainRunner
 from requant.runtime.runner import Runner
 from requant.support.errors import SamplesError
@@ -55,27 +55,23 @@ def test_sums_beyond_int32_are_flushed():
     assert schedule.calls[-1].kernel.main_loop.flush == 1
 
 
-def native(graph, threads):
-    return NativeRunner(compile_graph(graph), threads)
-
-
 @pytest.mark.parametrize("count", [5, 6, 27])
-def test_dense_layers_take_samples_in_stacks(count):
+def test_dense_layers_take_samples_in_batches(count):
     b = Layers()
     hidden = b.conv(b.add(ops.Reshape((1, 1, 1, 30)), b.picture(5, 6)), 20)
     graph = b.finish([hidden, b.add(prims.Reduce(prims.Fold.ARGMAX, 3), b.conv(hidden, 9))])
     batch = random_samples(graph, count)
-    assert gains_by_stacking(graph)
-    assert_same(native(graph, threads=2).run(batch), PlainRunner(graph).run(batch))
+    assert gains_by_batching(graph)
+    assert_same(NativeRuntime(graph, threads=2).run(batch), PlainRunner(graph).run(batch))
 
 
-def test_samples_that_would_mix_are_not_stacked():
+def test_samples_that_would_mix_are_not_batched():
     b = Layers()
     dense = b.conv(b.picture(1, 1, 30), 20)
-    assert not gains_by_stacking(b.finish([b.add(prims.Reduce(prims.Fold.MAX, 0), dense)]))
+    assert not gains_by_batching(b.finish([b.add(prims.Reduce(prims.Fold.MAX, 0), dense)]))
 
 
-@pytest.mark.parametrize("engine", [native, PlainRunner])
+@pytest.mark.parametrize("engine", [NativeRuntime, PlainRunner])
 @pytest.mark.parametrize("index", [-1, 7, 2**32])
 @pytest.mark.parametrize("axis", [1, 2])
 def test_a_bad_index_names_its_sample(engine, index, axis):

@@ -9,8 +9,8 @@ from requant.ir import Graph, Node, Rewriter, Value, rebuild
 _LEAST_DENSE_SHARE = 0.1
 
 
-def gains_by_stacking(graph: Graph) -> bool:
-    """Whether samples can be stacked, and much of the work is on weights that are used once."""
+def gains_by_batching(graph: Graph) -> bool:
+    """Whether samples can be batched, and much of the work is on weights that are used once."""
     dense = total = 0
     for node in graph.nodes:
         if isinstance(node.op, prims.Conv | prims.DepthwiseConv):
@@ -18,11 +18,11 @@ def gains_by_stacking(graph: Graph) -> bool:
             total += node.inputs[1].type.size * positions
             dense += node.inputs[1].type.size * (positions == 1)
     ports = [*graph.inputs.values(), *graph.outputs.values()]
-    can_stack = all(map(_is_one_sample, ports)) and all(map(_keeps_samples_apart, graph.nodes))
-    return can_stack and dense > _LEAST_DENSE_SHARE * total
+    can_batch = all(map(_is_one_sample, ports)) and all(map(_keeps_samples_apart, graph.nodes))
+    return can_batch and dense > _LEAST_DENSE_SHARE * total
 
 
-def stacked(graph: Graph, count: int) -> Graph:
+def batched(graph: Graph, count: int) -> Graph:
     """`graph` with `count` in place of the 1 that leads the shape of every value."""
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:

@@ -1,19 +1,18 @@
-"""Rewrites on primitives that leave the planner fewer cases, and better ones."""
+"""Rewrites on primitives that leave a back end fewer cases, and better ones."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from requant import ops, prims
-from requant.backends.llvm.buffers import WORD
-from requant.ir import Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
+from requant.ir import Graph, Node, Op, Rewriter, Rule, Value, apply_rules, rewrite
 from requant.numerics.windows import Window
 
 
-def canonicalize(graph: Graph) -> Graph:
-    return apply_rules(graph, _RULES)
+def canonicalize(graph: Graph, rules: Iterable[Rule] = ()) -> Graph:
+    """With a back end's own `rules` too."""
+    return apply_rules(graph, (*_RULES, *rules))
 
 
 @rewrite(Op)
@@ -48,7 +47,7 @@ def _reshape_afterwards(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(prims.Conv, prims.DepthwiseConv)
-def _absorb_padding(node: Node, b: Rewriter) -> Value | None:
+def _absorb_padding(node: Node[prims.WindowProduct], b: Rewriter) -> Value | None:
     match node.input.producer:
         case Node(op=ops.Pad(amounts=((0, 0), rows, columns, (0, 0))), inputs=(source, fill)):
             if fill.is_constant and fill.array.item() == node.op.x_zero and source.type.size:
@@ -60,67 +59,44 @@ def _absorb_padding(node: Node, b: Rewriter) -> Value | None:
 
 
 @rewrite(prims.DepthwiseConv)
-def _remove_multiplier(node: Node, b: Rewriter) -> Value | None:
+def _remove_multiplier(node: Node[prims.DepthwiseConv], b: Rewriter) -> Value | None:
     x, weights, bias = node.inputs
     multiplier = weights.shape[3] // x.shape[3]
     if multiplier == 1:
         return None
     if x.shape[3] == 1:
         filters = b.constant(weights.array.transpose(3, 1, 2, 0), weights.dtype)
-        return b.add(prims.Conv(node.op.window, **_product_fields(node.op)), x, filters, bias)
+        return b.add(_with_window(prims.Conv, node.op.window, node.op), x, filters, bias)
     apart = b.add(ops.Reshape((*x.shape, 1)), x)
     repeated = b.add(ops.Tile((1, 1, 1, 1, multiplier)), apart)
     return b.add(node.op, b.add(ops.Reshape((*x.shape[:3], -1)), repeated), weights, bias)
 
 
 @rewrite(prims.Conv)
-def _find_depthwise(node: Node, b: Rewriter) -> Value | None:
+def _find_depthwise(node: Node[prims.Conv], b: Rewriter) -> Value | None:
     x, weights, bias = node.inputs
     if weights.shape[3] > 1 or x.shape[3] == 1:
         return None
     filters = b.constant(weights.array.transpose(3, 1, 2, 0), weights.dtype)
-    return b.add(prims.DepthwiseConv(node.op.window, **_product_fields(node.op)), x, filters, bias)
+    return b.add(_with_window(prims.DepthwiseConv, node.op.window, node.op), x, filters, bias)
 
 
 @rewrite(prims.MatMul)
-def _find_dense(node: Node, b: Rewriter) -> Value | None:
+def _find_dense(node: Node[prims.MatMul], b: Rewriter) -> Value | None:
     x, matrix = node.inputs
     if not matrix.is_constant or len(matrix.array) > 1:
         return None
     filters = b.constant(matrix.array[0].T[:, None, None], matrix.dtype)
     bias = b.constant(np.zeros(matrix.shape[2], int), node.op.accumulator)
-    dense = prims.Conv(Window((1, 1)), **_product_fields(node.op))
+    dense = _with_window(prims.Conv, Window((1, 1)), node.op)
     sums = b.add(dense, b.add(ops.Reshape((1, *x.shape)), x), filters, bias)
     return b.add(ops.Reshape(node.output.shape), sums)
 
 
-@rewrite(prims.MatMul)
-def _pad_depth(node: Node, b: Rewriter) -> Value | None:
-    """Products are summed a word at a time, and a word holds up to four."""
-    x, matrix = node.inputs
-    lacking = -x.shape[2] % WORD
-    if not lacking:
-        return None
-    # It is enough that one of the two factors is zero.
-    zero = b.constant(node.op.weight_zero, matrix.dtype)
-    longer = b.add(ops.Pad(((0, 0), (0, 0), (0, lacking))), x)
-    return b.add(node.op, longer, b.add(ops.Pad(((0, 0), (0, lacking), (0, 0))), matrix, zero))
-
-
-@rewrite(ops.Gather)
-def _gather_rows(node: Node, b: Rewriter) -> Value | None:
-    """A kernel picks whole runs of channels, so picking along the last axis needs a new one."""
-    (x, indices), shared = node.inputs, node.op.batch_dims
-    if node.op.axis < x.rank - 1:
-        return None
-    batch, others = math.prod(x.shape[:shared]), math.prod(x.shape[shared:-1])
-    rows = b.add(ops.Reshape((batch, others, x.shape[-1], 1)), x)
-    picked = b.add(ops.Gather(axis=2, batch_dims=1), rows, b.add(ops.Reshape((batch, -1)), indices))
-    return b.add(ops.Reshape(node.output.shape), picked)
-
-
-def _product_fields(op: prims.Product) -> dict[str, Any]:
-    return {"x_zero": op.x_zero, "weight_zero": op.weight_zero, "accumulator": op.accumulator}
+def _with_window(
+    kind: type[prims.WindowProduct], window: Window, op: prims.Product
+) -> prims.WindowProduct:
+    return kind(window, x_zero=op.x_zero, weight_zero=op.weight_zero, accumulator=op.accumulator)
 
 
 _RULES = (
@@ -131,6 +107,4 @@ _RULES = (
     _remove_multiplier,
     _find_depthwise,
     _find_dense,
-    _pad_depth,
-    _gather_rows,
 )

@@ -1,7 +1,8 @@
 """Which primitives share a kernel.
 
-A group ends in one value, which is stored. Before it come the elementwise primitives that nothing
-else reads, and at most one primitive that needs a core, such as a convolution.
+A group ends in one value, which is stored. It has at most one anchor, a primitive that needs loops
+of its own, such as a convolution. Its epilogue is the elementwise primitives that nothing outside
+it reads. Data movement is an anchor that takes no epilogue.
 """
 
 from dataclasses import dataclass, field
@@ -19,31 +20,38 @@ class Group:
     anchor: Node | None = None
     epilogue: list[Node] = field(default_factory=list)
 
+    @property
+    def operands(self) -> list[Value]:
+        """What it reads from memory."""
+        nodes = [self.anchor, *self.epilogue] if self.anchor else self.epilogue
+        own = {node.output for node in nodes}
+        return list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in own))
 
-def is_fusible(node: Node) -> bool:
-    return isinstance(node.op, (prims.Elementwise, ops.Select, *_ANCHORS))
 
-
-def fuse(graph: Graph) -> dict[Value, Group]:
-    """The groups, by their results. They grow from the outputs backwards."""
+def fuse(graph: Graph) -> list[Group]:
+    """The groups, in an order of execution. They grow from the outputs backwards."""
     results = set(graph.outputs.values())
     anchor_behind = _narrowing_chains(graph, results)
-    groups: dict[Value, Group] = {}
+    groups: list[Group] = []
     group_of: dict[Node, Group] = {}
-    for node in filter(is_fusible, reversed(graph.nodes)):
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, (prims.Elementwise, ops.Select, *_ANCHORS)):
+            groups.append(Group(node.output, anchor=node))
+            continue
         anchor = anchor_behind.get(node)
         readers = {group_of.get(user) for user in graph.users[node.output]}
         group = readers.pop() if len(readers) == 1 and node.output not in results else None
         if group is None or not _can_join(group, node, anchor, graph):
-            group = groups[node.output] = Group(node.output)
+            group = Group(node.output)
+            groups.append(group)
         group_of[node] = group
         group.anchor = group.anchor or anchor
         if node is not anchor:
             group.epilogue.insert(0, node)
-    for group in groups.values():
-        if group.anchor and group_of[group.anchor] is not group:
+    for group in groups:
+        if group.anchor and group_of.get(group.anchor, group) is not group:
             group.anchor = None
-    return groups
+    return groups[::-1]
 
 
 def _can_join(group: Group, node: Node, anchor: Node | None, graph: Graph) -> bool:
@@ -56,7 +64,7 @@ def _can_join(group: Group, node: Node, anchor: Node | None, graph: Graph) -> bo
 
 
 def _narrowing_chains(graph: Graph, results: set[Value]) -> dict[Node, Node]:
-    """Each core, and the primitives that bring its sums down to codes, mapped to that core.
+    """Each anchor, and the primitives that bring its sums down to codes, mapped to that anchor.
 
     Where two convolutions meet in an addition, one must be stored: as codes, and not as sums.
     """

@@ -6,14 +6,14 @@ need not be computed: what it adds to the second one's sums goes into that one's
 """
 
 from collections.abc import Iterator, Sequence
+from typing import TypeGuard
 
 import numpy as np
 
 from requant import prims
-from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
+from requant.ir import Array, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.numerics.windows import NO_PADDING
 
-_GRAIN = 8  # fewer channels than this fill no register, and so save nothing
 _KEEPING_BOUNDS = (prims.WindowMax, prims.WindowAverage)
 _CHANNELWISE = (prims.Rescale, prims.Clip, prims.Lookup, prims.DepthwiseConv, *_KEEPING_BOUNDS)
 
@@ -21,14 +21,17 @@ Bounds = dict[Value, Array]
 """For some values, the least and the greatest code of each channel, as [2, channels]."""
 
 
-def prune_channels(graph: Graph) -> Graph:
-    """`graph` is canonical, so each depthwise convolution keeps its channels."""
+def prune_channels(graph: Graph, multiple: int) -> Graph:
+    """`graph` is canonical, so each depthwise convolution keeps its channels.
+
+    What is left of a tensor's channels is a `multiple`, or else all of them.
+    """
     bounds, results = _channel_bounds(graph), set(graph.outputs.values())
     kept: dict[Value, Array] = {}
     for node in filter(_is_full_convolution, reversed(graph.nodes)):
         chain = list(_chain_before(node, graph, results))
         if chain and _is_full_convolution(chain[-1]):
-            needed = _needed_channels(node, bounds, kept.get(node.output))
+            needed = _needed_channels(node, bounds, kept.get(node.output), multiple)
             if not needed.all():
                 kept |= {link.output: needed for link in chain}
 
@@ -42,7 +45,7 @@ def prune_channels(graph: Graph) -> Graph:
     return rebuild(graph, visit) if kept else graph
 
 
-def _is_full_convolution(node: Node) -> bool:
+def _is_full_convolution(node: Node) -> TypeGuard[Node[prims.Conv]]:
     return isinstance(node.op, prims.Conv) and node.inputs[1].shape[3] == node.input.shape[3]
 
 
@@ -55,12 +58,14 @@ def _chain_before(node: Node, graph: Graph, results: set[Value]) -> Iterator[Nod
             return
 
 
-def _needed_channels(node: Node, bounds: Bounds, outputs: Array | None) -> Array:
+def _needed_channels(
+    node: Node[prims.Conv], bounds: Bounds, outputs: Array | None, multiple: int
+) -> Array:
     """Which of its input channels a convolution needs, for the `outputs` that are kept."""
     weights = node.inputs[1].array if outputs is None else node.inputs[1].array[outputs]
     low, high = _centred_bounds(node, bounds)
     needed = (low != high) & (weights != node.op.weight_zero).any(axis=(0, 1, 2))
-    lacking = -needed.sum() % _GRAIN if needed.any() else _GRAIN
+    lacking = -needed.sum() % multiple if needed.any() else multiple
     needed[np.flatnonzero(~needed)[:lacking]] = True
     return np.asarray(needed)
 
@@ -69,7 +74,7 @@ def _narrowed_constants(node: Node, kept: dict[Value, Array], bounds: Bounds) ->
     constants = [operand.array for operand in node.inputs[1:]]
     if isinstance(node.op, prims.Lookup):
         return constants
-    if not isinstance(node.op, prims.Conv):
+    if not is_a(node, prims.Conv):
         return [each[..., kept[node.output]] if each.ndim else each for each in constants]
     weights, bias = constants
     if (needed := kept.get(node.input)) is not None:
@@ -83,7 +88,7 @@ def _narrowed_constants(node: Node, kept: dict[Value, Array], bounds: Bounds) ->
 def _channel_bounds(graph: Graph) -> Bounds:
     bounds: Bounds = {}
     for node in graph.nodes:
-        if _is_full_convolution(node) or isinstance(node.op, prims.DepthwiseConv):
+        if _is_full_convolution(node) or is_a(node, prims.DepthwiseConv):
             sums = _sum_bounds(node, bounds)
             if np.abs(sums).max() < min(node.output.dtype.highest, 2**47):
                 bounds[node.output] = sums.astype(np.int64)
@@ -96,7 +101,7 @@ def _channel_bounds(graph: Graph) -> Bounds:
     return bounds
 
 
-def _centred_bounds(node: Node, bounds: Bounds) -> Array:
+def _centred_bounds(node: Node[prims.WindowProduct], bounds: Bounds) -> Array:
     """What a product multiplies its weights by, in each channel. Padding is a factor of 0."""
     x = node.input
     of_type = np.repeat([[x.dtype.lowest], [x.dtype.highest]], x.shape[3], axis=1)
@@ -105,7 +110,7 @@ def _centred_bounds(node: Node, bounds: Bounds) -> Array:
     return np.stack([np.minimum(low, 0), np.maximum(high, 0)] if is_padded else [low, high])
 
 
-def _sum_bounds(node: Node, bounds: Bounds) -> Array:
+def _sum_bounds(node: Node[prims.WindowProduct], bounds: Bounds) -> Array:
     """In float64, which is exact wherever the result is small enough to be used."""
     low, high = _centred_bounds(node, bounds)
     weights = np.subtract(node.inputs[1].array, node.op.weight_zero, dtype=np.int32)

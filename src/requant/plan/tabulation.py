@@ -1,7 +1,10 @@
 """Rewrites of calculations on 8-bit codes, which are proved by trying every code.
 
-The two round differently, but there are only 65,536 pairs of codes. Some a, b and c near the
-real-valued ones usually give the same result for every pair, and that is checked.
+A long calculation on one code, such as x * logistic(x), becomes a table.
+
+The three rescales of an addition become one weighted sum, (a x + b y + c) >> shift. The two round
+differently, but there are only 65,536 pairs of codes. Some a, b and c near the real-valued ones
+usually give the same result for every pair, and that is checked.
 """
 
 import math
@@ -17,12 +20,13 @@ from requant.ir import Array, DType, Graph, Node, Rewriter, Value, rebuild
 from requant.numerics.tables import all_codes
 from requant.prims import Combine, Function
 
-# Roughly, in vector operations for each register of results.
-_COSTS = {prims.Lookup: 16, prims.Interpolate: 50, prims.Rescale: 9}
+_COSTS = {prims.Interpolate: 50, prims.Rescale: 9}  # roughly, in additions
+_LEAST_SIZE = 1024  # for fewer values, the search is not repaid
+_REACH = 2  # how far a and b are sought from their nearest integers
 
 
 @dataclass(frozen=True)
-class ByteFunction:
+class _ByteFunction:
     """A value as a function of `source`, and what computing it so would cost."""
 
     source: Value
@@ -30,11 +34,11 @@ class ByteFunction:
     cost: int = 0
 
 
-def tabulate(graph: Graph) -> Graph:
+def tabulate(graph: Graph, lookup_cost: int) -> Graph:
     tabled = {
         value.producer: function
-        for value, function in byte_functions(graph).items()
-        if is_byte(value) and function.cost > _COSTS[prims.Lookup]
+        for value, function in _byte_functions(graph, lookup_cost).items()
+        if _is_byte(value) and function.cost > lookup_cost
     }
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
@@ -46,15 +50,17 @@ def tabulate(graph: Graph) -> Graph:
     return rebuild(graph, visit) if tabled else graph
 
 
-def byte_functions(graph: Graph) -> dict[Value, ByteFunction]:
-    functions: dict[Value, ByteFunction] = {}
+def _byte_functions(graph: Graph, lookup_cost: int = 1) -> dict[Value, _ByteFunction]:
+    functions: dict[Value, _ByteFunction] = {}
     for node in graph.nodes:
-        if function := _function_of(node, functions):
+        if function := _function_of(node, functions, lookup_cost):
             functions[node.output] = function
     return functions
 
 
-def _function_of(node: Node, functions: dict[Value, ByteFunction]) -> ByteFunction | None:
+def _function_of(
+    node: Node, functions: dict[Value, _ByteFunction], lookup_cost: int
+) -> _ByteFunction | None:
     """None unless the node computes each value from the same place of one 8-bit tensor alone."""
     if not isinstance(node.op, prims.Elementwise | ops.Select):
         return None
@@ -72,23 +78,20 @@ def _function_of(node: Node, functions: dict[Value, ByteFunction]) -> ByteFuncti
         return None
     arrays = (operands[x].table if x in operands else x.array.ravel() for x in node.inputs)
     table = np.asarray(node.op.evaluate(*arrays), node.output.dtype.numpy)
-    cost = _COSTS.get(type(node.op), 1) + max(function.cost for function in operands.values())
-    return ByteFunction(sources.pop(), table, cost)
+    own = lookup_cost if isinstance(node.op, prims.Lookup) else _COSTS.get(type(node.op), 1)
+    cost = own + max(function.cost for function in operands.values())
+    return _ByteFunction(sources.pop(), table, cost)
 
 
-def _identity(value: Value) -> ByteFunction | None:
-    return ByteFunction(value, all_codes(value.dtype)) if is_byte(value) else None
+def _identity(value: Value) -> _ByteFunction | None:
+    return _ByteFunction(value, all_codes(value.dtype)) if _is_byte(value) else None
 
 
-def is_byte(value: Value) -> bool:
+def _is_byte(value: Value) -> bool:
     return value.dtype.is_integer and value.dtype.bits == 8
 
 
-_LEAST_SIZE = 1024  # for fewer values, the search is not repaid
-_REACH = 2  # how far a and b are sought from their nearest integers
-
-
-class _Sum(NamedTuple):
+class _WeightedSum(NamedTuple):
     sources: Sequence[Value]
     weights: Sequence[int]
     constant: int
@@ -97,7 +100,7 @@ class _Sum(NamedTuple):
 
 def weigh_sums(graph: Graph) -> Graph:
     additions = list(filter(_ends_an_addition, graph.nodes))
-    functions = byte_functions(graph) if additions else {}
+    functions = _byte_functions(graph) if additions else {}
     sums = {node: found for node in additions if (found := _as_sum(node, functions))}
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
@@ -107,14 +110,14 @@ def weigh_sums(graph: Graph) -> Graph:
 
 
 def _ends_an_addition(node: Node) -> bool:
-    if not isinstance(node.op, prims.Rescale) or not is_byte(node.output):
+    if not isinstance(node.op, prims.Rescale) or not _is_byte(node.output):
         return False
     adder = node.input.producer
     adds = adder is not None and adder.op in (Combine(Function.ADD), Combine(Function.SUBTRACT))
     return adds and node.inputs[1].type.size == 1 and node.output.type.size >= _LEAST_SIZE
 
 
-def _as_sum(node: Node, functions: Mapping[Value, ByteFunction]) -> _Sum | None:
+def _as_sum(node: Node, functions: Mapping[Value, _ByteFunction]) -> _WeightedSum | None:
     adder = node.input.producer
     assert adder is not None
     if not all(operand in functions for operand in adder.inputs):
@@ -131,7 +134,7 @@ def _as_sum(node: Node, functions: Mapping[Value, ByteFunction]) -> _Sum | None:
     return _fit(sources, slopes, results)
 
 
-def _fit(sources: Sequence[Value], slopes: Sequence[float], results: Array) -> _Sum | None:
+def _fit(sources: Sequence[Value], slopes: Sequence[float], results: Array) -> _WeightedSum | None:
     """`results` has a row for each code of the first source, and a column for the second's."""
     x, y = (all_codes(each.dtype).astype(np.int64) for each in sources)
     # The sum passes through the range of the results, and strays no further than the slopes go.
@@ -156,7 +159,7 @@ def _fit(sources: Sequence[Value], slopes: Sequence[float], results: Array) -> _
         total = (a + da) * x[:, None] + (b + db) * y + low
         fits = max(abs(low), np.abs(total).max()) < 2**31
         if fits and np.array_equal((total >> shift).clip(limits.min, limits.max), results):
-            return _Sum(sources, (a + da, b + db), low, shift)
+            return _WeightedSum(sources, (a + da, b + db), low, shift)
     return None
 
 
@@ -167,7 +170,7 @@ def _tightest(bounds: Array, applies: Array) -> tuple[Array, Array, Array]:
     return bounds[rows, columns], rows, columns
 
 
-def _emit(found: _Sum, node: Node, b: Rewriter) -> Value:
+def _emit(found: _WeightedSum, node: Node, b: Rewriter) -> Value:
     def combine(function: Function, x: Value, number: int) -> Value:
         return b.add(Combine(function), x, b.constant(number, DType.INT32))
 

@@ -6,7 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from requant.backends.llvm.isa import choose_instruction_set
+from requant.backends.llvm.jit import choose_instruction_set, load_functions
+from requant.backends.llvm.routines import emit_counter
 from requant.ir import Array
 
 BINS = 2**16
@@ -30,10 +31,7 @@ class BitCounter:
 
 @cache
 def _counter() -> Callable[..., int]:
-    from requant.backends.llvm import machine  # LLVM loads on first use
-    from requant.backends.llvm.routines import emit_counter
-
     size, address = ctypes.c_int64, ctypes.c_void_p
     signature = ctypes.CFUNCTYPE(size, address, address, size, address)
-    (function,) = machine.compiled({"counter": emit_counter}, choose_instruction_set())
-    return signature(machine.load(function))
+    (function,) = load_functions({"counter": emit_counter}, choose_instruction_set())
+    return signature(function)

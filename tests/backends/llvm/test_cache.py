@@ -58,6 +58,22 @@ def test_the_longest_unused_go_first(tmp_path):
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "c", "d", "notes"]
 
 
+def leave_a_model(folder):
+    """As version 0.1 did."""
+    (folder / "models").mkdir()
+    for name in (f"f{'0' * 40}.code", ".requant-0123456789ab.tmp"):
+        (folder / "models" / name).write_bytes(b"requant code 1\n" + bytes(32) + b"weights")
+
+
+def test_what_is_not_ours_is_never_removed(tmp_path):
+    leave_a_model(tmp_path)
+    theirs = {tmp_path / name for name in ("a.code", "models/b.code", "models/c.tflite")}
+    for path in theirs:
+        path.write_bytes(bytes(9000))
+    Cache(tmp_path, most_bytes=3500).write("f", b"code")
+    assert set(tmp_path.rglob("*.*")) == {*theirs, tmp_path / "f.code"}
+
+
 def test_writers_at_once_see_only_whole_entries(tmp_path):
     def write_and_read(number):
         cache, code = Cache(tmp_path, most_bytes=120_000), bytes([number % 5]) * 50_000
@@ -81,6 +97,12 @@ def check_a_layer(folder, may_compile=True):
     script = script if may_compile else no_compiler + script
     variables = {"REQUANT_CACHE": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
+
+
+def test_a_process_that_compiles_removes_the_weights_that_were_left(tmp_path):
+    leave_a_model(tmp_path)
+    check_a_layer(tmp_path)
+    assert not (tmp_path / "models").exists()
 
 
 def test_a_second_process_compiles_nothing(tmp_path):

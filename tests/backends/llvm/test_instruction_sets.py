@@ -5,8 +5,14 @@ from dataclasses import replace
 import pytest
 
 from requant.backends.llvm.codegen import emit_kernel
-from requant.backends.llvm.isa import INSTRUCTION_SETS, choose_instruction_set, is_supported
-from requant.backends.llvm.jit import compile_assembly, compile_object, processor_for
+from requant.backends.llvm.isa import INSTRUCTION_SETS
+from requant.backends.llvm.jit import (
+    choose_instruction_set,
+    compile_assembly,
+    compile_object,
+    is_supported,
+    processor_for,
+)
 from requant.backends.llvm.pipeline import make_schedule
 from requant.runtime.plain import PlainRunner
 from requant.support.errors import UsageError

@@ -1,46 +1,65 @@
 import shutil
 import sys
+import threading
 
 import pytest
 
-from requant.backends.llvm import jit as helpers
-from requant.backends.llvm.isa import choose_instruction_set
-from requant.backends.llvm.jit import compile_object, processor_for
+from requant.backends.llvm import jit
+from requant.backends.llvm.jit import (
+    choose_instruction_set,
+    compile_all,
+    compile_object,
+    processor_for,
+)
+from requant.support.processes import Child
 
 HERE = processor_for(choose_instruction_set())
-TEXTS = {f"f{i}": f"define i64 @f{i}() {{ ret i64 {i} }}" for i in range(50)}
-
-
-@pytest.fixture(autouse=True)
-def many_cores(monkeypatch):
-    monkeypatch.setattr(helpers, "thread_count", lambda _: 8)
+TEXTS = [f"define i64 @f{i}() {{ ret i64 {i} }}" for i in range(20)]
 
 
 @pytest.mark.parametrize("python", [sys.executable, shutil.which("false"), "/no/such/python"])
-def test_the_code_is_the_same_whatever_becomes_of_the_helpers(python, monkeypatch):
+def test_the_code_is_the_same_whatever_becomes_of_the_workers(python, monkeypatch):
     monkeypatch.setattr(sys, "executable", python)
-    expected = {name: compile_object(text, HERE) for name, text in TEXTS.items()}
-    assert helpers.compile_all(TEXTS.items(), len(TEXTS), HERE) == expected
+    assert compile_all(TEXTS, HERE, workers=2) == [compile_object(text, HERE) for text in TEXTS]
+
+
+def test_a_worker_does_compile(monkeypatch):
+    started, replies = threading.Event(), []
+
+    class Watched(Child):
+        def call(self, *args):
+            started.set()
+            replies.append(super().call(*args))
+            return replies[-1]
+
+    def modules():
+        yield TEXTS[7]
+        assert started.wait(60)
+
+    monkeypatch.setattr(jit, "Child", Watched)
+    assert compile_all(modules(), HERE, workers=1) == replies == [compile_object(TEXTS[7], HERE)]
 
 
 def test_a_frozen_application_is_not_started_again(monkeypatch):
-    assert helpers._helpers_for(50) == 3
+    assert jit._workers_for(50, cores=8) == 3
     monkeypatch.setattr(sys, "frozen", True, raising=False)
-    assert helpers._helpers_for(50) == 0
+    assert jit._workers_for(50, cores=8) == 0
 
 
-def test_a_helper_does_compile():
-    queue, objects = helpers._Queue(), {}
-    for job in (("f7", TEXTS["f7"]), None):
-        queue.put(job)
-    helpers._help(queue, HERE, objects)
-    assert objects == {"f7": compile_object(TEXTS["f7"], HERE)}
-
-
-def test_helpers_stop_when_writing_the_text_fails():
+def test_workers_stop_when_writing_the_text_fails():
     def modules():
-        yield "f0", TEXTS["f0"]
+        yield TEXTS[0]
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        helpers.compile_all(modules(), len(TEXTS), HERE)
+        compile_all(modules(), HERE, workers=1)
+
+
+def test_source_outside_the_back_end_is_part_of_the_key(tmp_path, monkeypatch):
+    monkeypatch.setattr(jit.version, "__file__", str(tmp_path / "version.py"))
+    (tmp_path / "prims").mkdir()
+    digests = set()
+    for source in ("LOW = 0", "LOW = 1"):
+        (tmp_path / "prims" / "bounds.py").write_text(source)
+        digests.add(jit._compiler_digest.__wrapped__())
+    assert len(digests) == 2

@@ -1,4 +1,4 @@
-"""What the planner chooses, and what its verifier catches."""
+"""What the scheduler chooses, and what its verifier catches."""
 
 from dataclasses import replace
 
@@ -22,13 +22,13 @@ def dots(schedule):
     return [call.kernel for call in schedule.calls if isinstance(call.kernel.main_loop, DotLoop)]
 
 
-def test_a_plan_prints():
+def test_a_schedule_prints():
     b = Layers()
     b.layer = "conv"
     sums = b.sums(b.picture(6, 6, 2), np.ones((16, 1, 1, 2)), x_zero=-128)
     graph = b.finish({"y": b.rescale(sums, 0.25, zero=-128)})
     assert format_schedule(make_schedule(graph, AVX2)).splitlines() == [
-        "plan for avx2, with an arena of 192 bytes",
+        "schedule for avx2, with an arena of 192 bytes",
         "conv: call kernel 0",
         "  $0 = x (input): int8[1, 6, 6, 2]",
         "  $1 = x (at 0): int16[1, 6, 6, 2], less -128",
@@ -106,7 +106,7 @@ def test_a_long_chain_reuses_kernels_and_memory():
         return make_schedule(b.finish([x]), AVX2)
 
     short, long = schedule(3), schedule(30)
-    assert long.arena_bytes == short.arena_bytes
+    assert long.arena.nbytes == short.arena.nbytes
     assert {call.kernel for call in long.calls} == {call.kernel for call in short.calls}
 
 
@@ -159,8 +159,9 @@ def test_the_verifier_refuses_a_view_that_leaves_its_buffer():
 
 def test_the_verifier_refuses_live_buffers_that_overlap():
     schedule = make_schedule(small_network(), AVX2)
+    piled = replace(schedule.arena, offsets=dict.fromkeys(schedule.arena.offsets, 0))
     with pytest.raises(AssertionError, match="overlaps"):
-        verify(replace(schedule, offsets=dict.fromkeys(schedule.offsets, 0)))
+        verify(replace(schedule, arena=piled))
 
 
 def test_the_verifier_refuses_a_read_before_the_write():

@@ -1,17 +1,20 @@
-"""Compiled things on disk. Whatever goes wrong with them costs only the time to compile again."""
+"""Object code on disk. Whatever goes wrong with it costs only the time to compile again."""
 
 import hashlib
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 from requant.support.errors import OutputError
 from requant.support.files import write_file
 
 _FORMAT = b"requant code 1\n"
 _SUFFIX = ".code"
-_TRIM_ONE_IN = 64
-_LARGE_SHARE = 0.001
+_MOST_BYTES = 2**26
+_TRIMS_TO_A_FILL = 16
 
 
 def name_for(*parts: str | bytes) -> str:
@@ -25,15 +28,13 @@ def name_for(*parts: str | bytes) -> str:
 
 
 def code_cache() -> "Cache":
-    return Cache(_home(), most_bytes=2**26)
+    chosen = os.environ.get("REQUANT_CACHE")
+    return _cache_in(Path(chosen) if chosen else user_cache_path("requant", appauthor=False))
 
 
-def _home() -> Path:
-    if chosen := os.environ.get("REQUANT_CACHE"):
-        return Path(chosen)
-    from platformdirs import user_cache_path
-
-    return user_cache_path("requant", appauthor=False)
+@cache
+def _cache_in(folder: Path) -> "Cache":
+    return Cache(folder, _MOST_BYTES)
 
 
 class Cache:
@@ -41,15 +42,16 @@ class Cache:
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self.folder, self.most_bytes = folder, most_bytes
+        self._bytes_until_trim = 0
 
     def read(self, name: str) -> bytes | None:
         path = self._path(name)
         try:
-            with path.open("rb", buffering=0) as file:
-                header, data = file.read(len(_header(path, b""))), file.readall()
+            entry = path.read_bytes()
         except OSError:
             return None
-        if header != _header(path, data):
+        data = entry[len(_header(path, b"")) :]
+        if not entry.startswith(_header(path, data)):
             return None
         with suppress(OSError):
             os.utime(path)
@@ -59,13 +61,24 @@ class Cache:
         if len(data) > self.most_bytes:
             return
         path = self._path(name)
-        header = _header(path, data)
         with suppress(OSError, OutputError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_file(path, header + data)
-            # Listing the folder takes longer than compiling a kernel, so only some writes do it.
-            if header[-1] % _TRIM_ONE_IN == 0 or len(data) > _LARGE_SHARE * self.most_bytes:
+            write_file(path, _header(path, data) + data)
+        # Listing the folder takes longer than compiling a kernel, so few writes but the first do.
+        self._bytes_until_trim -= len(data)
+        if self._bytes_until_trim <= 0:
+            self._bytes_until_trim = self.most_bytes // _TRIMS_TO_A_FILL
+            with suppress(OSError):
+                self._remove_models()
+            with suppress(OSError):
                 self._trim()
+
+    def _remove_models(self) -> None:
+        """Version 0.1 kept compiled models here, with their weights; some perhaps half written."""
+        models = self.folder / "models"
+        for path in (*models.glob(f"*{_SUFFIX}"), *models.glob(".requant-*.tmp")):
+            _remove_if_ours(path)
+        models.rmdir()
 
     def _trim(self) -> None:
         """Remove the entries that have gone unused the longest, until the rest fit."""
@@ -78,7 +91,7 @@ class Cache:
         for _, size, path in sorted(entries, reverse=True):
             total += size
             if total > self.most_bytes:
-                path.unlink(missing_ok=True)
+                _remove_if_ours(path)
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}{_SUFFIX}"
@@ -89,3 +102,12 @@ def _header(path: Path, data: bytes) -> bytes:
     digest = hashlib.sha256(path.name.encode())
     digest.update(data)
     return _FORMAT + digest.digest()
+
+
+def _remove_if_ours(path: Path) -> None:
+    """The user may have chosen a folder that holds other things too."""
+    with suppress(OSError):
+        with path.open("rb") as file:
+            is_ours = file.read(len(_FORMAT)) == _FORMAT
+        if is_ours:
+            path.unlink()

@@ -25,7 +25,6 @@ from requant.backends.llvm.kernels import (
     F64,
     I32,
     I64,
-    Axis,
     DepthwiseLoop,
     DotLoop,
     Element,
@@ -37,6 +36,7 @@ from requant.backends.llvm.kernels import (
     Tap,
     interleaving,
 )
+from requant.plan.views import Axis
 from requant.prims import Fold
 
 Place = Sequence[Pointer]
@@ -282,7 +282,7 @@ _UNDER_A_HALF = math.nextafter(0.5, 0)
 
 
 def _emit_steps(tile: RegisterTile, results: Sequence[Vector]) -> None:
-    """Run the steps on each vector of the tile. `results` are the core's, if there is one."""
+    """Run the steps on each vector of the tile. `results` are the main loop's, if any."""
     steps = tile.kernel.steps
     used = dict.fromkeys(step.argument for step in steps if step.argument is not None)
     places = {argument: tile.places(argument) for argument in used}

@@ -1,8 +1,4 @@
-"""The main loops of convolutions, of every kind, and of matrix products.
-
-Input pixel i reaches output pixel i * stride + k * dilation - padding through tap k. So the output
-pixels of one phase of the stride all use the same taps, on input pixels that are evenly spaced.
-"""
+"""The main loops of convolutions, of every kind, and of matrix products."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +9,7 @@ import numpy as np
 
 from requant import prims
 from requant.backends.llvm import winograd
-from requant.backends.llvm.buffers import Layout, View
+from requant.backends.llvm.buffers import BufferView, Layout
 from requant.backends.llvm.dot import (
     Im2col,
     centred_weights,
@@ -29,7 +25,6 @@ from requant.backends.llvm.kernels import (
     I16,
     I32,
     I64,
-    Axis,
     DepthwiseLoop,
     Pairing,
     ReduceLoop,
@@ -51,57 +46,22 @@ from requant.backends.llvm.tiling import depthwise_tiling, dot_tiling, width_for
 from requant.ir import Array, Node
 from requant.numerics.windows import Pair, Window
 from requant.ops import Span
+from requant.plan.views import Axis
 from requant.prims import Fold
 from requant.prims.bounds import Interval
 
-
-class Phase(NamedTuple):
-    """Along one axis: some output pixels, and the window that slides over the input for them."""
-
-    span: Span
-    taps: list[int]
-    first: int
-    """The input pixel under the first tap, for the first output pixel."""
-    dilation: int
-    last: int
-    """The same under the last tap, for the last one."""
-
-
-def phases(node: Node, axis: int) -> list[Phase]:
-    op: prims.TransposeConv = node.op
-    stride, dilation = op.window.stride[axis], op.window.dilation[axis]
-    found = []
-    for phase in range(min(stride, op.size[axis])):
-        start = phase + op.window.padding[axis][0]
-        backwards = reversed(range(op.window.kernel[axis]))
-        taps = [k for k in backwards if (start - k * dilation) % stride == 0]
-        pixels = [(start - k * dilation) // stride for k in taps] or [0]
-        spacing = pixels[1] - pixels[0] if len(pixels) > 1 else 1
-        last = pixels[-1] + (op.size[axis] - 1 - phase) // stride
-        found.append(Phase(Span(phase, None, stride), taps, pixels[0], spacing, last))
-    return found
-
-
-def _halo_for(node: Node) -> tuple[Pair, Pair]:
-    """How far the windows reach beyond the input."""
-
-    def along(axis: int) -> Pair:
-        each, length = phases(node, axis), node.input.shape[1 + axis]
-        before = max(-phase.first for phase in each)
-        return max(before, 0), max(max(phase.last for phase in each) + 1 - length, 0)
-
-    return along(0), along(1)
+_MOST_UNROLLED_TAPS = 49
 
 
 @LAYOUTS.register(prims.Conv)
-def _conv_layout(node: Node, isa: InstructionSet) -> Layout:
+def _conv_layout(node: Node[prims.Conv], isa: InstructionSet) -> Layout:
     factors = choose_factors(node, isa)
     variant = winograd.choose_variant(node, factors, isa)
     return factors.with_halo(variant.halo(node) if variant else node.op.window.padding)
 
 
 @MAIN_LOOPS.register(prims.Conv)
-def _conv(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+def _conv(node: Node[prims.Conv], scheduler: Scheduler) -> Iterator[Piece]:
     """A kernel for each group."""
     factors, shape = choose_factors(node, scheduler.isa), node.output.shape
     data, weights = scheduler.data_of(node), centred_weights(node, factors)
@@ -122,17 +82,60 @@ def _channels(group: int, size: int) -> list[Span]:
     return [Span(), Span(), Span(), Span(group * size, (group + 1) * size)]
 
 
+class _Phase(NamedTuple):
+    """Along one axis: some output pixels, and the window that slides over the input for them."""
+
+    span: Span
+    taps: list[int]
+    first: int
+    """The input pixel under the first tap, for the first output pixel."""
+    dilation: int
+    last: int
+    """The same under the last tap, for the last one."""
+
+
+def _phases(node: Node[prims.TransposeConv], axis: int) -> list[_Phase]:
+    """The geometry that turns a transposed convolution into plain ones.
+
+    Input pixel i reaches output pixel i * stride + k * dilation - padding through tap k. So the
+    outputs of one phase of the stride all use the same taps, on inputs that are evenly spaced.
+    """
+    op = node.op
+    stride, dilation = op.window.stride[axis], op.window.dilation[axis]
+    found = []
+    for phase in range(min(stride, op.size[axis])):
+        start = phase + op.window.padding[axis][0]
+        backwards = reversed(range(op.window.kernel[axis]))
+        taps = [k for k in backwards if (start - k * dilation) % stride == 0]
+        pixels = [(start - k * dilation) // stride for k in taps] or [0]
+        spacing = pixels[1] - pixels[0] if len(pixels) > 1 else 1
+        last = pixels[-1] + (op.size[axis] - 1 - phase) // stride
+        found.append(_Phase(Span(phase, None, stride), taps, pixels[0], spacing, last))
+    return found
+
+
+def _halo_for(node: Node[prims.TransposeConv]) -> tuple[Pair, Pair]:
+    """How far the windows reach beyond the input."""
+
+    def along(axis: int) -> Pair:
+        each, length = _phases(node, axis), node.input.shape[1 + axis]
+        before = max(-phase.first for phase in each)
+        return max(before, 0), max(max(phase.last for phase in each) + 1 - length, 0)
+
+    return along(0), along(1)
+
+
 @LAYOUTS.register(prims.TransposeConv)
-def _transpose_conv_layout(node: Node, isa: InstructionSet) -> Layout:
+def _transpose_conv_layout(node: Node[prims.TransposeConv], isa: InstructionSet) -> Layout:
     return choose_factors(node, isa).with_halo(_halo_for(node))
 
 
 @MAIN_LOOPS.register(prims.TransposeConv)
-def _transpose_conv(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+def _transpose_conv(node: Node[prims.TransposeConv], scheduler: Scheduler) -> Iterator[Piece]:
     """A plain convolution for each phase of the stride, so that no zeros are multiplied."""
     factors, bounds = choose_factors(node, scheduler.isa), scheduler.bounds_of(node.output)
     data, weights = scheduler.data_of(node), centred_weights(node, factors)
-    for down, across in product(phases(node, axis=0), phases(node, axis=1)):
+    for down, across in product(_phases(node, axis=0), _phases(node, axis=1)):
         filters = weights[:, down.taps][:, :, across.taps]
         if not filters.size:
             filters = np.zeros((len(weights), 1, 1, 1), I32)
@@ -144,12 +147,12 @@ def _transpose_conv(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
 
 
 @LAYOUTS.register(prims.MatMul)
-def _matmul_layout(node: Node, isa: InstructionSet) -> Layout:
+def _matmul_layout(node: Node[prims.MatMul], isa: InstructionSet) -> Layout:
     return choose_factors(node, isa).layout
 
 
 @MAIN_LOOPS.register(prims.MatMul)
-def _matmul(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+def _matmul(node: Node[prims.MatMul], scheduler: Scheduler) -> Iterator[Piece]:
     """The second matrix is packed anew for each sample. Its depth is a whole number of words."""
     factors, (batches, rows, columns) = choose_factors(node, scheduler.isa), node.output.shape
     data, kernel = scheduler.data_of(node), scheduler.kernel(node.output.shape)
@@ -177,16 +180,14 @@ def _matmul(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
     yield kernel, Expr(sums, scheduler.bounds_of(node.output))
 
 
-_MOST_UNROLLED_TAPS = 49
-
-
 @LAYOUTS.register(prims.DepthwiseConv)
-def _depthwise_layout(node: Node, isa: InstructionSet) -> Layout:
+def _depthwise_layout(node: Node[prims.DepthwiseConv], isa: InstructionSet) -> Layout:
     return choose_factors(node, isa, allow_bytes=False).with_halo(node.op.window.padding)
 
 
 @MAIN_LOOPS.register(prims.DepthwiseConv)
-def _depthwise(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+def _depthwise(node: Node[prims.DepthwiseConv], scheduler: Scheduler) -> Iterator[Piece]:
+    """Canonical form has given it a multiplier of 1."""
     factors = choose_factors(node, scheduler.isa, allow_bytes=False)
     data = scheduler.data_of(node)
     first, window = slide(data, node.op.window, node.output.shape)
@@ -201,7 +202,9 @@ def _depthwise(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
     yield kernel, biased(kernel, sums, bias, scheduler.bounds_of(node.output))
 
 
-def _in_pairs(kernel: KernelBuilder, first: View, window: tuple[Axis, Axis], filters: Array) -> int:
+def _in_pairs(
+    kernel: KernelBuilder, first: BufferView, window: tuple[Axis, Axis], filters: Array
+) -> int:
     """Interleaving two taps costs as much as multiplying them, so a tile's pixels share that."""
     channels = kernel.shape[3]
     kernel.line_rank, kernel.tiling = 2, depthwise_tiling(kernel.shape, filters[0].size, kernel.isa)
@@ -237,7 +240,7 @@ def _pair_taps(height: int, width: int) -> list[tuple[Pair, Pair]]:
 
 
 def _one_by_one(
-    kernel: KernelBuilder, first: View, window: tuple[Axis, Axis], filters: Array
+    kernel: KernelBuilder, first: BufferView, window: tuple[Axis, Axis], filters: Array
 ) -> int:
     channels, _, width = filters.shape
     kernel.tiling = tiling = Tiling(width_for(channels, kernel.isa))

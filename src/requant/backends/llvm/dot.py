@@ -8,14 +8,15 @@ from typing import Self
 import numpy as np
 
 from requant import prims
-from requant.backends.llvm.buffers import WORD, Layout, View, merge
+from requant.backends.llvm.buffers import WORD, BufferView, Layout
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.kernel_builder import KernelBuilder, block_channels
-from requant.backends.llvm.kernels import I8, I16, I32, I64, Axis, DotLoop, Element, Tap, Tiling
+from requant.backends.llvm.kernels import I8, I16, I32, I64, DotLoop, Element, Tap, Tiling
 from requant.backends.llvm.scheduler import set_main_loop
 from requant.backends.llvm.tiling import dot_tiling, with_block_order
 from requant.ir import Array, DType, Node
 from requant.numerics.windows import Pair
+from requant.plan.views import Axis, merge
 from requant.prims.bounds import Interval
 
 
@@ -39,8 +40,10 @@ class Factors:
         return replace(self.layout, halo=halo)
 
 
-def choose_factors(node: Node, isa: InstructionSet, *, allow_bytes: bool = True) -> Factors:
-    op: prims.Product = node.op
+def choose_factors(
+    node: Node[prims.Product], isa: InstructionSet, *, allow_bytes: bool = True
+) -> Factors:
+    op = node.op
     x, weights = node.inputs[:2]
     codes = Interval.around(x.dtype.lowest, x.dtype.highest, op.x_zero)
     centred_weights = Interval.of_type(weights.dtype).moved(-op.weight_zero)
@@ -61,7 +64,7 @@ def choose_factors(node: Node, isa: InstructionSet, *, allow_bytes: bool = True)
     return Factors(Layout(I32, op.x_zero), I32, codes.moved(-op.x_zero), may_wrap)
 
 
-def centred_weights(node: Node, factors: Factors) -> Array:
+def centred_weights(node: Node[prims.Product], factors: Factors) -> Array:
     weights: Array = node.inputs[1].array
     if node.op.weight_zero:
         weights = np.subtract(weights, node.op.weight_zero, dtype=np.int32)
@@ -84,7 +87,9 @@ def largest_sum(factors: Factors, filters: Array) -> int:
 
 @dataclass(frozen=True)
 class Im2col:
-    first: View
+    """An im2col that copies nothing: a window as runs of adjacent data, read a word at a time."""
+
+    first: BufferView
     """The corner of the window, for each pixel of the result."""
     loops: tuple[Axis, ...]
     """From run to run, and last from word to word."""
@@ -92,7 +97,9 @@ class Im2col:
     """[sets, channels, runs, length]. Zeros fill the last word of a run."""
 
     @classmethod
-    def of(cls, factors: Factors, first: View, window: Sequence[Axis], filters: Array) -> Self:
+    def of(
+        cls, factors: Factors, first: BufferView, window: Sequence[Axis], filters: Array
+    ) -> Self:
         """`filters` are [out, height, width, in], or a stack with a set for each of the batch."""
         *outer, run = merge([*window, Axis(filters.shape[-1], 1)]) or [Axis(1, 1)]
         if run.stride != 1:
@@ -114,7 +121,7 @@ class Im2col:
         """All that a window reads, which may end a little beyond its last run."""
         return [*self.loops, Axis(self.loops[-1].stride, 1)]
 
-    def data(self, channels: int) -> View:
+    def data(self, channels: int) -> BufferView:
         """The corners, alike for each of so many channels of a result."""
         return self.first.with_axes((*self.first.axes[:3], Axis(channels, 0)))
 
@@ -177,7 +184,7 @@ def dot_loop(
     weight_stride: int,
     bound: Bound,
 ) -> int:
-    """The core that sums over `loops` of the data, moving `weight_stride` with each word."""
+    """The main loop that sums over `loops` of the data, moving `weight_stride` with each word."""
     partial: Element = I32
     total, flush = I32, 0
     if not factors.may_wrap and bound(_turns(loops)) >= 2**31:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -56,20 +57,20 @@ class Epilogue:
         return Expr(step, self.scheduler.bounds_of(node.output))
 
 
-_RULES: Registry[Callable[[Node, Epilogue], Expr]] = Registry()
+_RULES: Registry[Callable[[Node[Any], Epilogue], Expr]] = Registry()
 
 
 @_RULES.register(prims.Rescale)
-def _rescale(node: Node, epilogue: Epilogue) -> Expr:
+def _rescale(node: Node[prims.Rescale], epilogue: Epilogue) -> Expr:
     floor, graph = node.output.dtype.lowest, epilogue.scheduler.graph
     match graph.users[node.output]:
         case (Node(op=prims.Clip(low=low)),) if node.output not in epilogue.scheduler.results:
             floor = low
-    return rescale(epilogue.kernel, node, epilogue.expr(node.input), floor)
+    return _requantize(epilogue.kernel, node, epilogue.expr(node.input), floor)
 
 
 @_RULES.register(prims.Clip)
-def _clip(node: Node, epilogue: Epilogue) -> Expr:
+def _clip(node: Node[prims.Clip], epilogue: Epilogue) -> Expr:
     return clamped(epilogue.kernel, epilogue.expr(node.input), Interval(node.op.low, node.op.high))
 
 
@@ -126,7 +127,7 @@ def _convert(node: Node, epilogue: Epilogue) -> Expr:
         return wrap(kernel, x.step, to)
     is_number = kernel.step(Opcode.EQUAL, I32, x.step, x.step)
     number = kernel.step(Opcode.SELECT, F32, x.step, kernel.constant(0, F32), is_number)
-    return round_to(kernel, convert(kernel, number, F64), Interval.of_type(to))
+    return _round_to(kernel, convert(kernel, number, F64), Interval.of_type(to))
 
 
 def wrap(kernel: KernelBuilder, step: int, to: DType) -> Expr:
@@ -142,9 +143,9 @@ _SHIFTS = (Function.SHIFT_LEFT, Function.SHIFT_RIGHT, Function.ROUNDING_SHIFT_RI
 
 
 @_RULES.register(prims.Combine)
-def _combine(node: Node, epilogue: Epilogue) -> Expr:
+def _combine(node: Node[prims.Combine], epilogue: Epilogue) -> Expr:
     kernel, dtype = epilogue.kernel, node.input.dtype
-    function: Function = node.op.function
+    function = node.op.function
     if dtype.is_float:
         a, b = (epilogue.expr(value).step for value in node.inputs)
         lanes = I32 if function.is_comparison else F32
@@ -160,8 +161,8 @@ def _combine(node: Node, epilogue: Epilogue) -> Expr:
     return _defer(node, epilogue) or Expr(_compute(node, epilogue, bounds), bounds)
 
 
-def _defer(node: Node, epilogue: Epilogue) -> Expr | None:
-    """The result as a change to an operand's term, where the other operand is one number."""
+def _defer(node: Node[prims.Combine], epilogue: Epilogue) -> Expr | None:
+    """The result as a change to an operand's `Expr`, where the other operand is one number."""
     a, b = node.inputs
     if not (b.is_constant and b.array.size == 1):
         return None
@@ -181,7 +182,7 @@ def _defer(node: Node, epilogue: Epilogue) -> Expr | None:
     return None
 
 
-def _compute(node: Node, epilogue: Epilogue, bounds: Interval) -> int:
+def _compute(node: Node[prims.Combine], epilogue: Epilogue, bounds: Interval) -> int:
     kernel, function, dtype = epilogue.kernel, node.op.function, node.input.dtype
     left, right = map(epilogue.expr, node.inputs)
     proved = [bounds, *map(epilogue.scheduler.bounds_of, node.inputs)]
@@ -206,9 +207,12 @@ def _compute(node: Node, epilogue: Epilogue, bounds: Interval) -> int:
 _FLOAT_LIMIT = 2**62
 
 
-def rescale(kernel: KernelBuilder, node: Node, x: Expr, floor: int) -> Expr:
-    """`floor` is the least code that matters: a clamp raises all those below it."""
-    op: prims.Rescale = node.op
+def _requantize(kernel: KernelBuilder, node: Node[prims.Rescale], x: Expr, floor: int) -> Expr:
+    """The cheapest of four forms that the constants and bounds allow.
+
+    `floor` is the least code that matters: a clamp raises all those below it.
+    """
+    op = node.op
     multipliers, shifts = (operand.array.astype(np.int64) for operand in node.inputs[1:])
     x = x.plus(-op.x_zero)
     limits = Interval.of_type(op.to)
@@ -216,7 +220,7 @@ def rescale(kernel: KernelBuilder, node: Node, x: Expr, floor: int) -> Expr:
         ratios = np.ldexp(multipliers.astype(np.float64), -shifts.astype(np.int32))
         real = convert(kernel, materialize(kernel, x), F64)
         scaled = apply(kernel, Opcode.MULTIPLY, real, ratios)
-        return round_to(kernel, scaled, limits.moved(-op.zero)).plus(op.zero)
+        return _round_to(kernel, scaled, limits.moved(-op.zero)).plus(op.zero)
     twice = (shifts > 31) & (op.rounding is Rounding.DOUBLE)
     # The two roundings differ from one only below zero, where a ReLU hides it.
     leans = twice & (floor < op.zero) & (x.bounds.low < 0)
@@ -228,7 +232,7 @@ def rescale(kernel: KernelBuilder, node: Node, x: Expr, floor: int) -> Expr:
     return clamped(kernel, result.plus(op.zero), limits)
 
 
-def round_to(kernel: KernelBuilder, step: int, limits: Interval) -> Expr:
+def _round_to(kernel: KernelBuilder, step: int, limits: Interval) -> Expr:
     """The nearest integer within `limits` to a float64."""
     limits = limits.clipped(-_FLOAT_LIMIT, _FLOAT_LIMIT)
     step = apply(kernel, Opcode.MAXIMUM, step, float(limits.low))

@@ -1,17 +1,13 @@
 """The instruction sets that code is generated for, and all that differs between them."""
 
-import os
-import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 import numpy as np
 
 from requant.backends.llvm.ir_builder import Pointer, Vector, intrinsic, joined, vector_type
 from requant.backends.llvm.kernels import I8, I32, Element, interleaving
 from requant.numerics.dtypes import DType
-from requant.support.errors import UsageError, suggest
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class InstructionSet:
     shuffle_bytes: Mapping[int, str] = field(default_factory=dict, repr=False)
 
     def emulated(self) -> "InstructionSet":
-        """The same plans, with each intrinsic replaced by its meaning, for any CPU to run."""
+        """The same schedules, with each intrinsic replaced by its meaning, for any CPU to run."""
         return InstructionSet(self.name, self.widths, self.registers, byte_type=self.byte_type)
 
 
@@ -92,36 +88,6 @@ INSTRUCTION_SETS = {
     each.name: each for each in (_AVX512_VNNI, _AVX_VNNI, _AVX512, _AVX2, _ARM_DOT, _PORTABLE)
 }
 """The fastest first."""
-
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
-
-
-def choose_instruction_set() -> InstructionSet:
-    """The one that REQUANT_ISA names, or else the fastest that this machine has."""
-    usable = [name for name, each in INSTRUCTION_SETS.items() if is_supported(each)]
-    name = os.environ.get("REQUANT_ISA") or usable[0]
-    if name not in usable:
-        cause = "this CPU lacks" if name in INSTRUCTION_SETS else "is no instruction set"
-        raise UsageError(f"REQUANT_ISA is {name!r}, which {cause}. {suggest(name, usable)}")
-    return INSTRUCTION_SETS[name]
-
-
-def is_supported(isa: InstructionSet) -> bool:
-    machine = platform.machine().lower()
-    if isa.architecture not in (None, _ARCHITECTURES.get(machine, machine)):
-        return False
-    return all(host_features().get(feature) for feature in isa.features)
-
-
-@cache
-def host_features() -> Mapping[str, bool]:
-    from llvmlite import binding
-
-    try:
-        return dict(binding.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot tell on every system
-        return {}
-
 
 _SHUFFLED = 16  # the bytes that a shuffle can choose among
 

@@ -1,21 +1,34 @@
 """Functions for this machine: from the cache or compiled, and loaded into this process."""
 
+import os
+import platform
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from llvmlite import binding
+import llvmlite
 
+from requant import version
 from requant.backends.llvm.cache import code_cache, name_for
-from requant.backends.llvm.isa import InstructionSet, host_features
-from requant.runtime.batches import thread_count
-from requant.support.processes import Child, RuntimeFailedError
+from requant.backends.llvm.ir_builder import Ir
+from requant.backends.llvm.isa import INSTRUCTION_SETS, InstructionSet
+from requant.support.errors import UsageError, suggest
+from requant.support.processes import Child
+
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+_MODULES_FOR_A_WORKER = 16  # starting one takes as long as compiling several
+_MOST_WORKERS = 3  # more would wait for this process to write their IR
+
+Emit = Callable[[str], str]
+"""It gives the text of a module that defines one function, of the given name."""
+
+_lock = threading.Lock()
+_addresses: dict[str, int] = {}
 
 
 class Processor(NamedTuple):
@@ -24,6 +37,110 @@ class Processor(NamedTuple):
     triple: str
     cpu: str
     features: str
+
+
+def load_functions(emitters: Mapping[str, Emit], isa: InstructionSet, cores: int = 1) -> list[int]:
+    """The address of each emitter's function. It is called only if its key is new to the cache."""
+    processor = processor_for(isa)
+    context = _compiler_digest(), repr((processor, isa))
+    named = {name_for(*context, key): emit for key, emit in emitters.items()}
+    with _lock:
+        wanted = {name: emit for name, emit in named.items() if name not in _addresses}
+        for name, code in _object_code(wanted, processor, cores).items():
+            _engine().add_object_file(_llvm().ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+            _addresses[name] = _engine().get_function_address(name)
+            assert _addresses[name], name
+        return [_addresses[name] for name in named]
+
+
+def _object_code(
+    emitters: Mapping[str, Emit], processor: Processor, cores: int
+) -> dict[str, bytes]:
+    stored = code_cache()
+    objects = {name: code for name in emitters if (code := stored.read(name))}
+    missing = [name for name in emitters if name not in objects]
+    modules = (emitters[name](name) for name in missing)
+    compiled = compile_all(modules, processor, _workers_for(len(missing), cores))
+    for name, code in zip(missing, compiled, strict=True):
+        objects[name] = code
+        stored.write(name, code)
+    return objects
+
+
+@cache
+def _compiler_digest() -> str:
+    """Of all the source, so that no list of the files that decide code has to be kept right.
+
+    The versions stand in for it where an application was frozen without source.
+    """
+    sources = sorted(Path(version.__file__).parent.rglob("[!.]*.py"))
+    versions = version.__version__, llvmlite.__version__, _llvm().llvm_version_info
+    return name_for(repr(versions), *(path.read_bytes() for path in sources))
+
+
+def choose_instruction_set() -> InstructionSet:
+    """The one that REQUANT_ISA names, or else the fastest that this machine has."""
+    usable = [name for name, each in INSTRUCTION_SETS.items() if is_supported(each)]
+    name = os.environ.get("REQUANT_ISA") or usable[0]
+    if name not in usable:
+        cause = "this CPU lacks" if name in INSTRUCTION_SETS else "is no instruction set"
+        raise UsageError(f"REQUANT_ISA is {name!r}, which {cause}. {suggest(name, usable)}")
+    return INSTRUCTION_SETS[name]
+
+
+def is_supported(isa: InstructionSet) -> bool:
+    machine = platform.machine().lower()
+    if isa.architecture not in (None, _ARCHITECTURES.get(machine, machine)):
+        return False
+    return all(_host_features().get(feature) for feature in isa.features)
+
+
+def processor_for(isa: InstructionSet, triple: str | None = None) -> Processor:
+    """By default, for this process."""
+    features = dict.fromkeys(isa.features, True) if isa.cpu else _host_features()
+    listed = ",".join(("+" if has else "-") + name for name, has in features.items())
+    cpu = isa.cpu or _llvm().get_host_cpu_name()
+    return Processor(triple or _llvm().get_process_triple(), cpu, listed)
+
+
+@cache
+def _host_features() -> Mapping[str, bool]:
+    try:
+        return dict(sorted(_llvm().get_host_cpu_features().items()))
+    except RuntimeError:  # LLVM cannot tell on every system
+        return {}
+
+
+def compile_all(modules: Iterable[str], processor: Processor, workers: int) -> list[bytes]:
+    """Object code for each text, with the aid of so many child processes.
+
+    llvmlite compiles one module at a time in a process. The workers begin while the later texts
+    are written, and this process then starts from the other end. One that fails costs only time.
+    """
+    if not workers:
+        return [compile_object(text, processor) for text in modules]
+
+    @cache
+    def child_of(thread: int) -> Child:
+        return children.enter_context(closing(Child()))
+
+    def in_child(text: str) -> bytes:
+        return child_of(threading.get_ident()).call(compile_object, text, processor)
+
+    with ExitStack() as children, ThreadPoolExecutor(workers) as pool:
+        jobs = [(text, pool.submit(in_child, text)) for text in modules]
+        objects = [
+            compile_object(text, processor) if job.cancel() or job.exception() else job.result()
+            for text, job in reversed(jobs)
+        ]
+    return objects[::-1]
+
+
+def _workers_for(modules: int, cores: int) -> int:
+    if getattr(sys, "frozen", False):  # sys.executable is then an application, and no Python
+        return 0
+    return min(modules // _MODULES_FOR_A_WORKER, cores - 1, _MOST_WORKERS)
 
 
 def compile_object(text: str, processor: Processor) -> bytes:
@@ -36,148 +153,34 @@ def compile_assembly(text: str, processor: Processor) -> str:
     return str(machine.emit_assembly(_module(text, machine)))
 
 
-@cache
-def engine() -> Any:
-    """What loads object code into this process."""
-    machine = _target(binding.get_process_triple()).create_target_machine(jit=True)
-    # llvmlite's own memory manager keeps an object's constants within reach of its code.
-    return binding.create_mcjit_compiler(_module("", machine), machine, use_lmm=True)
-
-
-def _module(text: str, machine: Any) -> Any:
-    module = binding.parse_assembly(text)
+def _module(text: str, machine: Ir) -> Ir:
+    module = _llvm().parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     return module
 
 
 @cache
-def _machine(processor: Processor) -> Any:
+def _machine(processor: Processor) -> Ir:
     """No pass runs on the IR, which is written as it should be. Level 1 is enough for the rest."""
     options = {"opt": 1, "reloc": "pic", "codemodel": "small", "jit": True}
     triple, cpu, features = processor
-    return _target(triple).create_target_machine(cpu, features, **options)
+    return _llvm().Target.from_triple(triple).create_target_machine(cpu, features, **options)
 
 
-def _target(triple: str) -> Any:
+@cache
+def _engine() -> Ir:
+    """What loads object code into this process."""
+    llvm = _llvm()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    # llvmlite's own memory manager keeps an object's constants within reach of its code.
+    return llvm.create_mcjit_compiler(_module("", machine), machine, use_lmm=True)
+
+
+@cache
+def _llvm() -> Ir:
+    """LLVM itself is large, and many commands never need it."""
+    from llvmlite import binding
+
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(triple)
-
-
-_MODULES_FOR_A_HELPER = 16  # starting one takes as long as compiling a few
-_MOST_HELPERS = 3  # more would wait for this process to write their IR
-
-_Queue = SimpleQueue[tuple[str, str] | None]
-
-
-def compile_all(
-    modules: Iterable[tuple[str, str]], count: int, processor: Processor
-) -> dict[str, bytes]:
-    """Object code for `count` named texts. Helpers begin while the later ones are written."""
-    helpers = _helpers_for(count)
-    queue, texts, objects = _Queue(), dict[str, str](), dict[str, bytes]()
-    with ThreadPoolExecutor(max(helpers, 1)) as pool:
-        try:
-            for _ in range(helpers):
-                pool.submit(_help, queue, processor, objects)
-            for name, text in modules:
-                texts[name] = text
-                queue.put((name, text))
-        finally:
-            for _ in range(helpers + 1):
-                queue.put(None)
-        for name, text in _taken_from(queue):
-            objects[name] = compile_object(text, processor)
-    # A helper that failed has cost only time.
-    return {name: objects.get(name) or compile_object(texts[name], processor) for name in texts}
-
-
-def _helpers_for(modules: int) -> int:
-    if getattr(sys, "frozen", False):  # sys.executable is then an application, and no Python
-        return 0
-    return min(modules // _MODULES_FOR_A_HELPER, thread_count(None) - 1, _MOST_HELPERS)
-
-
-def _help(queue: _Queue, processor: Processor, objects: dict[str, bytes]) -> None:
-    with suppress(OSError, RuntimeFailedError), closing(Child()) as child:
-        for name, text in _taken_from(queue):
-            objects[name] = child.call(compile_object, text, processor)
-
-
-def _taken_from(queue: _Queue) -> Iterator[tuple[str, str]]:
-    while job := queue.get():
-        yield job
-
-
-Emit = Callable[[str], str]
-"""It gives the text of a module that defines one function, of the given name."""
-
-
-class Function(NamedTuple):
-    name: str
-    code: bytes
-    """An object file that defines it."""
-
-
-_lock = threading.Lock()
-_objects: dict[str, bytes] = {}
-_addresses: dict[str, int] = {}
-
-
-def compiled(emitters: Mapping[str, Emit], isa: InstructionSet) -> list[Function]:
-    """A function for each emitter, which is called only if its key is new to the cache."""
-    generator = _generator(), describe_back_end(isa)
-    named = {name_for(*generator, key): emit for key, emit in emitters.items()}
-    with _lock:
-        if wanted := {name: emit for name, emit in named.items() if name not in _objects}:
-            _objects.update(_fetch(wanted, processor_for(isa)))
-        return [Function(name, _objects[name]) for name in named]
-
-
-def _fetch(emitters: Mapping[str, Emit], processor: Processor) -> dict[str, bytes]:
-    stored = code_cache()
-    objects = {name: code for name in emitters if (code := stored.read(name))}
-    if missing := [name for name in emitters if name not in objects]:
-        modules = ((name, emitters[name](name)) for name in missing)
-        objects |= compile_all(modules, len(missing), processor)
-        for name in missing:
-            stored.write(name, objects[name])
-    return objects
-
-
-def load(function: Function) -> int:
-    """Its address in this process."""
-    name = function.name
-    with _lock:
-        if name not in _addresses:
-            engine().add_object_file(binding.ObjectFileRef.from_data(function.code))
-            engine().finalize_object()
-            _addresses[name] = engine().get_function_address(name)
-            assert _addresses[name], name
-        return _addresses[name]
-
-
-def describe_back_end(isa: InstructionSet) -> str:
-    """All that object code depends on, but for the text that it is compiled from."""
-    return repr((binding.llvm_version_info, processor_for(isa), isa))
-
-
-def processor_for(isa: InstructionSet, triple: str | None = None) -> Processor:
-    """By default, for this process."""
-    features = ",".join(f"+{feature}" for feature in isa.features)
-    model = _host_processor() if isa.cpu is None else (isa.cpu, features)
-    return Processor(triple or binding.get_process_triple(), *model)
-
-
-@cache
-def _host_processor() -> tuple[str, str]:
-    features = (("+" if has else "-") + name for name, has in sorted(host_features().items()))
-    return binding.get_host_cpu_name(), ",".join(features)
-
-
-@cache
-def _generator() -> str:
-    """What tells this code generator from any other: its source."""
-    here = Path(__file__).parent
-    sources = [*here.glob("*.py"), *(here.parents[1] / "plan").glob("*.py")]
-    return name_for(*(path.read_bytes() for path in sorted(sources)))
+    return binding

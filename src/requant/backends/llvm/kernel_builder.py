@@ -1,6 +1,7 @@
 """Building one kernel: its arguments, its constants and its steps.
 
-A bias, a zero point or a layout's zero is then added once, or vanishes into a rescale's constants,
+A value inside it is an `Expr`, whose cheap last operations are deferred in case they cancel. A
+bias, a zero point or a layout's zero is then added once, or vanishes into a rescale's constants,
 and a clamp waits until the lanes are half as wide.
 """
 
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from requant.backends.llvm.buffers import View, constant, merge, reach
+from requant.backends.llvm.buffers import BufferView, constant
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.kernels import (
     F32,
@@ -21,7 +22,6 @@ from requant.backends.llvm.kernels import (
     U8,
     U16,
     Access,
-    Axis,
     Element,
     Kernel,
     MainLoop,
@@ -33,14 +33,15 @@ from requant.backends.llvm.schedule import Call
 from requant.backends.llvm.tiling import width_for
 from requant.ir import Array, DType, Shape
 from requant.ops import Span
+from requant.plan.views import Axis, merge, reach
 from requant.prims.bounds import Interval
 
 
 @dataclass(frozen=True)
 class _Walked:
-    """An argument with an axis for each of the kernel's own, and more that its core runs over."""
+    """An argument with an axis for each of the kernel's own, and more for its main loop."""
 
-    view: View
+    view: BufferView
     taps: tuple[Axis, ...]
 
 
@@ -48,7 +49,7 @@ class _Walked:
 class _Packed:
     """An argument whose first axis runs over the blocks, or has length 1 for all of them."""
 
-    view: View
+    view: BufferView
     per_line: bool
     """Whether its second axis runs over the lines."""
 
@@ -63,7 +64,7 @@ class _Constant:
 class KernelBuilder:
     """The kernel computes `region` of a tensor of `shape`, whose last axis is the channels.
 
-    Whoever adds a core also sets `tiling`, and `line_rank` if tiles must not straddle some axes.
+    A main loop comes with a `tiling`, and a `line_rank` if tiles must not straddle some axes.
     """
 
     def __init__(self, isa: InstructionSet, shape: Shape, region: Sequence[Span] = ()) -> None:
@@ -80,11 +81,11 @@ class KernelBuilder:
         self._steps: list[Step] = []
         self._known: dict[object, int] = {}
 
-    def cover(self, view: View) -> View:
+    def cover(self, view: BufferView) -> BufferView:
         """The part of an operand or a result that this kernel meets."""
         return view.broadcast(self._whole).sliced(self._region)
 
-    def walk(self, view: View, taps: Sequence[Axis] = ()) -> int:
+    def walk(self, view: BufferView, taps: Sequence[Axis] = ()) -> int:
         self._arguments.append(_Walked(view, tuple(taps)))
         return len(self._arguments) - 1
 
@@ -276,13 +277,13 @@ def clamped(kernel: KernelBuilder, expr: Expr, limits: Interval) -> Expr:
     return replace(expr, bounds=bounds, clamp=clamp)
 
 
-def load(kernel: KernelBuilder, view: View, bounds: Interval) -> Expr:
+def load(kernel: KernelBuilder, view: BufferView, bounds: Interval) -> Expr:
     element = lanes_of(view.layout.element)
     step = kernel.step(Opcode.LOAD, element, argument=kernel.walk(view))
     return Expr(step, bounds, offset=view.layout.zero)
 
 
-def store(kernel: KernelBuilder, expr: Expr, view: View) -> None:
+def store(kernel: KernelBuilder, expr: Expr, view: BufferView) -> None:
     element = view.layout.element
     expr = expr.plus(-view.layout.zero)
     if element.itemsize <= 2 and _gains_by_packing(kernel, expr):
@@ -310,5 +311,5 @@ def _clamp(kernel: KernelBuilder, step: int, limits: Interval | None) -> int:
 
 
 def _wrapped(value: int | float | Array) -> int | float | Array:
-    """A put-off constant may outgrow int64, though the value that it is part of does not."""
+    """A deferred constant may outgrow int64, though the value that it is part of does not."""
     return (value + 2**63) % 2**64 - 2**63 if isinstance(value, int) else value

@@ -1,8 +1,8 @@
 """What a kernel does, with every choice made. Equal kernels share one piece of machine code.
 
 Each kernel is the same loop nest. It covers `lines` of `length` positions, `rows` positions at a
-time, and at each position its channels, a block at a time. For such a tile a *core* may gather
-sums or extremes. Straight-line *steps* then turn them into the values that are stored.
+time, and at each position its channels, a block at a time. For such a tile a *main loop* may
+gather sums or extremes. The straight-line *steps* of its epilogue turn them into what is stored.
 
 Nothing is computed in place, so where tiles or blocks do not divide evenly the last one simply
 overlaps the one before. No kernel needs a second version of its body for the remainder.
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from requant.plan.views import Axis
 from requant.prims import Fold
 from requant.prims.bounds import Interval
 
@@ -25,13 +26,6 @@ Element = np.dtype[Any]
 I8, I16, I32, I64 = map(np.dtype, (np.int8, np.int16, np.int32, np.int64))
 U8, U16 = np.dtype(np.uint8), np.dtype(np.uint16)
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
-
-
-class Axis(NamedTuple):
-    """Strides and offsets count elements."""
-
-    length: int
-    stride: int
 
 
 @dataclass(frozen=True)
@@ -99,11 +93,11 @@ class Step:
     offset: int = 0
     """From the argument's place for this row and block."""
     proved: Interval | None = field(default=None, repr=False, compare=False)
-    """The bounds of the result, for readers of the plan."""
+    """The bounds of the result, for readers of the schedule."""
 
 
 class Tap(NamedTuple):
-    """One loop of a core, and how far each turn moves through the data and the weights."""
+    """One level of a main loop, and how far each turn moves through the data and the weights."""
 
     turns: int
     stride: int
@@ -183,7 +177,7 @@ class Tiling:
     block_depth: int = 2
     """How many of the loops over lines and tiles lie outside the one over blocks."""
     prefetch: bool = False
-    """Whether each tile of a dot core asks for its share of the next block's weights."""
+    """Whether each tile of a `DotLoop` asks for its share of the next block's weights."""
     rolled: bool = False
     """Whether the steps stand once, in a loop over the tile's vectors. That compiles sooner."""
 

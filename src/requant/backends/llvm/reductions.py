@@ -1,10 +1,10 @@
-"""Cores that treat each channel on its own: pools, reductions and gathers."""
+"""Main loops that treat each channel on its own: pools, reductions and gathers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from requant import ops, prims
-from requant.backends.llvm.buffers import Layout, View, constant, merge
+from requant.backends.llvm.buffers import BufferView, Layout, constant
 from requant.backends.llvm.epilogue import wrap
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.kernel_builder import (
@@ -16,16 +16,7 @@ from requant.backends.llvm.kernel_builder import (
     load,
     materialize,
 )
-from requant.backends.llvm.kernels import (
-    I32,
-    Axis,
-    Element,
-    GatherLoop,
-    Opcode,
-    ReduceLoop,
-    Tap,
-    Tiling,
-)
+from requant.backends.llvm.kernels import I32, Element, GatherLoop, Opcode, ReduceLoop, Tap, Tiling
 from requant.backends.llvm.scheduler import (
     LAYOUTS,
     MAIN_LOOPS,
@@ -37,24 +28,27 @@ from requant.backends.llvm.scheduler import (
 from requant.backends.llvm.tiling import width_for
 from requant.ir import Node
 from requant.numerics.windows import NO_PADDING
+from requant.plan.views import Axis, merge
 from requant.prims import Fold
 from requant.prims.bounds import Interval, unwrapped_bounds
 
 
 @LAYOUTS.register(prims.WindowMax, prims.WindowAverage)
-def _pool_layout(node: Node, isa: InstructionSet) -> Layout | None:
+def _pool_layout(node: Node[prims.WindowReduce], isa: InstructionSet) -> Layout | None:
     if node.op.window.padding == NO_PADDING:
         return None
     fill = node.input.dtype.lowest if isinstance(node.op, prims.WindowMax) else 0
     return replace(Layout.plain(node.input.dtype), halo=node.op.window.padding, fill=fill)
 
 
-def _windows(node: Node, scheduler: Scheduler) -> tuple[View, tuple[Axis, ...]]:
+def _windows(
+    node: Node[prims.WindowReduce], scheduler: Scheduler
+) -> tuple[BufferView, tuple[Axis, ...]]:
     return slide(scheduler.data_of(node), node.op.window, node.output.shape)
 
 
 def _reduce_loop(
-    kernel: KernelBuilder, fold: Fold, data: View, axes: tuple[Axis, ...], lanes: Element
+    kernel: KernelBuilder, fold: Fold, data: BufferView, axes: tuple[Axis, ...], lanes: Element
 ) -> int:
     taps = tuple(Tap(*axis) for axis in merge(axes) or (Axis(1, 0),))
     main_loop = ReduceLoop(kernel.walk(data, axes), fold, taps, lanes)
@@ -62,14 +56,14 @@ def _reduce_loop(
 
 
 @MAIN_LOOPS.register(prims.WindowMax)
-def _window_max(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+def _window_max(node: Node[prims.WindowMax], scheduler: Scheduler) -> Iterator[Piece]:
     kernel, (data, axes) = scheduler.kernel(node.output.shape), _windows(node, scheduler)
     step = _reduce_loop(kernel, Fold.MAX, data, axes, lanes_of(data.layout.element))
     yield kernel, Expr(step, scheduler.bounds_of(node.output), offset=data.layout.zero)
 
 
 @MAIN_LOOPS.register(prims.WindowAverage)
-def _window_average(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
+def _window_average(node: Node[prims.WindowAverage], scheduler: Scheduler) -> Iterator[Piece]:
     kernel, (data, axes) = scheduler.kernel(node.output.shape), _windows(node, scheduler)
     area = axes[0].length * axes[1].length
     most = 2 * area * (Interval.of_type(node.input.dtype).magnitude + abs(data.layout.zero))
@@ -93,8 +87,8 @@ def _window_average(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
 
 
 @MAIN_LOOPS.register(prims.Reduce)
-def _reduce(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
-    op: prims.Reduce = node.op
+def _reduce(node: Node[prims.Reduce], scheduler: Scheduler) -> Iterator[Piece]:
+    op = node.op
     kernel, x = scheduler.kernel(node.output.shape), scheduler.view(node.input)
     axis, bounds = x.axes[op.axis], scheduler.bounds_of(node.output)
     first = x.with_axes((*x.axes[: op.axis], Axis(1, 0), *x.axes[op.axis + 1 :]))
@@ -109,8 +103,8 @@ def _reduce(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
 
 
 @MAIN_LOOPS.register(ops.Gather)
-def _gather(node: Node, scheduler: Scheduler) -> Iterator[Piece]:
-    op: ops.Gather = node.op
+def _gather(node: Node[ops.Gather], scheduler: Scheduler) -> Iterator[Piece]:
+    op = node.op
     shape, x = node.output.shape, scheduler.view(node.input)
     indices = scheduler.view(node.inputs[1])
     if indices.layout.zero:

@@ -1,24 +1,21 @@
-"""The functions that are the same for every model.
-
-driver(samples, calls, call_count, addresses, advances, address_count)
-
-`calls` holds, for each call, its function and the address of its own part of `addresses`. After
-each sample every address moves on by its entry in `advances`. The result is 0, or 1 plus the
-number of calls that came before the one that failed.
-
-counter(values, bounds, runs, counts)
-
-Run i is values[bounds[i]:bounds[i + 1]], is not empty, and is counted into row i of `counts`.
-"""
+"""The functions that are the same for every model."""
 
 from llvmlite import ir
 
 from requant.backends.llvm.ir_builder import ADDRESS, INTEGER, FunctionBuilder
 
 _KERNEL = ir.FunctionType(INTEGER, [ADDRESS])
+_BITS = ir.IntType(32)
+_KEPT_BITS = 16
 
 
 def emit_driver(name: str) -> str:
+    """driver(samples, calls, call_count, addresses, advances, address_count) runs a schedule.
+
+    `calls` holds, for each call, its function and the address of its own part of `addresses`.
+    After each sample every address moves on by its entry in `advances`. The result is 0, or 1 plus
+    the number of calls that came before the one that failed.
+    """
     code = FunctionBuilder(name, [INTEGER, ADDRESS, INTEGER, ADDRESS, ADDRESS, INTEGER])
     samples, calls, call_count, addresses, advances, address_count = code.parameters
     b, entry_type = code.builder, ir.ArrayType(ADDRESS, 2)
@@ -36,11 +33,11 @@ def emit_driver(name: str) -> str:
     return code.finish()
 
 
-_BITS = ir.IntType(32)
-_KEPT_BITS = 16
-
-
 def emit_counter(name: str) -> str:
+    """counter(values, bounds, runs, counts) makes histograms of the top 16 bits of 32.
+
+    Run i is values[bounds[i]:bounds[i + 1]], is not empty, and is counted into row i of `counts`.
+    """
     code = FunctionBuilder(name, [ADDRESS, ADDRESS, INTEGER, ADDRESS])
     (values, bounds, runs, counts), b = code.parameters, code.builder
     with code.repeat(runs) as run:

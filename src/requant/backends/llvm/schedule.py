@@ -4,11 +4,10 @@ Memory safety has two halves. Here, each argument's reach is shown to lie inside
 code is generated, each load and store is shown to lie inside its argument's reach.
 """
 
-from bisect import bisect, insort
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from requant.backends.llvm.buffers import Buffer, Space, View
+from requant.backends.llvm.buffers import Buffer, BufferView, Space
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.kernels import (
     DepthwiseLoop,
@@ -21,7 +20,7 @@ from requant.backends.llvm.kernels import (
     Step,
     Tap,
 )
-from requant.plan.arena import lifetimes
+from requant.plan.arena import Arena, Lifetime, liveness, overlaps
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +28,7 @@ class Call:
     """A kernel, and for each of its arguments the view at whose start it points."""
 
     kernel: Kernel
-    arguments: tuple[View, ...]
+    arguments: tuple[BufferView, ...]
     layer: str
 
     def moved(self, distances: Mapping[Buffer, int]) -> "Call":
@@ -44,9 +43,13 @@ class Call:
 class Schedule:
     isa: InstructionSet
     calls: tuple[Call, ...]
-    offsets: Mapping[Buffer, int]
-    """In bytes, within the arena: the working memory of one thread."""
-    arena_bytes: int
+    arena: Arena[Buffer]
+    """The working memory of one thread."""
+
+
+def lifetimes_in(calls: Iterable[Call]) -> dict[Buffer, Lifetime]:
+    steps = ([x.buffer for x in call.arguments if x.buffer.space is Space.ARENA] for call in calls)
+    return liveness(steps, lambda buffer: buffer.nbytes)
 
 
 def verify(schedule: Schedule) -> Schedule:
@@ -57,7 +60,7 @@ def verify(schedule: Schedule) -> Schedule:
     ]
     breaches += _collisions(schedule)
     if breaches:
-        raise AssertionError("\n".join(["unsound plan:", *breaches]))
+        raise AssertionError("\n".join(["unsound schedule:", *breaches]))
     return schedule
 
 
@@ -82,25 +85,12 @@ def _flaws(call: Call, written: set[Buffer]) -> Iterator[str]:
 
 
 def _collisions(schedule: Schedule) -> Iterator[str]:
-    spans = lifetimes(schedule.calls)
-    live: list[Buffer] = []
-    for buffer, span in spans.items():
-        offset = schedule.offsets[buffer]
-        if not 0 <= offset <= schedule.arena_bytes - buffer.nbytes:
+    arena, lifetimes = schedule.arena, lifetimes_in(schedule.calls)
+    for buffer in lifetimes:
+        if not 0 <= arena.offsets[buffer] <= arena.nbytes - buffer.nbytes:
             yield f"{buffer.name} lies outside the arena"
-        live = [each for each in live if spans[each].high >= span.low]
-        for other in _overlapping(buffer, live, schedule):
-            yield f"{buffer.name} overlaps {other.name}"
-        insort(live, buffer, key=schedule.offsets.__getitem__)
-
-
-def _overlapping(buffer: Buffer, ordered: list[Buffer], schedule: Schedule) -> list[Buffer]:
-    start = schedule.offsets[buffer]
-    place = bisect(ordered, start, key=schedule.offsets.__getitem__)
-    neighbours = ordered[max(place - 1, 0) : place + 1]
-    return [
-        each for each in neighbours if -each.nbytes < schedule.offsets[each] - start < buffer.nbytes
-    ]
+    for buffer, other in overlaps(arena, lifetimes):
+        yield f"{buffer.name} overlaps {other.name}"
 
 
 def format_schedule(schedule: Schedule) -> str:
@@ -108,7 +98,7 @@ def format_schedule(schedule: Schedule) -> str:
     numbers = {
         each: i for i, each in enumerate(dict.fromkeys(call.kernel for call in schedule.calls))
     }
-    lines = [f"plan for {schedule.isa.name}, with an arena of {schedule.arena_bytes} bytes"]
+    lines = [f"schedule for {schedule.isa.name}, with an arena of {schedule.arena.nbytes} bytes"]
     for call in schedule.calls:
         lines.append(f"{call.layer}: call kernel {numbers[call.kernel]}")
         lines += (f"  ${i} = {_view(view, schedule)}" for i, view in enumerate(call.arguments))
@@ -118,15 +108,19 @@ def format_schedule(schedule: Schedule) -> str:
     return "\n".join(lines)
 
 
-def _view(view: View, schedule: Schedule) -> str:
+def _view(view: BufferView, schedule: Schedule) -> str:
     buffer, layout = view.buffer, view.layout
-    place = f"at {schedule.offsets[buffer]}" if buffer.space is Space.ARENA else buffer.space.value
+    place = (
+        f"at {schedule.arena.offsets[buffer]}"
+        if buffer.space is Space.ARENA
+        else buffer.space.value
+    )
     parts = [f"{buffer.name} ({place}): {layout.element}{list(buffer.shape)}"]
     if layout.zero:
         parts.append(f"less {layout.zero}")
     if layout.has_halo:
         (top, bottom), (left, right) = layout.halo
-        parts.append(f"framed {top}+{bottom} {left}+{right} by {layout.fill}")
+        parts.append(f"halo {top}+{bottom} {left}+{right} of {layout.fill}")
     return ", ".join(parts)
 
 
@@ -152,22 +146,18 @@ def _operands(step: Step) -> Iterator[str]:
     yield from (f"%{operand}" for operand in step.operands)
 
 
-def _main_loop(main_loop: MainLoop) -> str:
-    match main_loop:
+def _main_loop(loop: MainLoop) -> str:
+    match loop:
         case DotLoop():
-            flush = (
-                f", flushing {main_loop.partial} in {main_loop.flush} of them"
-                if main_loop.flush
-                else ""
-            )
-            return f"dot ${main_loop.data} ${main_loop.weights} over {_counts(main_loop.taps)} words{flush}"
+            flush = f", flushing {loop.partial} in {loop.flush} of them" if loop.flush else ""
+            return f"dot ${loop.data} ${loop.weights} over {_counts(loop.taps)} words{flush}"
         case DepthwiseLoop():
-            return f"depthwise ${main_loop.data} ${main_loop.weights} from {len(main_loop.pairings)} pairings"
+            return f"depthwise ${loop.data} ${loop.weights} from {len(loop.pairings)} pairings"
         case ReduceLoop():
-            weights = "" if main_loop.weights is None else f" ${main_loop.weights}"
-            return f"{main_loop.fold.value} ${main_loop.data}{weights} over {_counts(main_loop.taps)} taps"
+            weights = "" if loop.weights is None else f" ${loop.weights}"
+            return f"{loop.fold.value} ${loop.data}{weights} over {_counts(loop.taps)} taps"
         case GatherLoop():
-            return f"pick ${main_loop.data} at ${main_loop.indices} of {main_loop.axis.length}"
+            return f"gather ${loop.data} at ${loop.indices} of {loop.axis.length}"
 
 
 def _counts(taps: Iterable[Tap]) -> str:

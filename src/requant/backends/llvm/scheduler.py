@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from requant import ops
-from requant.backends.llvm.buffers import Buffer, Layout, Space, View, constant
+from requant.backends.llvm.buffers import Buffer, BufferView, Layout, Space, constant
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.kernel_builder import (
     UNBOUNDED,
@@ -16,10 +17,11 @@ from requant.backends.llvm.kernel_builder import (
     materialize,
     store,
 )
-from requant.backends.llvm.kernels import Axis, Element, MainLoop, Opcode
+from requant.backends.llvm.kernels import Element, MainLoop, Opcode
 from requant.backends.llvm.schedule import Call
 from requant.ir import Array, Graph, Node, Registry, Shape, Value
 from requant.numerics.windows import Pair, Window
+from requant.plan.views import Axis
 from requant.prims.bounds import Interval, value_bounds
 
 
@@ -35,7 +37,7 @@ class Scheduler:
         self.layer = ""
         self._needs = needs
         self._wanted = _wanted(graph, needs)
-        self._copies: dict[Value, list[View]] = defaultdict(list)
+        self._copies: dict[Value, list[BufferView]] = defaultdict(list)
         self._views = {
             value: port_view(port, value, Space.INPUT) for port, value in graph.inputs.items()
         }
@@ -43,18 +45,18 @@ class Scheduler:
     def bounds_of(self, value: Value) -> Interval:
         return self.bounds.get(value, UNBOUNDED)
 
-    def data_of(self, node: Node) -> View:
+    def data_of(self, node: Node) -> BufferView:
         """The node's first operand, in the layout that it needs."""
         layout = self._needs.get(node)
         return self.view_as(node.input, layout) if layout else self.view(node.input)
 
-    def view(self, value: Value) -> View:
+    def view(self, value: Value) -> BufferView:
         """Where `value` lies, in whatever layout."""
         if value not in self._views:
             self._views[value] = constant(value.name, value.array)
         return self._views[value]
 
-    def view_as(self, value: Value, layout: Layout) -> View:
+    def view_as(self, value: Value, layout: Layout) -> BufferView:
         """`value` in the arena, with dense rows, in `layout`. It is copied there if need be."""
         for view in (self.view(value), *self._copies[value]):
             if _serves(view, layout):
@@ -64,8 +66,8 @@ class Scheduler:
         self._copies[value].append(view)
         return view
 
-    def place(self, value: Value) -> View:
-        """Make a home for `value`, to suit as many of its readers as can be."""
+    def place(self, value: Value) -> BufferView:
+        """Make a buffer for `value`, to suit as many of its readers as can be."""
         wanted = self._wanted[value]
         if value in self.results and not wanted:
             view = port_view(self.results[value][0], value, Space.OUTPUT)
@@ -75,18 +77,18 @@ class Scheduler:
         self.alias(value, view)
         return view
 
-    def dense_copy(self, value: Value, source: View) -> View:
+    def dense_copy(self, value: Value, source: BufferView) -> BufferView:
         """The elements of `value`, which `source` holds in another shape, side by side."""
         wanted = (each for each in self._wanted[value] if not each.has_halo)
         view = self.scratch(value.name, source.shape, next(wanted, Layout.plain(value.dtype)))
         self.copy(source, view, self.bounds_of(value))
         return view
 
-    def alias(self, value: Value, view: View) -> None:
+    def alias(self, value: Value, view: BufferView) -> None:
         self._views[value] = view
 
-    def scratch(self, name: str, shape: Shape, layout: Layout) -> View:
-        """A new buffer in the arena, with its frame filled."""
+    def scratch(self, name: str, shape: Shape, layout: Layout) -> BufferView:
+        """A new buffer in the arena, with its halo filled."""
         buffer = Buffer(name, Space.ARENA, shape, layout)
         for strip in buffer.halo_strips:
             kernel = self.kernel(strip.shape)
@@ -95,7 +97,7 @@ class Scheduler:
             self.finish(kernel)
         return buffer.view
 
-    def copy(self, source: View, destination: View, bounds: Interval) -> None:
+    def copy(self, source: BufferView, destination: BufferView, bounds: Interval) -> None:
         if 0 not in destination.shape:
             kernel = self.kernel(destination.shape)
             expr = load(kernel, kernel.cover(source), bounds)
@@ -114,7 +116,7 @@ class Scheduler:
         return layout
 
 
-def port_view(port: str, value: Value, space: Space) -> View:
+def port_view(port: str, value: Value, space: Space) -> BufferView:
     return Buffer(port, space, value.shape, Layout.plain(value.dtype)).view
 
 
@@ -129,7 +131,7 @@ def _wanted(graph: Graph, needs: Mapping[Node, Layout]) -> dict[Value, list[Layo
     return wanted
 
 
-def _serves(view: View, layout: Layout) -> bool:
+def _serves(view: BufferView, layout: Layout) -> bool:
     if view.buffer.space is not Space.ARENA or view.layout.merged(layout) != view.layout:
         return False
     return view == view.buffer.view or (view.is_dense and not view.layout.has_halo)
@@ -138,9 +140,9 @@ def _serves(view: View, layout: Layout) -> bool:
 Piece = tuple[KernelBuilder, Expr]
 """A kernel that computes all or part of a node's result, and that result within it."""
 
-MAIN_LOOPS: Registry[Callable[[Node, Scheduler], Iterator[Piece]]] = Registry()
+MAIN_LOOPS: Registry[Callable[[Node[Any], Scheduler], Iterator[Piece]]] = Registry()
 
-LAYOUTS: Registry[Callable[[Node, InstructionSet], Layout | None]] = Registry()
+LAYOUTS: Registry[Callable[[Node[Any], InstructionSet], Layout | None]] = Registry()
 """How a node needs to find its first operand, if that matters to it."""
 
 
@@ -149,26 +151,26 @@ def set_main_loop(kernel: KernelBuilder, main_loop: MainLoop, element: Element) 
     return kernel.step(Opcode.MAIN_LOOP, element)
 
 
-def slide(data: View, window: Window, shape: Shape) -> tuple[View, tuple[Axis, Axis]]:
+def slide(data: BufferView, window: Window, shape: Shape) -> tuple[BufferView, tuple[Axis, Axis]]:
     """The corner of the window for each pixel of a result of `shape`, and the window's axes."""
     (top, _), (left, _) = window.padding
     return corners(data, (-top, -left), window.stride, shape), taps(data, window)
 
 
-def corners(data: View, first: Pair, stride: Pair, shape: Shape) -> View:
+def corners(data: BufferView, first: Pair, stride: Pair, shape: Shape) -> BufferView:
     (_, picture), rows, columns, channels = data.axes
     pixels = Axis(shape[1], rows.stride * stride[0]), Axis(shape[2], columns.stride * stride[1])
     moved = first[0] * rows.stride + first[1] * columns.stride
     return data.with_axes((Axis(shape[0], picture), *pixels, channels), moved)
 
 
-def taps(data: View, window: Window) -> tuple[Axis, Axis]:
+def taps(data: BufferView, window: Window) -> tuple[Axis, Axis]:
     (height, width), (down, across) = window.kernel, window.dilation
     return Axis(height, data.axes[1].stride * down), Axis(width, data.axes[2].stride * across)
 
 
 def biased(kernel: KernelBuilder, sums: int, bias: int | Array, bounds: Interval) -> Expr:
-    """The term for sums plus a bias, which is put off unless the addition may wrap."""
+    """Sums plus a bias, which is deferred unless the addition may wrap."""
     expr = Expr(sums, bounds, offset=bias)
     if lanes_for(expr.without_offset().bounds).itemsize <= kernel.element(sums).itemsize:
         return expr

@@ -15,15 +15,17 @@ from itertools import product
 
 import numpy as np
 
-from requant.backends.llvm.buffers import Layout, View
+from requant import prims
+from requant.backends.llvm.buffers import BufferView, Layout
 from requant.backends.llvm.dot import Factors, Im2col, centred_weights, im2col_dot, largest_sum
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.kernel_builder import KernelBuilder
-from requant.backends.llvm.kernels import I16, I32, Axis, Opcode
+from requant.backends.llvm.kernels import I16, I32, Opcode
 from requant.backends.llvm.scheduler import Scheduler, corners
 from requant.ir import Array, Node, Shape
 from requant.numerics.windows import Pair
 from requant.ops import Span
+from requant.plan.views import Axis
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ def _results_4(p: Sequence[_Symbol]) -> Sequence[_Symbol]:
 
 @dataclass(frozen=True)
 class Variant:
+    """F(m x m, 3x3)."""
+
     size: int
     """m, the side of a patch of results."""
     filters: tuple[tuple[int, int, int], ...]
@@ -104,7 +108,7 @@ class Variant:
         batch, height, width, _ = node.output.shape
         return batch, math.ceil(height / self.size), math.ceil(width / self.size)
 
-    def halo(self, node: Node) -> tuple[Pair, Pair]:
+    def halo(self, node: Node[prims.Conv]) -> tuple[Pair, Pair]:
         """The padding, and what the last patches overhang by."""
         (top, bottom), (left, right) = node.op.window.padding
         down, across = (-length % self.size for length in node.output.shape[1:3])
@@ -130,8 +134,8 @@ _BAND_BYTES = 2**17
 _LEAST_IN_A_BAND = 16
 
 
-def choose_variant(node: Node, factors: Factors, isa: InstructionSet) -> Variant | None:
-    """The cheapest method that is proved exact, unless the direct one is cheaper still."""
+def choose_variant(node: Node[prims.Conv], factors: Factors, isa: InstructionSet) -> Variant | None:
+    """The cheapest variant that is proved exact, unless the direct way is cheaper still."""
     window, (outs, _, _, ins) = node.op.window, node.inputs[1].shape
     is_plain = (window.kernel, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     if not is_plain or ins != node.input.shape[3] or factors.weights != I16:
@@ -150,7 +154,7 @@ def choose_variant(node: Node, factors: Factors, isa: InstructionSet) -> Variant
     return next((variant for variant in cheaper if _is_exact(variant, node, factors)), None)
 
 
-def _is_exact(variant: Variant, node: Node, factors: Factors) -> bool:
+def _is_exact(variant: Variant, node: Node[prims.Conv], factors: Factors) -> bool:
     if variant.growth * factors.stored.magnitude >= 2**15:
         return False
     weights = centred_weights(node, factors)
@@ -159,7 +163,7 @@ def _is_exact(variant: Variant, node: Node, factors: Factors) -> bool:
 
 
 def convolve(
-    node: Node, variant: Variant, factors: Factors, scheduler: Scheduler
+    node: Node[prims.Conv], variant: Variant, factors: Factors, scheduler: Scheduler
 ) -> tuple[KernelBuilder, int]:
     """Three whole kernels, and the start of a fourth with the step that gives the sums.
 
@@ -195,11 +199,11 @@ def _rows_in_a_band(node: Node, variant: Variant) -> int:
 
 
 def _band(
-    node: Node,
+    node: Node[prims.Conv],
     variant: Variant,
     factors: Factors,
     scheduler: Scheduler,
-    scaled: View,
+    scaled: BufferView,
     patches: Shape,
 ) -> None:
     """Transform the first patches of the data, multiply them, and transform them into `scaled`."""
@@ -217,11 +221,11 @@ def _band(
 
 
 def _multiply(
-    scheduler: Scheduler, factors: Factors, data: View, filters: Array, products: View
+    scheduler: Scheduler, factors: Factors, data: BufferView, filters: Array, products: BufferView
 ) -> None:
     """A 1x1 convolution over the patches, with filters of its own for each point of a square."""
 
-    def by_point(squares: View) -> View:
+    def by_point(squares: BufferView) -> BufferView:
         shape = (math.prod(squares.shape[:3]), 1, len(filters), squares.shape[5])
         return squares.split(shape).transposed((2, 1, 0, 3))
 
@@ -232,13 +236,15 @@ def _multiply(
     scheduler.finish(kernel)
 
 
-def _squares(first: View, picture: View, side: int) -> View:
+def _squares(first: BufferView, picture: BufferView, side: int) -> BufferView:
     """[batch, patches down, patches across, side, side, channels]."""
     rows, columns = (Axis(side, axis.stride) for axis in picture.axes[1:3])
     return first.with_axes((*first.axes[:3], rows, columns, first.axes[3]))
 
 
-def _transform(scheduler: Scheduler, transform: Transform, source: View, result: View) -> None:
+def _transform(
+    scheduler: Scheduler, transform: Transform, source: BufferView, result: BufferView
+) -> None:
     """A kernel that applies `transform` down and then across each square."""
     element, kernel = source.layout.element, scheduler.kernel((*source.shape[:3], source.shape[5]))
     read, written = (
@@ -259,6 +265,6 @@ def _transform(scheduler: Scheduler, transform: Transform, source: View, result:
     scheduler.finish(kernel)
 
 
-def _offsets(squares: View) -> list[list[int]]:
+def _offsets(squares: BufferView) -> list[list[int]]:
     (height, down), (width, across) = squares.axes[3:5]
     return [[y * down + x * across for x in range(width)] for y in range(height)]
