@@ -29,7 +29,7 @@ from requant.backends.llvm.kernels import (
     Step,
     Tiling,
 )
-from requant.backends.llvm.schedule import Call
+from requant.backends.llvm.schedule import KernelCall
 from requant.backends.llvm.tiling import width_for
 from requant.ir import Array, DType, Shape
 from requant.ops import Span
@@ -55,7 +55,7 @@ class _Packed:
 
 
 @dataclass(frozen=True)
-class _Constant:
+class _LaneConstant:
     step: int
     values: Array
     evens_first: bool
@@ -77,7 +77,7 @@ class KernelBuilder:
         pairs = zip(self._region, self._whole, strict=True)
         self.shape = tuple(len(span.indices(length)) for span, length in pairs)
         self._arguments: list[_Walked | _Packed] = []
-        self._constants: list[_Constant] = []
+        self._constants: list[_LaneConstant] = []
         self._steps: list[Step] = []
         self._known: dict[object, int] = {}
 
@@ -115,7 +115,7 @@ class KernelBuilder:
         """A step that gives one value in every lane, or one for each channel."""
         array = np.asarray(values).astype(element)
         array = array[slice(*self._region[-1])] if array.size > 1 else array.reshape(())
-        self._constants.append(_Constant(len(self._steps), array, evens_first))
+        self._constants.append(_LaneConstant(len(self._steps), array, evens_first))
         self._steps.append(Step(Opcode.CONSTANT, element))
         return len(self._steps) - 1
 
@@ -125,7 +125,7 @@ class KernelBuilder:
     def note(self, step: int, bounds: Interval) -> None:
         self._steps[step] = replace(self._steps[step], proved=bounds)
 
-    def finish(self, layer: str) -> Call:
+    def finish(self, layer: str) -> KernelCall:
         split = len(self.shape) - 1 if self.tiling else self._first_channel_axis()
         channels = math.prod(self.shape[split:])
         tiling = self.tiling or Tiling(width_for(channels, self.isa))
@@ -140,7 +140,7 @@ class KernelBuilder:
             main_loop=self.main_loop,
             steps=tuple(self._steps),
         )
-        return Call(kernel, tuple(each.view for each in self._arguments), layer)
+        return KernelCall(kernel, tuple(each.view for each in self._arguments), layer)
 
     def _first_channel_axis(self) -> int:
         """As many axes serve as channels as every argument can walk with one stride."""

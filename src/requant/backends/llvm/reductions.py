@@ -76,7 +76,7 @@ def _window_average(node: Node[prims.WindowAverage], scheduler: Scheduler) -> It
     if node.op.window.padding == NO_PADDING:
         count = kernel.constant(area, lanes)
     else:
-        counts = node.op.window.counts(node.input.shape[1:3]).astype(lanes)
+        counts = node.op.window.counts((node.input.shape[1], node.input.shape[2])).astype(lanes)
         count = load(kernel, kernel.cover(constant("counts", counts)), Interval(1, area)).step
     # Half the count, with the sign of the total, makes a truncating division round away.
     sign = apply(kernel, Opcode.SHIFT_RIGHT, total, 8 * lanes.itemsize - 1)

@@ -24,30 +24,30 @@ from requant.plan.arena import Arena, Lifetime, liveness, overlaps
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class KernelCall:
     """A kernel, and for each of its arguments the view at whose start it points."""
 
     kernel: Kernel
     arguments: tuple[BufferView, ...]
     layer: str
 
-    def moved(self, distances: Mapping[Buffer, int]) -> "Call":
+    def moved(self, distances: Mapping[Buffer, int]) -> "KernelCall":
         """The same work, so many elements further on in some of its buffers."""
         views = (
             view.with_axes(view.axes, distances.get(view.buffer, 0)) for view in self.arguments
         )
-        return Call(self.kernel, tuple(views), self.layer)
+        return KernelCall(self.kernel, tuple(views), self.layer)
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
     isa: InstructionSet
-    calls: tuple[Call, ...]
+    calls: tuple[KernelCall, ...]
     arena: Arena[Buffer]
     """The working memory of one thread."""
 
 
-def lifetimes_in(calls: Iterable[Call]) -> dict[Buffer, Lifetime]:
+def lifetimes_in(calls: Iterable[KernelCall]) -> dict[Buffer, Lifetime]:
     steps = ([x.buffer for x in call.arguments if x.buffer.space is Space.ARENA] for call in calls)
     return liveness(steps, lambda buffer: buffer.nbytes)
 
@@ -64,7 +64,7 @@ def verify(schedule: Schedule) -> Schedule:
     return schedule
 
 
-def _flaws(call: Call, written: set[Buffer]) -> Iterator[str]:
+def _flaws(call: KernelCall, written: set[Buffer]) -> Iterator[str]:
     stored = {call.arguments[argument].buffer for argument in call.kernel.written}
     for argument, view in enumerate(call.arguments):
         access, buffer = call.kernel.arguments[argument], view.buffer

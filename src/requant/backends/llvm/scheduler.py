@@ -18,7 +18,7 @@ from requant.backends.llvm.kernel_builder import (
     store,
 )
 from requant.backends.llvm.kernels import Element, MainLoop, Opcode
-from requant.backends.llvm.schedule import Call
+from requant.backends.llvm.schedule import KernelCall
 from requant.ir import Array, Graph, Node, Registry, Shape, Value
 from requant.numerics.windows import Pair, Window
 from requant.plan.views import Axis
@@ -33,7 +33,7 @@ class Scheduler:
         self.results: dict[Value, list[str]] = {value: [] for value in graph.outputs.values()}
         for port, value in graph.outputs.items():
             self.results[value].append(port)
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
         self.layer = ""
         self._needs = needs
         self._wanted = _wanted(graph, needs)
