@@ -6,7 +6,6 @@ from requant.ir import Batch, DType, Graph
 from requant.lowering import LITERT_REFERENCE, Arithmetic, lower
 from requant.runtime.batches import by_port, count_samples, refuse_foreign_ports, thread_count
 from requant.runtime.floating import FloatRunner
-from requant.runtime.native import NativeRuntime
 from requant.runtime.plain import PlainRunner
 from requant.runtime.stretches import Stretch, detached, split
 from requant.support import diagnostics
@@ -56,7 +55,10 @@ class Runner:
             return FloatRunner(stretch.graph, self._threads, reference=self._has_codes)
         if self._engine == "numpy":
             return PlainRunner(stretch.graph, self._threads)
-        return NativeRuntime(stretch.graph, self._threads)
+        from requant.runtime.linker import compile_graph  # LLVM loads on first use
+        from requant.runtime.native import NativeRunner
+
+        return NativeRunner(compile_graph(stretch.graph), self._threads)
 
 
 def _passes_foreign_values(graph: Graph) -> bool:
