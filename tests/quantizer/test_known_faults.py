@@ -1,5 +1,6 @@
 """The inputs on which quantizers are known to go wrong."""
 
+from requant.legalize import Limits
 from dataclasses import replace
 
 import numpy as np
@@ -215,7 +216,7 @@ def test_a_divisor_never_rounds_to_zero(activations, sign):
     graph = b.finish([b.add(ops.Div(), b.real("a", 1, 4), b.real("b", 1, 4), name="y")])
     batch = noise(graph, low=0.5, high=2)
     batch["b"] *= sign
-    undivided = replace(LITERT.description, legalize=lambda graph, activations: graph)
+    undivided = replace(LITERT.description, limits=Limits([]))
     outcome = quantize(graph, batch, undivided, activations=activations)
 
     found = outcome.run({"a": batch["a"], "b": np.zeros_like(batch["b"])})["y"]

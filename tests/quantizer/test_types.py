@@ -1,5 +1,6 @@
 """Options, mixed types, falling back to float, and what a recipe can demand."""
 
+from requant.legalize import Limit, Limits
 import math
 from dataclasses import replace
 
@@ -35,11 +36,8 @@ BATCH = noise(GRAPH)
 
 
 def declining(*classes, in_float=False):
-    def declines(node, types):
-        lacks = isinstance(node.op, classes) and (in_float or not types.activations.is_float)
-        return "no kernel" if lacks else None
-
-    return replace(LITERT.description, declines=declines)
+    limit = Limit(classes, lambda node: in_float or node.input.is_quantized, "no kernel")
+    return replace(LITERT.description, limits=Limits([limit]))
 
 
 def test_plain_ranges_give_the_textbook_scales():

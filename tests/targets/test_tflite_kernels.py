@@ -10,8 +10,9 @@ from requant.ir import DType, Model, Quantization, TensorType, apply_rules, veri
 from requant.legalize.arithmetic import div_by_rsqrt
 from requant.ops import Span
 from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
-from requant.targets.tflite.kernel_table import Use
-from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
+from requant.targets.base import WriteOptions
+from requant.targets.tflite import LITERT, MICRO
+from requant.targets.tflite.limits import LITERT_LIMITS
 from tests.helpers.cases import (
     BY_NAME,
     CASES,
@@ -33,8 +34,8 @@ from tests.helpers.tflite_files import RawFile, run
 
 INT8, INT16, FLOAT = DType.INT8, DType.INT16, DType.FLOAT32
 RUNTIMES = pytest.mark.parametrize(
-    ("kernels", "judge"),
-    [(LITERT_KERNELS, LITERT_JUDGE), (MICRO_KERNELS, MICRO_JUDGE)],
+    ("target", "judge"),
+    [(LITERT, LITERT_JUDGE), (MICRO, MICRO_JUDGE)],
     ids=["litert", "micro"],
 )
 
@@ -69,10 +70,10 @@ AWKWARD = [
 
 _ARG = ("ArgMin", "ArgMax")
 LEFT_TO_OTHER_TYPES = {
-    ("LiteRT", INT8): (),
-    ("LiteRT", INT16): _ARG,
-    ("TFLite Micro", INT8): ("Exp", "Log", "Sqrt"),
-    ("TFLite Micro", INT16): (
+    ("litert", INT8): (),
+    ("litert", INT16): _ARG,
+    ("tflite-micro", INT8): ("Exp", "Log", "Sqrt"),
+    ("tflite-micro", INT16): (
         *(*_ARG, "Compare", "Div", "Elu", "Exp", "Gather"),
         *("Log", "LogSoftmax", "ResizeBilinear", "Sqrt"),
     ),
@@ -80,51 +81,72 @@ LEFT_TO_OTHER_TYPES = {
 
 
 @pytest.mark.parametrize("dtype", [INT8, INT16], ids=str)
-@pytest.mark.parametrize("kernels", [LITERT_KERNELS, MICRO_KERNELS], ids=["litert", "micro"])
-def test_legalizing_keeps_the_meaning_and_leaves_little_without_a_kernel(kernels, dtype):
-    left = set()
+@pytest.mark.parametrize("target", [LITERT, MICRO], ids=["litert", "micro"])
+def test_legalizing_keeps_the_meaning_and_leaves_little_without_a_kernel(target, dtype):
+    limits, left = target.description.limits, set()
     for each in CASES + AWKWARD:
         graph = float_graph(each)
-        legal = verify(kernels.legalize(graph, dtype))
+        legal = verify(limits.legalize(graph, dtype))
         sample = {port: x[0] for port, x in float_samples(each, 1).items()}
         found, expected = ops.evaluate(legal, sample), ops.evaluate(graph, sample)
         tolerance = 5e-4 if isinstance(each.op, ops.Gelu) else 1e-5
-        if each.name == "arg_max_int64" and not kernels.takes_int64:
+        if each.name == "arg_max_int64" and target is MICRO:
             expected = {port: y.astype("int32") for port, y in expected.items()}
         for port in expected:
             assert_allclose(
                 found[port], expected[port], 1e-5, tolerance, err_msg=each.name, strict=True
             )
-        left |= {node.op.name for node in legal.nodes if kernels.declines(node, dtype)}
-    assert left == set(LEFT_TO_OTHER_TYPES[kernels.runtime, dtype])
+        left |= {node.op.name for node in legal.nodes if limits.declines(node, dtype)}
+    assert left == set(LEFT_TO_OTHER_TYPES[target.name, dtype])
+
+
+def written(target, graph):
+    return target.write(Model((graph,)), WriteOptions())
+
+
+UNSOUND = {"div", "neg", "dense_computed_weights", "dense_computed_bias"}
+"""Their integer kernels exist, and requant never chooses them."""
+
+REFUSED = {
+    ("litert", FLOAT): "",
+    ("litert", INT8): "",
+    ("litert", INT16): "",
+    ("tflite-micro", FLOAT): "",
+    ("tflite-micro", INT8): "",
+    ("tflite-micro", INT16): "",
+}
 
 
 @RUNTIMES
 @pytest.mark.parametrize("dtype", [FLOAT, INT8, INT16], ids=str)
-def test_what_is_not_refused_runs_and_is_right(kernels, judge, dtype):
+def test_only_the_listed_are_refused_and_the_rest_run_right(target, judge, dtype):
     need_package(judge.package)
+    refused = set()
     for each in CASES + AWKWARD:
         if dtype is FLOAT:
             graph, batch = float_graph(each), float_samples(each, 1)
-        elif dtype in each.types and not _is_unsound(each, kernels, dtype):
+        elif dtype in each.types and not _is_left_out(each, target, dtype):
             graph = integer_graph(each, Scheme(dtype))
             batch = code_samples(each, graph, 1)
         else:
             continue
-        if not kernels.refusals(graph):
-            fitted = write_tflite(Model((kernels.fit(graph),)))
-            _check_meaning(graph, batch, judge.run(fitted, graph, batch), each.name)
-            if judge is LITERT_JUDGE:
-                results = run(fitted, *(x[0] for x in batch.values()), delegate=True)
-                found = {port: [y] for port, y in zip(graph.outputs, results, strict=True)}
-                _check_meaning(graph, batch, found, each.name)
+        if target.refusals(graph):
+            refused.add(each.name)
+            continue
+        data = written(target, graph)
+        _check_meaning(graph, batch, judge.run(data, graph, batch), each.name)
+        if judge is LITERT_JUDGE:
+            results = run(data, *(x[0] for x in batch.values()), delegate=True)
+            found = {port: [y] for port, y in zip(graph.outputs, results, strict=True)}
+            _check_meaning(graph, batch, found, each.name)
+    assert refused == set(REFUSED[target.name, dtype].split())
 
 
-def _is_unsound(each, kernels, dtype):
-    """Whether a kernel exists but is never chosen, or needs scales that only the solver gives."""
-    use = Use(*float_graph(each).nodes, dtype, INT8)
-    limits = (limit for limit in kernels.limits if isinstance(each.op, limit.ops))
-    return isinstance(each.op, ops.Compare) or any(x.still_runs and x.applies(use) for x in limits)
+def _is_left_out(each, target, dtype):
+    """Comparisons need scales that only the solver gives."""
+    if isinstance(each.op, ops.SquaredDifference):
+        return target is MICRO and dtype is INT16
+    return each.name in UNSOUND or isinstance(each.op, ops.Compare | ops.Cast)
 
 
 def _check_meaning(graph, batch, found, name):
@@ -148,19 +170,19 @@ def _check_meaning(graph, batch, found, name):
 
 
 @pytest.mark.parametrize("name", ["relu6", "space_to_batch", "tile", "mirror_pad", "reduce_max"])
-def test_fitting_to_micro_gives_the_integers_that_litert_gives_unfitted(name):
+def test_legalizing_for_micro_keeps_the_integers_that_litert_gives(name):
     need_package(MICRO_JUDGE.package)
     graph = integer_graph(BY_NAME[name], Scheme(INT16))
     batch = code_samples(BY_NAME[name], graph)
     expected = LITERT_JUDGE.run(write_tflite(Model((graph,))), graph, batch)
-    found = MICRO_JUDGE.run(write_tflite(Model((MICRO_KERNELS.fit(graph),))), graph, batch)
+    found = MICRO_JUDGE.run(written(MICRO, graph), graph, batch)
     assert_array_equal(found["y0"], expected["y0"])
 
 
 def test_an_unsound_kernel_is_never_chosen_but_stays_in_a_model_that_has_it():
     (node,) = float_graph(BY_NAME["div"]).nodes
-    assert "wrong" in LITERT_KERNELS.declines(node, INT8)
-    assert LITERT_KERNELS.refusals(integer_graph(BY_NAME["div"])) == []
+    assert "wrong" in LITERT_LIMITS.declines(node, INT8)
+    assert not LITERT.refusals(integer_graph(BY_NAME["div"]))
 
 
 @pytest.mark.parametrize(
@@ -178,7 +200,7 @@ def test_a_divisor_of_known_sign_takes_few_operators(last, expected):
 def test_composing_keeps_the_batch_open():
     b = Net()
     x = b.add(ops.DepthToSpace(2), b.real("x", 1, 2, 3, 8))
-    graph = rewritten(b, x, lambda g: LITERT_KERNELS.legalize(g, INT16), open_batch=["x"])
+    graph = rewritten(b, x, lambda g: LITERT_LIMITS.legalize(g, INT16), open_batch=["x"])
     assert names(graph) == ["Reshape", "Transpose", "Reshape"]
 
 
@@ -186,8 +208,8 @@ def test_micro_gets_stored_shapes_though_the_batch_was_open():
     need_package(MICRO_JUDGE.package)
     b = Net()
     y = b.add(ops.Tile((1, 2)), b.real("x", 1, 2), name="y")
-    graph = MICRO_KERNELS.fit(b.finish([y], open_batch=["x"]))
-    found = MICRO_JUDGE.run(write_tflite(Model((graph,))), graph, {"x": np.float32([[[1, 2]]])})
+    graph = b.finish([y], open_batch=["x"])
+    found = MICRO_JUDGE.run(written(MICRO, graph), graph, {"x": np.float32([[[1, 2]]])})
     assert_array_equal(found["y"], [[[1, 2, 1, 2]]])
 
 
@@ -195,13 +217,13 @@ def test_micro_refuses_by_layer_the_carried_operators_that_it_lacks():
     f = RawFile()
     x = f.apply("Magic", [f.apply("SIN", [f.input([2])], [2])], [2], name="custom")
     graph = read_tflite(f.finish(f.apply("SIGN", [x], [2], name="sign"))).graph()
-    assert [each.layer for each in MICRO_KERNELS.refusals(graph)] == ["custom", "sign"]
-    assert LITERT_KERNELS.refusals(graph) == []
+    assert [each.layer for each in MICRO.refusals(graph)] == ["custom", "sign"]
+    assert not LITERT.refusals(graph)
 
 
 @pytest.mark.parametrize(("dtype", "zero_point"), [(DType.UINT16, 0), (INT16, 5)], ids=str)
 def test_16_bit_codes_that_no_kernel_takes_are_refused(dtype, zero_point):
     b = Net()
     x = b.input("x", TensorType(dtype, (2,), Quantization.per_tensor(0.5, zero_point)))
-    (refusal,) = LITERT_KERNELS.refusals(b.finish([b.add(ops.Dequantize(), x, name="real")]))
+    (refusal,) = LITERT.refusals(b.finish([b.add(ops.Dequantize(), x, name="real")]))
     assert (refusal.layer, "float32" in refusal.reason) == ("real", True)

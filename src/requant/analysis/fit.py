@@ -10,7 +10,7 @@ from requant.quantizer.pipeline import quantize_model
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import Refusal, RequantError, UnsupportedError
 from requant.support.wording import counted
-from requant.targets.base import Target
+from requant.targets.base import Target, WriteOptions
 from requant.targets.catalog import check_source
 
 
@@ -27,13 +27,14 @@ def fit_to(model: Model, target: Target) -> Fit:
         check_source(model, target.name)
         with collect_remarks():
             integer = model if _is_quantized(model) else _trial(model, target)
-            refusals = tuple(each for graph in integer.graphs for each in target.refusals(graph))
+            for graph in integer.graphs:
+                target.legalize(graph, WriteOptions())
     except UnsupportedError as error:
         return Fit(target.name, f"declines {_layers(error.refusals)}:", error.refusals)
     except RequantError as error:
         return Fit(target.name, f"declines the model: {error}")
-    if refusals:
-        return Fit(target.name, f"{target.refusing} {_layers(refusals)}:", refusals)
+    if left := tuple(each for graph in integer.graphs for each in target.cpu_layers(graph)):
+        return Fit(target.name, f"leaves to the CPU {_layers(left)}:", left)
     floats = tuple(
         Refusal(node.layer, node.op.name, "it stays in float")
         for graph in integer.graphs

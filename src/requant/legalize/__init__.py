@@ -1,33 +1,34 @@
-"""Operators spelled with other operators, for targets that lack a kernel.
+"""What a target cannot do, as a table of limits, and the rewrites that get round them.
 
-Each rule applies wherever it can. A target picks some, and `where_declined` confines them to the
-nodes that it cannot run. Those in `movement` and `ranks` are exact on codes too; those in
-`arithmetic` make tensors that need ranges, so they come before calibration.
+`limits` has the table's form and the driver. The other modules are cures and decompositions that
+several targets share. Those in `arithmetic` make tensors that need ranges, so they come only before
+calibration.
 """
 
-from collections.abc import Callable, Iterable
-from functools import wraps
+from requant.legalize.limits import (
+    Families,
+    Limit,
+    Limits,
+    Stage,
+    always,
+    close_batch,
+    data_type,
+    during,
+    has_computed_parameters,
+    operand_type,
+    rank_limit,
+)
 
-from requant.ir import Node, Rewriter, Rule
-from requant.ir.rewrite import Replacement
-from requant.ops import Movement
-
-
-def where_declined(rules: Iterable[Rule], declines: Callable[[Node], object]) -> list[Rule]:
-    """`rules`, for the nodes that a target declines.
-
-    A rule does not apply if the target also declines the arithmetic that it would bring in, since
-    one layer in float is better than several.
-    """
-
-    def confine(rule: Rule) -> Rule:
-        @wraps(rule.apply)
-        def apply(node: Node, b: Rewriter) -> Replacement | None:
-            first = len(b.nodes)
-            found = rule.apply(node, b) if declines(node) else None
-            new = (n for n in b.nodes[first:] if not isinstance(n.op, Movement | type(node.op)))
-            return None if any(map(declines, new)) else found
-
-        return Rule(rule.ops, apply)
-
-    return list(map(confine, rules))
+__all__ = [
+    "Families",
+    "Limit",
+    "Limits",
+    "Stage",
+    "always",
+    "close_batch",
+    "data_type",
+    "during",
+    "has_computed_parameters",
+    "operand_type",
+    "rank_limit",
+]

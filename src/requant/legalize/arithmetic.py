@@ -8,7 +8,8 @@ from functools import wraps
 import numpy as np
 
 from requant import ops
-from requant.ir import Node, Op, Rewriter, Rule, Value
+from requant.ir import Node, Rewriter, Rule, Value
+from requant.ir.graph import OpT
 from requant.ir.rewrite import Replacement, Rewrite
 from requant.legalize.movement import pooled_maximum
 from requant.ops.pointwise import activation_of
@@ -20,12 +21,12 @@ _GELU_SATURATION = 4.0  # beyond it the gate is within 2e-5 of 0 or 1
 _DEEPEST_SIGN_PROOF = 6
 
 
-def _composes(op: type[Op]) -> Callable[[Rewrite], Rule]:
+def _composes(op: type[OpT]) -> Callable[[Rewrite[OpT]], Rule]:
     """As `rewrite`, for float nodes only."""
 
-    def declare(function: Rewrite) -> Rule:
+    def declare(function: Rewrite[OpT]) -> Rule:
         @wraps(function)
-        def apply(node: Node, b: Rewriter) -> Replacement | None:
+        def apply(node: Node[OpT], b: Rewriter) -> Replacement | None:
             return function(node, b) if is_float(node) else None
 
         return Rule((op,), apply)
@@ -74,7 +75,7 @@ def elu_by_exp(node: Node, b: Rewriter) -> Value:
 
 
 @_composes(ops.Gelu)
-def gelu_by_logistic(node: Node, b: Rewriter) -> Value:
+def gelu_by_logistic(node: Node[ops.Gelu], b: Rewriter) -> Value:
     """The tanh form, as (1 + tanh(u)) / 2 is logistic(2u). The clamp keeps the cubic in range."""
     if not node.op.approximate:
         note("GELU is computed in its tanh form, which is within 0.0005 of the exact one.")
@@ -85,7 +86,7 @@ def gelu_by_logistic(node: Node, b: Rewriter) -> Value:
 
 
 @_composes(ops.Div)
-def div_by_rsqrt(node: Node, b: Rewriter) -> Value:
+def div_by_rsqrt(node: Node[ops.Div], b: Rewriter) -> Value:
     """1 / d is rsqrt(|d|) squared, with the sign of d."""
     (dividend, divisor), last = node.inputs, ops.Mul(node.op.activation)
     if root := made_by(divisor, ops.Sqrt):
@@ -118,7 +119,7 @@ def _is_never_negative(value: Value, depth: int = _DEEPEST_SIGN_PROOF) -> bool:
     clamp = activation_of(node)
     is_square = isinstance(node.op, ops.Mul) and node.inputs[0] is node.inputs[1]
     if clamp.low >= 0 or clamp.high < 0:
-        return bool(clamp.low >= 0)
+        return clamp.low >= 0
     if is_square or isinstance(node.op, _NEVER_NEGATIVE):
         return True
     is_narrow = isinstance(node.op, _KEEP_SIGNS) and len(node.inputs) <= 2
@@ -126,7 +127,7 @@ def _is_never_negative(value: Value, depth: int = _DEEPEST_SIGN_PROOF) -> bool:
 
 
 @_composes(ops.Softmax)
-def softmax_without_beta(node: Node, b: Rewriter) -> Value | None:
+def softmax_without_beta(node: Node[ops.Softmax], b: Rewriter) -> Value | None:
     return None if node.op.beta == 1 else b.add(ops.Softmax(), _times(b, node.input, node.op.beta))
 
 
@@ -146,12 +147,12 @@ def l2_normalize_by_rsqrt(node: Node, b: Rewriter) -> Value:
 
 
 @_composes(ops.ReduceMin)
-def reduce_min_by_max(node: Node, b: Rewriter) -> Value:
+def reduce_min_by_max(node: Node[ops.ReduceMin], b: Rewriter) -> Value:
     return _times(b, pooled_maximum(b, _times(b, node.input, -1), node.op), -1)
 
 
 @_composes(ops.Weighted)
-def add_computed_bias(node: Node, b: Rewriter) -> Value | None:
+def add_computed_bias(node: Node[ops.Weighted], b: Rewriter) -> Value | None:
     """Integer kernels hold their bias on the accumulator's grid, where only a constant can be."""
     if len(node.inputs) < 3 or node.inputs[2].is_constant:
         return None
@@ -160,7 +161,7 @@ def add_computed_bias(node: Node, b: Rewriter) -> Value | None:
 
 
 @_composes(ops.FullyConnected)
-def fully_connected_by_matmul(node: Node, b: Rewriter) -> Value | None:
+def fully_connected_by_matmul(node: Node[ops.FullyConnected], b: Rewriter) -> Value | None:
     """For weights that the graph computes."""
     x, weights, *bias = node.inputs
     if stored_weights(weights):
@@ -170,6 +171,13 @@ def fully_connected_by_matmul(node: Node, b: Rewriter) -> Value | None:
     if bias or node.op.activation != ops.UNCLAMPED:
         product = b.add(ops.Add(node.op.activation), product, *(bias or [b.constant(0.0)]))
     return b.add(ops.Reshape(node.output.shape), product)
+
+
+@_composes(ops.Prelu)
+def prelu_by_parts(node: Node, b: Rewriter) -> Value:
+    x, slopes = node.inputs
+    below = b.add(ops.Minimum(), x, b.constant(0.0))
+    return b.add(ops.Add(), b.add(ops.RELU, x), b.add(ops.Mul(), below, slopes))
 
 
 ARITHMETIC_RULES = (

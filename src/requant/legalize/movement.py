@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from requant import ops
-from requant.ir import Builder, DType, Node, Rewriter, Rule, Shape, Value, rewrite
+from requant.ir import Builder, DType, Node, Rewriter, Shape, Value, rewrite
 from requant.numerics.windows import Window
 from requant.ops import Span
 from requant.ops.shapes import with_length
@@ -26,25 +28,25 @@ def _shuffled(b: Builder, x: Value, shuffle: ops.Shuffle) -> Value:
 
 
 @rewrite(ops.DepthShuffle)
-def depth_shuffle_by_transpose(node: Node, b: Rewriter) -> Value:
+def depth_shuffle_by_transpose(node: Node[ops.DepthShuffle], b: Rewriter) -> Value:
     return _shuffled(b, node.input, node.op.shuffle(node.input.shape))
 
 
 @rewrite(ops.SpaceToBatch)
-def space_to_batch_by_transpose(node: Node, b: Rewriter) -> Value:
+def space_to_batch_by_transpose(node: Node[ops.SpaceToBatch], b: Rewriter) -> Value:
     padded = b.add(ops.Pad(node.op.amounts), node.input)
     return _shuffled(b, padded, node.op.shuffle(padded.shape))
 
 
 @rewrite(ops.BatchToSpace)
-def batch_to_space_by_transpose(node: Node, b: Rewriter) -> Value:
+def batch_to_space_by_transpose(node: Node[ops.BatchToSpace], b: Rewriter) -> Value:
     whole = _shuffled(b, node.input, node.op.shuffle(node.input.shape))
     spans = tuple(Span(before or None, -after or None) for before, after in node.op.amounts)
     return b.add(ops.Slice(spans), whole)
 
 
 @rewrite(ops.Tile)
-def tile_by_broadcast(node: Node, b: Rewriter) -> Value:
+def tile_by_broadcast(node: Node[ops.Tile], b: Rewriter) -> Value:
     x = node.input
     for axis, times in enumerate(node.op.repeats):
         if times != 1:
@@ -56,7 +58,7 @@ def tile_by_broadcast(node: Node, b: Rewriter) -> Value:
 
 
 @rewrite(ops.MirrorPad)
-def mirror_pad_by_concat(node: Node, b: Rewriter) -> Value:
+def mirror_pad_by_concat(node: Node[ops.MirrorPad], b: Rewriter) -> Value:
     x, edge = node.input, 0 if node.op.repeat_edge else 1
     for axis, (before, after) in enumerate(node.op.amounts):
         length = x.shape[axis]
@@ -81,15 +83,12 @@ def pooled_maximum(b: Builder, x: Value, reduction: ops.Reduction) -> Value:
 
 
 @rewrite(ops.ReduceMax)
-def reduce_max_by_pool(node: Node, b: Rewriter) -> Value:
+def reduce_max_by_pool(node: Node[ops.ReduceMax], b: Rewriter) -> Value:
     return pooled_maximum(b, node.input, node.op)
 
 
-@rewrite(ops.Prelu)
-def broadcast_before_prelu(node: Node, b: Rewriter) -> Value | None:
+def broadcast_before_prelu(node: Node[ops.Prelu], b: Rewriter) -> Value:
     x, slopes = node.inputs
-    if x.shape == node.output.shape:
-        return None
     return b.add(node.op, b.add(ops.Broadcast(node.output.shape), x), slopes, like=node.output.type)
 
 
@@ -104,18 +103,21 @@ def select_indices_by_arithmetic(node: Node, b: Rewriter) -> Value | None:
     return b.add(ops.Add(), if_false, b.add(ops.Mul(), gap, is_true))
 
 
-def concat_in_groups(most: int) -> Rule:
-    """The rule for a kernel that joins at most so many parts."""
+def gather_pixels(node: Node[ops.ResizeNearest], b: Rewriter) -> Value:
+    """Nearest pixels by index, unless a resize without flags chooses the same ones."""
+    op = node.op
+    plain, x, like = ops.ResizeNearest(op.size), node.input, node.output.type
+    axes = list(zip(x.shape[1:3], op.size, strict=True))
+    if all(np.array_equal(op.sources(*axis), plain.sources(*axis)) for axis in axes):
+        return b.add(plain, x, like=like)
+    rows, columns = (b.constant(op.sources(*axis)) for axis in axes)
+    return b.add(ops.Gather(2), b.add(ops.Gather(1), x, rows), columns, like=like)
 
-    @rewrite(ops.Concat)
-    def concat_groups(node: Node, b: Rewriter) -> Value | None:
-        parts, like = node.inputs, node.output.type
-        if len(parts) <= most:
-            return None
-        groups = [parts[start : start + most] for start in range(0, len(parts), most)]
-        return b.add(node.op, *(b.add(node.op, *group, like=like) for group in groups), like=like)
 
-    return concat_groups
+def concat_in_groups(node: Node, b: Rewriter, most: int) -> Value:
+    parts, like = node.inputs, node.output.type
+    groups = [parts[start : start + most] for start in range(0, len(parts), most)]
+    return b.add(node.op, *(b.add(node.op, *group, like=like) for group in groups), like=like)
 
 
 MOVEMENT_RULES = (
@@ -125,6 +127,5 @@ MOVEMENT_RULES = (
     tile_by_broadcast,
     mirror_pad_by_concat,
     reduce_max_by_pool,
-    broadcast_before_prelu,
     select_indices_by_arithmetic,
 )

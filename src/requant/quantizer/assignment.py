@@ -1,11 +1,11 @@
 """Which types each layer may compute in: those asked for, or the nearest that have a kernel."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from requant import ops
 from requant.ir import DType, Node
+from requant.legalize import has_computed_parameters
 from requant.quantizer.layers import Layer, LayerTypes, layer_name
 from requant.quantizer.problem import Problem
 from requant.quantizer.trained import storage_for_weights, trained_grid
@@ -95,20 +95,31 @@ def _obstacle(problem: Problem, node: Node, types: LayerTypes) -> str | None:
         return f"{description.name} has no {types.activations} activations"
     if types.weights not in description.weights:
         return f"{description.name} has no {types.weights} weights"
-    if (limit := description.scale_limit(node, types)) < math.inf:
-        seen = Interval.hull(problem.observed(each) for each in node.inputs if each.dtype.is_float)
-        if seen.is_finite and _candidate(problem, types).scale_for(seen) >= limit:
-            return f"its {types.activations} kernel cannot take values from {seen}"
-    return _lacks_integer_form(problem, node) or description.declines(node, types)
+    return (
+        _lacks_integer_form(problem, node)
+        or description.declines(node, types)
+        or _is_out_of_reach(problem, node, types)
+    )
+
+
+def _is_out_of_reach(problem: Problem, node: Node, types: LayerTypes) -> str | None:
+    """Some kernels take only small scales."""
+    if not problem.limits_scale(node, types):
+        return None
+    seen = Interval.hull(problem.observed(each) for each in node.inputs if each.dtype.is_float)
+    if not seen.is_finite:
+        return None
+    scale = _candidate(problem, types).scale_for(seen)
+    if problem.description.limits.declines(node, *types, scale=scale):
+        return f"its {types.activations} kernel cannot take values from {seen}"
+    return None
 
 
 def _lacks_integer_form(problem: Problem, node: Node) -> str | None:
     match node.op:
-        case ops.Opaque():
-            return "requant has no integer form of it"
         case ops.Conversion():
             return "it converts plain values, which have no scale"
-        case ops.Weighted() if not all(value.is_constant for value in node.inputs[1:]):
+        case ops.Weighted() if has_computed_parameters(node):
             return "its weights or its bias are computed, not constant"
         case ops.Div() if not node.inputs[1].is_constant:
             divisor = problem.observed(node.inputs[1])

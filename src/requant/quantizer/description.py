@@ -1,10 +1,11 @@
 """All that quantization knows of a target."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from requant.ir import DType, Graph, Node, Registry
+from requant import ops
+from requant.ir import DType, Node, Registry
+from requant.legalize import Limits
 from requant.quantizer.layers import LayerTypes
 from requant.quantizer.rules import ScaleRule
 from requant.solver import Candidate, Scheme
@@ -30,14 +31,7 @@ class Description:
     like: str
     """The arithmetic that the executor uses to stand in for the target."""
 
-    legalize: Callable[[Graph, DType], Graph]
-    """Rewrites a float graph into operators that have kernels for an activation type."""
-
-    declines: Callable[[Node, LayerTypes], str | None]
-    """Why a float node has no kernel at these types; None if it has one.
-
-    It is asked about FLOAT32 activations too: a target without float declines them all.
-    """
+    limits: Limits
 
     rules: Registry[ScaleRule]
 
@@ -48,19 +42,14 @@ class Description:
 
     weights: tuple[DType, ...] = (DType.INT8,)
 
-    per_channel: Callable[[Node, LayerTypes], bool] = lambda node, types: True
-    """Whether a layer's weights may have a scale for each channel."""
-
-    operand_type: Callable[[Node, int, LayerTypes], DType] = lambda node, index, types: (
-        types.activations
-    )
-    """The activation type in which a layer wants one of its operands."""
-
-    scale_limit: Callable[[Node, LayerTypes], float] = lambda node, types: math.inf
-    """The scale that a layer's operands must stay under for its integer kernel to work."""
-
     min_channel_ratio: float = 0.0
     """The least that a channel's weight scale may be, as a share of the layer's largest."""
 
     fuses_casts: bool = False
     """Whether it joins a cast of plain integers to the quantize after it, needing no table."""
+
+    def declines(self, node: Node, types: LayerTypes) -> str | None:
+        """Why a float node has no kernel at these types, which may be float; None if it has one."""
+        if isinstance(node.op, ops.Opaque) and not types.activations.is_float:
+            return "requant has no integer form of it"
+        return self.limits.declines(node, *types)

@@ -21,7 +21,7 @@ def prepare(graph: Graph, description: Description, options: QuantizeOptions) ->
     graph = simplify(graph)
     _check_is_float(graph)
     options = _widen_for_trained_grids(graph, description, options)
-    graph, trained = snap_constants(description.legalize(graph, options.activations))
+    graph, trained = snap_constants(description.limits.legalize(graph, options.activations))
     return Problem(apply_rules(graph, [_make_constants_finite]), description, options, trained)
 
 

@@ -13,6 +13,8 @@ from requant.quantizer.rules import share_scale
 from requant.quantizer.statistics import Statistics
 from requant.solver import Anchor, Candidate, Constraint, Interval, Range, Scheme
 
+_HUGE_SCALE = 2.0**100
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -54,6 +56,10 @@ class Problem:
     def follows(self, node: Node) -> bool:
         """Whether a node's results take their scale from its operands."""
         return self.description.rules.find(node.op) is share_scale
+
+    def limits_scale(self, node: Node, types: LayerTypes) -> bool:
+        """Whether some scale is too large for a kernel that a node has."""
+        return self.description.limits.declines(node, *types, scale=_HUGE_SCALE) is not None
 
     @cached_property
     def candidates(self) -> Mapping[DType, Candidate]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from requant import ops
 from requant.ir import DType, Value
+from requant.legalize import operand_type
 from requant.ops.pointwise import activation_of
 from requant.quantizer.assignment import Assignment, assign_types
 from requant.quantizer.layers import Layer
@@ -60,7 +61,7 @@ def _operands(problem: Problem, assignment: Assignment, position: int) -> Iterat
         if not value.dtype.is_float:
             continue
         anchor, candidate = layer.operand(index), layer.candidate
-        dtype = problem.description.operand_type(node, index, layer.types)
+        dtype = operand_type(node, index, layer.types.activations)
         if dtype is layer.types.activations:
             yield _allow(assignment, anchor)
         else:
@@ -80,8 +81,8 @@ def _why_not_share(problem: Problem, layer: Layer, value: Value) -> str | None:
     """Why an operand is not to share the scale of the tensor that it reads, though it could."""
     if layer.candidate == FLOAT:
         return None
-    is_limited = problem.description.scale_limit(layer.node, layer.types) < math.inf
-    if is_limited and len(layer.operands) > 1:  # they would join each other's clusters
+    # Several operands would join each other's clusters.
+    if len(layer.operands) > 1 and problem.limits_scale(layer.node, layer.types):
         return f"{layer.title} might be handed a larger scale than it can take"
     if _deserves_own_scale(problem, layer, value):
         return f"{layer.title} needs a range too wide for the tensor's other readers"

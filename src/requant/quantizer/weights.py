@@ -33,7 +33,7 @@ _TRIM = 2.0**-9
 
 def weight_constraints(problem: Problem, layer: Layer) -> Iterator[Constraint]:
     anchor, weights = layer.operand(1), layer.node.inputs[1]
-    axis: int = layer.node.op.channel_axis
+    axis = _channel_axis(layer)
     candidate = _weight_candidate(problem, layer)
     rows = _by_channel(weights.array, axis)
     lows, highs = rows.min(axis=1), rows.max(axis=1)
@@ -63,11 +63,18 @@ def _accumulator_limit(problem: Problem, activations: DType) -> int:
 
 
 def _weight_candidate(problem: Problem, layer: Layer) -> Candidate:
-    options, description, dtype = problem.options, problem.description, layer.types.weights
-    per_channel = not options.per_tensor and description.per_channel(layer.node, layer.types)
+    options, limits, dtype = problem.options, problem.description.limits, layer.types.weights
+    per_channel = not (
+        options.per_tensor or limits.declines(layer.node, *layer.types, per_channel=True)
+    )
     # Fast int8 kernels add two products in 16 bits, which -128 would overflow.
     narrow = dtype is DType.INT8
     return Candidate(dtype, Scheme.SYMMETRIC, narrow, options.power_of_two, per_channel)
+
+
+def _channel_axis(layer: Layer) -> int:
+    assert isinstance(layer.node.op, ops.Weighted)
+    return layer.node.op.channel_axis
 
 
 def _by_channel(weights: Array, axis: int) -> Array:
@@ -93,7 +100,7 @@ def _keep_trained(
     layer: Layer, trained: ops.FakeQuant, weights: Value, candidate: Candidate
 ) -> Iterator[Constraint]:
     """Keep the trained step in every channel whose values it reaches from a zero point of 0."""
-    grid, axis = trained.grid, layer.node.op.channel_axis
+    grid, axis = trained.grid, _channel_axis(layer)
     counts = _by_channel(steps(trained, weights), axis)
     excess = np.maximum(counts.min(1) / candidate.lowest, counts.max(1) / candidate.highest)
     scales = np.broadcast_to(grid.scales, excess.shape)

@@ -3,19 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, Self
+from typing import Literal, Protocol, Self
 
 import numpy as np
 
 from requant.ir import Batch, Graph, Model, TensorType
+from requant.quantizer.description import Description
 from requant.support import diagnostics
-from requant.support.errors import Refusal
-
-if TYPE_CHECKING:
-    from requant.quantizer.description import Description
-
-REFUSAL_ADVICE = "Quantize the float model for this target, or cut them off with --outputs."
-"""The next step when a target cannot run some layers of a finished model."""
+from requant.support.errors import Refusal, UnsupportedError
 
 Artifact = bytes | Mapping[str, bytes]
 """A file's contents, or a folder's by file name."""
@@ -29,14 +24,14 @@ class Feed(Protocol):
 @dataclass(frozen=True)
 class WriteOptions:
     suffix: str = ""
-    """The output's suffix, in lower case, for a target with several spellings."""
+    """The output's suffix, in lower case, for a target with several formats."""
     keep_layout: bool = False
     single_rounding: bool = False
     input_type: str | None = None
     """What the user asked for, if anything. So too for `output_type`."""
     output_type: str | None = None
     feed: Feed | None = None
-    """Samples on which to measure what fitting the model to the target changed."""
+    """Samples on which to measure what legalizing the model changed."""
 
 
 @dataclass(frozen=True)
@@ -64,28 +59,58 @@ class Check:
 
 @dataclass(frozen=True)
 class Target:
-    name: str
-    description: "Description"
+    description: Description
     """What the quantizer is handed."""
-    like: str
-    """The arithmetic that predicts it: exactly, unless `is_exact` says otherwise."""
-    refusals: Callable[[Graph], Sequence[Refusal]]
-    """The layers of a quantized graph that it cannot take (or, for an NPU, leaves to the CPU)."""
-    write: Callable[[Model, WriteOptions], Artifact]
-    """Fit a model, whoever quantized it, to the target, or raise `UnsupportedError`."""
+    suffixes: tuple[str, ...]
+    """What its files end in, the usual one first. A target that writes a folder has none."""
+    legalize: Callable[[Graph, WriteOptions], Graph]
+    """A finished graph, whoever quantized it, within the target's limits; or `UnsupportedError`."""
+    serialize: Callable[[Model, WriteOptions], Artifact]
+    """For a model whose graphs are legal."""
     verify: Callable[[Path, Feed], Sequence[Check]] | None = None
     """Check a written file on each real runtime that is installed."""
-    is_exact: bool = True
     ports: Callable[[Graph, WriteOptions], Graph] = lambda graph, options: graph
     """A graph with the written file's ports, where their types or layouts are the target's own."""
-    refusing: str = "declines"
-    """What it does with the layers of `refusals`, as in "it declines 3 layers"."""
+    cpu_layers: Callable[[Graph], Sequence[Refusal]] = lambda graph: ()
+    """For an NPU, the layers that it leaves to the CPU."""
+    is_exact: bool = True
+    """Whether `like` predicts it exactly."""
+    has_signatures: bool = False
+    """Whether its files hold several graphs."""
+
+    @property
+    def name(self) -> str:
+        return self.description.name
+
+    @property
+    def like(self) -> str:
+        return self.description.like
+
+    def write(self, model: Model, options: WriteOptions) -> Artifact:
+        model = model if self.has_signatures else _with_one_graph(model, self.name)
+        return self.serialize(model.map(lambda graph: self.legalize(graph, options)), options)
+
+    def refusals(self, graph: Graph) -> Sequence[Refusal]:
+        """The layers for which `write` would fail."""
+        try:
+            with diagnostics.collect_remarks():
+                self.legalize(graph, WriteOptions())
+        except UnsupportedError as error:
+            return error.refusals
+        return ()
 
 
-def first_graph(model: Model, target: str) -> Graph:
+def refuse(target: str, refusals: Sequence[Refusal]) -> None:
+    """Raise `UnsupportedError`, if there are any."""
+    if refusals:
+        advice = "Quantize the float model for this target, or cut them off with --outputs."
+        raise UnsupportedError(f"{target} cannot run these layers:", refusals, advice)
+
+
+def _with_one_graph(model: Model, target: str) -> Model:
     if left_out := [each.key for each in model.signatures if each.graph != 0]:
         diagnostics.warn(
             f"{target} holds one graph, so these signatures are left out: {', '.join(left_out)}. "
             "Export each as a model of its own."
         )
-    return model.graph()
+    return Model((model.graph(),), source=model.source)

@@ -1,32 +1,21 @@
-"""The targets by name. Each is imported when it is first asked for."""
+"""The targets by name."""
 
-from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
 
 from requant import prims
 from requant.ir import Model
 from requant.support.errors import ModelError, UsageError, suggest
 from requant.targets.base import Target
+from requant.targets.ethos_u import ETHOS_U
+from requant.targets.hexagon import HEXAGON_NN
+from requant.targets.qnn import QNN
+from requant.targets.tflite import LITERT, MICRO
+from requant.targets.tosa import TOSA
+
+TARGETS = {target.name: target for target in (LITERT, MICRO, ETHOS_U, TOSA, HEXAGON_NN, QNN)}
+TARGET_NAMES = tuple(TARGETS)
 
 C_SUFFIXES = (".h", ".cc")
-
-
-class _Entry(NamedTuple):
-    module: str
-    constant: str
-    suffixes: tuple[str, ...]
-    """What its files end in, the usual one first. A target that writes a folder has none."""
-
-
-_ENTRIES = {
-    "litert": _Entry("tflite", "LITERT", (".tflite", *C_SUFFIXES)),
-    "tflite-micro": _Entry("tflite", "MICRO", (".tflite", *C_SUFFIXES)),
-    "ethos-u": _Entry("ethos_u", "ETHOS_U", (".tflite", *C_SUFFIXES)),
-    "tosa": _Entry("tosa", "TOSA", (".tosa", ".mlir")),
-    "hexagon-nn": _Entry("hexagon", "HEXAGON_NN", ()),
-    "qnn": _Entry("qnn", "QNN", (".onnx",)),
-}
 _BY_SUFFIX = {
     ".tflite": "litert",
     ".h": "tflite-micro",
@@ -36,13 +25,11 @@ _BY_SUFFIX = {
     ".onnx": "qnn",
 }
 
-TARGET_NAMES = tuple(_ENTRIES)
-
 
 def find_target(name: str) -> Target:
-    entry = _entry(name)
-    target: Target = getattr(import_module(f"requant.targets.{entry.module}"), entry.constant)
-    return target
+    if name not in TARGETS:
+        raise UsageError(f"There is no target {name!r}. {suggest(str(name), TARGETS)}")
+    return TARGETS[name]
 
 
 def target_for(output: Path | None, name: str | None) -> str:
@@ -61,8 +48,8 @@ def target_for(output: Path | None, name: str | None) -> str:
 
 
 def suffix_for(output: Path | None, name: str) -> str:
-    """Which of a target's spellings to write to `output`."""
-    own = _entry(name).suffixes
+    """Which of a target's formats to write to `output`."""
+    own = find_target(name).suffixes
     suffix = output.suffix.lower() if output else ""
     if suffix in own:
         return suffix
@@ -83,9 +70,3 @@ def check_source(model: Model, target: str | None = None) -> None:
             f"{model.source}: a TOSA graph is already lowered, and converts only to TOSA. "
             "Start from the model that it was made from."
         )
-
-
-def _entry(name: str) -> _Entry:
-    if name not in _ENTRIES:
-        raise UsageError(f"There is no target {name!r}. {suggest(str(name), _ENTRIES)}")
-    return _ENTRIES[name]

@@ -6,16 +6,16 @@ import requant
 from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, apply_rules
-from requant.legalize.tflite import SPELLING_RULES
+from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.targets.base import WriteOptions
 from requant.targets.ethos_u import ETHOS_U
-from requant.targets.ethos_u.limits import Npu, broken_limit
+from requant.targets.ethos_u.limits import U55, U85
 from tests.helpers.cases import BY_NAME, CASES, float_graph
 from tests.helpers.cases_ethos_u import EDGES
 from tests.helpers.cases_integer import Scheme, integer_graph
 from tests.helpers.needs import corpus, need_package
 from tests.helpers.quantizing import noise
-from tests.helpers.vela import left_to_cpu, run_vela
+from tests.helpers.vela import Npu, left_to_cpu, run_vela
 
 need_package("ethosu")
 
@@ -48,7 +48,8 @@ def stops_vela(case, dtype, npu):
 
 
 def assert_predicted(graph, npu):
-    ours = {n.layer for n in apply_rules(graph, SPELLING_RULES).nodes if broken_limit(n, npu)}
+    limits = U55 if npu is Npu.U55 else U85
+    ours = {each.layer for each in limits.refusals(FORMAT_LIMITS.legalize(graph))}
     theirs = {name.split("/")[0] for name in left_to_cpu(write_tflite(Model((graph,))), npu)}
     assert ours == theirs
     return ours
@@ -73,7 +74,7 @@ def test_int4_weights_are_widened_for_vela():
 
 
 @pytest.mark.parametrize("activations", ["int8", "int16"])
-def test_layers_are_respelled_to_stay_on_the_npu(activations):
+def test_layers_are_decomposed_to_stay_on_the_npu(activations):
     names = "mean_of_channels mean_batched broadcast depth_to_space space_to_batch prelu exp gelu"
     names += " l2_normalize log_softmax neg square hard_swish"
     graph = side_by_side(float_graph(NAMED[name]) for name in names.split())

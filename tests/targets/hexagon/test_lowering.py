@@ -1,4 +1,4 @@
-"""Every operator is lowered or refused, and every trap is remedied or refused."""
+"""Every operator is lowered or refused, and so is every layer that breaks a limit."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from requant.numerics.windows import Window
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import UnsupportedError, UsageError
 from requant.targets.hexagon import HEXAGON_NN, Simulator, to_hexagon
-from requant.targets.hexagon.traps import TRAPS
+from requant.targets.hexagon.limits import HEXAGON_LIMITS
 from tests.helpers.cases import CASES, case, constant, data, float_graph
 from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
 from tests.helpers.hexagon import constant_inputs, distance_from_litert, largest_gap, op_names
@@ -49,7 +49,7 @@ def transposed(name, window, size):
 
 ODD_PADDING = Window((3, 3), (2, 2), padding=((1, 1), (1, 1)))
 
-REMEDIED = [
+CURED = [
     conv("stride_5", same((3, 3), (5, 4))),
     conv("patches", Window((4, 4), (4, 4)), data(1, 8, 12, 3)),
     conv("dilated_and_strided", same((3, 3), (2, 2), (2, 3))),
@@ -98,7 +98,7 @@ LITERT_IS_COARSER = (ops.ResizeBilinear, ops.SquaredDifference)
 
 @pytest.mark.parametrize(
     ("each", "dtype"),
-    [(each, dtype) for each in CASES + REMEDIED for dtype in each.types if dtype.bits == 8],
+    [(each, dtype) for each in CASES + CURED for dtype in each.types if dtype.bits == 8],
     ids=str,
 )
 def test_a_layer_is_within_a_code_of_litert_or_refused(each, dtype):
@@ -110,10 +110,10 @@ def test_a_layer_is_within_a_code_of_litert_or_refused(each, dtype):
         assert distance <= (2 if isinstance(each.op, LITERT_IS_COARSER) else 1)
 
 
-@pytest.mark.parametrize("each", REMEDIED[:-2], ids=str)
-def test_the_remedied_layers_fall_into_a_trap(each):
+@pytest.mark.parametrize("each", CURED[:-2], ids=str)
+def test_the_cured_layers_break_a_limit(each):
     (node,) = integer_graph(each).nodes
-    assert any(trap.holds(node) for trap in TRAPS)
+    assert HEXAGON_LIMITS.why(node)
 
 
 @pytest.mark.parametrize(("each", "reason"), REFUSED, ids=str)

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.ir import Builder, DType
+from requant.ir import Builder, DType, Model
 from requant.numerics.windows import Window
 from requant.targets.base import WriteOptions
 from requant.targets.judges import call_in_child
 from requant.targets.qnn import QNN
 from requant.targets.qnn.runtimes import run_on_cpu, run_on_htp
-from requant.targets.qnn.writer import write_onnx
 from tests.helpers import needs
 from tests.helpers.cases import CASES, case, constant, data
 from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
@@ -82,7 +81,7 @@ def side_by_side(dtype):
         ports = [f"{each.name}/y{index}" for index in range(len(results))]
         outputs.update(zip(ports, results, strict=True))
         expected[each.name] = dict(zip(ports, nearest_results(graph, sample), strict=True))
-    return write_onnx(b.finish(outputs), WriteOptions(keep_layout=True)), batch, expected
+    return QNN.write(Model((b.finish(outputs),)), WriteOptions(keep_layout=True)), batch, expected
 
 
 @pytest.fixture(scope="module", params=[DType.INT8, DType.INT16], ids=str)

@@ -100,6 +100,6 @@ BUILTINS = (
 
 
 def builtin_for(op: Op) -> Builtin | None:
-    """The first row that spells `op`."""
+    """The first row that stands for `op`."""
     rows = (row for row in BUILTINS if row.op is type(op))
     return next((row for row in rows if row.preset.items() <= vars(op).items()), None)

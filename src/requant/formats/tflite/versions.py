@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from requant import ops
-from requant.ir import DType, Node
+from requant.ir import DType, Node, is_a
 
 
 class Version(NamedTuple):
@@ -126,7 +126,7 @@ def traits_of(node: Node) -> Iterator[str]:
         "amplifying": isinstance(op, ops.Mul) and _amplifies(node),
     }
     yield from (trait for trait, held in holds.items() if held)
-    if isinstance(op, ops.Weighted):
+    if is_a(node, ops.Weighted):
         yield from _weighted_traits(node)
 
 
@@ -138,7 +138,7 @@ def _amplifies(node: Node) -> bool:
     return a * b >= result > 0
 
 
-def _weighted_traits(node: Node) -> Iterator[str]:
+def _weighted_traits(node: Node[ops.Weighted]) -> Iterator[str]:
     op, (x, weights, *bias) = node.op, node.inputs
     is_hybrid = x.dtype.is_float and weights.is_quantized
     holds = {

@@ -4,61 +4,47 @@ from collections.abc import Mapping
 
 from requant.formats.tflite.container import pack
 from requant.formats.tflite.draft import FileDraft, SubgraphDraft
+from requant.formats.tflite.limits import FORMAT_LIMITS, with_own_outputs
 from requant.formats.tflite.schema import Table, tfl
-from requant.formats.tflite.write_operators import WRITERS, UnspellableError
-from requant.ir import Graph, Model, Rewriter, Signature, Value, apply_rules
-from requant.legalize.tflite import SPELLING_RULES, quantize_and_dequantize
-from requant.ops import Reshape
-from requant.passes.batch import keeping_batch_open, open_shapes
-from requant.support.errors import Refusal, UnsupportedError
+from requant.formats.tflite.write_operators import WRITERS
+from requant.ir import Graph, Model, Signature, Value
+from requant.passes.batch import open_shapes
+from requant.support.errors import UnsupportedError
 
 
-def write_model(model: Model) -> bytes:
-    draft, refusals = FileDraft(), list[Refusal]()
+def write_tflite(model: Model) -> bytes:
+    """Legalize for the format alone, whether or not a runtime has the kernels, and serialize."""
+    legal = model.map(lambda graph: with_own_outputs(FORMAT_LIMITS.legalize(graph)))
+    if refusals := [each for graph in legal.graphs for each in FORMAT_LIMITS.refusals(graph)]:
+        headline = f"TFLite cannot hold these layers of {model.source}:"
+        advice = "Leave them out with --inputs and --outputs, or write another format."
+        raise UnsupportedError(headline, refusals, advice)
+    return serialize_tflite(legal)
+
+
+def serialize_tflite(model: Model) -> bytes:
+    """For graphs that are within `FORMAT_LIMITS`, and have outputs of their own."""
+    draft = FileDraft()
     draft.subgraphs += [None] * len(model.graphs)  # the bodies of control flow come after these
     signed = {signature.graph for signature in model.signatures}
     for index, graph in enumerate(model.graphs):
-        spelled = keeping_batch_open(graph, _spell)
-        draft.subgraphs[index] = _write_graph(spelled, draft, index in signed, refusals)
-    if refusals:
-        advice = "Leave them out with --inputs and --outputs, or write another format."
-        raise UnsupportedError(
-            f"TFLite cannot hold these layers of {model.source}:", refusals, advice
-        )
+        draft.subgraphs[index] = _write_graph(graph, draft, index in signed)
     file = draft.finish(model.metadata)
     file.description = model.description or None
     file.signatureDefs = [_write_signature(each, model, file) for each in model.signatures]
     return pack(file, model.attachments)
 
 
-def _write_graph(graph: Graph, file: FileDraft, is_signed: bool, refusals: list[Refusal]) -> Table:
+def _write_graph(graph: Graph, file: FileDraft, is_signed: bool) -> Table:
     ports = {} if is_signed else {v: p for p, v in (*graph.inputs.items(), *graph.outputs.items())}
     out = SubgraphDraft(file, _tensor_names(graph, ports), open_shapes(graph))
     inputs = list(map(out.index, graph.inputs.values()))
     for node in graph.nodes:
         writer = WRITERS.find(node.op)
         assert writer is not None
-        try:
-            writer(node, out)
-        except UnspellableError as error:
-            refusals.append(Refusal(node.layer, node.op.name, str(error)))
+        writer(node, out)
     outputs = list(map(out.index, graph.outputs.values()))
     return tfl.SubGraphT(out.tensors, inputs, outputs, out.operators, graph.name)
-
-
-def _spell(graph: Graph) -> Graph:
-    return _with_own_outputs(apply_rules(graph, (*SPELLING_RULES, quantize_and_dequantize)))
-
-
-def _with_own_outputs(graph: Graph) -> Graph:
-    """Runtimes want each output in a tensor of its own, which an operator writes."""
-    b, outputs, taken = Rewriter(graph), {}, set()
-    b.inputs, b.nodes = dict(graph.inputs), list(graph.nodes)
-    for port, value in graph.outputs.items():
-        is_own = value.producer and value not in taken
-        outputs[port] = value if is_own else b.add(Reshape(value.shape), value, name=port)
-        taken.add(value)
-    return b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
 
 
 def _tensor_names(graph: Graph, ports: Mapping[Value, str]) -> dict[Value, str]:

@@ -12,16 +12,17 @@ from requant.formats.tflite.draft import Operand, SubgraphDraft, integers
 from requant.formats.tflite.schema import ABSENT, TYPE_CODES, Table, listed, tfl
 from requant.formats.tflite.versions import has_narrow_bias, traits_of
 from requant.ir import DType, Node, Op, Quantization, Registry, TensorType, Value
-from requant.legalize.tflite import padding_mode
+from requant.legalize.windows import padding_mode
 from requant.passes.movement import span_of
 
-
-class UnspellableError(Exception):
-    """TFLite cannot say what the node means. The argument says why."""
-
-
-Writer = Callable[[Node, SubgraphDraft], None]
+Writer = Callable[[Node[Any], SubgraphDraft], None]
 WRITERS: Registry[Writer] = Registry()
+
+
+def has_writer(op: Op) -> bool:
+    if isinstance(op, ops.Opaque):
+        return isinstance(op.payload, Carried)
+    return WRITERS.find(op) is not _from_row or builtin_for(op) is not None
 
 
 def _emit(
@@ -33,8 +34,7 @@ def _emit(
 @WRITERS.register(Op)
 def _from_row(node: Node, out: SubgraphDraft) -> None:
     row = builtin_for(node.op)
-    if row is None:
-        raise UnspellableError("TFLite has no such operator")
+    assert row is not None
     operands: list[Operand] = list(node.inputs)
     if row.operand:
         operands.insert(1, getattr(node.op, row.operand))
@@ -56,10 +56,9 @@ def _to_field(attribute: object) -> object:
     return attribute
 
 
-def _window_fields(node: Node) -> dict[str, Any]:
+def _window_fields(node: Node[ops.Convolution | ops.Pool]) -> dict[str, object]:
     mode = padding_mode(node)
-    if mode is None:
-        raise UnspellableError("its padding is neither SAME nor VALID")
+    assert mode is not None
     return {
         "padding": getattr(tfl.Padding, mode),
         "strideH": node.op.window.stride[0],
@@ -68,13 +67,13 @@ def _window_fields(node: Node) -> dict[str, Any]:
     }
 
 
-def _convolution_fields(node: Node) -> dict[str, Any]:
+def _convolution_fields(node: Node[ops.Convolution]) -> dict[str, object]:
     rows, columns = node.op.window.dilation
     return {**_window_fields(node), "dilationHFactor": rows, "dilationWFactor": columns}
 
 
 def _bias_type(node: Node) -> int:
-    """The default, which spells no type at all, suits all but int32 biases in 16x8."""
+    """The default, which names no type at all, suits all but int32 biases in 16x8."""
     return TYPE_CODES[DType.INT32] if has_narrow_bias(node) else 0
 
 
@@ -95,29 +94,27 @@ def _with_bias(node: Node) -> Sequence[Value]:
 
 
 @WRITERS.register(ops.Conv2D)
-def _convolution(node: Node, out: SubgraphDraft) -> None:
+def _convolution(node: Node[ops.Conv2D], out: SubgraphDraft) -> None:
     options = tfl.Conv2DOptionsT(**_convolution_fields(node), quantizedBiasType=_bias_type(node))
     _emit("CONV_2D", _with_bias(node), node, out, options)
 
 
 @WRITERS.register(ops.DepthwiseConv2D)
-def _depthwise_convolution(node: Node, out: SubgraphDraft) -> None:
+def _depthwise_convolution(node: Node[ops.DepthwiseConv2D], out: SubgraphDraft) -> None:
     multiplier = node.output.shape[3] // node.input.shape[3]
     options = tfl.DepthwiseConv2DOptionsT(**_convolution_fields(node), depthMultiplier=multiplier)
     _emit("DEPTHWISE_CONV_2D", _with_bias(node), node, out, options)
 
 
 @WRITERS.register(ops.TransposeConv2D)
-def _transposed_convolution(node: Node, out: SubgraphDraft) -> None:
-    if node.op.window.dilation != (1, 1):
-        raise UnspellableError("it is dilated, and its weights are not constant")
+def _transposed_convolution(node: Node[ops.TransposeConv2D], out: SubgraphDraft) -> None:
     x, weights, *bias = node.inputs
     options = tfl.TransposeConvOptionsT(**_window_fields(node), quantizedBiasType=_bias_type(node))
     _emit("TRANSPOSE_CONV", [_result_shape(node, out), weights, x, *bias], node, out, options)
 
 
 @WRITERS.register(ops.FullyConnected)
-def _fully_connected(node: Node, out: SubgraphDraft) -> None:
+def _fully_connected(node: Node[ops.FullyConnected], out: SubgraphDraft) -> None:
     x, weights, bias = (*node.inputs, None)[:3]
     options = tfl.FullyConnectedOptionsT(
         fusedActivationFunction=_to_field(node.op.activation),
@@ -129,7 +126,7 @@ def _fully_connected(node: Node, out: SubgraphDraft) -> None:
 
 
 @WRITERS.register(ops.Pool)
-def _pool(node: Node, out: SubgraphDraft) -> None:
+def _pool(node: Node[ops.Pool], out: SubgraphDraft) -> None:
     rows, columns = node.op.window.kernel
     options = tfl.Pool2DOptionsT(**_window_fields(node), filterHeight=rows, filterWidth=columns)
     builtin = "MAX_POOL_2D" if isinstance(node.op, ops.MaxPool) else "AVERAGE_POOL_2D"
@@ -137,13 +134,13 @@ def _pool(node: Node, out: SubgraphDraft) -> None:
 
 
 @WRITERS.register(ops.Reshape)
-def _reshape(node: Node, out: SubgraphDraft) -> None:
+def _reshape(node: Node[ops.Reshape], out: SubgraphDraft) -> None:
     to = node.op.to if out.open_axes(node.output) else node.output.shape
     _emit("RESHAPE", [node.input, to], node, out)
 
 
 @WRITERS.register(ops.Split)
-def _split(node: Node, out: SubgraphDraft) -> None:
+def _split(node: Node[ops.Split], out: SubgraphDraft) -> None:
     axis, lengths = node.op.axis, node.op.lengths
     if len(set(lengths)) == 1:
         _emit("SPLIT", [axis, node.input], node, out, tfl.SplitOptionsT(len(lengths)))
@@ -152,7 +149,7 @@ def _split(node: Node, out: SubgraphDraft) -> None:
 
 
 @WRITERS.register(ops.Slice)
-def _slice(node: Node, out: SubgraphDraft) -> None:
+def _slice(node: Node[ops.Slice], out: SubgraphDraft) -> None:
     x, spans = node.input, node.op.spans
     picks = [span.indices(length) for span, length in zip(spans, x.shape, strict=True)]
     open_axes = out.open_axes(x)
@@ -160,8 +157,8 @@ def _slice(node: Node, out: SubgraphDraft) -> None:
         _emit("SLICE", [x, [pick.start for pick in picks], node.output.shape], node, out)
         return
     # Along an open axis the bounds must stay relative to its ends.
-    spans = [spans[axis] if axis in open_axes else span_of(p) for axis, p in enumerate(picks)]
-    starts, stops, steps = zip(*spans, strict=True)
+    bounds = [spans[axis] if axis in open_axes else span_of(p) for axis, p in enumerate(picks)]
+    starts, stops, steps = zip(*bounds, strict=True)
     options = tfl.StridedSliceOptionsT(beginMask=_mask(starts), endMask=_mask(stops))
     _emit("STRIDED_SLICE", [x, _bounds(starts), _bounds(stops), steps], node, out, options)
 
@@ -197,7 +194,7 @@ def _result_shape(node: Node, out: SubgraphDraft) -> Operand:
 
 
 @WRITERS.register(ops.BatchShuffle)
-def _batch_shuffle(node: Node, out: SubgraphDraft) -> None:
+def _batch_shuffle(node: Node[ops.BatchShuffle], out: SubgraphDraft) -> None:
     builtin = "SPACE_TO_BATCH_ND" if isinstance(node.op, ops.SpaceToBatch) else "BATCH_TO_SPACE_ND"
     _emit(builtin, [node.input, node.op.block, node.op.margins], node, out)
 
@@ -214,10 +211,9 @@ def _cast(node: Node, out: SubgraphDraft) -> None:
 
 
 @WRITERS.register(ops.Opaque)
-def _opaque(node: Node, out: SubgraphDraft) -> None:
+def _opaque(node: Node[ops.Opaque], out: SubgraphDraft) -> None:
     carried = node.op.payload
-    if not isinstance(carried, Carried):
-        raise UnspellableError("TFLite has no such operator")
+    assert isinstance(carried, Carried)
     file, tensors, source = carried.file, carried.subgraph.tensors, carried.operator
     results = listed(source.outputs)
     values = dict(zip([*carried.computed, *results], node.inputs + node.outputs, strict=True))

@@ -1,4 +1,4 @@
-"""From a graph of integer operators, free of traps, to the library's nodes."""
+"""From a legal graph to the library's nodes."""
 
 from requant.ir import DType, Graph, Quantization, TensorType, Value
 from requant.targets.hexagon.emitter import Emitter, Tensor

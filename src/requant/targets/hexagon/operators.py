@@ -1,4 +1,4 @@
-"""The library's nodes for each operator that has got past the traps.
+"""The library's nodes for each operator that is within its limits.
 
 An entry leaves its result in whatever range and shape the library gives. The caller adds the
 requantize or the reshape that is then needed.
@@ -6,12 +6,13 @@ requantize or the reshape that is then needed.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from requant import ops
 from requant.ir import Array, DType, Node, Registry, Shape, TensorType, Value
-from requant.legalize.tflite import padding_mode
+from requant.legalize.windows import padding_mode
 from requant.numerics.windows import Pair
 from requant.ops.pointwise import is_implied
 from requant.ops.shapes import with_length
@@ -21,7 +22,7 @@ from requant.targets.hexagon.graph import BOUND, RANK, Padding, as_4d
 from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, Range
 from requant.targets.hexagon.tables import table_of
 
-OPERATORS: Registry[Callable[[Node, Emitter], Tensor | list[Tensor]]] = Registry()
+OPERATORS: Registry[Callable[[Node[Any], Emitter], Tensor | list[Tensor]]] = Registry()
 
 _NAMES: dict[type, str] = {
     ops.Add: "QuantizedAdd_8p8to8",
@@ -55,7 +56,7 @@ def _amounts(op: ops.Padding) -> Sequence[Pair]:
     return (((0, 0),) * RANK + op.amounts)[-RANK:]
 
 
-def _padding(node: Node) -> Padding:
+def _padding(node: Node[ops.Windowed]) -> Padding:
     mode = padding_mode(node)
     assert mode is not None
     return Padding[mode]
@@ -74,7 +75,7 @@ def _move(
 
 
 def _supernode(
-    node: Node,
+    node: Node[ops.Convolution],
     e: Emitter,
     op: str,
     arrange: Callable[[Array], Array],
@@ -90,7 +91,7 @@ def _supernode(
 
 
 @OPERATORS.register(ops.Conv2D)
-def convolution(node: Node, e: Emitter) -> Tensor:
+def convolution(node: Node[ops.Conv2D], e: Emitter) -> Tensor:
     def arrange(weights: Array) -> Array:
         return weights.transpose(1, 2, 3, 0)
 
@@ -98,7 +99,7 @@ def convolution(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.DepthwiseConv2D)
-def depthwise_convolution(node: Node, e: Emitter) -> Tensor:
+def depthwise_convolution(node: Node[ops.DepthwiseConv2D], e: Emitter) -> Tensor:
     def arrange(weights: Array) -> Array:
         return weights.reshape(*weights.shape[1:], 1)
 
@@ -106,7 +107,7 @@ def depthwise_convolution(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.TransposeConv2D)
-def transposed_convolution(node: Node, e: Emitter) -> Tensor:
+def transposed_convolution(node: Node[ops.TransposeConv2D], e: Emitter) -> Tensor:
     """With a stride, the library takes the trailing padding from the size of the result."""
     pads = [(before, before) for before, _ in node.op.window.padding]
     return _supernode(node, e, "QuantizedTransposeConv2d_8x8p32to8", np.asarray, Padding.NA, pads)
@@ -137,7 +138,7 @@ def extreme(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Pool)
-def pool(node: Node, e: Emitter) -> Tensor:
+def pool(node: Node[ops.Pool], e: Emitter) -> Tensor:
     """An average may come in a narrower range, which is known only as it runs."""
     x, window = e.tensor(node.input), node.op.window
     operands = (x, x.range, extent(window.kernel), extent(window.stride))
@@ -147,14 +148,14 @@ def pool(node: Node, e: Emitter) -> Tensor:
     )
 
 
-def _reduced(node: Node) -> tuple[list[int], Shape]:
+def _reduced(node: Node[ops.Reduction]) -> tuple[list[int], Shape]:
     """The axes that a reduction collapses, and the shape that keeps them."""
     axes = [_axis(axis, node.input) for axis in node.op.axes]
     return axes, ops.Reduction(tuple(axes), keep_dims=True).shape(as_4d(node.input.shape))
 
 
 @OPERATORS.register(ops.Mean, ops.Sum)
-def mean(node: Node, e: Emitter) -> Tensor:
+def mean(node: Node[ops.Mean | ops.Sum], e: Emitter) -> Tensor:
     """A sum has the codes of a mean with a finer scale."""
     x, y, (axes, shape) = e.tensor(node.input), node.output, _reduced(node)
     count = node.input.type.size // y.type.size if isinstance(node.op, ops.Sum) else 1
@@ -163,19 +164,19 @@ def mean(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.ReduceMin, ops.ReduceMax)
-def reduce(node: Node, e: Emitter) -> Tensor:
+def reduce(node: Node[ops.Reduction], e: Emitter) -> Tensor:
     x, (axes, shape) = e.tensor(node.input), _reduced(node)
     return e.add(_name(node), x, x.range, axes, shape=shape, range=x.range)
 
 
 @OPERATORS.register(ops.ArgExtreme)
-def arg_extreme(node: Node, e: Emitter) -> Tensor:
+def arg_extreme(node: Node[ops.ArgExtreme], e: Emitter) -> Tensor:
     x, axis = e.tensor(node.input), _axis(node.op.axis, node.input)
     return e.indices(_name(node), x, axis, x.range, shape=with_length(x.shape, axis, 1))
 
 
 @OPERATORS.register(ops.Softmax)
-def softmax(node: Node, e: Emitter) -> Tensor:
+def softmax(node: Node[ops.Softmax], e: Emitter) -> Tensor:
     x = e.tensor(node.input)
     return e.add("QuantizedSoftmax_8", x, x.range, float(node.op.beta), shape=x.shape, range=UNIT)
 
@@ -194,9 +195,9 @@ def look_up(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Clamp)
-def clamp(node: Node, e: Emitter) -> Tensor:
+def clamp(node: Node[ops.Clamp], e: Emitter) -> Tensor:
     """The library's ReLUs keep their input's range, so a change of scale comes first."""
-    op: ops.Clamp = node.op
+    op = node.op
     x, output = e.tensor(node.input), Range.of(node.output.type)
     if op.low != 0 and not is_implied(op, node.output):
         return e.looked_up(x, table_of(node), output)
@@ -214,7 +215,7 @@ def relabel(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Concat)
-def concat(node: Node, e: Emitter) -> Tensor:
+def concat(node: Node[ops.Concat], e: Emitter) -> Tensor:
     """Requantizing the parts rounds once; the library's union of their ranges would round twice."""
     output = Range.of(node.output.type)
     parts = [e.requantized(e.tensor(part), output) for part in node.inputs]
@@ -224,7 +225,7 @@ def concat(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Split)
-def split(node: Node, e: Emitter) -> list[Tensor]:
+def split(node: Node[ops.Split], e: Emitter) -> list[Tensor]:
     x, shape = e.tensor(node.input), as_4d(node.outputs[0].shape)
     results = [TensorType(DType.UINT8, shape)] * len(node.outputs) + [BOUND, BOUND]
     *parts, _, _ = e.append(
@@ -234,7 +235,7 @@ def split(node: Node, e: Emitter) -> list[Tensor]:
 
 
 @OPERATORS.register(ops.Slice)
-def slice_(node: Node, e: Emitter) -> Tensor:
+def slice_(node: Node[ops.Slice], e: Emitter) -> Tensor:
     x, shape = e.tensor(node.input), as_4d(node.output.shape)
     spans = ((ops.Span(),) * RANK + node.op.spans)[-RANK:]
     picks = [span.indices(length) for span, length in zip(spans, x.shape, strict=True)]
@@ -249,7 +250,7 @@ def slice_(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Pad)
-def pad(node: Node, e: Emitter) -> Tensor:
+def pad(node: Node[ops.Pad], e: Emitter) -> Tensor:
     x = e.tensor(node.input)
     fill = ops.real_values(node.inputs[1]).item() if len(node.inputs) > 1 else 0.0
     ends = Range.of(node.input.type)
@@ -258,14 +259,14 @@ def pad(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.MirrorPad)
-def mirror_pad(node: Node, e: Emitter) -> Tensor:
+def mirror_pad(node: Node[ops.MirrorPad], e: Emitter) -> Tensor:
     mode = Padding.MIRROR_SYMMETRIC if node.op.repeat_edge else Padding.MIRROR_REFLECT
     x, shape = e.tensor(node.input), node.output.shape
     return _move(e, "MirrorPad_8", x, _amounts(node.op), shape=shape, padding=mode)
 
 
 @OPERATORS.register(ops.Transpose)
-def transpose(node: Node, e: Emitter) -> Tensor:
+def transpose(node: Node[ops.Transpose], e: Emitter) -> Tensor:
     x = node.input
     order = [*range(RANK - x.rank), *(_axis(axis, x) for axis in node.op.order)]
     return _move(e, "Transpose_8", e.tensor(x), order, shape=node.output.shape)
@@ -279,10 +280,10 @@ def tile(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Gather)
-def gather(node: Node, e: Emitter) -> Tensor:
+def gather(node: Node[ops.Gather], e: Emitter) -> Tensor:
     """The library drops leading ones from shapes, which does no harm once the axis is the third."""
     x, indices = node.inputs
-    axis: int = node.op.axis
+    axis = node.op.axis
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     table = e.reshaped(e.tensor(x), (1, outer, x.shape[axis], inner))
     operands = (indices.array.astype(np.int32).ravel(), table, table.range, 2, 1)
@@ -290,18 +291,18 @@ def gather(node: Node, e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.DepthShuffle)
-def depth_shuffle(node: Node, e: Emitter) -> Tensor:
+def depth_shuffle(node: Node[ops.DepthShuffle], e: Emitter) -> Tensor:
     return _move(e, _name(node), e.tensor(node.input), node.op.block, shape=node.output.shape)
 
 
 @OPERATORS.register(ops.BatchShuffle)
-def batch_shuffle(node: Node, e: Emitter) -> Tensor:
+def batch_shuffle(node: Node[ops.BatchShuffle], e: Emitter) -> Tensor:
     x, op = e.tensor(node.input), node.op
     return _move(e, _name(node), x, op.block, op.margins, shape=node.output.shape)
 
 
 @OPERATORS.register(ops.Resize)
-def resize(node: Node, e: Emitter) -> Tensor:
+def resize(node: Node[ops.Resize], e: Emitter) -> Tensor:
     x = e.tensor(node.input)
     operands = (x, node.op.size, x.range, int(node.op.align_corners))
     return e.add(_name(node), *operands, shape=node.output.shape, range=x.range)

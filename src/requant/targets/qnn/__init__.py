@@ -1,24 +1,65 @@
-"""Qualcomm's QNN, which today's Hexagon chips run through ONNX Runtime."""
+"""Qualcomm's QNN, which today's Hexagon chips run through ONNX Runtime.
 
-from requant.ir import Model
-from requant.targets.base import Target, WriteOptions, first_graph
-from requant.targets.qnn.description import DESCRIPTION
-from requant.targets.qnn.support import refusals
+Scales are solved for int8 and int16, so that LiteRT's arithmetic can stand in for the HTP's while
+they are refined. Legalizing then moves each zero point to the unsigned twin, which loses nothing.
+"""
+
+from dataclasses import replace
+
+from requant.ir import DType, Graph, Model, apply_rules
+from requant.legalize.ranks import RANK_RULES
+from requant.passes.movement import merge_reshapes
+from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE
+from requant.support import extras
+from requant.support.errors import Refusal
+from requant.targets.base import Target, WriteOptions, refuse
+from requant.targets.qnn.layout import to_channels_first
+from requant.targets.qnn.limits import QNN_LIMITS
+from requant.targets.qnn.operators import write_node
+from requant.targets.qnn.storage import compute_every_output, to_unsigned, with_signed_ports
 from requant.targets.qnn.verify import verify_onnx
-from requant.targets.qnn.writer import fit, write_onnx
+from requant.targets.tflite import LITERT
+
+_MAX_RANK = 5  # Between the ports, axes are merged.
+_SIGNED = ("int8", "int16")
+
+_DESCRIPTION = replace(
+    LITERT.description,
+    name="qnn",
+    limits=QNN_LIMITS,
+    storage={DType.INT8: INT8_STORAGE, DType.INT16: replace(INT16_STORAGE, bias=DType.INT32)},
+    fuses_casts=True,
+)
 
 
-def _write(model: Model, options: WriteOptions) -> bytes:
-    return write_onnx(first_graph(model, DESCRIPTION.name), options)
+def _legalize(graph: Graph, options: WriteOptions) -> Graph:
+    """Each node is then one ONNX node, and the ports are the file's."""
+    graph = QNN_LIMITS.legalize(to_unsigned(graph))
+    refuse(_DESCRIPTION.name, QNN_LIMITS.refusals(graph) + _deep_ports(graph))
+    graph = to_channels_first(graph, keep_layout=options.keep_layout)
+    graph = compute_every_output(apply_rules(graph, (*RANK_RULES, merge_reshapes)))
+    signed_in, signed_out = options.input_type in _SIGNED, options.output_type in _SIGNED
+    return with_signed_ports(graph, inputs=signed_in, outputs=signed_out)
+
+
+def _deep_ports(graph: Graph) -> list[Refusal]:
+    return [
+        Refusal(port, "port", f"tensors have at most {_MAX_RANK} axes")
+        for port, value in (*graph.inputs.items(), *graph.outputs.items())
+        if value.rank > _MAX_RANK
+    ]
+
+
+def _serialize(model: Model, options: WriteOptions) -> bytes:
+    extras.require("onnx", extra="onnx", purpose="Writing an ONNX model")
+    from requant.targets.qnn.assembler import Assembler
+
+    assembler = Assembler(model.graph())
+    for node in model.graph().nodes:
+        write_node(node, assembler)
+    return assembler.finish().SerializeToString()
 
 
 QNN = Target(
-    DESCRIPTION.name,
-    DESCRIPTION,
-    DESCRIPTION.like,
-    refusals=refusals,
-    write=_write,
-    verify=verify_onnx,
-    is_exact=False,
-    ports=fit,
+    _DESCRIPTION, (".onnx",), _legalize, _serialize, verify_onnx, ports=_legalize, is_exact=False
 )

@@ -17,7 +17,7 @@ from requant.targets.qnn.layout import ChannelsFirst
 if TYPE_CHECKING:
     from requant.targets.qnn.assembler import Assembler
 
-OPERATORS: Registry[Callable[[Node, "Assembler"], None]] = Registry()
+OPERATORS: Registry[Callable[[Node[Any], "Assembler"], None]] = Registry()
 
 _NAMES: dict[type, str] = {
     ops.Abs: "Abs",
@@ -90,7 +90,7 @@ def _reordered(weights: Value, order: tuple[int, ...]) -> Value:
 
 
 @OPERATORS.register(ChannelsFirst)
-def unwrap(node: Node, a: "Assembler") -> None:
+def unwrap(node: Node[ChannelsFirst], a: "Assembler") -> None:
     inner = replace(node, op=node.op.inner)
     if isinstance(inner.op, ops.Normalization):
         _write(inner, a, _name(inner), axis=1)
@@ -108,7 +108,7 @@ def as_it_is(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.Conv2D, ops.DepthwiseConv2D)
-def convolution(node: Node, a: "Assembler") -> None:
+def convolution(node: Node[ops.Conv2D | ops.DepthwiseConv2D], a: "Assembler") -> None:
     (x, weights, *bias), window = node.inputs, node.op.window
     filters = _reordered(weights, TO_NCHW if isinstance(node.op, ops.Conv2D) else (3, 0, 1, 2))
     # The provider refuses some dilations of a single tap, where they mean nothing.
@@ -119,7 +119,7 @@ def convolution(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.TransposeConv2D)
-def transposed_convolution(node: Node, a: "Assembler") -> None:
+def transposed_convolution(node: Node[ops.TransposeConv2D], a: "Assembler") -> None:
     (x, weights, *bias), window = node.inputs, node.op.window
     axes = zip(x.shape[2:], window.stride, window.reach, window.padding, node.op.size, strict=True)
     rows, columns = (
@@ -136,18 +136,18 @@ def dense(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.Pool)
-def pool(node: Node, a: "Assembler") -> None:
+def pool(node: Node[ops.Pool], a: "Assembler") -> None:
     _write(node, a, _name(node), **_sliding(node.op.window))
 
 
 @OPERATORS.register(ops.DepthShuffle)
-def depth_shuffle(node: Node, a: "Assembler") -> None:
+def depth_shuffle(node: Node[ops.DepthShuffle], a: "Assembler") -> None:
     _write(node, a, _name(node), blocksize=node.op.block)
 
 
 @OPERATORS.register(ops.Resize)
-def resize(node: Node, a: "Assembler") -> None:
-    op: ops.Resize = node.op
+def resize(node: Node[ops.Resize], a: "Assembler") -> None:
+    op = node.op
     coordinates = "half_pixel" if op.half_pixel else "asymmetric"
     attributes = {
         "coordinate_transformation_mode": "align_corners" if op.align_corners else coordinates
@@ -160,12 +160,12 @@ def resize(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.LeakyRelu)
-def leaky_relu(node: Node, a: "Assembler") -> None:
+def leaky_relu(node: Node[ops.LeakyRelu], a: "Assembler") -> None:
     _write(node, a, "LeakyRelu", alpha=float(node.op.slope))
 
 
 @OPERATORS.register(ops.Gelu)
-def gelu(node: Node, a: "Assembler") -> None:
+def gelu(node: Node[ops.Gelu], a: "Assembler") -> None:
     _write(node, a, "Gelu", approximate="tanh" if node.op.approximate else None)
 
 
@@ -175,7 +175,7 @@ def square(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.Compare)
-def compare(node: Node, a: "Assembler") -> None:
+def compare(node: Node[ops.Compare], a: "Assembler") -> None:
     if node.op.relation is not ops.Relation.NOT_EQUAL:
         _write(node, a, _RELATIONS[node.op.relation])
         return
@@ -191,12 +191,12 @@ def select(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.Reduction)
-def reduce(node: Node, a: "Assembler") -> None:
+def reduce(node: Node[ops.Reduction], a: "Assembler") -> None:
     _write(node, a, _name(node), a.constant(node.op.axes), keepdims=int(node.op.keep_dims))
 
 
 @OPERATORS.register(ops.ArgExtreme)
-def arg_extreme(node: Node, a: "Assembler") -> None:
+def arg_extreme(node: Node[ops.ArgExtreme], a: "Assembler") -> None:
     _write(node, a, _name(node), axis=node.op.axis, keepdims=0)
 
 
@@ -206,22 +206,22 @@ def reshape(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.Transpose)
-def transpose(node: Node, a: "Assembler") -> None:
+def transpose(node: Node[ops.Transpose], a: "Assembler") -> None:
     _write(node, a, "Transpose", perm=node.op.order)
 
 
 @OPERATORS.register(ops.Concat)
-def concat(node: Node, a: "Assembler") -> None:
+def concat(node: Node[ops.Concat], a: "Assembler") -> None:
     _write(node, a, "Concat", axis=node.op.axis)
 
 
 @OPERATORS.register(ops.Split)
-def split(node: Node, a: "Assembler") -> None:
+def split(node: Node[ops.Split], a: "Assembler") -> None:
     _write(node, a, "Split", a.constant(node.op.lengths), axis=node.op.axis)
 
 
 @OPERATORS.register(ops.Slice)
-def slice_(node: Node, a: "Assembler") -> None:
+def slice_(node: Node[ops.Slice], a: "Assembler") -> None:
     shape = node.input.shape
     picks = [span.indices(length) for span, length in zip(node.op.spans, shape, strict=True)]
     # A backward slice that reaches index 0 would stop at -1, which means the last index.
@@ -231,7 +231,7 @@ def slice_(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.Padding)
-def pad(node: Node, a: "Assembler") -> None:
+def pad(node: Node[ops.Padding], a: "Assembler") -> None:
     x, *fill = node.inputs
     befores, afters = zip(*node.op.amounts, strict=True)
     inputs = [a.real(x), a.constant(befores + afters), *map(a.real, fill)]
@@ -240,12 +240,12 @@ def pad(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.Gather)
-def gather(node: Node, a: "Assembler") -> None:
+def gather(node: Node[ops.Gather], a: "Assembler") -> None:
     _write(node, a, "Gather", axis=node.op.axis)
 
 
 @OPERATORS.register(ops.Tile)
-def tile(node: Node, a: "Assembler") -> None:
+def tile(node: Node[ops.Tile], a: "Assembler") -> None:
     _write(node, a, "Tile", a.constant(node.op.repeats))
 
 
@@ -265,5 +265,5 @@ def dequantize(node: Node, a: "Assembler") -> None:
 
 
 @OPERATORS.register(ops.Cast)
-def cast(node: Node, a: "Assembler") -> None:
+def cast(node: Node[ops.Cast], a: "Assembler") -> None:
     _write(node, a, "Cast", to=a.element_type(node.op.to))

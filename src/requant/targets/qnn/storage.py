@@ -6,6 +6,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import DType, Graph, Node, Quantization, Rewriter, TensorType, Value, rebuild
+from requant.targets.qnn.cures import one
 
 _UNSIGNED = {DType.INT8: DType.UINT8, DType.INT16: DType.UINT16}
 _SIGNED = {unsigned: signed for signed, unsigned in _UNSIGNED.items()}
@@ -77,3 +78,16 @@ def _bias(node: Node, b: Rewriter) -> list[Value]:
         grid = Quantization.per_channel(scales, axis=0)
     fits = np.array_equal(codes, codes.astype(np.int32))
     return [b.constant(codes, DType.INT32 if fits else bias[0].dtype, grid)]
+
+
+def compute_every_output(graph: Graph) -> Graph:
+    """The provider takes no Identity on codes, so an output that merely repeats is times one."""
+    b = Rewriter(graph)
+    b.inputs, b.nodes = dict(graph.inputs), list(graph.nodes)
+    outputs, claimed = {}, set()
+    for port, y in graph.outputs.items():
+        b.begin(port)
+        repeats = y.is_quantized and (y.producer is None or y in claimed)
+        outputs[port] = b.add(ops.Mul(), y, one(b, y)) if repeats else y
+        claimed.add(y)
+    return b.finish(outputs, name=graph.name)

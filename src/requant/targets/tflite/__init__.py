@@ -1,28 +1,84 @@
-"""The targets that run a .tflite file: LiteRT and TFLite Micro."""
+"""The targets that run a .tflite file, LiteRT and TFLite Micro, and what they ask of scales."""
 
-from requant.formats.tflite import write_tflite
-from requant.ir import Model
+from collections.abc import Iterator
+from dataclasses import replace
+
+from requant import ops
+from requant.formats.tflite import serialize_tflite
+from requant.formats.tflite.limits import with_own_outputs
+from requant.ir import DType, Graph, Registry, is_a
+from requant.legalize import close_batch
 from requant.passes import to_signed
 from requant.quantizer.description import Description
-from requant.support.errors import UnsupportedError
-from requant.targets.base import REFUSAL_ADVICE, Target, WriteOptions
-from requant.targets.tflite.descriptions import LITERT_DESCRIPTION, MICRO_DESCRIPTION
-from requant.targets.tflite.kernel_table import Kernels
-from requant.targets.tflite.kernels import LITERT_KERNELS, MICRO_KERNELS
+from requant.quantizer.layers import Layer
+from requant.quantizer.rules import RULES, ScaleRule, fixed_result
+from requant.solver import Constraint, Floor
+from requant.support.diagnostics import note
+from requant.targets.base import Target, WriteOptions, refuse
+from requant.targets.tflite.limits import LITERT_LIMITS, MICRO_LIMITS
 from requant.targets.tflite.verify import verify_tflite
 
+TFLITE_RULES: Registry[ScaleRule] = Registry(RULES)
 
-def _target(description: Description, kernels: Kernels, *, takes_uint8: bool) -> Target:
-    name = description.name
+_Q15 = (2.0**-15, 0)
+_probabilities = fixed_result({DType.INT8: (1 / 256, -128), DType.INT16: _Q15})
+_unit_values = fixed_result({DType.INT8: (1 / 128, 0), DType.INT16: _Q15})
 
-    def write(model: Model, options: WriteOptions) -> bytes:
-        model = model.map(lambda graph: kernels.fit(graph if takes_uint8 else to_signed(graph)))
-        if refusals := [each for graph in model.graphs for each in kernels.refusals(graph)]:
-            raise UnsupportedError(f"{name} cannot run these layers:", refusals, REFUSAL_ADVICE)
-        return write_tflite(model)
+TFLITE_RULES.register(ops.Logistic)(_probabilities)
+TFLITE_RULES.register(ops.Tanh, ops.L2Normalize)(_unit_values)
 
-    return Target(name, description, description.like, kernels.refusals, write, verify_tflite)
+_LEAST_EXPONENT_STEP = 2.0**-24
+"""The softmax kernels hold beta times the scale with 26 fraction bits, and abort if it vanishes."""
 
 
-LITERT = _target(LITERT_DESCRIPTION, LITERT_KERNELS, takes_uint8=True)
-MICRO = _target(MICRO_DESCRIPTION, MICRO_KERNELS, takes_uint8=False)
+@TFLITE_RULES.register(ops.Softmax)
+def _softmax(layer: Layer) -> Iterator[Constraint]:
+    assert isinstance(layer.node.op, ops.Softmax)
+    yield from _probabilities(layer)
+    yield _exponent_floor(layer, layer.node.op.beta)
+
+
+@TFLITE_RULES.register(ops.LogSoftmax)
+def _log_softmax(layer: Layer) -> Iterator[Constraint]:
+    yield from fixed_result({DType.INT8: (1 / 16, 127)})(layer)
+    yield _exponent_floor(layer, beta=1.0)
+
+
+def _exponent_floor(layer: Layer, beta: float) -> Floor:
+    least = _LEAST_EXPONENT_STEP / (abs(beta) or 1)
+    return Floor(layer.operand(0), least, why=f"{layer.title} cannot resolve smaller steps")
+
+
+def _legalize_for_litert(graph: Graph, options: WriteOptions) -> Graph:
+    graph = LITERT_LIMITS.legalize(graph)
+    refuse(LITERT.name, LITERT_LIMITS.refusals(graph))
+    return with_own_outputs(graph)
+
+
+def _legalize_for_micro(graph: Graph, options: WriteOptions) -> Graph:
+    graph = MICRO_LIMITS.legalize(to_signed(graph))
+    refuse(MICRO.name, MICRO_LIMITS.refusals(graph))
+    if graph.open_batch and any(is_a(n, ops.Broadcast, ops.TransposeConv2D) for n in graph.nodes):
+        note("The batch is fixed at 1, as TFLite Micro cannot compute shapes as it runs.")
+        graph = close_batch(graph)
+    return with_own_outputs(graph)
+
+
+_WEIGHTS = (DType.INT8, DType.INT4)
+
+LITERT: Target = Target(
+    Description("litert", "litert-reference", LITERT_LIMITS, TFLITE_RULES, weights=_WEIGHTS),
+    (".tflite", ".h", ".cc"),
+    _legalize_for_litert,
+    lambda model, options: serialize_tflite(model),
+    verify_tflite,
+    has_signatures=True,
+)
+
+MICRO: Target = replace(
+    LITERT,
+    description=Description(
+        "tflite-micro", "tflite-micro", MICRO_LIMITS, TFLITE_RULES, weights=_WEIGHTS
+    ),
+    legalize=_legalize_for_micro,
+)

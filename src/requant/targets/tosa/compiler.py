@@ -1,4 +1,4 @@
-"""From an integer graph to a TOSA program: lower, legalize, encode, and check the limits."""
+"""From an integer graph to a TOSA program: lower, legalize, and check the profile."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,43 +7,50 @@ import numpy as np
 from requant import ops, prims
 from requant.formats.tosa import Program, encode
 from requant.formats.tosa.profile import level_breach, profile_breach
-from requant.ir import DType, Graph, Node, Value, apply_rules
+from requant.ir import DType, Graph, Node, Rewriter, Value, apply_rules, rewrite
 from requant.lowering import TOSA, lower
-from requant.numerics.rounding import Rounding
+from requant.numerics.tables import all_codes
 from requant.prims import Fold
 from requant.prims.bounds import Bounds, Interval, channel_bounds, unwrapped_bounds, value_bounds
 from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError
-from requant.targets.tosa.casts import look_up_cast_codes
 from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.legalize.rescales import rounding_once
+from requant.targets.tosa.limits import NOT_INTEGER
 
 _HEADLINE = "TOSA's integer profile cannot express these layers:"
 _CONVOLUTIONS = (prims.Conv, prims.DepthwiseConv, prims.TransposeConv)
 
 
-def compile_graph(graph: Graph, *, single_rounding: bool = False) -> Program:
+def legalize_graph(graph: Graph, *, single_rounding: bool = False) -> Graph:
     """It computes exactly what `graph` does in the arithmetic `tosa`, unless told to round once."""
-    graph = apply_rules(graph, [look_up_cast_codes])
+    graph = apply_rules(graph, [_look_up_cast_codes])
     _require_integer_ports(graph)
     sources = {node.layer: node.op.name for node in graph.nodes}
     lowered = lower(graph, TOSA)
-    _refuse(sources, ((node.layer, _foreign(node)) for node in lowered.nodes))
+    _refuse(sources, ((node.layer, NOT_INTEGER.why(node)) for node in lowered.nodes))
     int4 = {n.layer for n in graph.nodes if any(v.dtype is DType.INT4 for v in n.inputs)}
     legal = legalize(rounding_once(lowered) if single_rounding else lowered, int4)
     _refuse(sources, _port_breaches(legal))
-    program = encode(legal)
-    _refuse(sources, _breaches(legal, program))
-    return program
+    _refuse(sources, _breaches(legal))
+    return legal
 
 
-def refusals(graph: Graph) -> tuple[Refusal, ...]:
-    try:
-        with diagnostics.collect_remarks():
-            compile_graph(graph)
-    except UnsupportedError as error:
-        return error.refusals
-    return ()
+def compile_graph(graph: Graph, *, single_rounding: bool = False) -> Program:
+    return encode(legalize_graph(graph, single_rounding=single_rounding))
+
+
+@rewrite(ops.Quantize)
+def _look_up_cast_codes(node: Node, b: Rewriter) -> Value | None:
+    """A narrow integer that is cast and then quantized needs one table."""
+    cast, grid = node.input.producer, node.output.type.quantization
+    if cast is None or cast.op != ops.Cast(DType.FLOAT32) or grid is None or grid.axis is not None:
+        return None
+    x = cast.input
+    if not x.dtype.is_integer or x.dtype.bits not in (8, 16):
+        return None
+    table = grid.quantize(all_codes(x.dtype).astype(np.float32), node.output.dtype)
+    return b.add(prims.Lookup(), x, b.constant(table))
 
 
 def _refuse(sources: dict[str, str], reasons: Iterable[tuple[str, str | None]]) -> None:
@@ -60,7 +67,7 @@ def _refuse(sources: dict[str, str], reasons: Iterable[tuple[str, str | None]]) 
 def _require_integer_ports(graph: Graph) -> None:
     """TOSA has no float division to quantize with, so float ports could not be bit-exact."""
     ports = {*graph.inputs.values(), *graph.outputs.values()}
-    foreign = [node for node in graph.nodes if _foreign(node)]
+    foreign = [node for node in graph.nodes if NOT_INTEGER.why(node)]
     if foreign and all(_is_float_port(node, ports) for node in foreign):
         codes = next(v.dtype for v in (foreign[0].input, foreign[0].output) if v.is_quantized)
         raise UnsupportedError(
@@ -79,15 +86,6 @@ def _is_float_port(node: Node, ports: set[Value]) -> bool:
     return False
 
 
-def _foreign(node: Node) -> str | None:
-    if isinstance(node.op, ops.Opaque):
-        return "requant has no integer meaning for it"
-    rounds_in_float = isinstance(node.op, prims.Rescale) and node.op.rounding is Rounding.FLOAT64
-    if rounds_in_float or any(value.dtype.is_float for value in (*node.inputs, *node.outputs)):
-        return "it computes in float"
-    return None
-
-
 def _port_breaches(legal: Graph) -> Iterator[tuple[str, str]]:
     for port, value in (*legal.inputs.items(), *legal.outputs.items()):
         is_integer = value.dtype.is_integer and value.dtype.bits in (8, 16, 32)
@@ -95,8 +93,9 @@ def _port_breaches(legal: Graph) -> Iterator[tuple[str, str]]:
             yield port, f"an input or output cannot be {value.type}"
 
 
-def _breaches(legal: Graph, program: Program) -> Iterator[tuple[str, str | None]]:
-    for operator in program.operators:
+def _breaches(legal: Graph) -> Iterator[tuple[str, str | None]]:
+    """The specification states its profile and its level in terms of encoded operators."""
+    for operator in encode(legal).operators:
         yield operator.layer, profile_breach(operator) or level_breach(operator)
     bounds = value_bounds(legal)
     for node in legal.nodes:

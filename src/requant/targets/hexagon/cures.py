@@ -9,7 +9,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, DType, Node, Op, Quantization, Rewriter, Value
-from requant.legalize.quantized import unreached
+from requant.legalize.windows import picture_size, unreached
 from requant.numerics.rounding import round_half_away
 from requant.numerics.windows import Pair, Window
 from requant.passes.layout import reshaped
@@ -25,11 +25,6 @@ _ALL = ops.Span()
 def _redo(node: Node, b: Rewriter, op: Op, *leading: Value) -> Value:
     """The layer again, as `op`, with its first operands replaced."""
     return b.add(op, *leading, *node.inputs[len(leading) :], like=node.output.type)
-
-
-def _with_window(node: Node, **changes: object) -> Op:
-    op: Op = replace(node.op, window=replace(node.op.window, **changes))
-    return op
 
 
 def _weights(node: Node, b: Rewriter, codes: Array, axis: int | None = None) -> Value:
@@ -92,7 +87,7 @@ def coarsen_result(node: Node, b: Rewriter) -> Value:
     return b.add(ops.Quantize(), coarse, like=y.type)
 
 
-def dense_to_convolution(node: Node, b: Rewriter) -> Value:
+def dense_to_convolution(node: Node[ops.FullyConnected], b: Rewriter) -> Value:
     weights = node.inputs[1]
     x = reshaped(b, node.input, (1, 1, -1, weights.shape[1]))
     op = ops.Conv2D(Window((1, 1)), activation=node.op.activation)
@@ -100,7 +95,7 @@ def dense_to_convolution(node: Node, b: Rewriter) -> Value:
     return b.add(ops.Reshape(node.output.shape), _redo(node, b, op, x, filters))
 
 
-def mix_all_channels(node: Node, b: Rewriter) -> Value | None:
+def mix_all_channels(node: Node[ops.Convolution], b: Rewriter) -> Value | None:
     """A plain convolution, with zeros for the weights that join different groups."""
     x, weights = node.inputs[:2]
     filters = weights.array.swapaxes(0, node.op.channel_axis)
@@ -114,15 +109,16 @@ def mix_all_channels(node: Node, b: Rewriter) -> Value | None:
     return _redo(node, b, op, x, _weights(node, b, dense.reshape(count, height, width, -1), axis=0))
 
 
-def take_every_step(node: Node, b: Rewriter) -> Value | None:
+def take_every_step(node: Node[ops.Windowed], b: Rewriter) -> Value | None:
     """Slide by one pixel, and keep the results that the stride would have."""
     rows, columns = (ops.Span(step=stride) for stride in node.op.window.stride)
     if node.op.window.stride == (1, 1):
         return None
-    return _spatial_slice(b, _redo(node, b, _with_window(node, stride=(1, 1))), rows, columns)
+    op = replace(node.op, window=replace(node.op.window, stride=(1, 1)))
+    return _spatial_slice(b, _redo(node, b, op), rows, columns)
 
 
-def fold_stride_into_depth(node: Node, b: Rewriter) -> Value | None:
+def fold_stride_into_depth(node: Node[ops.Conv2D], b: Rewriter) -> Value | None:
     """Square patches that tile the picture are single pixels, once each is laid along the depth."""
     x, weights = node.inputs[:2]
     block = node.op.window.stride[0]
@@ -134,8 +130,8 @@ def fold_stride_into_depth(node: Node, b: Rewriter) -> Value | None:
     return _redo(node, b, op, b.add(ops.SpaceToDepth(block), x), filters)
 
 
-def fold_dilation_into_batch(node: Node, b: Rewriter) -> Value:
-    window: Window = node.op.window
+def fold_dilation_into_batch(node: Node[ops.Convolution], b: Rewriter) -> Value:
+    window = node.op.window
     pads, crops = [], []
     axes = zip(node.input.shape[1:3], window.padding, window.dilation, strict=True)
     for length, (before, after), dilation in axes:
@@ -147,17 +143,19 @@ def fold_dilation_into_batch(node: Node, b: Rewriter) -> Value:
     return b.add(ops.BatchToSpace(window.dilation, tuple(crops)), y)
 
 
-def grow_kernel(node: Node, b: Rewriter, kernel: Pair) -> Value:
+def grow_kernel(node: Node[ops.Convolution], b: Rewriter, kernel: Pair) -> Value:
     """Surround the weights with zeros. The odd one goes first, so that SAME padding stays SAME."""
-    window: Window = node.op.window
+    window = node.op.window
     extras = [new - old for new, old in zip(kernel, window.kernel, strict=True)]
     rows, columns = ((extra - extra // 2, extra // 2) for extra in extras)
-    padding = tuple(map(tuple, np.add(window.padding, (rows, columns)).tolist()))
-    op = _with_window(node, kernel=kernel, padding=padding)
+    (top, bottom), (left, right) = np.add(window.padding, (rows, columns)).tolist()
+    op = replace(
+        node.op, window=replace(window, kernel=kernel, padding=((top, bottom), (left, right)))
+    )
     return _redo(node, b, op, node.input, _grown_weights(node, b, rows, columns))
 
 
-def pad_first(node: Node, b: Rewriter) -> Value:
+def pad_first(node: Node[ops.Windowed], b: Rewriter) -> Value:
     """Zeros add nothing to a convolution, and the lowest code adds nothing to a maximum."""
     x, window = node.input, node.op.window
     is_maximum = isinstance(node.op, ops.MaxPool)
@@ -185,9 +183,9 @@ def _some_channels(b: Rewriter, constant: Value, chunk: slice) -> Value:
     return b.constant(constant.array[..., chunk], constant.dtype, grid)
 
 
-def transposed_to_convolution(node: Node, b: Rewriter) -> Value | None:
+def transposed_to_convolution(node: Node[ops.TransposeConv2D], b: Rewriter) -> Value | None:
     """Without a stride, it is a convolution with the kernel turned round."""
-    window: Window = node.op.window
+    window = node.op.window
     axes = zip(window.padding, window.reach, node.input.shape[1:3], node.op.size, strict=True)
     rows, columns = (
         (reach - 1 - cut, size + cut - length) for (cut, _), reach, length, size in axes
@@ -199,13 +197,14 @@ def transposed_to_convolution(node: Node, b: Rewriter) -> Value | None:
     return _redo(node, b, ops.Conv2D(turned, activation=node.op.activation), node.input, weights)
 
 
-def extend_kernel(node: Node, b: Rewriter) -> Value:
+def extend_kernel(node: Node[ops.TransposeConv2D], b: Rewriter) -> Value:
     rows, columns = unreached(node)
     weights = _grown_weights(node, b, (0, rows), (0, columns))
-    return _redo(node, b, _with_window(node, kernel=weights.shape[1:3]), node.input, weights)
+    window = replace(node.op.window, kernel=picture_size(weights))
+    return _redo(node, b, replace(node.op, window=window), node.input, weights)
 
 
-def split_by_slices(node: Node, b: Rewriter) -> list[Value]:
+def split_by_slices(node: Node[ops.Split], b: Rewriter) -> list[Value]:
     parts, start = [], 0
     for length, part in zip(node.op.lengths, node.outputs, strict=True):
         spans = [_ALL] * part.rank
@@ -221,7 +220,7 @@ def broadcast_first(node: Node, b: Rewriter) -> Value:
     return _redo(node, b, node.op, *whole)
 
 
-def resize_twice_as_fine(node: Node, b: Rewriter) -> Value:
+def resize_twice_as_fine(node: Node[ops.ResizeBilinear], b: Rewriter) -> Value:
     """Enlarging by a whole factor f, output pixel i has its centre at (2i + 1 - f) / 2f.
 
     Those are the odd or the even pixels of a plain enlargement by 2f, once the edge is repeated.
