@@ -3,13 +3,15 @@
 import subprocess
 import sys
 import tempfile
+from enum import Enum
 from pathlib import Path
 
 from ai_edge_litert import schema_py_generated as schema
 
-from requant.targets.ethos_u.limits import Npu
 
-CONFIGURATIONS = {Npu.U55: "ethos-u55-128", Npu.U85: "ethos-u85-256"}
+class Npu(Enum):
+    U55 = "ethos-u55-128"
+    U85 = "ethos-u85-256"
 
 
 def run_vela(data, suffix, npu):
@@ -18,7 +20,7 @@ def run_vela(data, suffix, npu):
         folder = Path(name)
         source = folder / f"model{suffix}"
         source.write_bytes(data)
-        options = ["--accelerator-config", CONFIGURATIONS[npu], "--output-dir", folder]
+        options = ["--accelerator-config", npu.value, "--output-dir", folder]
         done = subprocess.run(
             [sys.executable, "-m", "ethosu.vela", *options, source],
             capture_output=True,

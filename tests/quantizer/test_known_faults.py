@@ -1,6 +1,5 @@
 """The inputs on which quantizers are known to go wrong."""
 
-from requant.legalize import Limits
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ from requant import ops
 from requant.data import open_samples
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Model, Signature, TensorType
+from requant.legalize import Limits
 from requant.numerics.windows import Window
 from requant.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model

@@ -1,6 +1,5 @@
 """Options, mixed types, falling back to float, and what a recipe can demand."""
 
-from requant.legalize import Limit, Limits
 import math
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ import pytest
 from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Model, Quantization, TensorType
+from requant.legalize import Limit, Limits
 from requant.options import Effort, QuantizeOptions
 from requant.quantizer.application import apply_solution
 from requant.quantizer.layers import LayerTypes, operand_anchor

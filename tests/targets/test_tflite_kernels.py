@@ -9,8 +9,8 @@ from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import DType, Model, Quantization, TensorType, apply_rules, verify
 from requant.legalize.arithmetic import div_by_rsqrt
 from requant.ops import Span
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.base import WriteOptions
+from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.tflite import LITERT, MICRO
 from requant.targets.tflite.limits import LITERT_LIMITS
 from tests.helpers.cases import (

@@ -43,9 +43,7 @@ def _is_high(node: Node) -> bool:
 
 
 @rewrite(ops.Binary, ops.Select, ops.Broadcast, ops.BatchMatMul)
-def merge_broadcast_axes(
-    node: Node[ops.Binary | ops.Select | ops.Broadcast | ops.BatchMatMul], b: Rewriter
-) -> list[Value] | None:
+def merge_broadcast_axes(node: Node, b: Rewriter) -> list[Value] | None:
     result = node.output.shape
     shapes = [_aligned(value.shape, len(result)) for value in node.inputs]
     kinds: list[Hashable] = []
@@ -62,9 +60,7 @@ def merge_broadcast_axes(
 
 
 @rewrite(ops.Pointwise, ops.Normalization, ops.FullyConnected)
-def merge_rows(
-    node: Node[ops.Pointwise | ops.Normalization | ops.FullyConnected], b: Rewriter
-) -> list[Value] | None:
+def merge_rows(node: Node, b: Rewriter) -> list[Value] | None:
     shape = node.input.shape
     return _redo(node, b, node.op, [(math.prod(shape[:-1]), shape[-1])]) if _is_high(node) else None
 
@@ -79,18 +75,18 @@ def merge_reduced_axes(node: Node[ops.Reduction], b: Rewriter) -> list[Value] | 
 
 
 @rewrite(ops.Concat, ops.Split, ops.ArgExtreme)
-def merge_around_axis(
-    node: Node[ops.Concat | ops.Split | ops.ArgExtreme], b: Rewriter
-) -> list[Value] | None:
+def merge_around_axis(node: Node[ops.AlongAxis], b: Rewriter) -> list[Value] | None:
     shapes = [around(value.shape, node.op.axis) for value in node.inputs]
     return _redo(node, b, replace(node.op, axis=1), shapes) if _is_high(node) else None
 
 
 @rewrite(ops.Padding, ops.Slice)
-def take_one_axis_at_a_time(node: Node[ops.Padding | ops.Slice], b: Rewriter) -> Value | None:
+def take_one_axis_at_a_time(node: Node, b: Rewriter) -> Value | None:
     if not _is_high(node):
         return None
     x, op = node.input, node.op
+    assert isinstance(op, ops.Padding | ops.Slice)
+    step: Op
     for axis, length in enumerate(node.output.shape):
         if isinstance(op, ops.Slice):
             step, is_needed = along(1, op.spans[axis], 3), op.spans[axis] != Span()

@@ -58,8 +58,9 @@ def _widen_for_trained_grids(
     if options.activations is DType.INT16 or DType.INT16 not in description.storage:
         return options
     for node in graph.nodes:
-        is_activation = isinstance(node.op, ops.FakeQuant) and not node.input.is_constant
-        if is_activation and bits(node.op) > options.activations.bits:
+        if not isinstance(node.op, ops.FakeQuant) or node.input.is_constant:
+            continue
+        if bits(node.op) > options.activations.bits:
             note(f"Activations are int16, as {node.layer} was trained with {bits(node.op)} bits.")
             return replace(options, activations=DType.INT16)
     return options

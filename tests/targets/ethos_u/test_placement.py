@@ -5,8 +5,8 @@ import pytest
 import requant
 from requant import ops
 from requant.formats.tflite import write_tflite
-from requant.ir import Builder, DType, Model, apply_rules
 from requant.formats.tflite.limits import FORMAT_LIMITS
+from requant.ir import Builder, DType, Model
 from requant.targets.base import WriteOptions
 from requant.targets.ethos_u import ETHOS_U
 from requant.targets.ethos_u.limits import U55, U85

@@ -181,6 +181,7 @@ def widen_int4_weights(node: Node[ops.Weighted], b: Rewriter) -> Value | None:
 
 
 _NO_OPERATOR = "the NPU has no such operator"
+_LONG_STRIDE = "a stride over 3 needs VALID padding and no dilation"
 _HEAVY = "the sizes of a channel's weights may add up to 127 * 65,536 at most"
 
 _ON_ANY_NPU = (
@@ -264,11 +265,8 @@ U55 = Limits(
             "its bias must be under 2**40",
         ),
         Limit(ops.Weighted, lambda n: _weight_sum(n) > _MOST_WEIGHT, _HEAVY),
-        Limit(
-            (ops.Conv2D, ops.Pool),
-            _has_long_stride,
-            "a stride over 3 needs VALID padding and no dilation",
-        ),
+        Limit(ops.Conv2D, _has_long_stride, _LONG_STRIDE),
+        Limit(ops.Pool, _has_long_stride, _LONG_STRIDE),
         Limit(
             ops.DepthwiseConv2D,
             lambda n: max(n.op.window.stride) > 3,

@@ -91,7 +91,7 @@ def _reordered(weights: Value, order: tuple[int, ...]) -> Value:
 
 @OPERATORS.register(ChannelsFirst)
 def unwrap(node: Node[ChannelsFirst], a: "Assembler") -> None:
-    inner = replace(node, op=node.op.inner)
+    inner = Node(node.op.inner, node.inputs, node.outputs, node.layer)
     if isinstance(inner.op, ops.Normalization):
         _write(inner, a, _name(inner), axis=1)
     else:

@@ -1,25 +1,33 @@
 """From an integer graph to a TOSA program: lower, legalize, and check the profile."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from requant import ops, prims
 from requant.formats.tosa import Program, encode
 from requant.formats.tosa.profile import level_breach, profile_breach
-from requant.ir import DType, Graph, Node, Rewriter, Value, apply_rules, rewrite
+from requant.ir import DType, Graph, Node, Rewriter, Value, apply_rules, is_a, rewrite
 from requant.lowering import TOSA, lower
 from requant.numerics.tables import all_codes
 from requant.prims import Fold
 from requant.prims.bounds import Bounds, Interval, channel_bounds, unwrapped_bounds, value_bounds
 from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError
-from requant.targets.tosa.legalize import legalize
+from requant.targets.tosa.legalize.indices import narrow_indices
+from requant.targets.tosa.legalize.products import restore_int4
+from requant.targets.tosa.legalize.ranges import guard_ranges
 from requant.targets.tosa.legalize.rescales import rounding_once
-from requant.targets.tosa.limits import NOT_INTEGER
+from requant.targets.tosa.legalize.signs import to_signed
+from requant.targets.tosa.limits import GROUPS, NOT_INTEGER, PRIMITIVE_LIMITS
 
 _HEADLINE = "TOSA's integer profile cannot express these layers:"
-_CONVOLUTIONS = (prims.Conv, prims.DepthwiseConv, prims.TransposeConv)
+_CONVOLUTIONS: tuple[type[prims.Product], ...] = (
+    prims.Conv,
+    prims.DepthwiseConv,
+    prims.TransposeConv,
+)
 
 
 def legalize_graph(graph: Graph, *, single_rounding: bool = False) -> Graph:
@@ -30,7 +38,7 @@ def legalize_graph(graph: Graph, *, single_rounding: bool = False) -> Graph:
     lowered = lower(graph, TOSA)
     _refuse(sources, ((node.layer, NOT_INTEGER.why(node)) for node in lowered.nodes))
     int4 = {n.layer for n in graph.nodes if any(v.dtype is DType.INT4 for v in n.inputs)}
-    legal = legalize(rounding_once(lowered) if single_rounding else lowered, int4)
+    legal = _legalize_primitives(rounding_once(lowered) if single_rounding else lowered, int4)
     _refuse(sources, _port_breaches(legal))
     _refuse(sources, _breaches(legal))
     return legal
@@ -38,6 +46,12 @@ def legalize_graph(graph: Graph, *, single_rounding: bool = False) -> Graph:
 
 def compile_graph(graph: Graph, *, single_rounding: bool = False) -> Program:
     return encode(legalize_graph(graph, single_rounding=single_rounding))
+
+
+def _legalize_primitives(graph: Graph, int4_layers: Container[str]) -> Graph:
+    graph = guard_ranges(PRIMITIVE_LIMITS.legalize(to_signed(narrow_indices(graph))))
+    graph = replace(PRIMITIVE_LIMITS, rows=(*PRIMITIVE_LIMITS.rows, GROUPS)).legalize(graph)
+    return apply_rules(graph, [restore_int4(int4_layers)]) if int4_layers else graph
 
 
 @rewrite(ops.Quantize)
@@ -127,7 +141,7 @@ def _overflow(node: Node, bounds: Bounds) -> str | None:
 def _rescaled_bounds(node: Node, bounds: Bounds) -> Interval | None:
     """Channel by channel where it can be, as large sums tend to come with small multipliers."""
     source = node.input.producer
-    if source is None or not isinstance(source.op, _CONVOLUTIONS):
+    if not is_a(source, *_CONVOLUTIONS):
         return unwrapped_bounds(node, bounds)
     multipliers, shifts = (value.array.astype(np.int64) for value in node.inputs[1:])
     ends = np.array(channel_bounds(source, bounds[source.input]), np.float64)

@@ -32,7 +32,7 @@ def guard_ranges(graph: Graph) -> Graph:
     return rebuild(graph, visit)
 
 
-def _combine(node: Node, bounds: Bounds, a: Term, b: Term) -> Term | None:
+def _combine(node: Node[prims.Combine], bounds: Bounds, a: Term, b: Term) -> Term | None:
     low, high = bounds[node.inputs[1]]
     if node.op.function in SHIFTS and not 0 <= low <= high < a.dtype.bits:
         return a.apply(node.op, b & (a.dtype.bits - 1))
@@ -71,9 +71,9 @@ class _Scaling(NamedTuple):
         return _Scaling(self.factors >> excess, self.shifts - excess) if exact else None
 
 
-def _rescale(node: Node, bounds: Bounds, x: Term, *_: Term) -> Term | None:
+def _rescale(node: Node[prims.Rescale], bounds: Bounds, x: Term, *_: Term) -> Term | None:
     """The plainest form that is defined for all of the operand's values."""
-    op: prims.Rescale = node.op
+    op = node.op
     factors, shifts = (value.array.astype(np.int64) for value in node.inputs[1:])
     by = _Scaling(factors, np.where(factors == 0, MAX_SHIFT, shifts))
     if x.dtype is DType.INT64:

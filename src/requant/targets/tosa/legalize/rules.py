@@ -1,10 +1,13 @@
-"""How legalizations are written: as formulas over terms."""
+"""How cures for primitives are written: as formulas over terms."""
 
 from collections.abc import Callable
 from functools import wraps
+from typing import Concatenate
 
 from requant import ops, prims
-from requant.ir import DType, Node, Op, Rewriter, Rule, Value
+from requant.ir import DType, Node, Rewriter, Value
+from requant.ir.graph import OpT
+from requant.ir.rewrite import Rewrite
 from requant.legalize import movement
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
@@ -12,20 +15,17 @@ from requant.prims import Function
 
 SHIFTS = (Function.SHIFT_LEFT, Function.SHIFT_RIGHT, Function.ROUNDING_SHIFT_RIGHT)
 
-Legalization = Callable[..., Term | None]
+Formula = Callable[Concatenate[Node[OpT], ...], Term | None]
 """It takes the node and a term for each operand. It gives the same codes, or None to pass."""
 
 
-def legalization(*classes: type[Op]) -> Callable[[Legalization], Rule]:
-    def declare(function: Legalization) -> Rule:
-        @wraps(function)
-        def apply(node: Node, b: Rewriter) -> Value | None:
-            found = function(node, *(Term(b, value) for value in node.inputs))
-            return None if found is None else standing_for(node.output, found.value(), b)
+def formula(function: Formula[OpT]) -> Rewrite[OpT]:
+    @wraps(function)
+    def apply(node: Node[OpT], b: Rewriter) -> Value | None:
+        found = function(node, *(Term(b, value) for value in node.inputs))
+        return None if found is None else standing_for(node.output, found.value(), b)
 
-        return Rule(classes, apply)
-
-    return declare
+    return apply
 
 
 def standing_for(old: Value, new: Value, b: Rewriter) -> Value:

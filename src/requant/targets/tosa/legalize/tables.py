@@ -8,7 +8,7 @@ import numpy as np
 from requant import ops, prims
 from requant.ir import Array, DType, Node
 from requant.lowering.term import Term
-from requant.targets.tosa.legalize.rules import legalization
+from requant.targets.tosa.legalize.rules import formula
 
 
 def slopes_fit(table: Array) -> bool:
@@ -17,14 +17,12 @@ def slopes_fit(table: Array) -> bool:
     return bool(DType.INT16.lowest <= slopes.min() and slopes.max() <= DType.INT16.highest)
 
 
-@legalization(prims.Lookup)
-def wide_entries_in_fields(node: Node, x: Term, table: Term) -> Term | None:
+@formula
+def wide_entries_in_fields(node: Node, x: Term, table: Term) -> Term:
     """Each field of an entry's bits comes from an interpolated table, read exactly at its entries.
 
     Two fields of 16 bits serve unless one leaps from its lowest value to its highest.
     """
-    if x.dtype is not DType.INT8 or table.dtype is DType.INT8:
-        return None
     entries = node.inputs[1].array.astype(np.int64)
     fields = _fields(entries, max(table.dtype.bits, 16), 16)
     if not all(slopes_fit(field) for field, _, _ in fields):
@@ -51,18 +49,11 @@ def _fields(entries: Array, bits: int, width: int) -> list[tuple[Array, int, int
     return fields
 
 
-@legalization(prims.Lookup)
-def gather_from_long_tables(node: Node, x: Term, table: Term) -> Term | None:
-    if x.dtype is not DType.INT16:
-        return None
+@formula
+def gather_from_long_tables(node: Node, x: Term, table: Term) -> Term:
     return table.apply(ops.Gather(0), x.centred(DType.INT16.lowest))
 
 
-@legalization(prims.Interpolate)
-def tabulate_steep_tables(node: Node, x: Term, table: Term) -> Term | None:
-    if slopes_fit(node.inputs[1].array):
-        return None
+@formula
+def tabulate_steep_tables(node: Node[prims.Interpolate], x: Term, table: Term) -> Term:
     return x.tabulate(lambda codes: codes.apply(node.op, table))
-
-
-RULES = (wide_entries_in_fields, gather_from_long_tables, tabulate_steep_tables)
