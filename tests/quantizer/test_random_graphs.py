@@ -9,6 +9,7 @@ import random
 import pytest
 from numpy.testing import assert_array_equal
 
+from requant import ops
 from requant.formats.tflite import read_tflite
 from requant.options import ReadOptions
 from requant.runtime.floating import FloatRunner
@@ -22,6 +23,12 @@ from tests.helpers.random_graphs import random_graph
 
 FLAGS = ("per_tensor", "symmetric", "power_of_two")
 
+IN_FLOAT = {
+    "litert": set(),
+    "tflite-micro": {"Div", "Exp", "Log", "Sqrt"},
+}
+"""The operators that may stay in float."""
+
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("REQUANT_RANDOM_GRAPHS", "30"))))
 def test_a_random_graph_runs_alike_everywhere(seed):
@@ -33,6 +40,8 @@ def test_a_random_graph_runs_alike_everywhere(seed):
     source, batch = random_graph(seed)
 
     outcome = quantize(source, batch, target.description, **options)
+    layers = (node for node in outcome.graph.nodes if not isinstance(node.op, ops.Conversion))
+    assert {node.op.name for node in layers if node.input.dtype.is_float} <= IN_FLOAT[target.name]
     flatbuffer = target.write(outcome.quantized.model, WriteOptions())
     graph = read_tflite(flatbuffer, "random.tflite", ReadOptions()).graph()
     (x,) = graph.inputs.values()

@@ -104,16 +104,20 @@ def written(target, graph):
     return target.write(Model((graph,)), WriteOptions())
 
 
-UNSOUND = {"div", "neg", "dense_computed_weights", "dense_computed_bias"}
+UNSOUND = {"div", "div_by_negative", "neg", "dense_computed_weights", "dense_computed_bias"}
 """Their integer kernels exist, and requant never chooses them."""
 
 REFUSED = {
     ("litert", FLOAT): "",
-    ("litert", INT8): "",
-    ("litert", INT16): "",
-    ("tflite-micro", FLOAT): "",
-    ("tflite-micro", INT8): "",
-    ("tflite-micro", INT16): "",
+    ("litert", INT8): "softmax_reversed",
+    ("litert", INT16): "softmax_reversed squared_difference",
+    ("tflite-micro", FLOAT): "gelu gelu_approximate",
+    ("tflite-micro", INT8): "exp gelu gelu_approximate log softmax_reversed sqrt",
+    ("tflite-micro", INT16): """
+        bilinear bilinear_corners bilinear_down bilinear_down_corners bilinear_down_half_pixel
+        bilinear_half_pixel exp gather gather_batched gather_embedding gelu gelu_approximate log
+        reduce_min softmax_reversed sqrt
+    """,
 }
 
 

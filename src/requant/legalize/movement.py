@@ -87,8 +87,11 @@ def reduce_max_by_pool(node: Node[ops.ReduceMax], b: Rewriter) -> Value:
     return pooled_maximum(b, node.input, node.op)
 
 
-def broadcast_before_prelu(node: Node[ops.Prelu], b: Rewriter) -> Value:
+@rewrite(ops.Prelu)
+def broadcast_before_prelu(node: Node[ops.Prelu], b: Rewriter) -> Value | None:
     x, slopes = node.inputs
+    if x.shape == node.output.shape:
+        return None
     return b.add(node.op, b.add(ops.Broadcast(node.output.shape), x), slopes, like=node.output.type)
 
 
@@ -127,5 +130,6 @@ MOVEMENT_RULES = (
     tile_by_broadcast,
     mirror_pad_by_concat,
     reduce_max_by_pool,
+    broadcast_before_prelu,
     select_indices_by_arithmetic,
 )

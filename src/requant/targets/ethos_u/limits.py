@@ -11,8 +11,10 @@ import numpy as np
 from requant import ops
 from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.ir import DType, Node, Op, Rewriter, Shape, Value, rewrite
+from requant.ir.rewrite import Replacement
 from requant.legalize import Limit, Limits, Stage, always, close_batch, during
 from requant.legalize.arithmetic import prelu_by_parts
+from requant.legalize.ranks import merge_broadcast_axes
 from requant.legalize.windows import is_dilated, padding_mode, picture_size
 from requant.numerics.windows import NO_PADDING
 from requant.targets.tflite.limits import (
@@ -166,7 +168,9 @@ def mean_along_the_width(node: Node[ops.Mean], b: Rewriter) -> Value | None:
     return b.add(ops.Reshape(node.output.shape), means) if helps else None
 
 
-def broadcast_by_tile(node: Node, b: Rewriter) -> Value:
+def broadcast_by_tile(node: Node, b: Rewriter) -> Replacement:
+    if merged := merge_broadcast_axes.apply(node, b):
+        return merged
     own = (1,) * (node.output.rank - node.input.rank) + node.input.shape
     repeats = tuple(new // old for old, new in zip(own, node.output.shape, strict=True))
     return b.add(ops.Tile(repeats), b.add(ops.Reshape(own), node.input))
@@ -216,7 +220,6 @@ _ON_ANY_NPU = (
         ops.Prelu,
         lambda n: n.input.dtype is not n.inputs[1].dtype,
         "Vela stops at slopes of another type than the data",
-        prelu_by_parts.apply,
     ),
     Limit(
         ops.Pool,
@@ -338,6 +341,6 @@ ETHOS_U_LIMITS = replace(
     prepare=close_batch,  # Vela takes no computed shapes
     accelerator=Limits(
         (*_IN_THE_FILE, *U55.rows, *_ON_THE_CPU),
-        decompositions=(*MICRO_LIMITS.decompositions, mean_along_the_width),
+        decompositions=(*MICRO_LIMITS.decompositions, mean_along_the_width, prelu_by_parts),
     ),
 )

@@ -56,7 +56,7 @@ def _has_odd_weight_grid(node: Node[ops.Weighted]) -> bool:
 
 
 def _has_too_many_axes(node: Node) -> bool:
-    sees_rows = isinstance(node.op, ops.Reshape | ops.Quantize | ops.FullyConnected | ops.Gather)
+    sees_rows = isinstance(node.op, ops.Reshape | ops.Quantize | ops.Gather)
     return not sees_rows and max(x.rank for x in node.inputs + node.outputs) > RANK
 
 

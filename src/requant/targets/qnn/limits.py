@@ -153,7 +153,7 @@ _OF_INTEGER_LAYERS = (
         ops.Prelu,
         lambda n: n.input.shape != n.output.shape,
         "its slopes may be no larger than its data",
-        movement.broadcast_before_prelu,
+        movement.broadcast_before_prelu.apply,
     ),
     Limit(
         (ops.Movement, ops.Resize, ops.Select, ops.ReduceMin, ops.ReduceMax),

@@ -12,7 +12,7 @@ from requant.formats.tflite.micro import MICRO_OPERATORS
 from requant.ir import DType, Node, Op
 from requant.legalize import Families, Limit, Limits, Stage, data_type, during, rank_limit
 from requant.legalize.elementwise import clamp_by_extremes
-from requant.legalize.movement import MOVEMENT_RULES, broadcast_before_prelu, concat_in_groups
+from requant.legalize.movement import MOVEMENT_RULES, concat_in_groups
 from requant.legalize.ranks import RANK_RULES
 from requant.legalize.windows import has_odd_padding, pad_before_average_pool
 from requant.lowering.resize import reads_past_the_edge
@@ -157,7 +157,6 @@ _SHARED_LIMITS = (
         ops.Prelu,
         lambda node: node.input.shape != node.output.shape,
         "needs the slopes to be no larger than the data",
-        broadcast_before_prelu,
     ),
     Limit(ops.TransposeConv2D, _has_int4_weights, "takes no int4 weights here"),
     Limit(
