@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import requant
-from requant.targets.judges import call_in_child
-from requant.targets.qnn.runtimes import run_on_cpu, run_on_htp
+from requant.runtime.external import ExternalRuntime
+from requant.targets.qnn.runtimes import evaluate_on_cpu, evaluate_on_htp
 
 CORPUS = Path(os.environ.get("REQUANT_CORPUS", "."))
 
@@ -56,11 +56,14 @@ def qnn(scratch, count):
                 {"activations": f"int{bits}", "effort": "minmax"},
             )
             requant.quantize(CORPUS / f"models/{name}.tflite", samples[:64], path, **options)
-            ((port, x),) = requant.load(path, keep_layout=True).graph().inputs.items()
+            graph = requant.load(path, keep_layout=True).graph()
+            ((port, x),) = graph.inputs.items()
             codes = x.quantization.quantize(samples[:count].transpose(0, 3, 1, 2), x.dtype)
             ours = only(requant.Executor(path, keep_layout=True).run(codes))
-            for runtime, run in {"CPU": run_on_cpu, "HTP": run_on_htp}.items():
-                theirs = only(call_in_child(run, path.read_bytes(), {port: codes[:, None]}))
+            for runtime, evaluate in {"CPU": evaluate_on_cpu, "HTP": evaluate_on_htp}.items():
+                ports = graph.input_types, graph.output_types
+                external = ExternalRuntime(evaluate, path.read_bytes(), *ports)
+                theirs = only(external.run({port: codes[:, None]}))
                 gap, same = np.abs(ours - theirs), np.sum(ours.argmax(1) == theirs.argmax(1))
                 rms = np.sqrt(np.mean(gap**2))
                 print(f"| {name} | {bits} | {runtime} | {rms:.2f} | {gap.max()} | {same} |")

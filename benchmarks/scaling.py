@@ -33,7 +33,7 @@ from requant.quantizer.calibration import calibrate
 from requant.quantizer.pipeline import quantize_model
 from requant.quantizer.refine.draft import Draft, Lesson
 from requant.quantizer.refine.equalization import equalize
-from requant.quantizer.refine.judge import Judge
+from requant.quantizer.refine.judge import Evaluator
 from requant.quantizer.refine.ranges import choose_ranges
 from requant.quantizer.refine.sweep import fit_layers
 from requant.quantizer.statement import solve_problem
@@ -67,7 +67,7 @@ def stages(model_path, samples_path):
     draft = Draft(replace(problem, statistics=with_histograms()))
     lesson = Lesson(samples, replace(options, effort=Effort.DEFAULT), frozenset())
     executor = requant.Executor(quantized.model, threads=1)  # fills the code cache
-    judge = Judge(problem.graph, samples.spread(64), threads=1)
+    evaluator = Evaluator(problem.graph, samples.spread(64), threads=1)
     return {
         "read": partial(requant.load, model_path),
         "simplify": partial(simplify, model.graph()),
@@ -82,7 +82,7 @@ def stages(model_path, samples_path):
         "equalize": partial(equalize, draft, lesson),
         "choose ranges": partial(choose_ranges, draft, lesson),
         "fit layers": partial(fit_layers, draft, lesson),
-        "judge a draft": partial(judge.score, draft.integer, draft.runner),
+        "score a trial": lambda: evaluator.score(draft.runtime(draft.integer)),
         "lower and plan": partial(requant.Executor, quantized.model, threads=1),
         "run": partial(executor.run, samples_path),
     }

@@ -86,7 +86,9 @@ class Outcome:
         target, judge = (MICRO, MICRO_JUDGE) if is_micro else (LITERT, LITERT_JUDGE)
         if is_micro:
             need_package("tflite_micro")
-        results = judge.run(target.write(self.quantized.model, WriteOptions()), self.graph, codes)
+        results = judge.load(target.write(self.quantized.model, WriteOptions()), self.graph).run(
+            codes
+        )
         return {
             port: each.quantization.dequantize(results[port])
             if each.is_quantized

@@ -8,7 +8,7 @@ from requant import ops
 from requant.data import open_samples
 from requant.formats.tflite import read_tflite
 from requant.quantizer.calibration import calibrate
-from requant.quantizer.statistics import merge_statistics
+from requant.runtime.observers import merged
 from requant.support.errors import SamplesError
 from tests.helpers.quantizing import Net, noise
 from tests.helpers.tflite_files import running_total
@@ -52,7 +52,7 @@ def test_each_tensor_of_a_deep_graph_gets_its_own_range():
 
 
 def test_a_graph_with_state_is_never_cut(monkeypatch):
-    monkeypatch.setattr("requant.runtime.relay._LEG_NODES", 1)
+    monkeypatch.setattr("requant.runtime.observers._PARTITION_NODES", 1)
     graph = read_tflite(running_total("float32")).graph()
     samples = open_samples(np.float32([[1], [5], [2]]), graph.input_types)
     assert calibrate(graph, samples, threads=1)["sum"].range == (11, 15)
@@ -65,7 +65,7 @@ def test_parts_merge_to_the_whole_on_any_number_of_threads():
     parts = (
         calibrate(graph, each, histograms=True, threads=3) for each in (samples[:7], samples[7:])
     )
-    assert as_plain(merge_statistics(*parts)) == as_plain(whole)
+    assert as_plain(merged(pair for part in parts for pair in part.items())) == as_plain(whole)
 
 
 @pytest.mark.parametrize(("value", "kind"), [(-1, "NaN"), (0, "infinity")])

@@ -53,14 +53,14 @@ def test_only_the_layers_that_matter_are_widened(goal, wide):
     outcome = quantize(graph, noise(graph), min_sqnr=goal)
     assert computing_in(outcome, DType.INT16) == wide
     assert outcome.is_wholly_integer
-    assert outcome.sqnr(graph, noise(graph)) >= goal
+    assert outcome.sqnr(graph, noise(graph, 200, seed=1)) >= goal
 
 
 def test_weights_are_widened_from_int4():
     graph = separable()
     outcome = quantize(graph, pictures(graph), weights=DType.INT4, min_sqnr=38)
     assert "wide" in with_weights(outcome, DType.INT8)
-    assert outcome.sqnr(graph, pictures(graph)) >= 38
+    assert outcome.sqnr(graph, pictures(graph, seed=1)) >= 38
 
 
 def test_float_is_the_last_resort():

@@ -1,3 +1,6 @@
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -142,7 +145,7 @@ def test_tied_channels_scale_without_changing_the_function(name):
 
 def test_channel_statistics_merge():
     values = np.random.default_rng(0).normal(1, 2, (5, 1, 6, 7, 3)).astype(np.float32)
-    seen = ChannelStatistics.of(values[:2]) | ChannelStatistics.of(values[2:])
+    seen = ChannelStatistics.of(values[:2]).merge(ChannelStatistics.of(values[2:]))
     by_sample = values.reshape(5, -1, 3)
     peaks = np.abs(by_sample).max(1)
     assert_array_equal(seen.low, by_sample.min((0, 1)))
@@ -154,11 +157,11 @@ def test_a_cursor_runs_each_node_once():
     graph, ran = separable(), []
     batch = noise(graph, 2)
 
-    def run(part, batch):
+    def load(part):
         ran.extend(node.layer for node in part.nodes)
-        return meaning(part, batch)
+        return SimpleNamespace(run=partial(meaning, part))
 
-    cursor = Cursor(graph, batch, run)
+    cursor = Cursor(graph, batch, load)
     for node in graph.nodes[::2]:
         expected = meaning(graph.with_outputs({"x": node.input}), batch)["x"]
         assert_array_equal(cursor.read(node.input), expected)

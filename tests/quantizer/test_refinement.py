@@ -50,13 +50,12 @@ def test_refinement_is_the_same_on_any_number_of_threads():
     assert write_tflite(one.quantized.model) == write_tflite(three.quantized.model)
 
 
-def test_the_greatest_effort_does_no_worse():
-    graph = separable(100)
-    batch = pictures(graph, 16)
-    held_out = np.sort(np.random.default_rng(0).permutation(16)[:4])
-    usual, most = (refined(graph, batch, effort=effort) for effort in (Effort.DEFAULT, Effort.MAX))
-    judged = {"x": batch["x"][held_out]}
-    assert most.sqnr(graph, judged) >= usual.sqnr(graph, judged)
+@pytest.mark.parametrize("options", [{}, {"weights": DType.INT4}], ids=["int8", "int4"])
+def test_the_greatest_effort_does_better_on_unseen_samples(options):
+    graph = separable()
+    batch, unseen = pictures(graph), pictures(graph, 256, seed=1)
+    usual, most = (refined(graph, batch, effort=e, **options) for e in (Effort.DEFAULT, Effort.MAX))
+    assert most.sqnr(graph, unseen) > usual.sqnr(graph, unseen) + 0.1
 
 
 def assert_is_minmax(outcome, graph, batch):

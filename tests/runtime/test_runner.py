@@ -1,7 +1,9 @@
-"""Whole graphs: stretches on LiteRT between integer ones, ports, threads and bad batches."""
+"""Whole graphs: partitions on LiteRT between integer ones, ports, threads and bad batches."""
 
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,8 +15,8 @@ from requant.ir import Builder, DType, Model, Quantization, TensorType
 from requant.lowering import LITERT_REFERENCE, TFLITE_MICRO, lower
 from requant.runtime import floating
 from requant.runtime.floating import FloatRunner
+from requant.runtime.partitions import partition
 from requant.runtime.runner import Runner
-from requant.runtime.stretches import split
 from requant.support.errors import ModelError, SamplesError, UsageError
 from requant.support.processes import call_in_child
 from requant.targets.judges import LITERT_JUDGE
@@ -37,9 +39,9 @@ def mixed_graph():
     return b.finish([b.add(ops.Add(), *codes)])
 
 
-def test_float_layers_share_one_stretch():
-    stretches = split(lower(mixed_graph(), LITERT_REFERENCE))
-    assert [each.is_primitive for each in stretches] == [True, False, True]
+def test_float_layers_share_one_partition():
+    partitions = partition(lower(mixed_graph(), LITERT_REFERENCE))
+    assert [each.is_primitive for each in partitions] == [True, False, True]
 
 
 @pytest.mark.parametrize("engine", ["native", "numpy"])
@@ -72,6 +74,13 @@ def test_one_runner_serves_many_threads():
     with ThreadPoolExecutor(4) as pool:
         for found, alone in zip(pool.map(runner.run, batches * 10), expected * 10, strict=True):
             assert_same(found, alone)
+
+
+@pytest.mark.parametrize("load", [FloatRunner, partial(Runner, arithmetic=TFLITE_MICRO)])
+def test_a_runtime_is_made_again_from_its_pickle(load):
+    runtime, batch = load(mixed_graph()), random_samples(mixed_graph(), 3)
+    expected = runtime.run(batch)
+    assert_same(pickle.loads(pickle.dumps(runtime)).run(batch), expected)
 
 
 def test_samples_need_not_be_dense():

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.analysis.ports import Ports
 from requant.ir import Array, TensorType
+from requant.runtime.base import Ports
 from requant.support.diagnostics import note, warn
 
 BY_CHANCE = 0.2

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from requant.analysis.accuracy import BY_CHANCE, Accuracy, measure_accuracy, scoring_output
+from requant.analysis.accuracy import BY_CHANCE, Accuracy
 from requant.analysis.diagnosis import Finding, diagnose, worst_layers
 from requant.analysis.figures import LayerFigures
 from requant.analysis.layers import measure_layers
 from requant.analysis.matching import match_values
-from requant.analysis.outputs import OutputFigures, tally_outputs
-from requant.analysis.ports import pair_ports
-from requant.analysis.programs import GraphProgram
+from requant.analysis.outputs import OutputFigures, measure_outputs
 from requant.data import Samples
-from requant.runtime.program import Program
+from requant.ir import Graph
+from requant.runtime.base import Runtime, RuntimeFactory
+from requant.runtime.ports import pair_ports
+from requant.runtime.runner import Runner
 from requant.support.diagnostics import note
 
 Verdict = Literal["good", "fair", "poor"]
@@ -37,50 +38,41 @@ class Comparison:
     warnings: tuple[str, ...] = ()
 
 
-def compare_programs(reference: GraphProgram, quantized: Program, samples: Samples) -> Comparison:
-    if isinstance(quantized, GraphProgram):
-        reference = _with_outputs_of(reference, quantized)
-    outputs, top1 = _measure_outputs(reference, quantized, samples)
+def compare_models(
+    reference: Graph, load: RuntimeFactory, quantized: Runtime, samples: Samples
+) -> Comparison:
+    """`load` runs `reference`. Layers are compared too, where `quantized` runs a graph."""
+    if isinstance(quantized, Runner):
+        reference = _with_outputs_of(reference, quantized.graph)
+    title = "Comparing outputs"
+    outputs, top1 = measure_outputs(load(reference), quantized, samples, title, samples.labels)
     layers: tuple[LayerFigures, ...] = ()
     layer_samples = 0
-    if isinstance(quantized, GraphProgram):
-        layers, layer_samples = measure_layers(reference, quantized, samples)
+    if isinstance(quantized, Runner):
+        layers, layer_samples = measure_layers(reference, load, quantized, samples)
     if not layers:
         note("No inner layer could be paired with the float model's, so only outputs are shown.")
-    verdict, headline = _judge(outputs, top1, layers)
+    verdict, headline = _verdict(outputs, top1, layers)
     findings = diagnose(layers, verdict == "good")
     count = len(samples.rows)
     return Comparison(verdict, headline, count, layer_samples, outputs, top1, findings, layers)
 
 
-def _with_outputs_of(reference: GraphProgram, quantized: GraphProgram) -> GraphProgram:
+def _with_outputs_of(reference: Graph, quantized: Graph) -> Graph:
     """The float model with the quantized one's outputs, where those were split or cut."""
-    ours, theirs = quantized.outputs, reference.outputs
-    is_cut = any(port not in theirs and port in reference.graph.by_name for port in ours)
+    ours, theirs = quantized.output_types, reference.output_types
+    is_cut = any(port not in theirs and port in reference.by_name for port in ours)
     sizes = [sorted(type.size for type in side.values()) for side in (ours, theirs)]
     if not is_cut and sizes[0] == sizes[1]:
         return reference
-    inputs = pair_ports(reference.inputs, quantized.inputs, "inputs")
-    twins = match_values(reference.graph, quantized.graph, inputs)
-    if not all(value in twins for value in quantized.graph.outputs.values()):
+    inputs = pair_ports(reference.input_types, quantized.input_types, "inputs")
+    twins = match_values(reference, quantized, inputs)
+    if not all(value in twins for value in quantized.outputs.values()):
         return reference
-    outputs = {port: twins[value] for port, value in quantized.graph.outputs.items()}
-    return GraphProgram.of(reference.graph.with_outputs(outputs), reference.like, reference.threads)
+    return reference.with_outputs({port: twins[y] for port, y in quantized.outputs.items()})
 
 
-def _measure_outputs(
-    reference: Program, quantized: Program, samples: Samples
-) -> tuple[tuple[OutputFigures, ...], Accuracy | None]:
-    labels, scores = samples.labels, None
-    if labels is not None:
-        scores = scoring_output(quantized.outputs, labels, samples.rows_per_run)
-    tally = tally_outputs(reference, quantized, samples, "Comparing outputs", scores)
-    if labels is None or scores is None:
-        return tally.errors, None
-    return tally.errors, measure_accuracy(labels, tally.choices)
-
-
-def _judge(
+def _verdict(
     outputs: tuple[OutputFigures, ...], top1: Accuracy | None, layers: tuple[LayerFigures, ...]
 ) -> tuple[Verdict, str]:
     worst = min(outputs, key=lambda output: output.sqnr_db)

@@ -4,9 +4,10 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from requant import ops
-from requant.ir import Builder, Graph, Node, Value
+from requant.ir import Graph, Node, Value
+from requant.runtime.partitions import detached
 
-_LONGEST_STRETCH = 64
+_DEEPEST = 64
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,8 @@ class Isolated:
 
     def graph(self) -> Graph:
         """A graph of its own, whose ports are named after the tensors."""
-        b = Builder()
-        copies = {value: b.input(value.name, value.type) for value in self.operands}
-        for node in self.nodes:
-            b.layer = node.layer
-            inputs = (copies.get(value, value) for value in node.inputs)
-            like, names = zip(*((value.type, value.name) for value in node.outputs), strict=True)
-            results = b.add_many(node.op, *inputs, like=like, names=names)
-            copies.update(zip(node.outputs, results, strict=True))
-        return b.finish([copies[self.result]])
+        inputs = {value.name: value for value in self.operands}
+        return detached(Graph(inputs, self.nodes, {self.result.name: self.result}))
 
 
 def isolate(result: Value, stops: Container[Value]) -> Isolated | None:
@@ -38,7 +32,7 @@ def isolate(result: Value, stops: Container[Value]) -> Isolated | None:
     def gather(node: Node | None, depth: int) -> bool:
         if node in nodes:
             return True
-        if node is None or depth > _LONGEST_STRETCH or isinstance(node.op, ops.Opaque):
+        if node is None or depth > _DEEPEST or isinstance(node.op, ops.Opaque):
             return False
         for value in node.inputs:
             if value in stops:

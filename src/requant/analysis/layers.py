@@ -1,35 +1,38 @@
 """The error of each layer: what has accumulated by then, and what it adds by itself."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from requant import ops
 from requant.analysis.figures import LayerFigures
 from requant.analysis.gains import GainFit, rescaled_values
 from requant.analysis.matching import match_values
-from requant.analysis.ports import feed, laid_out, pair_ports
-from requant.analysis.probes import Probe
-from requant.analysis.programs import GraphProgram
+from requant.analysis.probes import LayerObserver
 from requant.analysis.weights import CONVERSIONS, are_unrelated
 from requant.data import Samples
-from requant.ir import Array, Graph, Node, Value
-from requant.runtime.fidelity import real
+from requant.ir import Array, Batch, Graph, Node, Value
+from requant.runtime.base import RuntimeFactory
+from requant.runtime.fidelity import ModelPair
+from requant.runtime.observers import tap
+from requant.runtime.ports import pair_ports
+from requant.runtime.runner import Runner
 from requant.support.diagnostics import progress, warn
 
 _VALUES_IN_ALL = 2**25
 _VALUES_AT_ONCE = 2**23
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 256
 
-_Reading = tuple[dict[Value, Array], dict[Value, Array]]
-"""The float model's real values and the quantized one's, by the latter's tensors."""
+_Reader = Callable[[str], Iterator[tuple[Batch, Batch]]]
+"""Under a title, it gives both models' real values, by the names of the quantized one's tensors."""
 
 
 def measure_layers(
-    reference: GraphProgram, quantized: GraphProgram, samples: Samples
+    reference: Graph, load: RuntimeFactory, quantized: Runner, samples: Samples
 ) -> tuple[tuple[LayerFigures, ...], int]:
     """The figures of each layer that has a twin, and the number of samples behind them."""
     graph = quantized.graph
-    inputs = pair_ports(reference.inputs, quantized.inputs, "inputs")
-    matched = match_values(reference.graph, graph, inputs)
+    inputs = pair_ports(reference.input_types, quantized.inputs, "inputs")
+    matched = match_values(reference, graph, inputs)
     if are_unrelated(matched):
         warn(
             "The two models' weights are unrelated, so the figures for layers mean little. "
@@ -40,19 +43,25 @@ def measure_layers(
     if not results:
         return (), 0
     twins = {
-        value: _as_trained(reference.graph, twin) if value.is_quantized else twin
+        value: _as_trained(reference, twin) if value.is_quantized else twin
         for value, twin in comparable.items()
         if value.producer is None
     }
     twins |= {value: comparable[value] for value in results if value.producer}
 
-    taps = _Taps(reference, quantized, twins, samples)
-    gains = _fit_gains(taps, twins.keys() & rescaled_values(graph, comparable))
-    probes = [Probe(value, reference.graph, quantized, twins, gains) for value in results]
-    for wanted, actual in taps.read("Comparing layers"):
-        for probe in probes:
-            probe.add(wanted, actual[probe.value])
-    return tuple(probe.figures() for probe in probes), len(taps.samples.rows)
+    names = {value.name: twin.name for value, twin in twins.items()}
+    tapped = Runner(tap(graph, names), quantized.arithmetic, threads=quantized.threads)
+    pair = ModelPair(load(tap(reference, names.values())), tapped, names)
+    per_sample = sum(value.type.size for value in twins)
+    some = samples.spread(min(max(_VALUES_IN_ALL // per_sample, _FEWEST_SAMPLES), _MOST_SAMPLES))
+    read = partial(_read, pair, some, max(_VALUES_AT_ONCE // per_sample, 1))
+
+    gains = _fit_gains(read, twins.keys() & rescaled_values(graph, comparable))
+    observers = [LayerObserver(value, reference, quantized, twins, gains) for value in results]
+    for wanted, actual in read("Comparing layers"):
+        for observer in observers:
+            observer.add(wanted, actual)
+    return tuple(each.figures() for each in observers), len(some.rows)
 
 
 def _is_real(value: Value) -> bool:
@@ -79,42 +88,19 @@ def _is_result(graph: Graph, value: Value) -> bool:
     return not isinstance(node.op, ops.Dequantize)
 
 
-class _Taps:
-    """Both models with every twin as an output, and as many samples as that leaves room for."""
-
-    def __init__(
-        self,
-        reference: GraphProgram,
-        quantized: GraphProgram,
-        twins: Mapping[Value, Value],
-        samples: Samples,
-    ) -> None:
-        self._reference, self._quantized, self._twins = reference, quantized, twins
-        self._run_reference = reference.tapping(twins.values()).start()
-        self._run_quantized = quantized.tapping(twins).start()
-        per_sample = sum(value.type.size for value in twins)
-        affordable = _VALUES_IN_ALL // per_sample
-        self.samples = samples.spread(min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES))
-        self._batch_size = max(_VALUES_AT_ONCE // per_sample, 1)
-
-    def read(self, label: str) -> Iterator[_Reading]:
-        inputs = self._reference.inputs, self._quantized.inputs
-        with progress(label, len(self.samples)) as advance:
-            for batch in self.samples.batches(self._batch_size):
-                floats = self._run_reference(batch, 0)
-                codes = self._run_quantized(feed(batch, *inputs), 0)
-                wanted = {
-                    value: laid_out(real(floats[twin.name], twin.type), value.shape)
-                    for value, twin in self._twins.items()
-                }
-                yield wanted, {value: real(codes[value.name], value.type) for value in wanted}
-                advance(self._batch_size)
+def _read(
+    pair: ModelPair, samples: Samples, size: int, title: str
+) -> Iterator[tuple[Batch, Batch]]:
+    with progress(title, len(samples)) as advance:
+        for batch in samples.batches(size):
+            yield pair.run(batch)
+            advance(size)
 
 
-def _fit_gains(taps: _Taps, rescaled: Iterable[Value]) -> dict[Value, Array]:
+def _fit_gains(read: _Reader, rescaled: Iterable[Value]) -> dict[Value, Array]:
     fits = {value: GainFit() for value in rescaled}
     if fits:
-        for wanted, actual in taps.read("Finding rescaled channels"):
+        for wanted, actual in read("Finding rescaled channels"):
             for value, fit in fits.items():
-                fit.add(wanted[value], actual[value])
+                fit.add(wanted[value.name], actual[value.name])
     return {value: gains for value, fit in fits.items() if (gains := fit.solve()) is not None}

@@ -1,17 +1,15 @@
 """The outputs of a quantized model beside the float model's, on the same samples."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
-from requant.analysis.accuracy import Choices, choose
-from requant.analysis.ports import feed, laid_out, pair_ports
+from requant.analysis.accuracy import Accuracy, Choices, choose, measure_accuracy, scoring_output
 from requant.data import Samples
-from requant.ir import Batch
-from requant.runtime.fidelity import Energy, real
-from requant.runtime.program import Program
+from requant.ir import Array, Batch
+from requant.runtime.base import Runtime
+from requant.runtime.fidelity import Deviation, ModelPair, deviations
+from requant.runtime.observers import merged
+from requant.runtime.ports import pair_ports
 from requant.runtime.shards import map_shards
 
 
@@ -22,66 +20,34 @@ class OutputFigures:
     largest_error: float
 
 
-@dataclass
-class OutputTally:
-    """What some samples showed."""
-
-    energies: dict[str, Energy] = field(default_factory=dict)
-    largest: dict[str, float] = field(default_factory=dict)
-    choices: list[Choices] = field(default_factory=list)
-
-    def merge(self, other: "OutputTally") -> None:
-        for port, energy in other.energies.items():
-            self.energies[port] = self.energies.get(port, Energy()) + energy
-            self.largest[port] = max(self.largest.get(port, 0.0), other.largest[port])
-        self.choices += other.choices
-
-    @property
-    def errors(self) -> tuple[OutputFigures, ...]:
-        return tuple(
-            OutputFigures(port, energy.sqnr_db, self.largest[port])
-            for port, energy in self.energies.items()
-        )
-
-
-def tally_outputs(
-    reference: Program, quantized: Program, samples: Samples, label: str, scores: str | None = None
-) -> OutputTally:
-    """`scores` names an output of the quantized model, whose choice of class is wanted too."""
+def measure_outputs(
+    reference: Runtime,
+    quantized: Runtime,
+    samples: Samples,
+    title: str,
+    labels: Array | None = None,
+) -> tuple[tuple[OutputFigures, ...], Accuracy | None]:
+    """The error of each output, and with `labels` the accuracy of the one that holds classes."""
     pair_ports(reference.inputs, quantized.inputs, "inputs")
-    pairs = pair_ports(reference.outputs, quantized.outputs, "outputs")
-    both = partial(_Both, reference, quantized, pairs, scores, samples.rows_per_run)
-    total = OutputTally()
-    for tally in map_shards(both, samples, label):
-        total.merge(tally)
-    return total
+    twins = pair_ports(reference.outputs, quantized.outputs, "outputs")
+    per_run = samples.rows_per_run
+    scores = None if labels is None else scoring_output(quantized.outputs, labels, per_run)
+    task = partial(_measure_shard, ModelPair(reference, quantized, twins), scores, per_run)
+    errors, choices = dict[str, Deviation](), list[Choices]()
+    for more_errors, more_choices in map_shards(task, samples, title):
+        errors = merged([*errors.items(), *more_errors])
+        choices += more_choices
+    figures = (OutputFigures(port, e.energy.sqnr_db, e.largest) for port, e in errors.items())
+    top1 = measure_accuracy(labels, choices) if labels is not None and choices else None
+    return tuple(figures), top1
 
 
-class _Both:
-    def __init__(
-        self,
-        reference: Program,
-        quantized: Program,
-        pairs: Mapping[str, str],
-        scores: str | None,
-        rows_per_run: int,
-    ) -> None:
-        self._reference, self._quantized = reference, quantized
-        self._run_reference, self._run_quantized = reference.start(), quantized.start()
-        self._pairs, self._scores, self._rows_per_run = pairs, scores, rows_per_run
-
-    def __call__(self, batch: Batch, first: int) -> OutputTally:
-        reference, quantized = self._reference, self._quantized
-        floats = self._run_reference(batch, first)
-        codes = self._run_quantized(feed(batch, reference.inputs, quantized.inputs), first)
-        tally = OutputTally()
-        for port, twin in self._pairs.items():
-            actual = real(codes[port], quantized.outputs[port])
-            wanted = laid_out(real(floats[twin], reference.outputs[twin]), actual.shape[1:])
-            tally.energies[port] = Energy.between(wanted, actual)
-            gap = np.abs(np.nan_to_num(actual.astype(np.float32) - wanted))
-            tally.largest[port] = float(gap.max(initial=0))
-            if port == self._scores:
-                rows = len(actual) * self._rows_per_run
-                tally.choices.append(choose(wanted.reshape(rows, -1), actual.reshape(rows, -1)))
-        return tally
+def _measure_shard(
+    pair: ModelPair, scores: str | None, rows_per_run: int, batch: Batch, first: int
+) -> tuple[list[tuple[str, Deviation]], list[Choices]]:
+    expected, actual = pair.run(batch, first)
+    errors = list(deviations(expected, actual))
+    if scores is None:
+        return errors, []
+    rows = len(actual[scores]) * rows_per_run
+    return errors, [choose(expected[scores].reshape(rows, -1), actual[scores].reshape(rows, -1))]

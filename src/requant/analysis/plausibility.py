@@ -5,7 +5,7 @@ import numpy as np
 from requant import ops
 from requant.analysis.filling import CURE
 from requant.data import Samples
-from requant.ir import Array, Batch, Graph, Node
+from requant.ir import Array, Batch, Graph, Node, is_a
 from requant.support.diagnostics import warn
 
 _ALIKE = 1e-3
@@ -28,14 +28,14 @@ def _are_alike(values: Array) -> bool:
     return all(np.abs(each - real[0]).max(initial=0) <= tolerance for each in real[1:])
 
 
-def _first_weighted(graph: Graph, batch: Batch) -> tuple[Node, Array] | None:
+def _first_weighted(graph: Graph, batch: Batch) -> tuple[Node[ops.Conv2D], Array] | None:
     """The first convolution of a float picture model, and a patch of its input."""
     if len(graph.inputs) != 1:
         return None
     ((port, value),) = graph.inputs.items()
     while len(graph.users[value]) == 1 and value.dtype.is_float:
         (node,) = graph.users[value]
-        if isinstance(node.op, ops.Conv2D) and all(each.is_constant for each in node.inputs[1:]):
+        if is_a(node, ops.Conv2D) and all(each.is_constant for each in node.inputs[1:]):
             pictures = batch[port].reshape(-1, *batch[port].shape[2:])
             step = max(pictures.shape[1] // 32, 1)
             patch = pictures[:, ::step, ::step]
@@ -47,9 +47,9 @@ def _first_weighted(graph: Graph, batch: Batch) -> tuple[Node, Array] | None:
     return None
 
 
-def _check_first_layer(node: Node, x: Array) -> None:
+def _check_first_layer(node: Node[ops.Conv2D], x: Array) -> None:
     """Training leaves a first layer's products about as large as its bias, and under its clamp."""
-    op: ops.Conv2D = node.op
+    op = node.op
     if x.shape[3] != node.input.shape[3]:
         return
     weights, *bias = map(ops.real_values, node.inputs[1:])
@@ -58,10 +58,5 @@ def _check_first_layer(node: Node, x: Array) -> None:
     span = f"The samples run from {x.min():.3g} to {x.max():.3g}"
     if op.activation == ops.RELU6 and saturated > _MOSTLY_SATURATED:
         warn(f"{span}, and saturate {saturated:.0%} of the first layer, {node.layer}. {CURE}")
-    elif bias and 0 < products.std() < _DROWNED * _middle(np.abs(bias[0])):
+    elif bias and 0 < products.std() < _DROWNED * np.median(np.abs(bias[0])):
         warn(f"{span}, and barely move the first layer, {node.layer}. {CURE}")
-
-
-def _middle(values: Array) -> float:
-    """`np.median` loads `numpy.ma`, which is slow to import."""
-    return float(np.sort(values)[values.size // 2])

@@ -8,13 +8,13 @@ from requant import ops, prims
 from requant.analysis.figures import LayerFigures
 from requant.analysis.inventory import count_macs, weight_bytes
 from requant.analysis.isolation import Isolated, isolate, original_of
-from requant.analysis.ports import laid_out
-from requant.analysis.programs import GraphProgram
 from requant.analysis.spread import Spread, code_range
 from requant.analysis.weights import CONVERSIONS, are_refitted, channel_reach, weights_of
 from requant.ir import Array, Batch, Graph, Node, Op, Value
 from requant.quantizer.relevance import unsaturated
-from requant.runtime.fidelity import Energy, real, stored
+from requant.runtime.fidelity import Energy
+from requant.runtime.ports import laid_out, real, stored
+from requant.runtime.runner import Runner
 from requant.solver import Interval
 
 Twins = Mapping[Value, Value]
@@ -22,11 +22,11 @@ Gains = Mapping[Value, Array]
 """For each value that equalization has rescaled, the factor on its channels."""
 
 
-class Probe:
+class LayerObserver:
     """The running figures of one result of the quantized model."""
 
     def __init__(
-        self, value: Value, reference: Graph, quantized: GraphProgram, twins: Twins, gains: Gains
+        self, value: Value, reference: Graph, quantized: Runner, twins: Twins, gains: Gains
     ) -> None:
         self.value, self._graph = value, quantized.graph
         self._twins, self._gains = twins, gains
@@ -38,26 +38,26 @@ class Probe:
         self._layer = layer or Isolated((), (value.producer,) if value.producer else (), value)
         self._original = original.graph() if original else None
         if original:
-            self._run_layer = GraphProgram.of(self._layer.graph(), quantized.like, 1).start()
+            self._runtime = Runner(self._layer.graph(), quantized.arithmetic, threads=1)
 
-    def add(self, wanted: Mapping[Value, Array], actual: Array) -> None:
-        """`wanted` holds the float model's values, by the quantized model's tensors."""
+    def add(self, wanted: Batch, found: Batch) -> None:
+        """Each model's real values, by the names of the quantized one's tensors."""
         value = self.value
-        ideal = self._ideal(wanted[value])
+        ideal, actual = self._ideal(wanted[value.name]), found[value.name]
         self._total += Energy.between(ideal, actual)
         self._rounding += Energy.between(ideal, real(stored(ideal, value.type), value.type))
         self._spread.add(ideal, actual)
         if self._original:
             self._own += self._alone(self._original, wanted)
 
-    def _alone(self, original: Graph, wanted: Mapping[Value, Array]) -> Energy:
+    def _alone(self, original: Graph, wanted: Batch) -> Energy:
         """Both forms of the layer get the same inputs: the float model's, rounded to codes."""
         value, codes, floats = self.value, {}, {}
         for operand in self._layer.operands:
             gain, twin = self._gain(operand), self._twins[operand]
-            rounded = codes[operand.name] = stored(wanted[operand] * gain, operand.type)
+            rounded = codes[operand.name] = stored(wanted[operand.name] * gain, operand.type)
             floats[twin.name] = laid_out(real(rounded, operand.type) / gain, twin.shape)
-        (actual,) = self._run_layer(codes, 0).values()
+        (actual,) = self._runtime.run(codes).values()
         ideal = self._ideal(laid_out(_evaluate(original, floats), value.shape))
         return Energy.between(ideal, real(actual, value.type))
 

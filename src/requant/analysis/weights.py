@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Node, Value
+from requant.ir import Array, Node, Value, is_a
 
 CONVERSIONS = (ops.Quantize, ops.Dequantize, ops.FakeQuant)
 """The operators that change how values are held, and not what they stand for."""
@@ -26,6 +26,7 @@ def weights_of(node: Node) -> Value | None:
 
 def channel_reach(node: Node, weights: Value) -> Array:
     """The largest of a layer's weights in each output channel."""
+    assert is_a(node, ops.Weighted)
     others = tuple(axis for axis in range(weights.rank) if axis != node.op.channel_axis)
     return np.asarray(np.abs(ops.real_values(weights)).max(others))
 

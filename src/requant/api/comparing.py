@@ -1,25 +1,28 @@
 """Holding a quantized model against the float one that it was made from."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from requant.analysis.compare import Comparison, compare_programs
+from requant.analysis.compare import Comparison, compare_models
 from requant.analysis.inventory import has_codes, signature_keys
 from requant.analysis.plausibility import check_samples
-from requant.analysis.programs import GraphProgram
 from requant.analysis.report import render_report
 from requant.api.feeding import with_codes_decoded
-from requant.api.models import ModelLike, as_model, as_program
+from requant.api.models import ModelLike, as_model, as_runtime
 from requant.api.paths import as_path, check_outputs
 from requant.data import SamplesLike, open_samples
 from requant.ir import Graph, Model
+from requant.lowering import LITERT_REFERENCE
 from requant.options import (
     CompareOptions,
     RuntimeOptions,
 )
 from requant.passes import simplify
 from requant.quantizer.masks import tame_masks
-from requant.runtime.program import DEFAULT_LIKE, Program
+from requant.runtime.base import Runtime, RuntimeFactory
+from requant.runtime.floating import FloatRunner
+from requant.runtime.runner import Runner
 from requant.runtime.shards import on_cluster
 from requant.support.diagnostics import collect_remarks, note, warn
 from requant.support.files import write_file
@@ -39,8 +42,9 @@ def compare(
     check_outputs([options.report], [float_model, quantized_model, samples, options.labels])
     with collect_remarks() as remarks, on_cluster(options.scheduler):
         source = as_model(float_model, options)
-        quantized = as_program(quantized_model, _for_both(float_model, quantized_model, options))
-        signature = options.signature or _same_entry_point(source, quantized)
+        reading = _for_both(float_model, quantized_model, options)
+        quantized, key = as_runtime(quantized_model, reading)
+        signature = options.signature or _same_entry_point(source, key)
         comparison = _compare(source, signature, quantized, samples, options)
     comparison = replace(comparison, notes=tuple(remarks.notes), warnings=tuple(remarks.warnings))
     if options.report:
@@ -59,10 +63,10 @@ def _for_both(
     return replace(options, input_shape=shapes, inputs=(), outputs=())
 
 
-def _same_entry_point(source: Model, quantized: Program) -> str | None:
+def _same_entry_point(source: Model, wanted: str | None) -> str | None:
     """Another tool may have put the signatures in another order."""
     keys = signature_keys(source)
-    key = quantized.signature if quantized.signature in keys else keys[0]
+    key = wanted if wanted in keys else keys[0]
     if len(keys) > 1:
         note(f"These figures are for the signature {key}. --signature picks another.")
     return key
@@ -71,27 +75,26 @@ def _same_entry_point(source: Model, quantized: Program) -> str | None:
 def _compare(
     source: Model,
     signature: str | None,
-    quantized: Program,
+    quantized: Runtime,
     samples: SamplesLike,
     options: RuntimeOptions,
 ) -> Comparison:
     graph = simplify(source.graph(signature))
-    like = _reference_arithmetic(graph, quantized)
+    load = _reference_runtime(graph, quantized, options.threads)
     opened = open_samples(samples, graph.input_types, options, signature)
     opened = with_codes_decoded(opened, quantized.inputs)
     check_samples(graph, opened)
     with collect_remarks():  # an attention mask's huge constant is no part of the signal
         graph = tame_masks(graph, opened)
-    reference = GraphProgram.of(graph, like, options.threads)
-    return compare_programs(reference, quantized, opened)
+    return compare_models(graph, load, quantized, opened)
 
 
-def _reference_arithmetic(graph: Graph, quantized: Program) -> str | None:
-    """Two integer models share one, or the runtimes' differences would pass for theirs."""
+def _reference_runtime(graph: Graph, quantized: Runtime, threads: int | None) -> RuntimeFactory:
+    """Two integer models share an arithmetic, or its differences would pass for theirs."""
     if not has_codes(graph):
-        return None
-    if not isinstance(quantized, GraphProgram):
-        return DEFAULT_LIKE
+        return partial(FloatRunner, threads=threads)
+    if not isinstance(quantized, Runner):
+        return partial(Runner, arithmetic=LITERT_REFERENCE, threads=threads)
     if not has_codes(quantized.graph):
         warn("The first model is quantized, and the second is not. Name the float one first.")
-    return quantized.like
+    return partial(Runner, arithmetic=quantized.arithmetic, threads=threads)

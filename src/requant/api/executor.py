@@ -35,16 +35,15 @@ class Executor:
     ) -> None:
         reading = ReadOptions.of(keywords)
         running = RuntimeOptions.of({"like": like, "threads": threads, "signature": signature})
-        self._program = as_on_device(model, running.filled_from(reading))
-        self._run = self._program.start()
+        self._runtime, self._signature = as_on_device(model, running.filled_from(reading))
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        return describe_ports(self._program.inputs)
+        return describe_ports(self._runtime.inputs)
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        return describe_ports(self._program.outputs)
+        return describe_ports(self._runtime.outputs)
 
     def run(
         self, samples: SamplesLike, *, dequantize: bool = False, **keywords: object
@@ -54,16 +53,16 @@ class Executor:
         An array of exactly an integer input's type is taken as codes; anything else as real values.
         """
         if isinstance(samples, np.ndarray) and not keywords and self._are_ready(samples):
-            batch = self._run(dict.fromkeys(self._program.inputs, samples[:, None]), 0)
-            return folded(batch, self._program, 1, dequantize)
+            batch = self._runtime.run(dict.fromkeys(self._runtime.inputs, samples[:, None]))
+            return folded(batch, self._runtime, 1, dequantize)
         reading = SampleOptions.of(keywords)
-        opened = open_samples(samples, self._program.inputs, reading, self._program.signature)
+        opened = open_samples(samples, self._runtime.inputs, reading, self._signature)
         size = 8 * opened.batch_size
-        batches = map(self._run, opened.batches(size), count(0, size))
-        return joined(by_sample(batches, self._program, opened, dequantize))
+        batches = map(self._runtime.run, opened.batches(size), count(0, size))
+        return joined(by_sample(batches, self._runtime, opened, dequantize))
 
     def _are_ready(self, x: Array) -> bool:
         """Whether these are codes just as the only input takes them, with nothing to check."""
-        takes = [(type.dtype.numpy, type.shape) for type in self._program.inputs.values()]
+        takes = [(type.dtype.numpy, type.shape) for type in self._runtime.inputs.values()]
         are_codes = x.dtype.kind in "iu" and x.ndim > 0 and len(x) > 0 and x.flags.c_contiguous
         return are_codes and takes == [(x.dtype, (1, *x.shape[1:]))]

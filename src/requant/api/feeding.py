@@ -5,13 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from requant.analysis.inventory import signature_keys
-from requant.analysis.ports import Ports, feed, pair_ports
 from requant.data import Samples, SamplesLike, open_samples, read_source
 from requant.data.noise import noise
 from requant.ir import Array, Batch, DType, Model, TensorType
 from requant.options import (
     SampleOptions,
 )
+from requant.runtime.base import Ports
+from requant.runtime.ports import feed, pair_ports
 from requant.support.diagnostics import note
 from requant.targets.base import Feed
 

@@ -3,18 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from requant.analysis.inventory import signature_keys
-from requant.analysis.outputs import tally_outputs
-from requant.analysis.programs import GraphProgram
+from requant.analysis.outputs import measure_outputs
 from requant.api.destination import MEASURED_SAMPLES
 from requant.api.result import Measurement
 from requant.data import Samples
 from requant.ir import DType, Graph
+from requant.lowering import ARITHMETICS
 from requant.quantizer.pipeline import Quantized
+from requant.runtime.base import Runtime
+from requant.runtime.floating import FloatRunner
+from requant.runtime.runner import Runner
 from requant.targets.base import Target
 from requant.targets.catalog import suffix_for
 
 
-def measure_outputs(
+def measure_errors(
     quantized: Quantized, samples: Sequence[Samples], target: Target, threads: int | None
 ) -> tuple[Measurement, ...]:
     """One for each entry point that has samples."""
@@ -24,12 +27,13 @@ def measure_outputs(
         if not graph.outputs:
             continue
         some = own.spread(min(MEASURED_SAMPLES, 2 * own.batch_size))  # fewer where they are large
-        like = None if _is_quick_in_litert(graph, target) else target.like
-        reference = GraphProgram.of(source, None, threads)
-        tally = tally_outputs(reference, GraphProgram.of(graph, like, threads), some, "Checking")
-        measurements.append(
-            Measurement(keys[index], tally.errors, len(some.rows), like or "LiteRT")
-        )
+        runtime: Runtime
+        if _is_quick_in_litert(graph, target):
+            name, runtime = "LiteRT", FloatRunner(graph, threads)
+        else:
+            name, runtime = target.like, Runner(graph, ARITHMETICS[target.like], threads=threads)
+        errors, _ = measure_outputs(FloatRunner(source, threads), runtime, some, "Checking")
+        measurements.append(Measurement(keys[index], errors, len(some.rows), name))
     return tuple(measurements)
 
 

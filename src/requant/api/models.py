@@ -2,25 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from requant.analysis.inventory import signature_keys
-from requant.analysis.programs import GraphProgram, HexagonProgram
 from requant.api.paths import as_path
 from requant.api.result import Result
 from requant.formats.foreign import is_hexagon_folder
 from requant.formats.loading import load_model
 from requant.ir import Model
+from requant.lowering import ARITHMETICS, LITERT_REFERENCE
 from requant.options import (
     ReadOptions,
     RuntimeOptions,
 )
-from requant.runtime.program import DEFAULT_LIKE, Program
+from requant.runtime.base import Runtime
+from requant.runtime.runner import Runner
 from requant.support.errors import UsageError
 from requant.support.files import PathLike
 from requant.targets.catalog import find_target, suffix_for
+from requant.targets.hexagon.simulator import Simulator
 
 ModelLike = PathLike | Model | Result
 
@@ -47,28 +48,30 @@ def as_model(model: ModelLike, options: ReadOptions) -> Model:
     return model.model if isinstance(model, Result) else model
 
 
-def as_program(model: ModelLike, options: RuntimeOptions) -> Program:
+def as_runtime(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str | None]:
+    """An entry point that is ready to run, and the key of its signature."""
     like: str | None = options.like
     signature = options.signature
     if isinstance(model, Result):
         target = find_target(model.summary.target)
         if like is None and not target.is_exact:  # only its files tell what it computes
             with saved(model) as written:
-                return as_program(written, options)
+                return as_runtime(written, options)
         like = like or target.like
     elif (folder := as_path(model)) and is_hexagon_folder(folder):
         if key := "like" if like else _reshaping(options):
             option = key.replace("_", "-")
             raise UsageError(f"{folder} is simulated just as it is written. Leave --{option} out.")
-        return HexagonProgram.of(folder)
+        return Simulator.open(folder), None
     loaded = as_model(model, options)
-    program = GraphProgram.of(loaded.graph(signature), like or DEFAULT_LIKE, options.threads)
-    return replace(program, signature=signature or signature_keys(loaded)[0])
+    arithmetic = ARITHMETICS[like] if like else LITERT_REFERENCE
+    runtime = Runner(loaded.graph(signature), arithmetic, threads=options.threads)
+    return runtime, signature or signature_keys(loaded)[0]
 
 
-def as_on_device(model: ModelLike, options: RuntimeOptions) -> Program:
+def as_on_device(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str | None]:
     """Ports keep their layout, since the outputs are to be those of the file's own runtime."""
-    return as_program(model, options.filled_from(ReadOptions.of({"keep_layout": True})))
+    return as_runtime(model, options.filled_from(ReadOptions.of({"keep_layout": True})))
 
 
 @contextmanager

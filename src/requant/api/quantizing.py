@@ -7,7 +7,7 @@ from requant.analysis.explain import Explanation, explain_tensor
 from requant.analysis.plausibility import check_samples
 from requant.api.destination import MEASURED_SAMPLES, Destination
 from requant.api.feeding import calibration_feed, samples_by_graph
-from requant.api.measuring import measure_outputs
+from requant.api.measuring import measure_errors
 from requant.api.models import ModelLike, as_model
 from requant.api.paths import also_writing, check_outputs
 from requant.api.reporting import report_on
@@ -56,7 +56,7 @@ def quantize(
         if opened:
             destination = destination.fed_by(calibration_feed(opened[0], MEASURED_SAMPLES))
         artifact = destination.write(quantized.model)
-        errors = measure_outputs(quantized, opened, destination.target, threads)
+        errors = measure_errors(quantized, opened, destination.target, threads)
     result = destination.result(model, quantized.model, artifact, remarks, errors)
 
     texts = {}

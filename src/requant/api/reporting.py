@@ -1,14 +1,17 @@
 """The page about a model just quantized."""
 
 from dataclasses import replace
+from functools import partial
 
-from requant.analysis.compare import compare_programs
-from requant.analysis.programs import GraphProgram
+from requant.analysis.compare import compare_models
 from requant.analysis.report import render_report
 from requant.api.measuring import measurable
 from requant.api.result import Summary
 from requant.data import Samples
+from requant.lowering import ARITHMETICS
 from requant.quantizer.pipeline import Quantized
+from requant.runtime.floating import FloatRunner
+from requant.runtime.runner import Runner
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import ModelError
 from requant.targets.catalog import find_target
@@ -21,8 +24,8 @@ def report_on(
     source, graph = measurable(quantized, 0)
     if not graph.outputs:
         raise ModelError("No output has a fixed shape to measure. Leave --report out.")
-    reference = GraphProgram.of(source, None, threads)
-    program = GraphProgram.of(graph, find_target(summary.target).like, threads)
+    arithmetic = ARITHMETICS[find_target(summary.target).like]
     with collect_remarks():
-        comparison = compare_programs(reference, program, samples)
+        runtime = Runner(graph, arithmetic, threads=threads)
+        comparison = compare_models(source, partial(FloatRunner, threads=threads), runtime, samples)
     return render_report(replace(comparison, notes=summary.notes, warnings=summary.warnings), title)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from requant.analysis.inventory import Inventory
 from requant.analysis.outputs import OutputFigures
+from requant.formats.c_array import write_c_array
 from requant.ir import Model
 from requant.support.files import PathLike, write_file, write_folder
 from requant.targets.base import Artifact, WriteOptions
@@ -52,8 +53,6 @@ class Result:
         if isinstance(artifact, Mapping):
             write_folder(output, artifact)
         elif suffix in C_SUFFIXES:
-            from requant.formats.c_array import write_c_array
-
             write_file(output, write_c_array(artifact, output.stem, suffix))
         else:
             write_file(output, artifact)

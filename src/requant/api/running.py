@@ -29,10 +29,10 @@ def run(
     """
     options = RunOptions.of(keywords)
     check_outputs([output], inputs=[model, samples])
-    program = as_on_device(model, options)
-    opened = open_samples(samples, program.inputs, options, program.signature)
+    runtime, signature = as_on_device(model, options)
+    opened = open_samples(samples, runtime.inputs, options, signature)
     check_codes(opened)
     with on_cluster(options.scheduler):
-        batches = map_shards(program.start, opened, "Running", 2 * opened.batch_size)
-        results = by_sample(batches, program, opened, options.dequantize)
+        batches = map_shards(runtime.run, opened, "Running", 2 * opened.batch_size)
+        results = by_sample(batches, runtime, opened, options.dequantize)
         return joined(results) if output is None else save_arrays(Path(output), results)

@@ -5,7 +5,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Builder, DType, Graph, Node, TensorType, Value, keep_output_names
+from requant.ir import (
+    Array,
+    Builder,
+    DType,
+    Graph,
+    Node,
+    TensorType,
+    Value,
+    is_a,
+    keep_output_names,
+)
 from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import domain_in_steps
 from requant.quantizer.layers import operand_anchor, port_anchor
@@ -46,14 +56,13 @@ class _Application:
 
     def _layer(self, node: Node) -> tuple[Value, ...]:
         operands = [self._operand(node, index) for index in range(len(node.inputs))]
-        is_weighted = isinstance(node.op, ops.Weighted) and node.input.dtype.is_float
-        if is_weighted and operands[0].is_quantized:
+        if is_a(node, ops.Weighted) and node.input.dtype.is_float and operands[0].is_quantized:
             operands[2:] = [self._bias(node, *operands[:2])]
         like = [self._type(value) for value in node.outputs]
         names = [value.name for value in node.outputs]
         return self._b.add_many(node.op, *operands, like=like, names=names)
 
-    def _bias(self, node: Node, x: Value, weights: Value) -> Value:
+    def _bias(self, node: Node[ops.Weighted], x: Value, weights: Value) -> Value:
         anchor, zeros = operand_anchor(node, 2), np.zeros(node.output.shape[-1], np.float32)
         absent = Value(anchor.tensor, TensorType(DType.FLOAT32, zeros.shape), data=zeros)
         bias = self._constant(node.inputs[2] if len(node.inputs) > 2 else absent, anchor)

@@ -1,25 +1,20 @@
 """Calibration: one pass of the float graph over the samples, in constant memory."""
 
 import math
+import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
-from itertools import chain
+from functools import partial
 
 import numpy as np
 
 from requant.data import Samples
-from requant.ir import Array, Batch, Graph, Value
-from requant.quantizer.statistics import (
-    Histogram,
-    Statistics,
-    TensorStatistics,
-    merge_statistics,
-)
-from requant.runtime.batches import count_samples, spread, thread_count
+from requant.ir import Array, Graph, Value
+from requant.quantizer.statistics import Histogram, Statistics, TensorStatistics
+from requant.runtime.batches import thread_count
 from requant.runtime.floating import Read
 from requant.runtime.histogram import BitCounter
-from requant.runtime.relay import Relay
-from requant.runtime.shards import map_shards
+from requant.runtime.observers import Reducer, observe
 from requant.support.errors import SamplesError
 
 _BUNDLE_BYTES = 2**19
@@ -30,53 +25,35 @@ def calibrate(
 ) -> Statistics:
     """The statistics of every float tensor that is not a constant."""
     threads = thread_count(threads)
-    observer = partial(_Observer, graph, histograms, threads)
+    reducer: Reducer[TensorStatistics] = partial(_RangeObserver, histograms)
+    reducers = {value.name: reducer for value in observed_values(graph)}
     size = math.ceil(samples.batch_size / threads) * threads
-    return reduce(merge_statistics, map_shards(observer, samples, "Calibrating", size))
+    return observe(graph, samples, reducers, threads=threads, shard_size=size, label="Calibrating")
 
 
 def observed_values(graph: Graph) -> list[Value]:
     return [each for each in graph.values() if each.dtype.is_float and not each.is_constant]
 
 
-class _Observer:
-    def __init__(self, graph: Graph, histograms: bool, threads: int) -> None:
-        self._graph = graph
-        self._histograms = histograms
-        self._threads = threads
-        self._relay = Relay(graph, observed_values(graph), threads=1)
+class _RangeObserver:
+    """Running extremes and histograms. Each thread keeps its own, and no values are kept."""
 
-    def __call__(self, batch: Batch, first: int) -> Statistics:
-        shares: list[Statistics] = []
-        count = count_samples(batch, self._graph.inputs)
-        spread(
-            lambda share: shares.append(self._observe(batch, first, share)), count, self._threads
-        )
-        return reduce(merge_statistics, shares)
-
-    def _observe(self, batch: Batch, first: int, share: range) -> Statistics:
-        first += share.start
-        own = {port: array[share.start : share.stop] for port, array in batch.items()}
-        tallies = self._relay.show(own, first, partial(_Tally, self._histograms, first))
-        return dict(chain.from_iterable(tally.statistics() for tally in tallies))
-
-
-class _Tally:
-    """The running statistics of some tensors, which are in the order that they are computed in."""
-
-    def __init__(self, histograms: bool, first: int, tensors: Sequence[Value]) -> None:
-        self._first = first
+    def __init__(self, histograms: bool, tensors: Sequence[Value], samples: range) -> None:
+        self._samples = samples
         self._empty = [each for each in tensors if not each.type.size]
-        self._bundles = [_Bundle(each, histograms) for each in _bundled(tensors)]
+        self._by_thread = defaultdict[int, list[_Bundle]](
+            lambda: [_Bundle(each, histograms) for each in _bundled(tensors)]
+        )
 
-    def __call__(self, sample: int, read: Read) -> None:
-        for bundle in self._bundles:
-            bundle.add(read(bundle.tensors), self._first + sample)
+    def see(self, sample: int, read: Read) -> None:
+        for bundle in self._by_thread[threading.get_ident()]:
+            bundle.add(read(bundle.tensors), self._samples[sample])
 
-    def statistics(self) -> Iterator[tuple[str, TensorStatistics]]:
+    def summaries(self) -> Iterator[tuple[str, TensorStatistics]]:
         yield from ((each.name, TensorStatistics(0.0, 0.0)) for each in self._empty)
-        for bundle in self._bundles:
-            yield from bundle.statistics()
+        for bundles in self._by_thread.values():
+            for bundle in bundles:
+                yield from bundle.statistics()
 
 
 def _bundled(tensors: Sequence[Value]) -> Iterator[list[Value]]:

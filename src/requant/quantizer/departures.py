@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from requant import ops
-from requant.ir import Node, Quantization
+from requant.ir import Node, Quantization, is_a
 from requant.quantizer.assignment import IN_FLOAT, Assignment, assign_types
 from requant.quantizer.heads import warn_of_lost_parts
 from requant.quantizer.layers import layer_name, operand_anchor
@@ -99,8 +99,9 @@ def _change(trained: Quantization, solved: Quantization) -> str | None:
 def _trimmed_biases(problem: Problem, solution: Solution) -> Iterator[str]:
     """Where a bias is cut, to spare the trained scale of its weights."""
     for node in problem.graph.nodes:
-        has_bias = isinstance(node.op, ops.Weighted) and len(node.inputs) > 2
-        if not has_bias or node.inputs[1].name not in problem.trained:
+        if not is_a(node, ops.Weighted) or len(node.inputs) < 3:
+            continue
+        if node.inputs[1].name not in problem.trained:
             continue
         data, weights, bias = (solution[operand_anchor(node, index)] for index in range(3))
         if weights.quantization and bias.quantization:

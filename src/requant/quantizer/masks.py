@@ -11,7 +11,8 @@ import numpy as np
 from requant import ops
 from requant.data import Samples
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
-from requant.quantizer.tapping import tapped
+from requant.runtime.floating import FloatRunner
+from requant.runtime.observers import Extremes, a_few, observe, reducing, tap
 from requant.support.diagnostics import note, warn
 
 _HUGE = 1e3
@@ -66,17 +67,19 @@ def _is_open(scores: Array) -> Array:
     return np.asarray(scores.max(-1) > -_HUGE / 2)
 
 
+def _row_peaks(scores: Array) -> Extremes:
+    peaks = scores.max(-1)[_is_open(scores)]
+    return Extremes(float(peaks.min(initial=0)), float(peaks.max(initial=0)))
+
+
 def _measure(
     graph: Graph, softmaxes: list[Node], samples: Samples
 ) -> tuple[dict[str, float], float]:
     """For each softmax's input the lowest score that matters, and a depth that passes them all."""
-    names = [node.input.name for node in softmaxes]
-    floors, top = dict.fromkeys(names, -_MARGIN), 0.0
-    for tensors in tapped(graph, names, samples):
-        for name, scores in tensors.items():
-            peaks = scores.max(-1)[_is_open(scores)]
-            floors[name] = min(floors[name], float(peaks.min(initial=0)) - _MARGIN)
-            top = max(top, float(peaks.max(initial=0)))
+    reducers = dict.fromkeys((node.input.name for node in softmaxes), reducing(_row_peaks))
+    peaks = observe(graph, a_few(samples), reducers, shard_size=1)
+    floors = {name: each.low - _MARGIN for name, each in peaks.items()}
+    top = max((each.high for each in peaks.values()), default=0.0)
     # Twice what is needed, since a score that is hidden may be higher than any that was seen.
     return floors, 2 * (top - min(floors.values()))
 
@@ -101,7 +104,8 @@ def _with_depth(
 def _agree(graph: Graph, tamed: Graph, softmaxes: list[Node], samples: Samples) -> bool:
     pairs = [(node.input.name, node.output.name) for node in softmaxes]
     names = [name for pair in pairs for name in pair]
-    runs = zip(tapped(graph, names, samples), tapped(tamed, names, samples), strict=True)
+    runtimes = [FloatRunner(tap(each, names)) for each in (graph, tamed)]
+    runs = ([each.run(batch) for each in runtimes] for batch in a_few(samples).batches(1))
     return all(
         np.allclose(before[result][rows], after[result][rows], rtol=0, atol=_TOLERANCE)
         for before, after in runs

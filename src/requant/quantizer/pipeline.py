@@ -18,6 +18,8 @@ from requant.quantizer.description import Description
 from requant.quantizer.domains import measure
 from requant.quantizer.heads import split_outputs
 from requant.quantizer.masks import tame_masks
+from requant.quantizer.precision.four_bits import keep_in_int8
+from requant.quantizer.precision.widening import widen_to_reach
 from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe
@@ -112,8 +114,6 @@ def _decide(
     """The layers that were given wider types, and the draft. A recipe has the last word."""
     spared = Entries()
     if problem.options.weights is DType.INT4:
-        from requant.quantizer.precision.four_bits import keep_in_int8
-
         spared = keep_in_int8(problem, samples, demanded)
 
     def attempt(widened: Entries) -> Refined:
@@ -124,8 +124,6 @@ def _decide(
     elif samples is None:
         raise SamplesError("--min-sqnr has nothing to measure on. Give --samples.")
     else:
-        from requant.quantizer.precision.widening import widen_to_reach
-
         widened, refined = widen_to_reach(problem.options.min_sqnr, samples, attempt)
     try:
         report_departures(refined.draft.problem, refined.draft.solution)

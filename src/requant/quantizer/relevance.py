@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from requant import ops
-from requant.ir import DType, Node, Value
+from requant.ir import DType, Node, Op, Value
 from requant.options import Effort
 from requant.passes.matching import made_by
 from requant.quantizer.layers import Layer
@@ -90,7 +90,7 @@ def unsaturated(node: Node, bits: int) -> Interval:
     reach = (min(bits, DType.INT16.bits) + 1) * math.log(2)
     if _is_silu(node):
         return Interval(low=-reach - 1)  # the gate is shut there, whichever way it rounds
-    by_operator = {
+    by_operator: dict[type[Op], Interval] = {
         ops.Logistic: Interval(-reach, reach),
         ops.Tanh: Interval(-reach / 2, reach / 2),
         ops.Elu: Interval(low=-reach),

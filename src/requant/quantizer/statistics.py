@@ -57,7 +57,3 @@ class TensorStatistics:
 
 Statistics = Mapping[str, TensorStatistics]
 """By tensor name."""
-
-
-def merge_statistics(a: Statistics, b: Statistics) -> Statistics:
-    return {**a, **{name: a[name].merge(each) if name in a else each for name, each in b.items()}}

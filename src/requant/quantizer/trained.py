@@ -92,7 +92,7 @@ def snap_constants(graph: Graph) -> tuple[Graph, dict[str, ops.FakeQuant]]:
     grids = {}
 
     @rewrite(ops.FakeQuant)
-    def snap(node: Node, b: Rewriter) -> Value | None:
+    def snap(node: Node[ops.FakeQuant], b: Rewriter) -> Value | None:
         if not node.input.is_constant:
             return None
         grids[node.output.name] = node.op

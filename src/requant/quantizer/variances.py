@@ -11,13 +11,14 @@ That holds whatever `rough` is, so the second stage also undoes the first one's 
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from requant import ops
 from requant.data import Samples
-from requant.ir import Graph, Node, Rewriter, Value, rebuild
+from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
 from requant.passes.matching import is_float, made_by, operand_orders, scalar, variable_and_constant
-from requant.quantizer.tapping import tapped
+from requant.runtime.observers import Extremes, a_few, observe, reducing
 from requant.support.diagnostics import note
 
 _WIDE_SPREAD = 16
@@ -80,28 +81,31 @@ def _variance_under(node: Node) -> _Variance | None:
     if (clamp := made_by(value, ops.Clamp)) and clamp.op == ops.RELU:
         value = clamp.input
     mean = made_by(value, ops.Mean)
-    square = mean and made_by(mean.input, ops.Mul, ops.Square, ops.SquaredDifference)
-    if not mean or not square or not mean.op.keep_dims:
+    if not mean or not mean.op.keep_dims:
+        return None
+    square: Node | None = made_by(mean.input, ops.Mul, ops.Square, ops.SquaredDifference)
+    if not square:
         return None
     if isinstance(square.op, ops.Mul) and (square.op != ops.Mul() or len(set(square.inputs)) > 1):
         return None
     return _Variance(mean, square, epsilon)
 
 
+def _filled_rows(epsilon: float, variances: Array) -> Extremes:
+    filled = variances[variances > 2 * epsilon]  # A row of zeros stays so at any scale.
+    return Extremes(float(filled.min(initial=math.inf)), max(0.0, float(variances.max())))
+
+
 def _offsets(graph: Graph, variances: dict[Node, _Variance], samples: Samples) -> dict[Node, float]:
     """For each normalization that needs it, the `c` that halves its spread."""
-    names = [node.input.name for node in variances]
-    lows, highs = dict.fromkeys(names, math.inf), dict.fromkeys(names, 0.0)
-    for tensors in tapped(graph, names, samples):
-        for node, variance in variances.items():
-            name = node.input.name
-            values = tensors[name]
-            filled = values[values > 2 * variance.epsilon]  # A row of zeros stays so at any scale.
-            lows[name] = min(lows[name], float(filled.min(initial=math.inf)))
-            highs[name] = max(highs[name], float(values.max()))
+    reducers = {
+        node.input.name: reducing(partial(_filled_rows, variance.epsilon))
+        for node, variance in variances.items()
+    }
+    seen = observe(graph, a_few(samples), reducers, shard_size=1)
     offsets = {}
     for node, variance in variances.items():
-        low, high = lows[node.input.name], highs[node.input.name]
+        low, high = seen[node.input.name].low, seen[node.input.name].high
         if 0 <= low * _WIDE_SPREAD < high < math.inf:
             offset = max(math.sqrt(low * high), high / _LARGEST_FIRST_SPREAD)
             if abs(variance.epsilon) < _EPSILON_SHARE * offset:

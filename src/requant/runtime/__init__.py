@@ -1,1 +1,1 @@
-"""Running graphs: primitives on generated vector code or NumPy, and the rest on LiteRT."""
+"""Running models behind one `Runtime` protocol, observing their tensors, and measuring error."""

@@ -1,7 +1,8 @@
-"""What every engine does with a batch: check it, make room for results, and share it out."""
+"""What every runtime does with a batch: check it, make room for results, and share it out."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
@@ -65,8 +66,6 @@ def spread(work: Callable[[range], None], count: int, threads: int) -> None:
     first, *others = (range(i * count // parts, (i + 1) * count // parts) for i in range(parts))
     if not others:
         return work(first)
-    from concurrent.futures import ThreadPoolExecutor  # slow to import
-
     with ThreadPoolExecutor(len(others)) as helpers:
         pending = [helpers.submit(work, share) for share in others]
         work(first)

@@ -1,11 +1,14 @@
 """How far quantized values are from float ones."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from requant.ir import Array, TensorType
+from requant.ir import Array, Batch
+from requant.runtime.base import Runtime
+from requant.runtime.ports import laid_out, run_real
 
 EXACT_DB = 200.0
 """What no error at all is reported as, since JSON has no infinity."""
@@ -37,13 +40,35 @@ class Energy:
         return max(min(10 * math.log10(self.signal / self.noise), EXACT_DB), -EXACT_DB)
 
 
-def real(values: Array, type: TensorType) -> Array:
-    """The real values of a batch of a tensor."""
-    return type.quantization.dequantize(values) if type.quantization else values
+@dataclass(frozen=True)
+class Deviation:
+    """The error of one output. Refinement, the summary and `compare` all go by this measure."""
+
+    energy: Energy
+    largest: float
+
+    def merge(self, other: "Deviation") -> "Deviation":
+        return Deviation(self.energy + other.energy, max(self.largest, other.largest))
 
 
-def stored(values: Array, type: TensorType) -> Array:
-    """A batch of real values, as a tensor of this type holds them."""
-    if type.quantization:
-        return type.quantization.quantize(values, type.dtype)
-    return values.astype(type.dtype.numpy, copy=False)
+def deviations(expected: Batch, actual: Batch) -> Iterator[tuple[str, Deviation]]:
+    """For each output, from the real values that the two models give on some samples."""
+    for port, values in actual.items():
+        gap = np.abs(np.nan_to_num(values.astype(np.float32) - expected[port]))
+        yield port, Deviation(Energy.between(expected[port], values), float(gap.max(initial=0)))
+
+
+class ModelPair:
+    """A quantized model beside its float original. `twins` names each output's counterpart."""
+
+    def __init__(self, reference: Runtime, quantized: Runtime, twins: Mapping[str, str]) -> None:
+        self._reference, self._quantized, self._twins = reference, quantized, twins
+
+    def run(self, batch: Batch, first: int = 0) -> tuple[Batch, Batch]:
+        """The real values that each gives, by the quantized model's ports and in its layout."""
+        given = self._reference.inputs
+        floats = run_real(self._reference, batch, given, first)
+        actual = run_real(self._quantized, batch, given, first)
+        shapes = {port: type.shape for port, type in self._quantized.outputs.items()}
+        expected = {port: laid_out(floats[self._twins[port]], shapes[port]) for port in actual}
+        return expected, actual

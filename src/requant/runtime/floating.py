@@ -7,7 +7,7 @@ from functools import partial
 
 from requant import ops
 from requant.formats.tflite import write_tflite
-from requant.ir import Array, Batch, Graph, Model, Value
+from requant.ir import Array, Batch, Graph, Model, Value, is_a
 from requant.runtime.batches import (
     Spares,
     by_port,
@@ -17,84 +17,92 @@ from requant.runtime.batches import (
     spread,
     thread_count,
 )
-from requant.runtime.litert import FAILURES, Kernels, Session, rehearse
+from requant.runtime.litert import FAILURES, Interpreter, Resolver, first_to_load, rehearse
 from requant.support.errors import ModelError, RequantError, SamplesError
 from requant.support.processes import RuntimeFailedError, call_in_child
 
 Read = Callable[[Sequence[Value]], Array]
 """It gives tensors of one type that hold values, end to end. The result must not be kept."""
-Onlooker = Callable[[int, Read], None]
-"""It is called with each sample's place in the batch."""
+Hook = Callable[[int, Read], None]
+"""It is called after each sample, with its place in the batch. Threads may call it at once."""
 
 
 class FloatRunner:
     """Runs a graph on LiteRT's fastest kernels, or with `reference` on its plain ones if it can.
 
-    Each sample starts from a fresh state. Several threads may call it at once.
+    Several threads may call it at once.
     """
 
     def __init__(self, graph: Graph, threads: int | None = None, *, reference: bool = False):
         refuse_foreign_ports(graph)
-        self._graph = graph
+        self.inputs, self.outputs = graph.input_types, graph.output_types
+        self._remake = partial(FloatRunner, graph, threads, reference=reference)
+        self.graph = graph
         self._threads = thread_count(threads)
         self._computed = {value.name: value for value in graph.outputs.values() if value.producer}
         self._positions = {name: position for position, name in enumerate(self._computed)}
-        self._opaque = [node for node in graph.nodes if isinstance(node.op, ops.Opaque)]
+        self._opaque = [node for node in graph.nodes if is_a(node, ops.Opaque)]
         self._has_variables = any("VARIABLE" in node.op.kind.upper() for node in self._opaque)
         # Some custom operators exist only in the delegate, but it mishandles resource variables.
-        fastest = Kernels.OPTIMIZED if self._has_variables else Kernels.DELEGATED
-        self._kernels = [Kernels.REFERENCE, fastest] if reference else [fastest]
-        self._sessions = Spares[Session]()
+        fastest = Resolver.OPTIMIZED if self._has_variables else Resolver.DELEGATED
+        self._resolvers = [Resolver.REFERENCE, fastest] if reference else [fastest]
+        self._interpreters = Spares[Interpreter]()
         self._is_trusted = not self._opaque
         if self._computed:
             written = replace(graph, outputs=self._computed, open_batch=frozenset())
             self._flatbuffer = write_tflite(Model((written,)))
 
-    def run(self, batch: Batch, first: int = 0) -> Batch:
-        """The outputs for each sample. Messages number the samples from `first`."""
-        count = count_samples(batch, self._graph.inputs)
-        known = empty_batch(self._computed, count)
-        self.show(batch, first, partial(store, known, self._computed.values()))
-        known |= {value.name: batch[port] for port, value in self._graph.inputs.items()}
-        return by_port(self._graph, known, count)
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._remake, ()
 
-    def show(self, batch: Batch, first: int, see: Onlooker) -> None:
-        """Let `see` read whichever computed outputs it likes, after each sample."""
-        count = count_samples(batch, self._graph.inputs)
-        inputs = [batch[port] for port in self._graph.inputs]
+    def run(self, batch: Batch, first: int = 0) -> Batch:
+        count = count_samples(batch, self.graph.inputs)
+        known = empty_batch(self._computed, count)
+        self.run_with_hook(batch, first, partial(store, known, self._computed.values()))
+        known |= {value.name: batch[port] for port, value in self.graph.inputs.items()}
+        return by_port(self.graph, known, count)
+
+    def run_with_hook(self, batch: Batch, first: int, hook: Hook) -> None:
+        """Let `hook` read whichever computed outputs it likes, where LiteRT keeps them."""
+        count = count_samples(batch, self.graph.inputs)
+        inputs = [batch[port] for port in self.graph.inputs]
         if count and self._computed:
             self._rehearse(_sample(inputs, 0))
-            spread(partial(self._work, inputs, first, see), count, self._threads)
+            spread(partial(self._work, inputs, first, hook), count, self._threads)
 
     def _rehearse(self, inputs: list[Array]) -> None:
         """Nothing has checked the operands of opaque layers, and LiteRT may crash on bad ones."""
         if not self._is_trusted:
             try:
-                call_in_child(rehearse, self._flatbuffer, self._kernels, inputs)
+                call_in_child(rehearse, self._flatbuffer, self._resolvers, inputs)
             except RuntimeFailedError as failure:
                 raise self._explain(failure) from None
             self._is_trusted = True
 
-    def _work(self, inputs: list[Array], first: int, see: Onlooker, share: range) -> None:
-        with self._sessions.borrow(self._load) as session:
+    def _work(self, inputs: list[Array], first: int, hook: Hook, share: range) -> None:
+        with self._interpreters.borrow(self._load) as borrowed:
             for sample in share:
-                if self._has_variables:
-                    session = self._load()
-                elif self._opaque:
-                    session.reset()
+                interpreter = self._with_fresh_state(borrowed)
                 try:
-                    session.run(_sample(inputs, sample))
-                    see(sample, partial(self._read, session))
+                    interpreter.invoke(_sample(inputs, sample))
+                    hook(sample, partial(self._read, interpreter))
                 except FAILURES as failure:
                     raise self._explain(failure, first + sample) from None
 
-    def _read(self, session: Session, tensors: Sequence[Value]) -> Array:
-        flat = session.read([self._positions[x.name] for x in tensors], tensors[0].dtype.numpy)
+    def _with_fresh_state(self, interpreter: Interpreter) -> Interpreter:
+        if self._has_variables:
+            return self._load()
+        if self._opaque:
+            interpreter.reset()
+        return interpreter
+
+    def _read(self, interpreter: Interpreter, tensors: Sequence[Value]) -> Array:
+        flat = interpreter.read([self._positions[x.name] for x in tensors], tensors[0].dtype.numpy)
         return flat.reshape(sum(x.type.size for x in tensors))
 
-    def _load(self) -> Session:
+    def _load(self) -> Interpreter:
         try:
-            return Session(self._flatbuffer, self._kernels)
+            return first_to_load(self._flatbuffer, self._resolvers)
         except FAILURES as failure:
             raise self._explain(failure) from None
 
@@ -115,7 +123,7 @@ class FloatRunner:
 
 
 def store(batch: Batch, tensors: Iterable[Value], sample: int, read: Read) -> None:
-    """The onlooker that copies tensors into `batch`."""
+    """The hook that copies tensors into `batch`."""
     for value in tensors:
         if value.type.size:
             batch[value.name][sample] = read([value]).reshape(value.shape)

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
+from ai_edge_litert import interpreter as litert
+from numpy.typing import DTypeLike
 
-from requant.ir import Array
+from requant.ir import Array, Batch
 
 FAILURES = (RuntimeError, ValueError)
 """What LiteRT raises."""
@@ -19,65 +20,65 @@ _STDERR = 2
 _stderr_lock = threading.Lock()
 
 
-class Kernels(Enum):
+class Resolver(Enum):
+    """Which kernels LiteRT uses."""
+
     REFERENCE = "BUILTIN_REF"
     OPTIMIZED = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
     DELEGATED = "AUTO"
 
 
-class Session:
-    def __init__(self, flatbuffer: bytes, choices: Sequence[Kernels]) -> None:
-        """It takes the first of `choices` that can load the model."""
-        self._interpreter = _first_to_load(flatbuffer, choices)
-        self._inputs = [each["index"] for each in self._interpreter.get_input_details()]
-        outputs = self._interpreter.get_output_details()
-        self._outputs = [self._interpreter.tensor(each["index"]) for each in outputs]
+class Interpreter:
+    def __init__(self, flatbuffer: bytes, resolver: Resolver) -> None:
+        self._litert = litert.Interpreter(
+            model_content=flatbuffer,
+            num_threads=1,
+            experimental_op_resolver_type=litert.OpResolverType[resolver.value],
+        )
+        self._litert.allocate_tensors()
+        self._inputs = [each["index"] for each in self._litert.get_input_details()]
+        self._outputs = [each["index"] for each in self._litert.get_output_details()]
+        self._views = [self._litert.tensor(index) for index in self._outputs]
 
     def reset(self) -> None:
         """Clear recurrent state. Resource variables keep theirs."""
-        self._interpreter.reset_all_variables()
+        self._litert.reset_all_variables()
 
-    def run(self, inputs: Sequence[Array]) -> None:
+    def invoke(self, inputs: Sequence[Array]) -> None:
         for index, array in zip(self._inputs, inputs, strict=True):
-            self._interpreter.set_tensor(index, array)
-        self._interpreter.invoke()
+            self._litert.set_tensor(index, array)
+        self._litert.invoke()
 
-    def read(self, positions: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    def invoke_signature(self, key: str, inputs: Batch) -> Batch:
+        return dict(self._litert.get_signature_runner(key)(**inputs))
+
+    def copy_outputs(self) -> list[Array]:
+        return [self._litert.get_tensor(index) for index in self._outputs]
+
+    def read(self, positions: Sequence[int], dtype: DTypeLike) -> Array:
         """Outputs that hold values of one type, end to end. They are good until the next run.
 
         LiteRT refuses to run while one of its own views lives, and a profiler, such as Dask's,
         keeps a function's variables alive for a moment. So no variable here holds one.
         """
         if len(positions) > 1:
-            return np.frombuffer(b"".join([self._outputs[each]() for each in positions]), dtype)
-        interface = self._outputs[positions[0]]().__array_interface__
+            return np.frombuffer(b"".join([self._views[each]() for each in positions]), dtype)
+        interface = self._views[positions[0]]().__array_interface__
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).reshape(-1)
 
 
-def rehearse(flatbuffer: bytes, choices: Sequence[Kernels], inputs: Sequence[Array]) -> None:
+def first_to_load(flatbuffer: bytes, resolvers: Sequence[Resolver]) -> Interpreter:
+    with _quiet():
+        for resolver in resolvers[:-1]:
+            with suppress(*FAILURES):
+                return Interpreter(flatbuffer, resolver)
+        return Interpreter(flatbuffer, resolvers[-1])
+
+
+def rehearse(flatbuffer: bytes, resolvers: Sequence[Resolver], inputs: Sequence[Array]) -> None:
     """Load a model and run it once, to see whether the process survives that."""
     with suppress(*FAILURES):
-        Session(flatbuffer, choices).run(inputs)
-
-
-def _first_to_load(flatbuffer: bytes, choices: Sequence[Kernels]) -> Any:
-    for kernels in choices[:-1]:
-        with suppress(*FAILURES):
-            return _load(flatbuffer, kernels)
-    return _load(flatbuffer, choices[-1])
-
-
-def _load(flatbuffer: bytes, kernels: Kernels) -> Any:
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-    with _quiet():
-        interpreter = Interpreter(
-            model_content=flatbuffer,
-            num_threads=1,
-            experimental_op_resolver_type=OpResolverType[kernels.value],
-        )
-        interpreter.allocate_tensors()
-    return interpreter
+        first_to_load(flatbuffer, resolvers).invoke(inputs)
 
 
 @contextmanager

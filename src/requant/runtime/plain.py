@@ -11,6 +11,7 @@ from requant.runtime.batches import bad_index, count_samples, empty_batch, sprea
 
 class PlainRunner:
     def __init__(self, graph: Graph, threads: int | None = None) -> None:
+        self.inputs, self.outputs = graph.input_types, graph.output_types
         self._graph = graph
         self._threads = thread_count(threads)
 

@@ -1,20 +1,19 @@
 """Running any graph as a named runtime would."""
 
-from typing import Literal, Protocol
+from functools import partial
+from typing import Literal
 
 from requant.ir import Batch, DType, Graph
 from requant.lowering import LITERT_REFERENCE, Arithmetic, lower
+from requant.runtime.base import Runtime
 from requant.runtime.batches import by_port, count_samples, refuse_foreign_ports, thread_count
 from requant.runtime.floating import FloatRunner
+from requant.runtime.native import NativeRuntime
+from requant.runtime.partitions import GraphPartition, detached, partition
 from requant.runtime.plain import PlainRunner
-from requant.runtime.stretches import Stretch, detached, split
 from requant.support import diagnostics
 
 Engine = Literal["native", "numpy"]
-
-
-class _Stage(Protocol):
-    def run(self, batch: Batch, first: int = 0) -> Batch: ...
 
 
 class Runner:
@@ -33,43 +32,44 @@ class Runner:
         engine: Engine = "native",
     ) -> None:
         refuse_foreign_ports(graph)
-        self._threads = thread_count(threads)
-        self._engine = engine
+        self.graph, self.arithmetic, self.threads, self._engine = graph, arithmetic, threads, engine
+        self.inputs, self.outputs = graph.input_types, graph.output_types
         self._has_codes = any(each.is_quantized for each in graph.values() if not each.is_constant)
-        self.graph = lower(graph, arithmetic)
-        stretches = split(self.graph)
-        if any(_passes_foreign_values(each.graph) for each in stretches):
-            self.graph, stretches = graph, [_left_whole(graph, arithmetic)]
-        self._stages = [self._prepare(stretch) for stretch in stretches]
+        self._lowered = lower(graph, arithmetic)
+        parts = partition(self._lowered)
+        if any(_passes_foreign_values(each.graph) for each in parts):
+            self._lowered, parts = graph, [_left_whole(graph, arithmetic)]
+        count = thread_count(threads)
+        self._runtimes = [self._runtime_for(each, count) for each in parts]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        remake = partial(Runner, threads=self.threads, engine=self._engine)
+        return remake, (self.graph, self.arithmetic)
 
     def run(self, batch: Batch, first: int = 0) -> Batch:
-        """The outputs for each sample. Messages number the samples from `first`."""
-        count = count_samples(batch, self.graph.inputs)
-        known = {value.name: batch[port] for port, value in self.graph.inputs.items()}
-        for stage in self._stages:
-            known |= stage.run(known, first)
-        return by_port(self.graph, known, count)
+        count = count_samples(batch, self.inputs)
+        known = {value.name: batch[port] for port, value in self._lowered.inputs.items()}
+        for runtime in self._runtimes:
+            known |= runtime.run(known, first)
+        return by_port(self._lowered, known, count)
 
-    def _prepare(self, stretch: Stretch) -> _Stage:
-        if not stretch.is_primitive:
-            return FloatRunner(stretch.graph, self._threads, reference=self._has_codes)
+    def _runtime_for(self, part: GraphPartition, threads: int) -> Runtime:
+        if not part.is_primitive:
+            return FloatRunner(part.graph, threads, reference=self._has_codes)
         if self._engine == "numpy":
-            return PlainRunner(stretch.graph, self._threads)
-        from requant.runtime.linker import compile_graph  # LLVM loads on first use
-        from requant.runtime.native import NativeRunner
-
-        return NativeRunner(compile_graph(stretch.graph), self._threads)
+            return PlainRunner(part.graph, threads)
+        return NativeRuntime(part.graph, threads)
 
 
 def _passes_foreign_values(graph: Graph) -> bool:
     return any(value.dtype is DType.FOREIGN for value in graph.inputs.values())
 
 
-def _left_whole(graph: Graph, arithmetic: Arithmetic) -> Stretch:
+def _left_whole(graph: Graph, arithmetic: Arithmetic) -> GraphPartition:
     """A variable's handle, or a tensor whose shape varies, cannot pass between interpreters."""
     if arithmetic != LITERT_REFERENCE:
         diagnostics.warn(
             "The model carries state across its integer layers, so LiteRT's reference kernels run "
             f"all of it. {arithmetic.name} may give other codes."
         )
-    return Stretch(detached(graph), is_primitive=False)
+    return GraphPartition(detached(graph), is_primitive=False)

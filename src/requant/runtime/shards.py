@@ -5,16 +5,21 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from itertools import starmap
+from typing import Any, TypeVar
 
 from requant.data import Samples
 from requant.ir import Batch
-from requant.runtime.program import Result, Worker
 from requant.support import extras
 from requant.support.diagnostics import progress
 from requant.support.errors import RequantError
+
+Result = TypeVar("Result")
+Task = Callable[[Batch, int], Result]
+"""It takes a shard, and the number of its first sample for messages, as `Runtime.run` does."""
 
 _CONNECT_SECONDS = 10
 
@@ -23,17 +28,17 @@ _on_this_thread = threading.local()
 
 
 def map_shards(
-    make_worker: Callable[[], Worker[Result]], samples: Samples, label: str, size: int | None = None
+    task: Task[Result], samples: Samples, label: str, size: int | None = None
 ) -> Iterator[Result]:
-    """The worker's result for each batch of `size` samples, in order.
+    """The task's result for each batch of `size` samples, in order.
 
-    `make_worker` must pickle. Shards are the same on a cluster as here, and so are the results.
+    `task` must pickle. Shards are the same on a cluster as here, and so are the results.
     """
     size = size or samples.batch_size
     starts = range(0, len(samples), size)
     shards = ((samples.read(start, start + size), samples.indices[start]) for start in starts)
     client = _client.get()
-    results = _remotely(client, make_worker, shards) if client else _locally(make_worker, shards)
+    results = _remotely(client, task, shards) if client else starmap(task, shards)
     with progress(label, len(samples)) as advance:
         for start, result in zip(starts, results, strict=True):
             yield result
@@ -63,15 +68,8 @@ def on_cluster(scheduler: object | None) -> Iterator[None]:
         yield
 
 
-def _locally(
-    make_worker: Callable[[], Worker[Result]], shards: Iterator[tuple[Batch, int]]
-) -> Iterator[Result]:
-    worker = make_worker()
-    return (worker(batch, first) for batch, first in shards)
-
-
 def _remotely(
-    client: Any, make_worker: Callable[[], Worker[Result]], shards: Iterator[tuple[Batch, int]]
+    client: Any, task: Task[Result], shards: Iterator[tuple[Batch, int]]
 ) -> Iterator[Result]:
     """Only a few shards are under way at once, so memory stays flat.
 
@@ -81,11 +79,10 @@ def _remotely(
     if not threads:
         raise RequantError("The Dask cluster has no workers. Start some, and try again.")
     key = os.urandom(8).hex()
-    job = client.submit(bytes, pickle.dumps(make_worker), key=f"job-{key}")
+    job = client.submit(bytes, pickle.dumps(task), key=f"job-{key}")
     pending: deque[Any] = deque()
     for batch, first in shards:
-        task = client.submit(_work, key, job, batch, first, pure=False)
-        pending.append(task)
+        pending.append(client.submit(_work, key, job, batch, first, pure=False))
         if len(pending) > 2 * threads:
             yield _collect(pending.popleft())
     while pending:
@@ -93,19 +90,17 @@ def _remotely(
 
 
 def _work(key: str, job: bytes, batch: Batch, first: int) -> object:
-    """Run on a cluster's thread, which keeps the worker of its latest job."""
+    """Run on a cluster's thread, which keeps the task of its latest job."""
     if getattr(_on_this_thread, "key", None) != key:
-        _on_this_thread.worker, _on_this_thread.key = pickle.loads(job)(), key
-    return _on_this_thread.worker(batch, first)
+        _on_this_thread.task, _on_this_thread.key = pickle.loads(job), key
+    return _on_this_thread.task(batch, first)
 
 
-def _collect(task: Any) -> Any:
-    from concurrent.futures import CancelledError
-
+def _collect(future: Any) -> Any:
     from distributed import KilledWorker
 
     try:
-        return task.result()
+        return future.result()
     except (CancelledError, ImportError, KilledWorker, OSError) as error:
         raise RequantError(
             f"The Dask cluster could not finish a shard ({error}). "

@@ -14,7 +14,7 @@ from requant.targets.hexagon.folder import folder_files, read_folder
 
 def run_once(folder):
     simulator = Simulator.open(folder)
-    types = simulator.input_types
+    types = simulator.inputs
     return simulator.run(
         {port: np.ones((1, *type.shape), np.uint8) for port, type in types.items()}
     )
@@ -26,7 +26,7 @@ def test_what_is_read_is_written_again_byte_for_byte(written):
 
 
 def test_the_executor_takes_real_values_and_gives_the_models_shapes(written):
-    types = Simulator.open(written).input_types
+    types = Simulator.open(written).inputs
     rng = np.random.default_rng(0)
     samples = {port: rng.uniform(-1, 1, (5, *type.shape[1:])) for port, type in types.items()}
     outputs = requant.Executor(written).run(samples)

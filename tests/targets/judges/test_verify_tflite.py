@@ -8,6 +8,7 @@ from requant import ops
 from requant.api.feeding import noise_feed
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, Signature
+from requant.lowering import LITERT_REFERENCE
 from requant.support.diagnostics import collect_remarks
 from requant.targets.judges import MICRO_JUDGE
 from requant.targets.tflite import verify
@@ -47,8 +48,7 @@ def test_every_signature_is_checked_on_both_runtimes(check):
 
 
 def test_the_first_layer_that_differs_is_named(check, monkeypatch):
-    mistaken = replace(MICRO_JUDGE.arithmetic, relu6_rescales=True)
-    monkeypatch.setattr(verify, "MICRO_JUDGE", replace(MICRO_JUDGE, arithmetic=mistaken))
+    monkeypatch.setattr(verify, "MICRO_JUDGE", replace(MICRO_JUDGE, arithmetic=LITERT_REFERENCE))
     b = Builder()
     x = b.input("x", replace(coded(DType.INT8, 0.1), shape=(50,)))
     x = b.add(ops.Abs(), x, name="sound")

@@ -14,7 +14,7 @@ from requant.numerics.windows import Window
 from requant.targets.base import WriteOptions
 from requant.targets.judges import call_in_child
 from requant.targets.qnn import QNN
-from requant.targets.qnn.runtimes import run_on_cpu, run_on_htp
+from requant.targets.qnn.runtimes import evaluate_on_cpu, evaluate_on_htp
 from tests.helpers import needs
 from tests.helpers.cases import CASES, case, constant, data
 from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
@@ -89,15 +89,22 @@ def dtype(request):
     return request.param
 
 
+def results_of(evaluate, dtype):
+    model, batch, expected = side_by_side(dtype)
+    (row,) = call_in_child(evaluate, model, [[x[0] for x in batch.values()]])
+    ports = [port for case in expected.values() for port in case]
+    return {port: y[None] for port, y in zip(ports, row, strict=True)}
+
+
 @pytest.fixture(scope="module")
 def on_cpu(dtype):
-    return call_in_child(run_on_cpu, *side_by_side(dtype)[:2])
+    return results_of(evaluate_on_cpu, dtype)
 
 
 @pytest.fixture(scope="module")
 def on_htp(dtype):
     needs.need_package("onnxruntime_qnn")
-    return call_in_child(run_on_htp, *side_by_side(dtype)[:2])
+    return results_of(evaluate_on_htp, dtype)
 
 
 def distance(each, found, dtype):

@@ -40,7 +40,7 @@ def _unfit_for_int4(problem: Problem, samples: Samples | None) -> dict[str, list
     graph = problem.graph
     layers = [n for n in graph.nodes if has_weights(n) and n.inputs[1].name not in problem.trained]
     first = _first_layers(graph)
-    kept = {
+    kept: dict[str, list[Node]] = {
         "first": [node for node in layers if node in first],
         "depthwise": [
             n for n in layers if isinstance(n.op, ops.DepthwiseConv2D) and n not in first
@@ -60,7 +60,7 @@ def _unfit_for_int4(problem: Problem, samples: Samples | None) -> dict[str, list
 
 def _first_layers(graph: Graph) -> set[Node]:
     """The weighted layers that read an input with no others between."""
-    raw, first = set(graph.inputs.values()), set()
+    raw, first = set(graph.inputs.values()), set[Node]()
     for node in graph.nodes:
         if all(value in raw or value.is_constant for value in node.inputs):
             if has_weights(node):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 
 import numpy as np
@@ -11,7 +11,7 @@ from requant import ops
 from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
 from requant.quantizer.refine.draft import Draft, has_weights
-from requant.quantizer.refine.judge import Judge
+from requant.quantizer.refine.judge import Evaluator
 from requant.runtime.floating import FloatRunner
 from requant.solver import Anchor, Cluster
 from requant.support.diagnostics import progress
@@ -69,14 +69,16 @@ def measure_noises(
 ) -> list[tuple[Rounding, float]]:
     """Each rounding, or run of neighbours, with the share of noise that it adds to the outputs."""
     values = sum(value.type.size for value in graph.values() if not value.is_constant)
-    judge = Judge(graph, samples.spread(np.clip(_VALUES_PER_TRIAL // values, *_SAMPLES)), threads)
+    evaluator = Evaluator(
+        graph, samples.spread(np.clip(_VALUES_PER_TRIAL // values, *_SAMPLES)), threads
+    )
     run_length = -(-len(roundings) // _MOST_TRIALS)
     measured = []
     with progress("Measuring layers", len(roundings)) as advance:
         for start in range(0, len(roundings), run_length or 1):
             run = roundings[start : start + run_length]
             rounding = reduce(or_, run)
-            score = judge.score(_with_only(rounding, graph), partial(FloatRunner, threads=threads))
+            score = evaluator.score(FloatRunner(_with_only(rounding, graph), threads))
             measured.append((rounding, score.noise))
             advance(len(run))
     return measured

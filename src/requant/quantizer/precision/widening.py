@@ -20,7 +20,7 @@ from requant.quantizer.precision.sensitivity import (
 )
 from requant.quantizer.recipe import Entries, Entry
 from requant.quantizer.refine import Draft, Refined
-from requant.quantizer.refine.judge import Judge
+from requant.quantizer.refine.judge import Evaluator
 from requant.quantizer.refine.search import split_samples
 from requant.support.diagnostics import note
 from requant.support.errors import ModelError
@@ -47,12 +47,15 @@ def widen_to_reach(
     draft = attempt(()).draft
     # Fitting flatters the samples that it used, so the others must reach the goal by themselves.
     parts = [part.spread(_MOST_SAMPLES) for part in split_samples(samples) if len(part)]
-    judges = [Judge(draft.problem.graph, part, draft.problem.options.threads) for part in parts]
+    evaluators = [
+        Evaluator(draft.problem.graph, part, draft.problem.options.threads) for part in parts
+    ]
 
     @cache
     def sqnr(steps: tuple[_Step, ...]) -> float:
         draft = attempt(_entries(steps)).draft
-        return min(judge.score(draft.finished, draft.runner).worst_db for judge in judges)
+        runtime = draft.runtime(draft.finished)
+        return min(each.score(runtime).worst_db for each in evaluators)
 
     taken: tuple[_Step, ...] = ()
     best = sqnr(taken)

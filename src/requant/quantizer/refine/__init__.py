@@ -9,6 +9,7 @@ from requant.data import Samples
 from requant.options import Effort
 from requant.quantizer.problem import Problem
 from requant.quantizer.refine.draft import Draft, Lesson, Refined, shared_layers
+from requant.quantizer.refine.search import improve
 
 __all__ = ["Draft", "Refined", "refine", "shared_layers"]
 
@@ -18,6 +19,4 @@ def refine(problem: Problem, samples: Samples | None, shared: frozenset[str]) ->
     minmax = Draft(replace(problem, options=replace(problem.options, effort=Effort.MINMAX)))
     if samples is None or problem.options.effort is Effort.MINMAX or not minmax.has_choices:
         return Refined(minmax)
-    from requant.quantizer.refine.search import improve  # the methods load on first use
-
     return improve(minmax, Lesson(samples, problem.options, shared))

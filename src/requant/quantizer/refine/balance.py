@@ -98,7 +98,7 @@ class Kernel:
     per_channel: bool
 
     @classmethod
-    def of(cls, node: Node, highest: int, per_channel: bool) -> "Kernel":
+    def of(cls, node: Node[ops.Weighted], highest: int, per_channel: bool) -> "Kernel":
         layer = Unrolled(node)
         filters = layer.filters(node.inputs[1].array)
         by_tap = filters.reshape(*filters.shape[:2], -1, node.input.shape[-1] // layer.groups)

@@ -7,9 +7,7 @@ import numpy as np
 
 from requant.data import Samples
 from requant.ir import Array, Graph, Value
-from requant.runtime.relay import Relay
-
-_BATCH_BYTES = 2**25
+from requant.runtime.observers import observe, reducing
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class ChannelStatistics:
             samples,
         )
 
-    def __or__(self, other: "ChannelStatistics") -> "ChannelStatistics":
+    def merge(self, other: "ChannelStatistics") -> "ChannelStatistics":
         return ChannelStatistics(
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),
@@ -73,11 +71,5 @@ class ChannelStatistics:
 def observe_channels(
     graph: Graph, tensors: Iterable[Value], samples: Samples, threads: int | None
 ) -> dict[str, ChannelStatistics]:
-    relay = Relay(graph, tensors, threads)
-    found: dict[str, ChannelStatistics] = {}
-    for batch in samples.batches(max(_BATCH_BYTES // max(relay.leg_bytes, 1), 1)):
-        for leg in relay.run(batch):
-            for name, values in leg.items():
-                seen = ChannelStatistics.of(values)
-                found[name] = found[name] | seen if name in found else seen
-    return found
+    reducers = dict.fromkeys((each.name for each in tensors), reducing(ChannelStatistics.of))
+    return observe(graph, samples, reducers, threads=threads, label="Observing channels")

@@ -1,19 +1,18 @@
 """Running a graph a few nodes at a time, on all of a set of samples."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from requant.ir import Array, Batch, Builder, Graph, Node, Value
-
-Run = Callable[[Graph, Batch], Batch]
+from requant.runtime.base import RuntimeFactory
 
 
 class Cursor:
     """A place in a graph, with the tensors that the nodes from there on still need."""
 
-    def __init__(self, graph: Graph, batch: Batch, run: Run) -> None:
+    def __init__(self, graph: Graph, batch: Batch, load: RuntimeFactory) -> None:
         self._nodes = graph.nodes
-        self._run = run
+        self._load = load
         self._next = 0
         self._made_at, self._last_read = _lifetimes(graph)
         self._known = {value: batch[port] for port, value in graph.inputs.items()}
@@ -50,7 +49,7 @@ class Cursor:
         self._next = stop
         self._known = {value: each for value, each in self._known.items() if self._is_live(value)}
         wanted = [value for value in copies if value not in self._known and self._is_live(value)]
-        found = self._run(b.finish([copies[value] for value in wanted]), batch)
+        found = self._load(b.finish([copies[value] for value in wanted])).run(batch)
         self._known |= {value: found[value.name] for value in wanted}
 
     def _is_live(self, value: Value) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeGuard
 
 import numpy as np
 
@@ -50,7 +51,7 @@ class Draft:
         return any(cluster.deciders and is_open(cluster) for cluster in self.solution.clusters)
 
     @property
-    def untrained_layers(self) -> list[Node]:
+    def untrained_layers(self) -> list[Node[ops.Weighted]]:
         """The layers with integer weights that were not trained on a grid."""
         layers = filter(has_weights, self.problem.graph.nodes)
         untrained = (node for node in layers if node.inputs[1].name not in self.problem.trained)
@@ -62,7 +63,7 @@ class Draft:
     def weights(self, node: Node) -> Cluster:
         return self.solution[operand_anchor(node, 1)]
 
-    def runner(self, graph: Graph) -> Runner:
+    def runtime(self, graph: Graph) -> Runner:
         """What computes `graph` as the target would."""
         arithmetic = ARITHMETICS[self.problem.description.like]
         return Runner(graph, arithmetic, threads=self.problem.options.threads)
@@ -84,7 +85,7 @@ class Lesson:
     shared: frozenset[str]
     """The layers whose weights are stored once for several readers."""
 
-    def free_layers(self, draft: Draft) -> list[Node]:
+    def free_layers(self, draft: Draft) -> list[Node[ops.Weighted]]:
         """The integer layers whose weights may change."""
         return [node for node in draft.untrained_layers if layer_name(node) not in self.shared]
 
@@ -99,7 +100,7 @@ class Method:
 NOTHING = Method("nothing", lambda draft, lesson: None)
 
 
-def has_weights(node: Node) -> bool:
+def has_weights(node: Node) -> TypeGuard[Node[ops.Weighted]]:
     """Whether it is a layer that applies constant float weights to a computed tensor."""
     if not isinstance(node.op, ops.Weighted) or not node.output.type.size:
         return False

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
+from requant.ir import Array, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import measure
 from requant.quantizer.layers import layer_name
@@ -51,8 +51,9 @@ def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:
     """The graph in which the named tensors' channels are `gains` times as large."""
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
-        is_weighted = isinstance(node.op, ops.Weighted)
-        if not is_weighted or (node.input.name not in gains and node.output.name not in gains):
+        if not is_a(node, ops.Weighted) or gains.keys().isdisjoint(
+            (node.input.name, node.output.name)
+        ):
             return b.reconnect(node).outputs
         parameters = []
         for old, data in zip(node.inputs[1:], _scaled_parameters(node, gains), strict=False):
@@ -64,7 +65,7 @@ def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:
     return rebuild(graph, visit)
 
 
-def _scaled_parameters(node: Node, gains: Mapping[str, Array]) -> list[Array]:
+def _scaled_parameters(node: Node[ops.Weighted], gains: Mapping[str, Array]) -> list[Array]:
     layer = Unrolled(node)
     x, weights, *bias = node.inputs
     before = gains.get(x.name, np.ones(layer.groups))
@@ -89,7 +90,7 @@ def _storage(draft: Draft, value: Value) -> Candidate:
     return problem.candidates[problem.options.activations] if own == FLOAT else own
 
 
-def _kernel(draft: Draft, node: Node) -> Kernel:
+def _kernel(draft: Draft, node: Node[ops.Weighted]) -> Kernel:
     weights = draft.weights(node)
     assert weights.quantization is not None
     return Kernel.of(node, weights.candidate.highest, weights.quantization.axis is not None)

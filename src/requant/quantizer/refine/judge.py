@@ -1,23 +1,23 @@
 """How close a graph's results come to the float graph's, on a fixed set of samples."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from requant import ops
 from requant.data import Samples
 from requant.ir import Array, Batch, Graph, Value
-from requant.runtime.fidelity import EXACT_DB, Energy, real, stored
+from requant.runtime.base import Runtime
+from requant.runtime.fidelity import EXACT_DB, deviations
 from requant.runtime.floating import FloatRunner
+from requant.runtime.observers import merged
+from requant.runtime.ports import run_real
 
 _KEPT_BYTES = 2**26
 _FEWEST_SAMPLES = 8
 _HEADS = (ops.Softmax, ops.LogSoftmax, ops.ArgExtreme)
-
-
-class _Runner(Protocol):
-    def run(self, batch: Batch) -> Batch: ...
 
 
 class Score(NamedTuple):
@@ -39,33 +39,25 @@ class Score(NamedTuple):
         return float(np.sum(10 ** (-self.sqnrs_db / 10)))
 
 
-class Judge:
+class Evaluator:
+    """Scores runtimes against a float graph, on a fixed set of samples."""
+
     def __init__(self, graph: Graph, samples: Samples, threads: int | None) -> None:
         """It keeps the float results, so it uses fewer samples where those are large."""
         size = sum(value.type.nbytes for value in graph.outputs.values())
         self.samples = samples.spread(max(_KEPT_BYTES // max(size, 1), _FEWEST_SAMPLES))
-        runner = FloatRunner(graph, threads)
-        self._expected = [runner.run(batch) for batch in self.samples.batches()]
+        self._inputs = graph.input_types
+        self._expected = list(self._run(FloatRunner(graph, threads)))
 
-    def score(self, graph: Graph, prepare: Callable[[Graph], _Runner]) -> Score:
-        """`graph` has the float graph's ports, in any types."""
-        runner = prepare(graph)
-        energies = dict.fromkeys(graph.outputs, Energy())
-        for batch, expected in zip(self.samples.batches(), self._expected, strict=True):
-            found = runner.run(encode(graph, batch))
-            for port, value in graph.outputs.items():
-                energies[port] += Energy.between(expected[port], real(found[port], value.type))
+    def score(self, runtime: Runtime) -> Score:
+        """`runtime` has the float graph's ports, in any types."""
+        errors = merged(chain.from_iterable(map(deviations, self._expected, self._run(runtime))))
         # A result that is zero throughout has no ratio to speak of.
-        figures = [each.sqnr_db for each in energies.values() if each.signal]
+        figures = [each.energy.sqnr_db for each in errors.values() if each.energy.signal]
         return Score(np.array(figures or [EXACT_DB]))
 
-
-def encode(graph: Graph, batch: Batch) -> Batch:
-    """Samples for a float graph, as its integer counterpart takes them."""
-    return {
-        port: stored(batch[port], value.type) if batch[port].dtype.kind == "f" else batch[port]
-        for port, value in graph.inputs.items()
-    }
+    def _run(self, runtime: Runtime) -> Iterator[Batch]:
+        return (run_real(runtime, batch, self._inputs) for batch in self.samples.batches())
 
 
 def without_heads(graph: Graph) -> Graph:

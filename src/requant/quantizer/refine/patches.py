@@ -15,7 +15,7 @@ class Unrolled:
     A filter runs over the kernel's taps, and within a tap over the group's input channels.
     """
 
-    node: Node
+    node: Node[ops.Weighted]
 
     @property
     def groups(self) -> int:
@@ -55,13 +55,14 @@ class Unrolled:
 
     def patches(self, x: Array, picks: Array, fill: int = 0) -> Array:
         """The rows numbered `picks` of the samples `x`, as [groups, picks, depth]."""
-        if isinstance(self.node.op, ops.FullyConnected):
+        op = self.node.op
+        if not isinstance(op, ops.Convolution):
             return np.asarray(x.reshape(-1, self.depth)[picks][None])
         *_, height, width, channels = x.shape
         _, out_height, out_width, _ = self.node.output.shape
         picture, position = np.divmod(picks, out_height * out_width)
-        rows, row_inside = self._sources(position // out_width, 0, height)
-        columns, column_inside = self._sources(position % out_width, 1, width)
+        rows, row_inside = _sources(op, position // out_width, 0, height)
+        columns, column_inside = _sources(op, position % out_width, 1, width)
         pixels = (picture[:, None, None] * height + rows[:, :, None]) * width + columns[:, None]
         taps = x.reshape(-1, channels).take(pixels, axis=0)
         taps[~(row_inside[:, :, None] & column_inside[:, None])] = fill
@@ -69,14 +70,15 @@ class Unrolled:
         by_group = np.ascontiguousarray(grouped.transpose(2, 0, 1, 3))
         return by_group.reshape(-1, len(picks), self.depth)
 
-    def _sources(self, outputs: Array, axis: int, length: int) -> tuple[Array, Array]:
-        """Along one axis, the pixel that each tap of each output reads, and whether it exists."""
-        window = self.node.op.window
-        stride, before = window.stride[axis], window.padding[axis][0]
-        offsets = np.arange(window.kernel[axis]) * window.dilation[axis] - before
-        if isinstance(self.node.op, ops.TransposeConv2D):
-            sources, between = np.divmod(outputs[:, None] - offsets, stride)
-            sources[between != 0] = -1
-        else:
-            sources = outputs[:, None] * stride + offsets
-        return sources.clip(0, length - 1), (sources >= 0) & (sources < length)
+
+def _sources(op: ops.Convolution, outputs: Array, axis: int, length: int) -> tuple[Array, Array]:
+    """Along one axis, the pixel that each tap of each output reads, and whether it exists."""
+    window = op.window
+    stride, before = window.stride[axis], window.padding[axis][0]
+    offsets = np.arange(window.kernel[axis]) * window.dilation[axis] - before
+    if isinstance(op, ops.TransposeConv2D):
+        sources, between = np.divmod(outputs[:, None] - offsets, stride)
+        sources[between != 0] = -1
+    else:
+        sources = outputs[:, None] * stride + offsets
+    return sources.clip(0, length - 1), (sources >= 0) & (sources < length)

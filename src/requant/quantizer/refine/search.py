@@ -109,7 +109,7 @@ def _account(trials: Trials, chosen: Plan) -> Iterator[str]:
     plan = trials.effective(chosen)
     kept = {method.name for method in plan}
     dropped = [each.name for each in trials.effective(_everything()) if each.name not in kept]
-    subject = "the SQNR of the logits" if trials.judges_logits else "the SQNR"
+    subject = "the SQNR of the logits" if trials.scores_logits else "the SQNR"
     rest = f" Did not help: {', '.join(dropped)}." if dropped else ""
     yield (
         f"Refinement took {subject} on {trials.held_out} held-out samples from "

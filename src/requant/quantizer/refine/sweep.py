@@ -5,18 +5,19 @@ graph's input into the float graph's output, and so makes up for earlier errors 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Graph, Node, Value
+from requant.ir import Array, Graph, Node, Value, is_a
 from requant.quantizer.layers import operand_anchor
 from requant.quantizer.refine.cursor import Cursor, peak_bytes
 from requant.quantizer.refine.draft import Draft, Lesson
-from requant.quantizer.refine.judge import encode
 from requant.quantizer.refine.patches import Unrolled
 from requant.quantizer.refine.regression import Observations, fit_filters
 from requant.runtime.floating import FloatRunner
+from requant.runtime.ports import feed
 from requant.solver import Anchor, Candidate, Interval
 from requant.support.diagnostics import progress
 
@@ -35,12 +36,9 @@ def fit_layers(draft: Draft, lesson: Lesson, thoroughness: int = 1) -> Draft | N
     count = np.clip(_CARRIED_BYTES // peak_bytes(graph), 4, thoroughness * _MOST_SAMPLES)
     samples = lesson.samples.spread(int(count))
     batch = samples.read()
-    floats = Cursor(graph, batch, lambda part, batch: FloatRunner(part, threads).run(batch))
-    integers = Cursor(
-        draft.integer,
-        encode(draft.integer, batch),
-        lambda part, batch: draft.runner(part).run(batch),
-    )
+    floats = Cursor(graph, batch, partial(FloatRunner, threads=threads))
+    encoded = feed(batch, graph.input_types, draft.integer.input_types)
+    integers = Cursor(draft.integer, encoded, draft.runtime)
     twins = dict(zip(_weighted(graph), _weighted(draft.integer), strict=True))
     codes: dict[Anchor, Array] = {}
     with progress("Fitting weights", len(layers)) as advance:
@@ -57,12 +55,17 @@ def fit_layers(draft: Draft, lesson: Lesson, thoroughness: int = 1) -> Draft | N
     return replace(draft, codes=codes)
 
 
-def _weighted(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if isinstance(node.op, ops.Weighted)]
+def _weighted(graph: Graph) -> list[Node[ops.Weighted]]:
+    return [node for node in graph.nodes if is_a(node, ops.Weighted)]
 
 
 def _fit(
-    node: Node, twin: Node, reals: Array, codes: Array, picks: Array, storage: Candidate | None
+    node: Node[ops.Weighted],
+    twin: Node[ops.Weighted],
+    reals: Array,
+    codes: Array,
+    picks: Array,
+    storage: Candidate | None,
 ) -> list[Array]:
     """Weights and bias for `twin`, the integer layer of `node`, from the inputs of both.
 
@@ -102,7 +105,7 @@ def _pick_rows(layer: Unrolled, samples: int, thoroughness: int) -> Array:
     return np.sort(rng.choice(total, min(wanted, affordable, total), replace=False))
 
 
-def _visible(node: Node) -> Interval:
+def _visible(node: Node[ops.Weighted]) -> Interval:
     """The real values beyond which an integer layer's result saturates."""
     result, clamp = node.output, node.op.activation
     held = Interval.of_codes(result.quantization, result.dtype.lowest, result.dtype.highest)

@@ -71,7 +71,7 @@ class _Ties:
         return {value: dense[numbers] for value, numbers in self._numbers.items()}
 
 
-_RULES = Registry[Callable[[Node, _Ties], bool]]()
+_RULES = Registry[Callable[..., bool]]()
 """A rule ties a node's channels and returns True, or returns False to have them all pinned."""
 
 
@@ -119,12 +119,12 @@ def _gated(node: Node, ties: _Ties) -> bool:
 
 
 @_RULES.register(ops.Reduction)
-def _reduction(node: Node, ties: _Ties) -> bool:
+def _reduction(node: Node[ops.Reduction], ties: _Ties) -> bool:
     return node.input.rank - 1 not in node.op.axes and _channelwise(node, ties)
 
 
 @_RULES.register(ops.Concat)
-def _concatenation(node: Node, ties: _Ties) -> bool:
+def _concatenation(node: Node[ops.Concat], ties: _Ties) -> bool:
     if node.op.axis != node.output.rank - 1:
         return _alike(node, ties)
     ties.join(node.output, np.concatenate([ties.of(value) for value in node.inputs]))
@@ -132,7 +132,7 @@ def _concatenation(node: Node, ties: _Ties) -> bool:
 
 
 @_RULES.register(ops.Pad)
-def _pad(node: Node, ties: _Ties) -> bool:
+def _pad(node: Node[ops.Pad], ties: _Ties) -> bool:
     if len(node.inputs) > 1 or not node.op.amounts:
         return False
     before, after = map(ties.fresh, node.op.amounts[-1])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from requant.data import Samples
 from requant.quantizer.domains import measure
 from requant.quantizer.refine.draft import Draft, Lesson, Method
-from requant.quantizer.refine.judge import Judge, Score, without_heads
+from requant.quantizer.refine.judge import Evaluator, Score, without_heads
 from requant.support.errors import ModelError
 
 Plan = tuple[Method, ...]
@@ -22,11 +22,11 @@ class Trials:
         graph, threads = minmax.problem.graph, lesson.options.threads
         self._lesson = lesson
         self._operators = len(minmax.integer.nodes)
-        judged = without_heads(graph)
-        self._judge = Judge(judged, held_out, threads)
-        self.judges_logits = judged.outputs != graph.outputs
+        logits = without_heads(graph)
+        self._evaluator = Evaluator(logits, held_out, threads)
+        self.scores_logits = logits.outputs != graph.outputs
         self._scores: dict[Draft, Score] = {}
-        self.held_out = len(self._judge.samples)
+        self.held_out = len(self._evaluator.samples)
         self.minmax = self._score(minmax)
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
@@ -72,5 +72,5 @@ class Trials:
 
     def _score(self, draft: Draft) -> Score:
         if draft not in self._scores:
-            self._scores[draft] = self._judge.score(without_heads(draft.integer), draft.runner)
+            self._scores[draft] = self._evaluator.score(draft.runtime(without_heads(draft.integer)))
         return self._scores[draft]

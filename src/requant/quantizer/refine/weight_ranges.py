@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from requant import ops
 from requant.ir import Array, Node
 from requant.quantizer.layers import operand_anchor
 from requant.quantizer.refine.channels import ChannelStatistics, observe_channels
@@ -36,7 +37,7 @@ def _is_coarse(weights: Cluster) -> bool:
     return weights.candidate.dtype.bits < 8 or _is_per_tensor(weights)
 
 
-def _propose(node: Node, weights: Cluster, seen: ChannelStatistics) -> Range:
+def _propose(node: Node[ops.Weighted], weights: Cluster, seen: ChannelStatistics) -> Range:
     layer = Unrolled(node)
     filters = layer.filters(node.inputs[1].array)
     # The bias makes up for an input's mean, except at a padded border.

@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from requant.ir import Array, Batch, TensorType, expect
+from requant.ir import Array, Batch, expect
+from requant.runtime.batches import empty_batch
 from requant.support.errors import Refusal, UnsupportedError
 from requant.targets.hexagon.folder import GRAPH_FILE, blaming, read_folder
 from requant.targets.hexagon.graph import BOUND, HexagonGraph, Operation, Ref
@@ -20,6 +21,7 @@ class Simulator:
 
     def __init__(self, graph: HexagonGraph, source: str = "the graph") -> None:
         self.graph, self.source = graph, source
+        self.inputs, self.outputs = dict(graph.inputs), dict(graph.outputs)
         unknown = [
             Refusal(_place(node), node.op, "the simulator has no kernel for it")
             for node in graph.operations
@@ -33,20 +35,9 @@ class Simulator:
     def open(cls, folder: Path) -> Self:
         return cls(read_folder(folder), str(folder / GRAPH_FILE))
 
-    @property
-    def input_types(self) -> dict[str, TensorType]:
-        return dict(self.graph.inputs)
-
-    @property
-    def output_types(self) -> dict[str, TensorType]:
-        return dict(self.graph.outputs)
-
-    def run(self, batch: Batch) -> Batch:
-        count = len(batch[next(iter(self.graph.inputs))])
-        results = {
-            port: np.empty((count, *type.shape), type.dtype.numpy)
-            for port, type in self.graph.outputs.items()
-        }
+    def run(self, batch: Batch, first: int = 0) -> Batch:
+        count = len(batch[next(iter(self.inputs))])
+        results = empty_batch(self.outputs, count)
         for index in range(count):
             outputs = self._run_sample([batch[port][index] for port in self.graph.inputs])
             for array, output in zip(results.values(), outputs, strict=True):

@@ -9,30 +9,35 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, Batch, Graph
 from requant.lowering import LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
+from requant.runtime.base import Runtime
+from requant.runtime.external import ExternalRuntime, Rows, with_version
+from requant.runtime.litert import Interpreter, Resolver
 from requant.support import extras
-from requant.support.processes import RuntimeFailedError, call_in_child
+
+_Invoke = Callable[[Sequence[Array]], list[Array]]
+"""A loaded model, from one sample's inputs to its outputs."""
 
 
-class Job(NamedTuple):
+class _Job(NamedTuple):
     """What a child needs. Inputs and outputs stand in the order of the graph's own."""
 
+    start: "Callable[[_Job], _Invoke]"
     flatbuffer: bytes
     signature: str | None
+    inputs: Sequence[str]
     outputs: Sequence[str]
     arena_size: int
     may_keep_state: bool
 
 
-Session = Callable[[Batch], list[Array]]
-"""A loaded model, from one sample to its outputs."""
-
-
 @dataclass(frozen=True)
-class TFLiteJudge:
+class TFLiteLibrary:
+    """A real interpreter of .tflite files, and the arithmetic that predicts it."""
+
     title: str
     package: str
     arithmetic: Arithmetic
-    load: Callable[[Job], Session]
+    start: Callable[[_Job], _Invoke]
     has_signatures: bool
 
     @property
@@ -41,30 +46,17 @@ class TFLiteJudge:
 
     @property
     def name(self) -> str:
-        """With the version, as the arithmetic varies by version."""
-        from importlib import metadata  # slow to import
+        return with_version(self.title, self.package)
 
-        try:
-            return f"{self.title} {metadata.version(self.package)}"
-        except metadata.PackageNotFoundError:
-            return self.title
-
-    def run(
-        self, flatbuffer: bytes, graph: Graph, batch: Batch, signature: str | None = None
-    ) -> Batch:
-        """The outputs of `graph`, which is the file's first or the one behind `signature`."""
-        count = len(next(iter(batch.values()))) if batch else 1
-        samples = [{port: batch[port][i, ...] for port in graph.inputs} for i in range(count)]
+    def load(self, flatbuffer: bytes, graph: Graph, signature: str | None = None) -> Runtime:
+        """`graph` is the file's first, or the one behind `signature`."""
         has_opaque = any(isinstance(node.op, ops.Opaque) for node in graph.nodes)
-        job = Job(flatbuffer, signature, list(graph.outputs), _arena_size(graph), has_opaque)
-        columns = zip(*call_in_child(_run_samples, self.load, job, samples), strict=True)
-        results = dict(zip(graph.outputs, map(np.stack, columns), strict=True))
-        for port, value in graph.outputs.items():
-            if results[port].size != count * value.type.size:
-                shape = list(results[port].shape[1:])
-                raise RuntimeFailedError(f"It gives {port} the shape {shape}, not {value.type}.")
-            results[port] = results[port].reshape(count, *value.shape)
-        return results
+        ports = list(graph.inputs), list(graph.outputs)
+        job = _Job(self.start, flatbuffer, signature, *ports, _arena_size(graph), has_opaque)
+        return ExternalRuntime(_evaluate, job, graph.input_types, graph.output_types)
+
+    def run(self, flatbuffer: bytes, graph: Graph, batch: Batch) -> Batch:
+        return self.load(flatbuffer, graph).run(batch)
 
 
 def _arena_size(graph: Graph) -> int:
@@ -72,55 +64,45 @@ def _arena_size(graph: Graph) -> int:
     return min(2**24 + sum(12 * value.type.size + 1024 for value in graph.values()), 2**31 - 1)
 
 
-def _run_samples(
-    load: Callable[[Job], Session], job: Job, samples: Sequence[Batch]
-) -> list[list[Array]]:
+def _evaluate(job: _Job, samples: Rows) -> Rows:
     """Each sample starts from a fresh state, and only loading again resets every kind."""
     if job.may_keep_state:
-        return [load(job)(sample) for sample in samples]
-    return list(map(load(job), samples))
+        return [job.start(job)(sample) for sample in samples]
+    return list(map(job.start(job), samples))
 
 
-def _load_on_litert(job: Job) -> Session:
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+def _start_litert(job: _Job) -> _Invoke:
+    interpreter = Interpreter(job.flatbuffer, Resolver.REFERENCE)
 
-    interpreter = Interpreter(
-        model_content=job.flatbuffer,
-        num_threads=1,
-        experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
-    )
-    interpreter.allocate_tensors()
+    def invoke(sample: Sequence[Array]) -> list[Array]:
+        if job.signature is None:
+            interpreter.invoke(sample)
+            return interpreter.copy_outputs()
+        inputs = dict(zip(job.inputs, sample, strict=True))
+        results = interpreter.invoke_signature(job.signature, inputs)
+        return [results[port] for port in job.outputs]
 
-    def run(sample: Batch) -> list[Array]:
-        if job.signature is not None:
-            named = interpreter.get_signature_runner(job.signature)(**sample)
-            return [named[port] for port in job.outputs]
-        for details, array in zip(interpreter.get_input_details(), sample.values(), strict=True):
-            interpreter.set_tensor(details["index"], array)
-        interpreter.invoke()
-        return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
-
-    return run
+    return invoke
 
 
-def _load_on_micro(job: Job) -> Session:
-    from tflite_micro.python.tflite_micro.runtime import Interpreter
+def _start_micro(job: _Job) -> _Invoke:
+    from tflite_micro.python.tflite_micro.runtime import Interpreter as Micro
 
-    interpreter = Interpreter.from_bytes(job.flatbuffer, arena_size=job.arena_size)
+    interpreter = Micro.from_bytes(job.flatbuffer, arena_size=job.arena_size)
 
-    def run(sample: Batch) -> list[Array]:
-        for index, array in enumerate(sample.values()):
+    def invoke(sample: Sequence[Array]) -> list[Array]:
+        for index, array in enumerate(sample):
             interpreter.set_input(array, index)
         if interpreter.invoke():
             raise RuntimeError("A kernel failed.")
         return [np.array(interpreter.get_output(index)) for index in range(len(job.outputs))]
 
-    return run
+    return invoke
 
 
-LITERT_JUDGE = TFLiteJudge(
-    "LiteRT reference", "ai_edge_litert", LITERT_REFERENCE, _load_on_litert, has_signatures=True
+LITERT_JUDGE = TFLiteLibrary(
+    "LiteRT reference", "ai_edge_litert", LITERT_REFERENCE, _start_litert, has_signatures=True
 )
-MICRO_JUDGE = TFLiteJudge(
-    "TFLite Micro", "tflite_micro", TFLITE_MICRO, _load_on_micro, has_signatures=False
+MICRO_JUDGE = TFLiteLibrary(
+    "TFLite Micro", "tflite_micro", TFLITE_MICRO, _start_micro, has_signatures=False
 )

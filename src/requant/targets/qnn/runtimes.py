@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from requant.ir import Batch
+from requant.runtime.external import Rows
 
 _ERRORS_ONLY = 3
 
 
-def run_on_cpu(model: bytes, batch: Batch) -> Batch:
+def evaluate_on_cpu(model: bytes, samples: Rows) -> Rows:
     """Unoptimized, as the fused integer kernels saturate on processors without VNNI."""
     import onnxruntime
 
     options = _options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return _run(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]), batch)
+    return _run(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]), samples)
 
 
-def run_on_htp(model: bytes, batch: Batch) -> Batch:
+def evaluate_on_htp(model: bytes, samples: Rows) -> Rows:
     """Every node on Qualcomm's emulator: one that it does not take is an error."""
     import onnxruntime
     import onnxruntime_qnn
@@ -29,7 +29,7 @@ def run_on_htp(model: bytes, batch: Batch) -> Batch:
     backend = onnxruntime_qnn.get_qnn_htp_path()
     settings = {"backend_path": backend, "offload_graph_io_quantization": "0"}
     options.add_provider_for_devices(_qnn_devices(), settings)
-    return _run(onnxruntime.InferenceSession(model, options, enable_fallback=False), batch)
+    return _run(onnxruntime.InferenceSession(model, options, enable_fallback=False), samples)
 
 
 @cache
@@ -51,10 +51,7 @@ def _options() -> Any:
     return options
 
 
-def _run(session: Any, batch: Batch) -> Batch:
-    samples = (dict(zip(batch, each, strict=True)) for each in zip(*batch.values(), strict=True))
-    results = [
-        session.run(None, {port: np.array(x) for port, x in sample.items()}) for sample in samples
-    ]
-    ports = [output.name for output in session.get_outputs()]
-    return dict(zip(ports, map(np.stack, zip(*results, strict=True)), strict=True))
+def _run(session: Any, samples: Rows) -> Rows:
+    ports = [each.name for each in session.get_inputs()]
+    feeds = (dict(zip(ports, map(np.array, sample), strict=True)) for sample in samples)
+    return [session.run(None, each) for each in feeds]

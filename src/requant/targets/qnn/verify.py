@@ -7,7 +7,6 @@ How far it grows depends on the model, so that is measured: by rounding every la
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +16,18 @@ from requant.formats.loading import load_model
 from requant.ir import Array, Batch, Graph, Node, Rewriter, TensorType, Value, rebuild
 from requant.lowering import LITERT_REFERENCE
 from requant.options import ReadOptions
+from requant.runtime.external import ExternalRuntime, Rows, with_version
 from requant.runtime.runner import Runner
 from requant.support.diagnostics import collect_remarks
 from requant.support.extras import is_installed
 from requant.support.files import read_file
+from requant.support.processes import RuntimeFailedError
 from requant.targets.base import Check, Feed
-from requant.targets.judges import RuntimeFailedError, call_in_child
-from requant.targets.qnn.runtimes import run_on_cpu, run_on_htp
+from requant.targets.qnn.runtimes import evaluate_on_cpu, evaluate_on_htp
 
-_RUNTIMES: dict[str, tuple[str, Callable[[bytes, Batch], Batch]]] = {
-    "ONNX Runtime": ("onnxruntime", run_on_cpu),
-    "QNN HTP emulator": ("onnxruntime_qnn", run_on_htp),
+_RUNTIMES: dict[str, tuple[str, Callable[[bytes, Rows], Rows]]] = {
+    "ONNX Runtime": ("onnxruntime", evaluate_on_cpu),
+    "QNN HTP emulator": ("onnxruntime_qnn", evaluate_on_htp),
 }
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -47,18 +47,18 @@ def verify_onnx(path: Path, feed: Feed) -> list[Check]:
         + _last_rounding(value.type, ours[port])
         for port, value in graph.outputs.items()
     }
-    return [_check(name, read_file(path), batch, ours, allowed) for name in _RUNTIMES]
+    return [_check(name, read_file(path), graph, batch, ours, allowed) for name in _RUNTIMES]
 
 
 def _check(
-    name: str, model: bytes, batch: Batch, ours: Batch, allowed: Mapping[str, float]
+    name: str, model: bytes, graph: Graph, batch: Batch, ours: Batch, allowed: Mapping[str, float]
 ) -> Check:
-    package, run = _RUNTIMES[name]
+    package, evaluate = _RUNTIMES[name]
     if not is_installed(package):
         return Check(name, "skipped", f"the package {package} is not installed")
-    runtime = f"{name} {version(package)}"
+    runtime = with_version(name, package)
     try:
-        theirs = dict(zip(ours, call_in_child(run, model, batch).values(), strict=True))
+        theirs = ExternalRuntime(evaluate, model, graph.input_types, graph.output_types).run(batch)
     except RuntimeFailedError as failure:
         account = " ".join(_COLOURS.sub("", str(failure)).split())
         return Check(runtime, "failed", f"it cannot run the model: {account}")

@@ -11,8 +11,9 @@ from requant.lowering import is_left_to_litert
 from requant.options import ReadOptions
 from requant.runtime.runner import Runner
 from requant.support.files import read_file
+from requant.support.processes import RuntimeFailedError
 from requant.targets.base import Check, Feed
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE, RuntimeFailedError, TFLiteJudge
+from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE, TFLiteLibrary
 
 
 def verify_tflite(path: Path, feed: Feed) -> list[Check]:
@@ -23,8 +24,8 @@ def verify_tflite(path: Path, feed: Feed) -> list[Check]:
     checks = []
     for index, graph in enumerate(model.graphs):
         batch = feed(graph.input_types, keys.get(index))
-        for judge in (LITERT_JUDGE, MICRO_JUDGE):
-            check = _check(judge, data, graph, batch, keys.get(index) if index else None)
+        for library in (LITERT_JUDGE, MICRO_JUDGE):
+            check = _check(library, data, graph, batch, keys.get(index) if index else None)
             if len(model.graphs) > 1:
                 check = replace(check, runtime=f"{check.runtime}, {keys.get(index, graph.name)}")
             checks.append(check)
@@ -32,27 +33,27 @@ def verify_tflite(path: Path, feed: Feed) -> list[Check]:
 
 
 def _check(
-    judge: TFLiteJudge, data: bytes, graph: Graph, batch: Batch, signature: str | None
+    library: TFLiteLibrary, data: bytes, graph: Graph, batch: Batch, signature: str | None
 ) -> Check:
-    if not judge.is_installed:
-        return Check(judge.name, "skipped", f"the package {judge.package} is not installed")
+    if not library.is_installed:
+        return Check(library.name, "skipped", f"the package {library.package} is not installed")
     if graph.nodes and all(map(is_left_to_litert, graph.nodes)):
-        return Check(judge.name, "skipped", "the model has no integer layer to predict")
-    if signature is not None and not judge.has_signatures:
+        return Check(library.name, "skipped", "the model has no integer layer to predict")
+    if signature is not None and not library.has_signatures:
         data, signature = write_tflite(Model((graph,))), None
     try:
-        theirs = judge.run(data, graph, batch, signature)
+        theirs = library.load(data, graph, signature).run(batch)
     except RuntimeFailedError as failure:
-        return Check(judge.name, "skipped", f"it cannot run the model: {failure}")
-    ours = Runner(graph, judge.arithmetic).run(batch)
-    check = Check.exact(judge.name, ours, theirs)
+        return Check(library.name, "skipped", f"it cannot run the model: {failure}")
+    ours = Runner(graph, library.arithmetic).run(batch)
+    check = Check.exact(library.name, ours, theirs)
     if check.status == "passed":
         return check
-    if judge is not LITERT_JUDGE and any(each.dtype is DType.FOREIGN for each in graph.values()):
+    if library is not LITERT_JUDGE and any(each.dtype is DType.FOREIGN for each in graph.values()):
         detail = "requant leaves a model with variables or varying shapes to LiteRT"
         return replace(check, status="skipped", detail=detail)
     sample = min(_differing_samples(ours, theirs))
-    return _locate(check, judge, graph, batch, sample)
+    return _locate(check, library, graph, batch, sample)
 
 
 def _differing_samples(ours: Batch, theirs: Batch) -> list[int]:
@@ -60,26 +61,26 @@ def _differing_samples(ours: Batch, theirs: Batch) -> list[int]:
     return [int(np.argwhere(gap)[0, 0]) for gap in gaps.values() if gap.any()]
 
 
-def _locate(check: Check, judge: TFLiteJudge, graph: Graph, batch: Batch, sample: int) -> Check:
+def _locate(check: Check, library: TFLiteLibrary, graph: Graph, batch: Batch, sample: int) -> Check:
     """`check`, saying where the two first part on a sample."""
     try:
-        node = _first_difference(judge, graph, {port: x[[sample]] for port, x in batch.items()})
+        node = _first_difference(library, graph, {port: x[[sample]] for port, x in batch.items()})
     except RuntimeFailedError as failure:
         return replace(check, detail=f"sample {sample} differs; no layer can be read: {failure}")
     if node is None:
         detail = "no layer differs once the file is written again: try `requant convert` on it"
         return replace(check, detail=f"sample {sample} differs, but {detail}")
     detail = f"sample {sample} first differs at {node.layer} ({node.op.name})"
-    if is_left_to_litert(node) and judge is not LITERT_JUDGE:
+    if is_left_to_litert(node) and library is not LITERT_JUDGE:
         return replace(check, status="skipped", detail=f"{detail}, which requant leaves to LiteRT")
     return replace(check, detail=detail)
 
 
-def _first_difference(judge: TFLiteJudge, graph: Graph, batch: Batch) -> Node | None:
+def _first_difference(library: TFLiteLibrary, graph: Graph, batch: Batch) -> Node | None:
     results = (each for node in graph.nodes for each in node.outputs)
     taps = {each.name: each for each in results if each.dtype is not DType.FOREIGN}
     tapped = graph.with_outputs(taps)
-    theirs = judge.run(write_tflite(Model((tapped,))), tapped, batch)
-    ours = Runner(tapped, judge.arithmetic).run(batch)
+    theirs = library.load(write_tflite(Model((tapped,))), tapped).run(batch)
+    ours = Runner(tapped, library.arithmetic).run(batch)
     differing = (name for name in taps if not np.array_equal(ours[name], theirs[name]))
     return next((taps[name].producer for name in differing), None)

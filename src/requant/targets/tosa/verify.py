@@ -1,20 +1,20 @@
 """Holding the executor against Arm's reference model, which runs in a child process."""
 
-from importlib import metadata
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from requant.formats.tosa import read_tosa
 from requant.formats.tosa.program import Element
-from requant.ir import Array, Batch, Graph
+from requant.ir import Array, Batch, DType, Graph
 from requant.lowering import TOSA
-from requant.runtime.batches import count_samples
+from requant.runtime.base import Runtime
+from requant.runtime.batches import count_samples, empty_batch
+from requant.runtime.external import ExternalRuntime, Rows, with_version
 from requant.runtime.runner import Runner
 from requant.support import diagnostics, extras
 from requant.support.files import read_file
+from requant.support.processes import RuntimeFailedError
 from requant.targets.base import Check, Feed
-from requant.targets.judges import RuntimeFailedError, call_in_child
 
 _TITLE = "TOSA reference model"
 
@@ -24,7 +24,7 @@ def verify_tosa(path: Path, feed: Feed) -> list[Check]:
     graph = read_tosa(data, str(path)).graph()
     if not extras.is_installed("tosa_tools"):
         return [Check(_TITLE, "skipped", "the package tosa_tools is not installed")]
-    name = f"{_TITLE} {metadata.version('tosa-tools')}"
+    name = with_version(_TITLE, "tosa_tools")
     batch = feed(graph.input_types)
     try:
         theirs = run_reference(data, graph, batch)
@@ -33,31 +33,39 @@ def verify_tosa(path: Path, feed: Feed) -> list[Check]:
     return [Check.exact(name, Runner(graph, TOSA).run(batch), theirs)]
 
 
+def load_reference(flatbuffer: bytes, graph: Graph) -> Runtime:
+    """The reference model on a file whose ports are those of `graph`."""
+    dtypes = [value.dtype for value in graph.outputs.values()]
+    return ExternalRuntime(_evaluate, (flatbuffer, dtypes), graph.input_types, graph.output_types)
+
+
 def run_reference(flatbuffer: bytes, graph: Graph, batch: Batch) -> Batch:
-    """The reference model's outputs for the file, whose ports are those of `graph`."""
-    count = count_samples(batch, graph.inputs)
-    signless = [
-        batch[port].astype(Element.holding(value.dtype).dtype.numpy)
-        for port, value in graph.inputs.items()
-    ]
-    rows = []
+    """A sample at a time, with progress, as the reference model is slow."""
+    runtime, count = load_reference(flatbuffer, graph), count_samples(batch, graph.inputs)
+    results = empty_batch(graph.outputs, count)
     with diagnostics.progress(f"Running the {_TITLE}", count) as advance:
         for i in range(count):
-            rows.append(call_in_child(evaluate, flatbuffer, [each[i, ...] for each in signless]))
+            sample = {port: values[i : i + 1] for port, values in batch.items()}
+            for port, values in runtime.run(sample, i).items():
+                results[port][i] = values[0]
             advance(1)
-    results = {}
-    for (port, value), column in zip(graph.outputs.items(), zip(*rows, strict=True), strict=True):
-        if column[0].size != value.type.size:
-            raise RuntimeFailedError(f"It gives {column[0].size} values for {port}, {value.type}.")
-        results[port] = np.stack(column).astype(value.dtype.numpy).reshape(count, *value.shape)
     return results
 
 
-def evaluate(flatbuffer: bytes, inputs: list[Array]) -> list[Array]:
-    """One sample, in this process. The reference model aborts it on some errors."""
+def _evaluate(model: tuple[bytes, Sequence[DType]], samples: Rows) -> Rows:
     from tosa_tools import tosa_reference_model as reference
 
-    outputs, status = reference.run(flatbuffer, inputs, tosa_level="EIGHTK")
-    if status != reference.GraphStatus.TOSA_VALID:
-        raise RuntimeError(f"Its verdict is {status.name}.")
-    return list(outputs)
+    flatbuffer, dtypes = model
+    rows = []
+    for sample in samples:
+        outputs, status = reference.run(
+            flatbuffer, list(map(_signless, sample)), tosa_level="EIGHTK"
+        )
+        if status != reference.GraphStatus.TOSA_VALID:
+            raise RuntimeError(f"Its verdict is {status.name}.")
+        rows.append([y.astype(dtype.numpy) for y, dtype in zip(outputs, dtypes, strict=True)])
+    return rows
+
+
+def _signless(values: Array) -> Array:
+    return values.astype(Element.holding(DType(values.dtype.name)).dtype.numpy)

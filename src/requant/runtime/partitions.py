@@ -1,4 +1,4 @@
-"""Cutting a lowered graph into stretches of primitives, and stretches that only LiteRT can run."""
+"""Cutting a graph into partitions, which run one after another."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,17 +9,17 @@ from requant.ir import Graph, Node, Value, rebuild
 
 
 @dataclass(frozen=True)
-class Stretch:
+class GraphPartition:
     """Part of a graph. Its ports are named after their tensors."""
 
     graph: Graph
     is_primitive: bool
 
 
-def split(graph: Graph) -> list[Stretch]:
-    """As few stretches as the dependencies allow, in an order in which they can run."""
+def partition(graph: Graph) -> list[GraphPartition]:
+    """Primitives apart from what only LiteRT can run, in as few parts as possible, in order."""
     parts = cut(graph, _turns(graph))
-    return [Stretch(part, is_primitive=turn % 2 == 0) for turn, part in parts.items()]
+    return [GraphPartition(part, is_primitive=turn % 2 == 0) for turn, part in parts.items()]
 
 
 def cut(graph: Graph, turn_of: Mapping[Node, int]) -> dict[int, Graph]:
