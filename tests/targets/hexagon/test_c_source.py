@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from requant.targets.hexagon.op_ids import OP_IDS
+from requant.targets.hexagon.graph import OP_IDS
 from tests.helpers import needs
 
 PADDINGS = ["NA", "SAME", "VALID", "MIRROR_REFLECT", "MIRROR_SYMMETRIC"]

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from requant.formats.loading import load_model
 from requant.support.diagnostics import collect_remarks
 from requant.targets.hexagon import Simulator, to_hexagon
-from requant.targets.hexagon.op_ids import OP_IDS
+from requant.targets.hexagon.graph import OP_IDS
 from requant.targets.hexagon.ranges import Range, unsigned
 from tests.helpers import needs
 from tests.helpers.hexagon import (

@@ -12,7 +12,7 @@ from requant.numerics.tables import all_codes
 from requant.numerics.windows import Window
 from requant.prims import Fold, Function
 from requant.targets.tosa.compiler import compile_graph
-from requant.targets.tosa.legalize.tables import slopes_fit
+from requant.targets.tosa.cures import slopes_fit
 from tests.helpers.needs import need_package
 from tests.helpers.tosa import assert_exact_in_tosa, assert_valid_mlir, graph_of, rescaled
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from requant.formats.tflite.builder import FileBuilder, SubgraphBuilder
 from requant.formats.tflite.container import pack
-from requant.formats.tflite.draft import FileDraft, SubgraphDraft
 from requant.formats.tflite.limits import FORMAT_LIMITS, with_own_outputs
 from requant.formats.tflite.schema import Table, tfl
 from requant.formats.tflite.write_operators import WRITERS
@@ -24,20 +24,20 @@ def write_tflite(model: Model) -> bytes:
 
 def serialize_tflite(model: Model) -> bytes:
     """For graphs that are within `FORMAT_LIMITS`, and have outputs of their own."""
-    draft = FileDraft()
-    draft.subgraphs += [None] * len(model.graphs)  # the bodies of control flow come after these
+    builder = FileBuilder()
+    builder.subgraphs += [None] * len(model.graphs)  # the bodies of control flow come after these
     signed = {signature.graph for signature in model.signatures}
     for index, graph in enumerate(model.graphs):
-        draft.subgraphs[index] = _write_graph(graph, draft, index in signed)
-    file = draft.finish(model.metadata)
+        builder.subgraphs[index] = _write_graph(graph, builder, index in signed)
+    file = builder.finish(model.metadata)
     file.description = model.description or None
     file.signatureDefs = [_write_signature(each, model, file) for each in model.signatures]
     return pack(file, model.attachments)
 
 
-def _write_graph(graph: Graph, file: FileDraft, is_signed: bool) -> Table:
+def _write_graph(graph: Graph, file: FileBuilder, is_signed: bool) -> Table:
     ports = {} if is_signed else {v: p for p, v in (*graph.inputs.items(), *graph.outputs.items())}
-    out = SubgraphDraft(file, _tensor_names(graph, ports), open_shapes(graph))
+    out = SubgraphBuilder(file, _tensor_names(graph, ports), open_shapes(graph))
     inputs = list(map(out.index, graph.inputs.values()))
     for node in graph.nodes:
         writer = WRITERS.find(node.op)

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from requant import ops
+from requant.formats.tflite.builder import Operand, SubgraphBuilder, integers
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS, builtin_for
 from requant.formats.tflite.carried import Carried
-from requant.formats.tflite.draft import Operand, SubgraphDraft, integers
 from requant.formats.tflite.schema import ABSENT, TYPE_CODES, Table, listed, tfl
 from requant.formats.tflite.versions import has_narrow_bias, traits_of
 from requant.ir import DType, Node, Op, Quantization, Registry, TensorType, Value
 from requant.legalize.windows import padding_mode
 from requant.passes.movement import span_of
 
-Writer = Callable[[Node[Any], SubgraphDraft], None]
+Writer = Callable[[Node[Any], SubgraphBuilder], None]
 WRITERS: Registry[Writer] = Registry()
 
 
@@ -26,13 +26,17 @@ def has_writer(op: Op) -> bool:
 
 
 def _emit(
-    builtin: str, operands: Sequence[Operand], node: Node, out: SubgraphDraft, options: Table = None
+    builtin: str,
+    operands: Sequence[Operand],
+    node: Node,
+    out: SubgraphBuilder,
+    options: Table = None,
 ) -> None:
     out.add(builtin, operands, node.outputs, options, traits_of(node))
 
 
 @WRITERS.register(Op)
-def _from_row(node: Node, out: SubgraphDraft) -> None:
+def _from_row(node: Node, out: SubgraphBuilder) -> None:
     row = builtin_for(node.op)
     assert row is not None
     operands: list[Operand] = list(node.inputs)
@@ -94,27 +98,27 @@ def _with_bias(node: Node) -> Sequence[Value]:
 
 
 @WRITERS.register(ops.Conv2D)
-def _convolution(node: Node[ops.Conv2D], out: SubgraphDraft) -> None:
+def _convolution(node: Node[ops.Conv2D], out: SubgraphBuilder) -> None:
     options = tfl.Conv2DOptionsT(**_convolution_fields(node), quantizedBiasType=_bias_type(node))
     _emit("CONV_2D", _with_bias(node), node, out, options)
 
 
 @WRITERS.register(ops.DepthwiseConv2D)
-def _depthwise_convolution(node: Node[ops.DepthwiseConv2D], out: SubgraphDraft) -> None:
+def _depthwise_convolution(node: Node[ops.DepthwiseConv2D], out: SubgraphBuilder) -> None:
     multiplier = node.output.shape[3] // node.input.shape[3]
     options = tfl.DepthwiseConv2DOptionsT(**_convolution_fields(node), depthMultiplier=multiplier)
     _emit("DEPTHWISE_CONV_2D", _with_bias(node), node, out, options)
 
 
 @WRITERS.register(ops.TransposeConv2D)
-def _transposed_convolution(node: Node[ops.TransposeConv2D], out: SubgraphDraft) -> None:
+def _transposed_convolution(node: Node[ops.TransposeConv2D], out: SubgraphBuilder) -> None:
     x, weights, *bias = node.inputs
     options = tfl.TransposeConvOptionsT(**_window_fields(node), quantizedBiasType=_bias_type(node))
     _emit("TRANSPOSE_CONV", [_result_shape(node, out), weights, x, *bias], node, out, options)
 
 
 @WRITERS.register(ops.FullyConnected)
-def _fully_connected(node: Node[ops.FullyConnected], out: SubgraphDraft) -> None:
+def _fully_connected(node: Node[ops.FullyConnected], out: SubgraphBuilder) -> None:
     x, weights, bias = (*node.inputs, None)[:3]
     options = tfl.FullyConnectedOptionsT(
         fusedActivationFunction=_to_field(node.op.activation),
@@ -126,7 +130,7 @@ def _fully_connected(node: Node[ops.FullyConnected], out: SubgraphDraft) -> None
 
 
 @WRITERS.register(ops.Pool)
-def _pool(node: Node[ops.Pool], out: SubgraphDraft) -> None:
+def _pool(node: Node[ops.Pool], out: SubgraphBuilder) -> None:
     rows, columns = node.op.window.kernel
     options = tfl.Pool2DOptionsT(**_window_fields(node), filterHeight=rows, filterWidth=columns)
     builtin = "MAX_POOL_2D" if isinstance(node.op, ops.MaxPool) else "AVERAGE_POOL_2D"
@@ -134,13 +138,13 @@ def _pool(node: Node[ops.Pool], out: SubgraphDraft) -> None:
 
 
 @WRITERS.register(ops.Reshape)
-def _reshape(node: Node[ops.Reshape], out: SubgraphDraft) -> None:
+def _reshape(node: Node[ops.Reshape], out: SubgraphBuilder) -> None:
     to = node.op.to if out.open_axes(node.output) else node.output.shape
     _emit("RESHAPE", [node.input, to], node, out)
 
 
 @WRITERS.register(ops.Split)
-def _split(node: Node[ops.Split], out: SubgraphDraft) -> None:
+def _split(node: Node[ops.Split], out: SubgraphBuilder) -> None:
     axis, lengths = node.op.axis, node.op.lengths
     if len(set(lengths)) == 1:
         _emit("SPLIT", [axis, node.input], node, out, tfl.SplitOptionsT(len(lengths)))
@@ -149,7 +153,7 @@ def _split(node: Node[ops.Split], out: SubgraphDraft) -> None:
 
 
 @WRITERS.register(ops.Slice)
-def _slice(node: Node[ops.Slice], out: SubgraphDraft) -> None:
+def _slice(node: Node[ops.Slice], out: SubgraphBuilder) -> None:
     x, spans = node.input, node.op.spans
     picks = [span.indices(length) for span, length in zip(spans, x.shape, strict=True)]
     open_axes = out.open_axes(x)
@@ -172,11 +176,11 @@ def _bounds(bounds: Sequence[int | None]) -> list[int]:
 
 
 @WRITERS.register(ops.Broadcast)
-def _broadcast(node: Node, out: SubgraphDraft) -> None:
+def _broadcast(node: Node, out: SubgraphBuilder) -> None:
     _emit("BROADCAST_TO", [node.input, _result_shape(node, out)], node, out)
 
 
-def _result_shape(node: Node, out: SubgraphDraft) -> Operand:
+def _result_shape(node: Node, out: SubgraphBuilder) -> Operand:
     """The result's shape as an operand. Its open lengths are the input's, when the model runs."""
     x, lengths = node.input, list[Operand](node.output.shape)
     if not out.open_axes(node.output):
@@ -194,24 +198,24 @@ def _result_shape(node: Node, out: SubgraphDraft) -> Operand:
 
 
 @WRITERS.register(ops.BatchShuffle)
-def _batch_shuffle(node: Node[ops.BatchShuffle], out: SubgraphDraft) -> None:
+def _batch_shuffle(node: Node[ops.BatchShuffle], out: SubgraphBuilder) -> None:
     builtin = "SPACE_TO_BATCH_ND" if isinstance(node.op, ops.SpaceToBatch) else "BATCH_TO_SPACE_ND"
     _emit(builtin, [node.input, node.op.block, node.op.margins], node, out)
 
 
 @WRITERS.register(ops.Select)
-def _select(node: Node, out: SubgraphDraft) -> None:
+def _select(node: Node, out: SubgraphBuilder) -> None:
     if_true, if_false, condition = node.inputs
     _emit("SELECT_V2", [condition, if_true, if_false], node, out)
 
 
 @WRITERS.register(ops.Cast)
-def _cast(node: Node, out: SubgraphDraft) -> None:
+def _cast(node: Node, out: SubgraphBuilder) -> None:
     _emit("CAST", node.inputs, node, out)
 
 
 @WRITERS.register(ops.Opaque)
-def _opaque(node: Node[ops.Opaque], out: SubgraphDraft) -> None:
+def _opaque(node: Node[ops.Opaque], out: SubgraphBuilder) -> None:
     carried = node.op.payload
     assert isinstance(carried, Carried)
     file, tensors, source = carried.file, carried.subgraph.tensors, carried.operator

@@ -7,12 +7,11 @@ from requant.quantizer.description import INT8_STORAGE, Description
 from requant.support import diagnostics
 from requant.support.errors import ModelError, Refusal, UsageError
 from requant.targets.base import Target, WriteOptions, refuse
-from requant.targets.hexagon.c_source import c_files
-from requant.targets.hexagon.filters import MIN_CHANNEL_RATIO
-from requant.targets.hexagon.folder import folder_files
+from requant.targets.hexagon.folder import c_files, folder_files
 from requant.targets.hexagon.graph import HexagonGraph
 from requant.targets.hexagon.limits import HEXAGON_LIMITS, ONLY_CODES, holds_codes
-from requant.targets.hexagon.lowering import emit_graph
+from requant.targets.hexagon.operators import emit_graph
+from requant.targets.hexagon.ranges import MIN_CHANNEL_RATIO
 from requant.targets.hexagon.simulator import Simulator
 from requant.targets.tflite import LITERT, TFLITE_RULES
 

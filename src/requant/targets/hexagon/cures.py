@@ -14,7 +14,7 @@ from requant.numerics.rounding import round_half_away
 from requant.numerics.windows import Pair, Window
 from requant.passes.layout import reshaped
 from requant.support import diagnostics
-from requant.targets.hexagon.filters import bias_codes, least_scales
+from requant.targets.hexagon.ranges import bias_codes, least_scales
 
 DEPTH_CHUNK = 32
 _MAX_DENSE_WEIGHTS = 2**24

@@ -1,21 +1,32 @@
-"""A graph on disk: graph.json holds the nodes, and blobs.npz the constants' arrays."""
+"""A graph on disk: graph.json holds the nodes, blobs.npz the constants, and model.c both."""
 
 import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 
+from requant.formats.c_text import c_bytes, c_string
 from requant.ir import Array, DType, Quantization, ShapeError, TensorType, expect
 from requant.support.errors import ModelError
 from requant.support.files import read_file
 from requant.support.limits import MAX_FILE_BYTES
-from requant.targets.hexagon.graph import RANK, Const, HexagonGraph, Operation, Padding, Ref
+from requant.targets.hexagon.graph import (
+    OP_IDS,
+    RANK,
+    Const,
+    HexagonGraph,
+    Operation,
+    Padding,
+    Ref,
+    as_4d,
+)
 
 GRAPH_FILE, BLOBS_FILE = "graph.json", "blobs.npz"
 FORMAT_VERSION = 1
@@ -200,3 +211,29 @@ def _integer(value: object) -> int:
     if not isinstance(value, int):
         raise ShapeError(f"{value!r} stands where an integer must")
     return value
+
+
+def c_files(graph: HexagonGraph) -> dict[str, bytes]:
+    """C99 that builds, runs and tears down a graph through the hexagon_nn API."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(literal=c_string, braces=_braces, bytes=_bytes)
+    roles = {"input": graph.inputs, "output": graph.outputs}
+    facts = {"graph": graph, "roles": roles, "op_ids": OP_IDS, "as_4d": as_4d}
+    return {
+        name: environment.get_template(f"{name}.jinja").render(facts).encode()
+        for name in ("model.c", "model.h")
+    }
+
+
+def _braces(numbers: Iterable[int]) -> str:
+    return "{" + ", ".join(map(str, numbers)) + "}"
+
+
+def _bytes(array: Array) -> str:
+    """The DSP is little-endian."""
+    return c_bytes(array.astype(array.dtype.newbyteorder("<")).tobytes())

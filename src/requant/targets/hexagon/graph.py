@@ -71,3 +71,48 @@ def as_4d(shape: Shape) -> Shape:
 
 BOUND = TensorType(DType.FLOAT32, as_4d(()))
 """The type of a range's minimum or maximum."""
+
+
+OP_IDS = {
+    "INPUT": 0,
+    "OUTPUT": 1,
+    "QuantizedRelu_8": 21,
+    "QuantizedReluX_8": 23,
+    "QuantizedMaxPool_8": 25,
+    "QuantizedAvgPool_8": 27,
+    "QuantizedConcat_8": 31,
+    "Reshape": 59,
+    "QuantizedSlice_8": 65,
+    "Requantize_32to8": 70,
+    "MirrorPad_8": 101,
+    "QuantizedSplit_8": 109,
+    "QuantizedMul_8x8to32": 113,
+    "QuantizedSoftmax_8": 121,
+    "QuantizedMaximum_8": 129,
+    "QuantizedMinimum_8": 131,
+    "QuantizedPad_8": 136,
+    "QuantizedAdd_8p8to8": 142,
+    "QuantizedResizeBilinear_8": 143,
+    "QuantizedTransposeConv2d_8x8p32to8": 160,
+    "Supernode_8x8p32to8": 183,
+    "DepthwiseSupernode_8x8p32to8": 184,
+    "Gather_8": 202,
+    "SpaceToBatchND_8": 211,
+    "BatchToSpaceND_8": 212,
+    "SpaceToDepth_8": 215,
+    "DepthToSpace_8": 216,
+    "QuantizedStridedSlice_8": 272,
+    "QuantizedMin_8": 281,
+    "QuantizedMax_8": 282,
+    "Transpose_8": 283,
+    "QuantizedSub_8p8to8": 300,
+    "QuantizedTile_8": 303,
+    "ArgMax_8toInt32": 318,
+    "CastUInt8ToInt32": 329,
+    "ResizeNearestNeighbor_8": 331,
+    "ArgMin_8": 335,
+    "QuantizedMean_8": 356,
+    "L2Normalize_8_ref": 410,
+    "Requantize_8to8": 421,
+}
+"""The numbers of the operators that we emit, in version 0x00021401 of the public library."""

@@ -25,9 +25,9 @@ from requant.legalize.windows import has_odd_padding, is_dilated, spread_dilated
 from requant.ops.pointwise import is_implied
 from requant.passes.movement import drop_empty_parts, merge_reshapes
 from requant.targets.hexagon import cures
-from requant.targets.hexagon.filters import least_scales
 from requant.targets.hexagon.graph import RANK
 from requant.targets.hexagon.operators import OPERATORS
+from requant.targets.hexagon.ranges import least_scales
 from requant.targets.tflite.limits import LITERT_SCALE_LIMITS, PADDED_AVERAGE
 
 ONLY_CODES = "the library computes only on 8-bit codes"

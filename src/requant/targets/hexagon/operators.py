@@ -1,26 +1,74 @@
-"""The library's nodes for each operator that is within its limits.
+"""From a legal graph to the library's nodes.
 
-An entry leaves its result in whatever range and shape the library gives. The caller adds the
+An entry leaves its result in whatever range and shape the library gives. `emit_graph` adds the
 requantize or the reshape that is then needed.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, DType, Node, Registry, Shape, TensorType, Value
+from requant.ir import (
+    Array,
+    Builder,
+    DType,
+    Graph,
+    Node,
+    Quantization,
+    Registry,
+    Shape,
+    TensorType,
+    Value,
+)
 from requant.legalize.windows import padding_mode
+from requant.lowering import LITERT_REFERENCE
+from requant.numerics.tables import all_codes
 from requant.numerics.windows import Pair
 from requant.ops.pointwise import is_implied
 from requant.ops.shapes import with_length
+from requant.runtime.runner import Runner
+from requant.support.errors import UnsupportedError
 from requant.targets.hexagon.emitter import Emitter, Operand, Tensor, extent
-from requant.targets.hexagon.filters import filters_of
-from requant.targets.hexagon.graph import BOUND, RANK, Padding, as_4d
-from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, Range
-from requant.targets.hexagon.tables import table_of
+from requant.targets.hexagon.graph import BOUND, RANK, HexagonGraph, Padding, as_4d
+from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, Range, filters_of, unsigned
+
+
+def emit_graph(graph: Graph) -> HexagonGraph:
+    e = Emitter()
+    inputs = list(graph.inputs.values())
+    types = [TensorType(DType.UINT8, as_4d(value.shape)) for value in inputs]
+    for value, ref, type in zip(inputs, e.append("INPUT", [], types), types, strict=True):
+        e.tensors[value] = Tensor(ref, type.shape, Range.of(value.type))
+
+    for node in graph.nodes:
+        e.layer = node.layer
+        emit = OPERATORS.find(node.op)
+        assert emit is not None
+        emitted = emit(node, e)
+        results = emitted if isinstance(emitted, list) else [emitted]
+        for value, result in zip(node.outputs, results, strict=True):
+            ranged = e.requantized(result, Range.of(value.type)) if value.is_quantized else result
+            e.tensors[value] = e.reshaped(ranged, value.shape)
+
+    e.layer = ""
+    e.append("OUTPUT", [e.tensor(value) for value in graph.outputs.values()], [])
+    return HexagonGraph(
+        tuple(e.nodes),
+        {port: _port_type(value) for port, value in graph.inputs.items()},
+        {port: _port_type(value) for port, value in graph.outputs.items()},
+    )
+
+
+def _port_type(value: Value) -> TensorType:
+    if not value.is_quantized:
+        return TensorType(DType.INT32, value.shape)
+    grid = Quantization.per_tensor(value.scale, value.zero_point - value.dtype.lowest)
+    return TensorType(DType.UINT8, value.shape, grid)
+
 
 OPERATORS: Registry[Callable[[Node[Any], Emitter], Tensor | list[Tensor]]] = Registry()
 
@@ -306,3 +354,19 @@ def resize(node: Node[ops.Resize], e: Emitter) -> Tensor:
     x = e.tensor(node.input)
     operands = (x, node.op.size, x.range, int(node.op.align_corners))
     return e.add(_name(node), *operands, shape=node.output.shape, range=x.range)
+
+
+def table_of(node: Node) -> Array:
+    """The uint8 result for each uint8 code: LiteRT's or, where it has no kernel, the nearest."""
+    x, y = node.input, node.output
+    codes = all_codes(x.dtype)
+    b = Builder()
+    b.layer = node.layer
+    result = b.add(node.op, b.input("x", replace(x.type, shape=codes.shape)), like=y.type)
+    try:
+        runner = Runner(b.finish({"y": result}), LITERT_REFERENCE, threads=1, engine="numpy")
+    except UnsupportedError:
+        with np.errstate(all="ignore"):
+            real = np.nan_to_num(node.op.evaluate(x.quantization.dequantize(codes)))
+        return unsigned(y.quantization.quantize(real, y.dtype))
+    return unsigned(runner.run({"x": codes[None]})["y"][0])

@@ -11,8 +11,7 @@ from requant.runtime.batches import empty_batch
 from requant.support.errors import Refusal, UnsupportedError
 from requant.targets.hexagon.folder import GRAPH_FILE, blaming, read_folder
 from requant.targets.hexagon.graph import BOUND, HexagonGraph, Operation, Ref
-from requant.targets.hexagon.kernels import KERNELS
-from requant.targets.hexagon.operands import Operands, Results
+from requant.targets.hexagon.kernels import KERNELS, Operands, Results
 from requant.targets.hexagon.ranges import Range
 
 

@@ -13,10 +13,14 @@ from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE
 from requant.support import extras
 from requant.support.errors import Refusal
 from requant.targets.base import Target, WriteOptions, refuse
-from requant.targets.qnn.layout import to_channels_first
 from requant.targets.qnn.limits import QNN_LIMITS
 from requant.targets.qnn.operators import write_node
-from requant.targets.qnn.storage import compute_every_output, to_unsigned, with_signed_ports
+from requant.targets.qnn.passes import (
+    compute_every_output,
+    to_channels_first,
+    to_unsigned,
+    with_signed_ports,
+)
 from requant.targets.qnn.verify import verify_onnx
 from requant.targets.tflite import LITERT
 

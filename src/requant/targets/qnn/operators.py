@@ -12,7 +12,7 @@ from requant.ir import Node, Registry, Value
 from requant.numerics.windows import Window
 from requant.passes.layout import TO_NCHW
 from requant.passes.layout.permutations import permuted_type
-from requant.targets.qnn.layout import ChannelsFirst
+from requant.targets.qnn.passes import ChannelsFirst
 
 if TYPE_CHECKING:
     from requant.targets.qnn.assembler import Assembler

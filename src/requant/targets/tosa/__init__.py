@@ -15,9 +15,9 @@ from requant.support.wording import counted
 from requant.targets.base import Target, WriteOptions
 from requant.targets.tflite import MICRO
 from requant.targets.tosa.compiler import legalize_graph
-from requant.targets.tosa.legalize.indices import narrow_indices
-from requant.targets.tosa.legalize.rescales import rounding_once
+from requant.targets.tosa.cures import rounding_once
 from requant.targets.tosa.limits import OPERATOR_LIMITS
+from requant.targets.tosa.passes import narrow_indices
 from requant.targets.tosa.verify import verify_tosa
 
 

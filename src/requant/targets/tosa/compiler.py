@@ -15,12 +15,9 @@ from requant.prims import Fold
 from requant.prims.bounds import Bounds, Interval, channel_bounds, unwrapped_bounds, value_bounds
 from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError
-from requant.targets.tosa.legalize.indices import narrow_indices
-from requant.targets.tosa.legalize.products import restore_int4
-from requant.targets.tosa.legalize.ranges import guard_ranges
-from requant.targets.tosa.legalize.rescales import rounding_once
-from requant.targets.tosa.legalize.signs import to_signed
+from requant.targets.tosa.cures import restore_int4, rounding_once
 from requant.targets.tosa.limits import GROUPS, NOT_INTEGER, PRIMITIVE_LIMITS
+from requant.targets.tosa.passes import guard_ranges, narrow_indices, to_signed
 
 _HEADLINE = "TOSA's integer profile cannot express these layers:"
 _CONVOLUTIONS: tuple[type[prims.Product], ...] = (

@@ -15,7 +15,7 @@ from requant.targets.tflite.limits import (
     PADDED_AVERAGE,
     kernel_limits,
 )
-from requant.targets.tosa.legalize import elementwise, movement, products, rescales, tables
+from requant.targets.tosa import cures
 
 
 def _select_one_or_zero(node: Node, b: Rewriter) -> Value:
@@ -67,44 +67,44 @@ _OF_PRODUCTS = (
         prims.Product,
         lambda n: n.input.dtype is DType.INT16 and n.op.accumulator is not DType.INT64,
         "int16 products accumulate in 48 bits",
-        products.accumulate_int16_in_48_bits,
+        cures.accumulate_int16_in_48_bits,
     ),
     Limit(
         prims.MatMul,
         lambda n: [x.dtype for x in n.inputs] == [DType.INT16, DType.INT8],
         "MATMUL's factors have one type",
-        products.multiply_like_types,
+        cures.multiply_like_types,
     ),
     Limit(
         prims.WindowAverage,
         lambda n: n.input.dtype.bits <= 16 and not averages_exactly(n.op.window, n.input.dtype),
         "AVG_POOL2D's reciprocal is not exact for so large a window",
-        products.divide_large_windows,
+        cures.divide_large_windows,
     ),
     Limit(
         ops.Windowed,
-        products.leaves_a_remainder,
+        cures.leaves_a_remainder,
         "strides must divide the padded input exactly",
-        products.end_with_the_last_window,
+        cures.end_with_the_last_window,
     ),
     Limit(
         prims.Conv,
-        lambda n: products.group_count(n) > 1 and n.inputs[1].shape[3] == 1,
+        lambda n: cures.group_count(n) > 1 and n.inputs[1].shape[3] == 1,
         _NO_GROUPS,
-        products.groups_of_one_are_depthwise,
+        cures.groups_of_one_are_depthwise,
     ),
     Limit(
         prims.Rescale,
-        lambda n: products.group_count(n.input.producer) > 1,
+        lambda n: cures.group_count(n.input.producer) > 1,
         _NO_GROUPS,
-        products.rescale_each_group,
+        cures.rescale_each_group,
     ),
-    Limit(prims.TransposeConv, is_dilated, "it cannot be dilated", products.spread_dilated_taps),
+    Limit(prims.TransposeConv, is_dilated, "it cannot be dilated", cures.spread_dilated_taps),
     Limit(
         prims.TransposeConv,
-        products.cuts_a_whole_kernel,
+        cures.cuts_a_whole_kernel,
         "no edge of the result may lose a whole kernel's width",
-        products.cut_less_than_a_kernel,
+        cures.cut_less_than_a_kernel,
     ),
 )
 
@@ -113,76 +113,74 @@ _OF_ELEMENTWISE_OPERATORS = (
         prims.Lookup,
         lambda n: n.input.dtype is DType.INT8 and n.inputs[1].dtype is not DType.INT8,
         "an int8 TABLE has int8 entries",
-        tables.wide_entries_in_fields,
+        cures.wide_entries_in_fields,
     ),
     Limit(
         prims.Lookup,
         lambda n: n.input.dtype is DType.INT16,
         "an int16 TABLE interpolates",
-        tables.gather_from_long_tables,
+        cures.gather_from_long_tables,
     ),
     Limit(
         prims.Interpolate,
-        lambda n: not tables.slopes_fit(n.inputs[1].array),
+        lambda n: not cures.slopes_fit(n.inputs[1].array),
         "a TABLE's slopes must fit int16",
-        tables.tabulate_steep_tables,
+        cures.tabulate_steep_tables,
     ),
     Limit(
         prims.Rescale,
         lambda n: n.op.x_zero and n.input.dtype not in _MAY_HAVE_ZERO_POINTS,
         _WIDE_ZERO_POINT,
-        rescales.subtract_wide_zero_points,
+        cures.subtract_wide_zero_points,
     ),
     Limit(
         prims.Rescale,
         lambda n: n.op.zero and n.op.to not in _MAY_HAVE_ZERO_POINTS,
         _WIDE_ZERO_POINT,
-        rescales.add_wide_zero_points,
+        cures.add_wide_zero_points,
     ),
     Limit(
         prims.Rescale,
         lambda n: n.inputs[1].array.min() < 0 and n.input.dtype is not DType.INT64,
         "a multiplier cannot be negative",
-        rescales.move_signs_to_the_operand,
+        cures.move_signs_to_the_operand,
     ),
     Limit(
         prims.Rescale,
         lambda n: n.op.rounding is Rounding.DOUBLE and n.inputs[2].array.max() <= 31,
         "rounding twice needs an extension, and differs only with a shift over 31",
-        rescales.round_once,
+        cures.round_once,
     ),
     Limit(
         (prims.Combine, ops.Select),
         lambda n: any(x.rank != n.output.rank for x in n.inputs),
         "only equal ranks broadcast",
-        elementwise.equalize_ranks,
+        cures.equalize_ranks,
     ),
-    Limit(
-        prims.Combine, elementwise.needs_int32, "it takes only int32", elementwise.combine_in_int32
-    ),
+    Limit(prims.Combine, cures.needs_int32, "it takes only int32", cures.combine_in_int32),
     Limit(
         prims.Clip,
         lambda n: n.input.dtype is DType.INT32,
         "CLAMP takes no int32",
-        elementwise.clip_int32_by_extremes,
+        cures.clip_int32_by_extremes,
     ),
     Limit(
         prims.Convert,
         lambda n: n.input.dtype is DType.INT64 and is_a(n.input.producer, prims.Product),
         "CAST takes no 48-bit sums",
-        elementwise.convert_by_rescale,
+        cures.convert_by_rescale,
     ),
     Limit(
         prims.Reduce,
         lambda n: n.op.fold is Fold.SUM and n.input.dtype.bits < 32,
         "REDUCE_SUM takes only int32",
-        elementwise.sum_in_int32,
+        cures.sum_in_int32,
     ),
     Limit(
         prims.Reduce,
         lambda n: n.op.fold is Fold.ARGMAX and n.input.dtype is DType.INT32,
         "ARGMAX takes no int32",
-        elementwise.argmax_of_matches,
+        cures.argmax_of_matches,
     ),
 )
 
@@ -191,39 +189,39 @@ _OF_MOVEMENT = (
         ops.Pad,
         lambda n: n.inputs[1].shape != (1,),
         "PAD's fill has the shape [1]",
-        movement.fill_from_a_list,
+        cures.fill_from_a_list,
     ),
     Limit(
         ops.Concat,
-        movement.has_odd_parts,
+        cures.has_odd_parts,
         f"CONCAT joins 2 to {MAX_TENSOR_LIST} parts, none of them empty",
-        movement.join_short_lists,
+        cures.join_short_lists,
     ),
-    Limit(ops.Slice, movement.has_steps, "SLICE has no steps", movement.slice_without_steps),
+    Limit(ops.Slice, cures.has_steps, "SLICE has no steps", cures.slice_without_steps),
     Limit(
         ops.Gather,
-        lambda n: not movement.picks_rows(n),
+        lambda n: not cures.picks_rows(n),
         "GATHER picks rows of [batch, rows, columns] by int32 indices of [batch, picks]",
-        movement.gather_rows,
+        cures.gather_rows,
     ),
 )
 
 PRIMITIVE_LIMITS = Limits(
     (*_OF_PRODUCTS, *_OF_ELEMENTWISE_OPERATORS, *_OF_MOVEMENT),
     cleanups=(
-        elementwise.widen_by_one_rescale,
-        elementwise.drop_idle_conversions,
-        elementwise.drop_rescales_by_one,
-        movement.drop_idle_moves,
-        movement.merge_reshapes,
-        movement.drop_moves_of_scalars,
-        movement.tile_repeated_indices,
+        cures.widen_by_one_rescale,
+        cures.drop_idle_conversions,
+        cures.drop_rescales_by_one,
+        cures.drop_idle_moves,
+        cures.merge_reshapes,
+        cures.drop_moves_of_scalars,
+        cures.tile_repeated_indices,
     ),
     prepare=close_batch,
 )
 """Within them, each primitive is one TOSA operator. The cures keep the codes."""
 
 GROUPS = Limit(
-    prims.Conv, lambda n: products.group_count(n) > 1, _NO_GROUPS, products.convolve_each_group
+    prims.Conv, lambda n: cures.group_count(n) > 1, _NO_GROUPS, cures.convolve_each_group
 )
 """It comes once the groups that a rescale follows have been split together with it."""

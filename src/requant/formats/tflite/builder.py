@@ -18,7 +18,7 @@ Operand = Value | Sequence[int] | Sequence[Sequence[int]] | int | None
 """A value, integers that become an int32 constant, or None for an operand that is left out."""
 
 
-class FileDraft:
+class FileBuilder:
     """Equal buffers and operator codes are stored once."""
 
     def __init__(self) -> None:
@@ -97,9 +97,9 @@ class FileDraft:
         return tfl.ModelT(3, codes, self.subgraphs, buffers=buffers, metadata=entries)
 
 
-class SubgraphDraft:
+class SubgraphBuilder:
     def __init__(
-        self, file: FileDraft, names: Mapping[Value, str], open_shapes: Mapping[str, Shape]
+        self, file: FileBuilder, names: Mapping[Value, str], open_shapes: Mapping[str, Shape]
     ) -> None:
         """`names` has the names of the graph's values, and `open_shapes` the shapes that vary."""
         self.file = file

@@ -1,1 +1,0 @@
-"""Cures for the primitives that are not one TOSA operator each."""
