@@ -74,10 +74,12 @@ def merge_reduced_axes(node: Node[ops.Reduction], b: Rewriter) -> list[Value] | 
     return _redo(node, b, replace(node.op, axes=axes), [_merged(node.input.shape, runs)])
 
 
-@rewrite(ops.Concat, ops.Split, ops.ArgExtreme)
+@rewrite(ops.AlongAxis)
 def merge_around_axis(node: Node[ops.AlongAxis], b: Rewriter) -> list[Value] | None:
+    if not _is_high(node) or isinstance(node.op, ops.Gather):
+        return None
     shapes = [around(value.shape, node.op.axis) for value in node.inputs]
-    return _redo(node, b, replace(node.op, axis=1), shapes) if _is_high(node) else None
+    return _redo(node, b, replace(node.op, axis=1), shapes)
 
 
 @rewrite(ops.Padding, ops.Slice)
