@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from requant.formats.graphdef.messages import message_class
+from requant.formats.graphdef.parser import message_class
 
 TYPES = {"float32": 1, "int32": 3, "string": 7, "int64": 9}
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from requant.formats.erf import recover_operators
 from requant.formats.graphdef.interface import Interface
-from requant.formats.graphdef.nodes import SourceNode, parse_nodes
+from requant.formats.graphdef.parser import SourceNode, parse_nodes
 from requant.formats.graphdef.translation import Translation
 from requant.ir import Graph, Model, Signature
 from requant.options import ReadOptions

@@ -7,7 +7,7 @@ import numpy as np
 
 from requant import ops
 from requant.formats.folding import FoldingBuilder, from_front
-from requant.formats.graphdef.nodes import DeclinedError, SourceNode
+from requant.formats.graphdef.parser import DeclinedError, SourceNode
 from requant.ir import Array, Op, Value, expect
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from requant.formats.graphdef.movement import PASSING
-from requant.formats.graphdef.nodes import (
+from requant.formats.graphdef.operators import PASSING
+from requant.formats.graphdef.parser import (
     OPEN,
     DeclinedError,
     SourceNode,

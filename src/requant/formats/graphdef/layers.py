@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from requant import ops
 from requant.formats.graphdef.call import Call, reads
-from requant.formats.graphdef.nodes import DeclinedError, SourceNode
+from requant.formats.graphdef.parser import DeclinedError, SourceNode
 from requant.ir import DType, Value, expect
 from requant.numerics.windows import Pair, Window
 from requant.passes.layout import TO_NCHW, TO_NHWC, reshaped, stored_weights, transposed

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from requant.formats.folding import FoldingBuilder
-from requant.formats.graphdef import arithmetic, layers, movement  # noqa: F401 (they fill READERS)
+from requant.formats.graphdef import layers, operators  # noqa: F401 (they fill READERS)
 from requant.formats.graphdef.call import READERS, Call
-from requant.formats.graphdef.nodes import DeclinedError, SourceNode, nodes_between
+from requant.formats.graphdef.parser import DeclinedError, SourceNode, nodes_between
 from requant.ir import ShapeError, TensorType, Value
 from requant.ops import Transpose
 from requant.support.errors import ModelError, Refusal

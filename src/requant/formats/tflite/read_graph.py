@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from requant.formats.tflite.carried import Carried
-from requant.formats.tflite.carried_types import result_types
-from requant.formats.tflite.readers import READERS, Layer
+from requant.formats.tflite.call import Layer
+from requant.formats.tflite.carried import Carried, result_types
+from requant.formats.tflite.read_operators import READERS
 from requant.formats.tflite.schema import (
     ABSENT,
     InexpressibleError,

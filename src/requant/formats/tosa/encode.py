@@ -8,8 +8,15 @@ import numpy as np
 import numpy.typing as npt
 
 from requant import ops, prims
-from requant.formats.tosa.program import Element, NanMode, Operator, Program, RoundingMode, Tensor
-from requant.formats.tosa.schema import ATTRIBUTES
+from requant.formats.tosa.program import (
+    ATTRIBUTES,
+    Element,
+    NanMode,
+    Operator,
+    Program,
+    RoundingMode,
+    Tensor,
+)
 from requant.ir import DType, Graph, Node, Registry, Value
 from requant.numerics.rounding import Rounding
 from requant.numerics.windows import Window

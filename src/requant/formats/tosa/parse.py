@@ -14,9 +14,18 @@ from typing import Any
 import numpy as np
 
 from requant.formats.nibbles import unpack_int4
-from requant.formats.tosa.locations import parse_location
-from requant.formats.tosa.program import Element, NanMode, Operator, Program, Tensor
-from requant.formats.tosa.schema import ATTRIBUTES, IDENTIFIER, KINDS, VERSION
+from requant.formats.tosa.program import (
+    ATTRIBUTES,
+    IDENTIFIER,
+    KINDS,
+    VERSION,
+    Element,
+    NanMode,
+    Operator,
+    Program,
+    Tensor,
+    parse_location,
+)
 from requant.ir import Array, Shape
 from requant.support.errors import ModelError, Refusal, UnsupportedError
 from requant.support.limits import MAX_NODES, MAX_RANK

@@ -6,16 +6,11 @@ from onnx import NodeProto
 
 from requant.formats.onnx.call import READERS, Call
 from requant.formats.onnx.operators import (
-    activations,
-    arithmetic,
-    constants,
     convolution,
-    matrices,
+    dense,
+    elementwise,
     movement,
-    normalization,
-    pooling,
     quantization,
-    recurrent,
     reduction,
     resize,
 )
@@ -25,18 +20,13 @@ from requant.ir import Value
 
 __all__ = [
     "WITH_BODIES",
-    "activations",
     "apply_reader",
-    "arithmetic",
     "check_known",
-    "constants",
     "convolution",
-    "matrices",
+    "dense",
+    "elementwise",
     "movement",
-    "normalization",
-    "pooling",
     "quantization",
-    "recurrent",
     "reduction",
     "resize",
 ]

@@ -1,22 +1,79 @@
-"""Convolutions, over one or two spatial dimensions."""
+"""Convolutions and pools: their windows, and the way from NCHW to NHWC and back."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from requant import ops
 from requant.formats.onnx.call import Call, known_values, reads
-from requant.formats.onnx.operators.sliding import (
-    as_picture,
-    auto_pad,
-    explicit_window,
-    from_picture,
-    pair,
-    sliding_window,
-    spatial,
-)
-from requant.ir import Quantization, Value, expect
-from requant.numerics.windows import Pair, Window
+from requant.formats.onnx.operators.elementwise import raised
+from requant.formats.onnx.tensors import Declined
+from requant.ir import Quantization, Shape, Value, expect
+from requant.numerics.windows import NO_PADDING, Pair, Window
+from requant.passes.layout import TO_NCHW, TO_NHWC
+from requant.support.limits import MAX_TENSOR_ELEMENTS
+
+Item = TypeVar("Item")
+
+
+def as_picture(n: Call, x: Value) -> Value:
+    """[batch, channels, *space] as NHWC. A sequence becomes a picture of one row."""
+    expect(x.rank > 2, "its input needs a batch, channels and a length")
+    if x.rank > 4:
+        raise Declined("only one or two spatial dimensions are supported")
+    if x.rank == 4:
+        return n.transpose(x, TO_NHWC)
+    batch, channels, length = x.shape
+    return n.reshape(n.transpose(x, (0, 2, 1)), (batch, 1, length, channels))
+
+
+def from_picture(n: Call, y: Value) -> Value:
+    """The NHWC `y` in the form of the node's own input."""
+    if n.x.rank == 4:
+        return n.transpose(y, TO_NCHW)
+    batch, _, length, channels = y.shape
+    return n.transpose(n.reshape(y, (batch, length, channels)), (0, 2, 1))
+
+
+def pair(values: Sequence[Item], filler: Item) -> tuple[Item, Item]:
+    """An entry for the height and one for the width, from an entry for each spatial axis."""
+    expect(1 <= len(values) <= 2, "it needs an entry for each spatial axis")
+    return (filler, values[0]) if len(values) == 1 else (values[0], values[1])
+
+
+def spatial(n: Call, name: str, default: int) -> Pair:
+    count = n.x.rank - 2
+    values = n.attribute(name) or [default] * count
+    expect(len(values) == count, f"its {name} need {count} entries")
+    return pair(values, default)
+
+
+def auto_pad(n: Call) -> str:
+    return n.choice("auto_pad", "", ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")) or "NOTSET"
+
+
+def explicit_window(n: Call, kernel: Shape) -> Window:
+    count = n.x.rank - 2
+    pads = (auto_pad(n) == "NOTSET" and n.attribute("pads")) or [0] * (2 * count)
+    expect(len(pads) == 2 * count and len(kernel) == count, "its window does not fit its input")
+    padding = pair(list(zip(pads[:count], pads[count:], strict=True)), (0, 0))
+    window = Window(pair(kernel, 1), spatial(n, "strides", 1), spatial(n, "dilations", 1), padding)
+    is_modest = max(*window.stride, *window.reach, *map(max, padding)) <= MAX_TENSOR_ELEMENTS
+    expect(window.is_sound and is_modest, f"the window ({window}) is impossible")
+    return window
+
+
+def sliding_window(n: Call, kernel: Shape) -> Window:
+    window, mode = explicit_window(n, kernel), auto_pad(n)
+    if mode.startswith("SAME"):
+        window = window.same(pair(n.x.shape[2:], 1))
+    if mode == "SAME_LOWER":
+        (top, bottom), (left, right) = window.padding
+        window = replace(window, padding=((bottom, top), (right, left)))
+    return window
 
 
 @reads("Conv")
@@ -92,3 +149,68 @@ def _ungrouped(n: Call, filters: Value, groups: int) -> Value:
     if grid.axis == 1:
         grid = Quantization(grid.scales * groups, grid.zero_points * groups, 1)
     return n.b.add(replace(snap, grid=grid), weights)
+
+
+@reads("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(n: Call) -> Value:
+    reduction = ops.Mean if n.kind == "GlobalAveragePool" else ops.ReduceMax
+    return n.emit(reduction(tuple(range(2, n.x.rank)), keep_dims=True), n.x)
+
+
+@reads("MaxPool")
+def max_pool(n: Call) -> Value:
+    x = as_picture(n, n.x)
+    return from_picture(n, n.emit(ops.MaxPool(_with_ceiling(n, _window(n), x)), x))
+
+
+@reads("AveragePool")
+def average_pool(n: Call) -> Value:
+    x = as_picture(n, n.x)
+    return from_picture(n, _average(n, x, counts_padding=n.attribute("count_include_pad", 0)))
+
+
+@reads("LpPool")
+def lp_pool(n: Call) -> Value:
+    x, power = as_picture(n, n.x), n.attribute("p", 2)
+    window = _with_ceiling(n, _window(n), x)
+    padded = _padded(n, raised(n, n.emit(ops.Abs(), x), power), window)
+    means = n.emit(ops.AveragePool(window.valid()), padded)
+    return from_picture(n, raised(n, n.scaled(means, math.prod(window.kernel)), 1 / power))
+
+
+def _window(n: Call) -> Window:
+    window = sliding_window(n, tuple(n.attribute("kernel_shape", ())))
+    if window.reach != window.kernel:
+        raise Declined("a dilated pool is not supported")
+    return replace(window, dilation=(1, 1))
+
+
+def _average(n: Call, x: Value, *, counts_padding: bool) -> Value:
+    stated = _window(n)
+    window = _with_ceiling(n, stated, x)
+    if counts_padding:
+        # What rounding up adds is never counted, so it alone stays the pool's own padding.
+        rows, columns = (window.padding[i][1] - stated.padding[i][1] for i in (0, 1))
+        x, window = _padded(n, x, stated), replace(window, padding=((0, rows), (0, columns)))
+    return n.emit(ops.AveragePool(window), x)
+
+
+def _padded(n: Call, x: Value, window: Window) -> Value:
+    if window.padding == NO_PADDING:
+        return x
+    return n.emit(ops.Pad(((0, 0), *window.padding, (0, 0))), x)
+
+
+def _with_ceiling(n: Call, window: Window, x: Value) -> Window:
+    """In ceil mode a last, partial window counts, if it starts before the input's end."""
+    if not n.attribute("ceil_mode"):
+        return window
+
+    def widened(axis: int) -> Pair:
+        (before, after), stride = window.padding[axis], window.stride[axis]
+        length = before + x.shape[1 + axis]
+        last_start = -((window.kernel[axis] - length - after) // stride) * stride
+        reaches = last_start + window.kernel[axis] - length
+        return before, (reaches if last_start < length else after)
+
+    return replace(window, padding=(widened(0), widened(1)))

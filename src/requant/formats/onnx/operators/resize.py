@@ -14,7 +14,7 @@ import numpy as np
 from requant import ops
 from requant.formats.folding import from_front
 from requant.formats.onnx.call import Call, reads
-from requant.formats.onnx.operators.sliding import as_picture, from_picture
+from requant.formats.onnx.operators.convolution import as_picture, from_picture
 from requant.formats.onnx.tensors import Declined
 from requant.ir import Array, DType, Value, expect
 
