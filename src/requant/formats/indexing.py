@@ -1,10 +1,40 @@
-"""The masks with which TensorFlow and TFLite spell NumPy's indexing."""
+"""How TensorFlow, and TFLite after it, spell NumPy's indexing and reshaping."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from requant.formats.importer import from_front
 from requant.ir import Shape, expect
-from requant.ops import Slice, Span
+from requant.ops import Reshape, Slice, Span, Split
+
+
+def squeeze(x: Shape, axes: Iterable[int]) -> Reshape:
+    """Without `axes`, every length of 1 goes."""
+    gone = {from_front(axis, len(x)) for axis in axes}
+    gone = gone or {axis for axis, length in enumerate(x) if length == 1}
+    return Reshape(tuple(length for axis, length in enumerate(x) if axis not in gone))
+
+
+def expand_dims(x: Shape, axis: int) -> Reshape:
+    return Reshape((*x[:axis], 1, *x[axis:]))
+
+
+def split(x: Shape, axis: int, lengths: Sequence[int]) -> Split:
+    """A length of -1 takes the rest."""
+    rest = x[axis] - sum(length for length in lengths if length != -1)
+    return Split(axis, tuple(rest if length == -1 else length for length in lengths))
+
+
+def reverse(x: Shape, axes: Iterable[int]) -> Slice:
+    flipped = {from_front(axis, len(x)) for axis in axes}
+    return Slice(tuple(Span(step=-1 if axis in flipped else 1) for axis in range(len(x))))
+
+
+def sized_slice(starts: Sequence[int], sizes: Sequence[int]) -> Slice:
+    """A size of -1 runs to the end."""
+    expect(len(starts) == len(sizes), "it needs a size for each start")
+    bounds = zip(starts, sizes, strict=True)
+    return Slice(tuple(Span(start or None, None if n == -1 else start + n) for start, n in bounds))
 
 
 class Masks(NamedTuple):

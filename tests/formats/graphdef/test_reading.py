@@ -165,7 +165,10 @@ def test_all_unreadable_nodes_are_listed_and_can_be_cut_off(tmp_path):
         (lambda g, x: g.add("FakeQuantWithMinMaxArgs", g.add("ArgMax", x, 1)), "must be float"),
         (lambda g, x: g.add("BroadcastTo", x, [1] * 64), "do not broadcast"),
         (lambda g, x: g.add("Mul", x, "absent"), "nothing computes 'absent'"),
-        (lambda g, x: g.add("Neg", g.add("Mul", x, "loop", name="loop")), "a loop"),
+        (
+            lambda g, x: g.add("Neg", g.add("Mul", x, "loop", name="loop")),
+            "nothing computes 'loop' before",
+        ),
         (lambda g, x: g.add("Mul", x, g.add("Fill", [2**20, 2**20], 1.0)), "over the limit"),
         (lambda g, x: g.add("Mul", x, g.input(1, -1, -1, 4, name="z")), "--input-shape z="),
         (
@@ -213,3 +216,18 @@ def test_an_exponent_of_higher_rank_broadcasts(tmp_path):
     g = GraphDef()
     g.add("Pow", g.input(*X.shape), np.full((1,) * 5, 2.0))
     assert_allclose(result(g, tmp_path), np.square(X)[None], rtol=1e-6, strict=True)
+
+
+def test_a_cut_at_a_copy_serves_the_readers_of_its_original(tmp_path):
+    g = GraphDef()
+    features = g.add("Reshape", g.add("Mfcc", g.input(9)), X.shape)
+    g.add("Mul", g.add("Identity", features, name="copy"), g.add("Abs", features))
+    assert_array_equal(result(g, tmp_path, inputs=["copy"]), X * abs(X))
+
+
+def test_a_further_result_that_requant_lacks_is_refused(tmp_path):
+    g = GraphDef()
+    norm = g.add("FusedBatchNorm", g.input(*X.shape), *np.ones((4, 4)), is_training=False, name="n")
+    g.add("Neg", f"{norm}:1")
+    with pytest.raises(requant.UnsupportedError, match="further output n:1 is not supported"):
+        requant.load(g.save(tmp_path / "g.pb"))

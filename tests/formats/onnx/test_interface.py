@@ -41,8 +41,8 @@ def test_a_cut_takes_a_shape_in_the_sources_layout(framed):
     ("options", "message"),
     [
         ({"outputs": ("pree",)}, "Did you mean 'pre'"),
-        ({"input_shapes": {"y": (1,)}}, "has no 'y'"),
-        ({"input_shapes": {"x": (1, 4, 5, 3)}}, r"x is \[1, 3, 4, 5\]"),
+        ({"input_shape": {"y": (1,)}}, "has no input 'y'"),
+        ({"input_shape": {"x": (1, 4, 5, 3)}}, r"x is \[1, 3, 4, 5\]"),
         ({"inputs": ("r",), "outputs": ("c",)}, "no output depends on 'r'"),
     ],
 )

@@ -65,7 +65,7 @@ def test_a_cut_keeps_what_lies_between():
     assert interpreter(write_tflite(model)).get_signature_list() == {"difference": ports}
 
 
-@pytest.mark.parametrize("options", [{"outputs": ("hiden",)}, {"input_shapes": {"lef": (1, 64)}}])
+@pytest.mark.parametrize("options", [{"outputs": ("hiden",)}, {"input_shape": {"lef": (1, 64)}}])
 def test_a_mistyped_name_gets_a_suggestion(options):
     with pytest.raises(UsageError, match=r"Did you mean '(hidden|left)'"):
         read(two_signatures(), **options)
@@ -148,7 +148,7 @@ def test_input_shape_fixes_the_batch():
 def test_other_open_dimensions_must_be_given():
     f = RawFile()
     data = f.finish(f.apply("ABS", [f.input([1, 1, 3], shapeSignature=[-1, -1, 3])], [1, 1, 3]))
-    with pytest.raises(ModelError, match="--input-shape x=1,N,3"):
+    with pytest.raises(ModelError, match=r"--input-shape x=1,\?,3"):
         read(data)
     assert read(data, input_shape={"x": (1, 9, 3)}).graph().nodes[0].output.shape == (1, 9, 3)
 

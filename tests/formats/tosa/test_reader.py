@@ -147,7 +147,7 @@ def test_a_graph_can_be_cut():
 
 
 def test_a_wrong_declaration_is_reported():
-    with pytest.raises(ModelError, match=r"m.tosa: y is declared int32\[2\], but is int32\[3\]"):
+    with pytest.raises(ModelError, match=r"m.tosa: .*y is declared int32\[2\], but is int32\[3\]"):
         read(operator("CAST", [given(I8, (3,))], I32, (2,)))
 
 
@@ -161,7 +161,10 @@ def test_a_cycle_is_reported():
 def test_a_damaged_file_is_read_soundly_or_refused():
     data = to_flatbuffer(compile_graph(integer_graph(BY_NAME["conv_strided_relu6"])))
     rng = np.random.default_rng(0)
-    damaged = [data[:length] for length in range(0, len(data) - 8, 97)]
+    for length in range(0, len(data) - 8, 97):
+        with pytest.raises(ModelError, match=r"^m\.tosa"):
+            read_tosa(data[:length], "m.tosa")
+    damaged = []
     for place in rng.integers(len(data), size=300):
         damaged.append(data[:place] + rng.bytes(1) + data[place + 1 :])
     refused = 0

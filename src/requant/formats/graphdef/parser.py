@@ -1,15 +1,18 @@
 """A GraphDef's nodes, attributes and constants, read without TensorFlow."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from requant.formats.importer import DeclinedError, SourceNode
 from requant.ir import Array, DType, ShapeError, TensorType, expect
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_NODES
@@ -84,26 +87,17 @@ _TYPES = {
     10: ("u1", "bool_val", DType.BOOL),
     19: ("<f2", "half_val", DType.FLOAT32),
 }
-OPEN = -1
 _FLOAT = 1
 
 
-class DeclinedError(Exception):
-    """A node is sound, but beyond us. The argument is the reason."""
+@dataclass(frozen=True)
+class Attributes:
+    """A node's. One that is absent has its default, as exporters strip those."""
 
-
-@dataclass(frozen=True, eq=False)
-class SourceNode:
-    """An attribute that is absent has its default, as exporters strip those."""
-
-    name: str
-    op: str
-    inputs: tuple[str, ...]
-    """Tensor names, without control dependencies."""
-    attributes: Mapping[str, Any]
+    stored: Mapping[str, Any]
 
     def get(self, key: str, field: str, default: Any) -> Any:
-        return getattr(self.attributes[key], field) if key in self.attributes else default
+        return getattr(self.stored[key], field) if key in self.stored else default
 
     def integer(self, key: str, default: int = 0) -> int:
         return int(self.get(key, "i", default))
@@ -118,25 +112,28 @@ class SourceNode:
         return str(self.get(key, "s", default.encode()).decode(errors="replace"))
 
     def integers(self, key: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
-        return tuple(self.attributes[key].list.i) if key in self.attributes else default
+        return tuple(self.stored[key].list.i) if key in self.stored else default
 
     def dtype(self, key: str, default: int = _FLOAT) -> DType:
         return _type(self.get(key, "type", default))[2]
 
+    def result_dtype(self) -> DType:
+        return self.dtype(next((k for k in ("dtype", "DstT", "out_type") if k in self.stored), "T"))
+
     def declared_shape(self, index: int = 0) -> tuple[int, ...] | None:
-        """The shape that the file gives a result, if any. Unknown lengths are `OPEN`."""
+        """The shape that the file gives a result, if any. Unknown lengths are negative."""
         shapes = []
-        if "shape" in self.attributes:
-            shapes = [self.attributes["shape"].shape]
-        elif "_output_shapes" in self.attributes:
-            shapes = self.attributes["_output_shapes"].list.shape[index:]
+        if "shape" in self.stored:
+            shapes = [self.stored["shape"].shape]
+        elif "_output_shapes" in self.stored:
+            shapes = self.stored["_output_shapes"].list.shape[index:]
         if not shapes or shapes[0].unknown_rank:
             return None
-        return tuple(max(each.size, OPEN) for each in shapes[0].dim)
+        return tuple(each.size for each in shapes[0].dim)
 
     def constant(self) -> Array:
-        expect("value" in self.attributes, "it has no value")
-        tensor = self.attributes["value"].tensor
+        expect("value" in self.stored, "it has no value")
+        tensor = self.stored["value"].tensor
         stored, field, dtype = _type(tensor.dtype)
         shape = tuple(each.size for each in tensor.tensor_shape.dim)
         if flaw := TensorType(dtype, shape).flaw():
@@ -155,6 +152,9 @@ class SourceNode:
         return values.reshape(shape)
 
 
+NodeDef = SourceNode[str, Attributes]
+
+
 def _type(number: int) -> tuple[str, str, DType]:
     if number not in _TYPES:
         raise DeclinedError(f"TensorFlow's element type {number} is not supported")
@@ -171,7 +171,8 @@ def split_name(tensor: str) -> tuple[str, int]:
     return (node, int(index)) if node and index.isdecimal() and len(index) < 9 else (tensor, 0)
 
 
-def parse_nodes(data: bytes) -> dict[str, SourceNode]:
+def parse_nodes(data: bytes, cuts: Iterable[str]) -> list[NodeDef]:
+    """A node does not list its results: it has its first, and those that nodes or `cuts` name."""
     try:
         graph = message_class("Graph").FromString(data)
     except DecodeError:
@@ -183,31 +184,22 @@ def parse_nodes(data: bytes) -> dict[str, SourceNode]:
         )
     if len(graph.node) > MAX_NODES:
         raise ModelError(f"it is over the limit of {MAX_NODES:,} operators. Split it.")
-    return {
-        node.name: SourceNode(
-            node.name,
-            node.op,
-            tuple(tensor_name(each) for each in node.input if not each.startswith("^")),
-            {entry.key: entry.value for entry in node.attr},
-        )
-        for node in graph.node
+    nodes = {node.name: node for node in graph.node}
+    operands = {
+        name: tuple(tensor_name(each) for each in node.input if not each.startswith("^"))
+        for name, node in nodes.items()
     }
-
-
-def nodes_between(
-    nodes: Mapping[str, SourceNode], inputs: Container[str], outputs: Iterable[str]
-) -> list[SourceNode]:
-    """The nodes that compute `outputs` from `inputs`, operands first. A loop's back edge is cut."""
-    ordered, seen = [], set()
-    stack = [(tensor, False) for tensor in reversed(list(outputs))]
-    while stack:
-        tensor, is_ready = stack.pop()
-        name, _ = split_name(tensor)
-        if is_ready:
-            ordered.append(nodes[name])
-        elif tensor not in inputs and name not in seen:
-            if name not in nodes:
-                raise ModelError(f"nothing computes {name!r}. Export the model again.")
-            seen.add(name)
-            stack += [(name, True), *((each, False) for each in reversed(nodes[name].inputs))]
-    return ordered
+    further = defaultdict[str, list[str]](list)
+    for tensor in dict.fromkeys(chain(cuts, *operands.values())):
+        if tensor not in nodes:
+            further[split_name(tensor)[0]].append(tensor)
+    return [
+        SourceNode(
+            name,
+            node.op,
+            operands[name],
+            (name, *further[name]),
+            Attributes({entry.key: entry.value for entry in node.attr}),
+        )
+        for name, node in nodes.items()
+    ]

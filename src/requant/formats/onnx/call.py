@@ -1,17 +1,19 @@
-"""What the reader of one operator works with: the node's operands and attributes, and a builder."""
+"""What the reader of one ONNX operator works with: its attributes, its schema, and shorthands."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from onnx import AttributeProto, NodeProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, defs, helper
 
 from requant import ops
-from requant.formats.folding import FoldingBuilder, from_front
-from requant.formats.onnx.tensors import Declined, Element, TensorStore
-from requant.ir import Array, DType, Op, Shape, Value, expect
+from requant.formats.importer import Call, DeclinedError, OperatorTable, Results, from_front
+from requant.formats.onnx.functions import instantiate
+from requant.formats.onnx.parser import domain_of
+from requant.formats.onnx.tensors import TensorStore, type_code
+from requant.ir import Array, DType, Shape, Value, expect
 from requant.passes.layout import reshaped, stored_weights, transposed
 
 FLOATS = frozenset({DType.FLOAT32})
@@ -19,57 +21,16 @@ NUMBERS = FLOATS | {DType.INT32, DType.INT64}
 ANY_TYPE = frozenset(DType)
 
 
-class OnnxBuilder(FoldingBuilder):
-    def __init__(self, reserved: Iterable[str]) -> None:
-        super().__init__(reserved)
-        self.elements: dict[Value, Element] = {}
-        """The file's own type of each value that may be narrower than the type holding it."""
-
-    def element(self, value: Value) -> Element:
-        return self.elements.get(value) or Element(value.dtype, value.dtype.bits)
-
-    def _succeed(self, old: Value, new: Value) -> None:
-        if old in self.elements:
-            self.elements[new] = self.elements[old]
-        super()._succeed(old, new)
-
-
 @dataclass(frozen=True)
-class Call:
-    """One node. An operand that is left out is None."""
-
+class OnnxCall(Call):
     node: NodeProto
     opset: int
-    operands: Sequence[Value | None]
-    b: OnnxBuilder
     tensors: TensorStore
 
-    @property
-    def kind(self) -> str:
-        return self.node.op_type
-
-    @property
-    def x(self) -> Value:
-        return self.operand(0)
-
-    @property
-    def all_operands(self) -> list[Value]:
-        return [self.operand(index) for index in range(len(self.operands))]
-
-    def optional(self, index: int) -> Value | None:
-        return self.operands[index] if index < len(self.operands) else None
-
-    def operand(self, index: int) -> Value:
-        value = self.optional(index)
-        expect(value, f"its input {index} is missing")
-        assert value is not None
-        return value
-
-    def constant(self, index: int) -> Array:
-        value = self.operand(index)
-        data = known_values(value)
+    def constant(self, index: int, role: str = "input") -> Array:
+        data = known_values(self.operand(index))
         if data is None:
-            raise Declined(f"its input {self.node.input[index]} must be constant")
+            raise DeclinedError(f"its {role} {self.node.input[index]} must be constant")
         return data
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -86,26 +47,19 @@ class Call:
         value = self.constant(index) if self.optional(index) else self.attribute(name)
         return None if value is None else list(np.ravel(value).tolist())
 
-    def integers(self, name: str, index: int) -> list[int] | None:
+    def integer_setting(self, name: str, index: int) -> list[int] | None:
         values = self.setting(name, index)
         return None if values is None else [int(value) for value in values]
 
     def choice(self, name: str, default: str, supported: Collection[str]) -> str:
         value: str = self.attribute(name, default)
         if value not in supported:
-            raise Declined(f"its {name} {value!r} is not supported")
+            raise DeclinedError(f"its {name} {value!r} is not supported")
         return value
 
     def axis(self, default: int, rank: int | None = None) -> int:
         """The attribute `axis`, counted from the front."""
         return from_front(self.attribute("axis", default), self.x.rank if rank is None else rank)
-
-    def emit(self, op: Op, *operands: Value | npt.ArrayLike) -> Value:
-        """Apply `op`. Numbers and arrays become constants of the type of the first value."""
-        dtype = next(each.dtype for each in operands if isinstance(each, Value))
-        values = [x if isinstance(x, Value) else self.b.constant(x, dtype) for x in operands]
-        (result,) = self.b.fold(op, *values)
-        return result
 
     def transpose(self, x: Value, order: Iterable[int]) -> Value:
         order = tuple(order)
@@ -132,6 +86,49 @@ class Call:
         self.b.allot(dtype, shape)
         return self.b.constant(np.full(shape, value, dtype.numpy))
 
+    def check_schema(self) -> None:
+        """Hold a node to its schema. An attribute that we do not know may change its meaning."""
+        schema = self._schema()
+        expect(
+            schema.min_input <= len(self.operands) <= schema.max_input, "it has the wrong inputs"
+        )
+        declared = schema.attributes
+        for attribute in self.node.attribute:
+            if attribute.name not in declared:
+                raise DeclinedError(f"its attribute {attribute.name} is not known")
+            wanted = AttributeProto.AttributeType.Value(declared[attribute.name].type.name)
+            fits = attribute.type == wanted and not attribute.ref_attr_name
+            expect(fits, f"its attribute {attribute.name} has the wrong type")
+        given = {attribute.name for attribute in self.node.attribute}
+        for name, each in declared.items():
+            expect(name in given or not each.required, f"its attribute {name} is missing")
+
+    def definition(self) -> GraphProto:
+        """The nodes that the standard defines the operator by, on this node's own operands."""
+        schema = self._schema()
+        for index in range(schema.min_input):
+            self.operand(index)
+        types = [_type_proto(x).SerializeToString() for x in self.operands]
+        text = schema.get_context_dependent_function(self.node.SerializeToString(), types)
+        function = FunctionProto.FromString(text)
+        expect(function.node, "its inputs do not fit its attributes")
+        defaults = [each.default_value for each in schema.attributes.values()]
+        return instantiate(function, self.node, self.b.layer, defaults)
+
+    def _schema(self) -> Any:
+        """An OpSchema. The package's type stubs know only half of it."""
+        newest = defs.onnx_opset_version()
+        # The few operators that we take from other domains are early forms of standard ones.
+        opset = newest if domain_of(self.node.domain) else min(max(self.opset, 0), newest)
+        try:
+            return defs.get_schema(self.kind, opset)
+        except defs.SchemaError:
+            raise DeclinedError("the model's opset has no such operator") from None
+
+
+def _type_proto(x: Value | None) -> TypeProto:
+    return helper.make_tensor_type_proto(type_code(x.dtype), x.shape) if x else TypeProto()
+
 
 def known_values(value: Value) -> Array | None:
     """The values of a constant, on its trained grid if it has one."""
@@ -146,24 +143,13 @@ def known_number(value: Value) -> float | None:
     return None if data is None else data.item()
 
 
-Read = Callable[[Call], Value | Sequence[Value]]
+Reader = Callable[[OnnxCall], Results]
+
+READERS = OperatorTable[Reader]()
+OPERAND_TYPES: dict[str, frozenset[DType]] = {}
+"""What an operator's first operand may be, unless everything is constant."""
 
 
-class Reader(NamedTuple):
-    read: Read
-    types: frozenset[DType]
-    """What the first operand may be, unless everything is constant."""
-
-
-READERS: dict[str, Reader] = {}
-
-
-def reads(*kinds: str, types: frozenset[DType] = FLOATS) -> Callable[[Read], Read]:
-    """Declare the reader of some operators. It returns the values of the node's outputs."""
-
-    def enter(read: Read) -> Read:
-        assert READERS.keys().isdisjoint(kinds), f"read twice: {kinds}"
-        READERS.update(dict.fromkeys(kinds, Reader(read, types)))
-        return read
-
-    return enter
+def reads(*kinds: str, types: frozenset[DType] = FLOATS) -> Callable[[Reader], Reader]:
+    OPERAND_TYPES.update(dict.fromkeys(kinds, types))
+    return READERS.reads(*kinds)

@@ -2,47 +2,35 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from requant.formats.importer import DeclinedError, ElementType
 from requant.ir import Array, DType, TensorType
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_FILE_BYTES
 
-
-class Declined(Exception):  # noqa: N818 (it is a verdict on one node, not yet an error)
-    """A node is sound, but has no counterpart here. The argument is the reason."""
-
-
-class Element(NamedTuple):
-    """An ONNX element type: the type that holds it here, and its own width."""
-
-    dtype: DType
-    bits: int
-
-
-_ELEMENTS: dict[int, Element] = {
-    TensorProto.FLOAT: Element(DType.FLOAT32, 32),
-    TensorProto.FLOAT16: Element(DType.FLOAT32, 16),
-    TensorProto.DOUBLE: Element(DType.FLOAT32, 64),
-    TensorProto.BOOL: Element(DType.BOOL, 8),
-    TensorProto.INT4: Element(DType.INT8, 4),
-    TensorProto.UINT4: Element(DType.UINT8, 4),
-    TensorProto.INT8: Element(DType.INT8, 8),
-    TensorProto.UINT8: Element(DType.UINT8, 8),
-    TensorProto.INT16: Element(DType.INT16, 16),
-    TensorProto.UINT16: Element(DType.UINT16, 16),
-    TensorProto.INT32: Element(DType.INT32, 32),
-    TensorProto.INT64: Element(DType.INT64, 64),
+_ELEMENTS: dict[int, ElementType] = {
+    TensorProto.FLOAT: ElementType(DType.FLOAT32, 32),
+    TensorProto.FLOAT16: ElementType(DType.FLOAT32, 16),
+    TensorProto.DOUBLE: ElementType(DType.FLOAT32, 64),
+    TensorProto.BOOL: ElementType(DType.BOOL, 8),
+    TensorProto.INT4: ElementType(DType.INT8, 4),
+    TensorProto.UINT4: ElementType(DType.UINT8, 4),
+    TensorProto.INT8: ElementType(DType.INT8, 8),
+    TensorProto.UINT8: ElementType(DType.UINT8, 8),
+    TensorProto.INT16: ElementType(DType.INT16, 16),
+    TensorProto.UINT16: ElementType(DType.UINT16, 16),
+    TensorProto.INT32: ElementType(DType.INT32, 32),
+    TensorProto.INT64: ElementType(DType.INT64, 64),
 }
 
 
-def element(code: int) -> Element:
+def element(code: int) -> ElementType:
     if code not in _ELEMENTS:
         names = {number: name.lower() for name, number in TensorProto.DataType.items()}
-        raise Declined(f"the type {names.get(code, code)} is not supported")
+        raise DeclinedError(f"the type {names.get(code, code)} is not supported")
     return _ELEMENTS[code]
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from flatbuffers import flexbuffers
 
-from requant.formats.tflite.schema import MalformedError, Table, entry, listed, operator_name
+from requant.formats.importer import MalformedError
+from requant.formats.tflite.schema import Table, entry, listed, operator_name
 from requant.formats.tflite.tensors import open_axes, read_type
 from requant.ir import DType, Shape, TensorType, Value
 from requant.passes.batch import with_batch

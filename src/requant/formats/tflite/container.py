@@ -9,7 +9,8 @@ from collections.abc import Mapping
 import flatbuffers
 import numpy as np
 
-from requant.formats.tflite.schema import MalformedError, Table, listed, operator_name, require, tfl
+from requant.formats.importer import MalformedError, require
+from requant.formats.tflite.schema import Table, listed, operator_name, tfl
 from requant.ir import Array
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_NODES

@@ -1,6 +1,7 @@
 """A file's named metadata, of which only what stays true is carried over."""
 
-from requant.formats.tflite.schema import Table, entry, listed, require, text
+from requant.formats.importer import require
+from requant.formats.tflite.schema import Table, entry, listed, text
 from requant.support.diagnostics import note
 
 MIN_RUNTIME_VERSION = "min_runtime_version"

@@ -10,40 +10,45 @@ from typing import Any
 import numpy as np
 
 from requant import ops
-from requant.formats.folding import from_front
-from requant.formats.indexing import Masks, strided_slice
+from requant.formats import indexing
+from requant.formats.importer import OperatorTable, from_front, require
 from requant.formats.tflite.builtins import BUILTINS, Builtin
-from requant.formats.tflite.call import READERS, Layer, Reader, Results, reads
-from requant.formats.tflite.schema import DTYPES, Table, listed, only_if, require, tfl
-from requant.ir import Array, DType, Shape, TensorType, Value
+from requant.formats.tflite.call import TfliteCall, only_if
+from requant.formats.tflite.schema import DTYPES, Table, listed, tfl
+from requant.ir import Array, DType, TensorType, Value
 from requant.numerics.quantization import nudged_grid
 from requant.numerics.windows import Pair, Window
-from requant.ops import Span
+
+Reader = Callable[[TfliteCall], Sequence[Value]]
+
+READERS = OperatorTable[Reader]()
+"""By the name of a builtin or custom operator."""
+reads = READERS.reads
 
 
-def _from_row(row: Builtin, layer: Layer) -> Results:
+def _from_row(row: Builtin, call: TfliteCall) -> Sequence[Value]:
     attributes = dict(row.preset)
     if row.options:
-        options = layer.options(row.options)
+        options = call.options(row.options)
         only_if("activation" in row.fields or not getattr(options, "fusedActivationFunction", 0))
         for name, field in row.fields.items():
-            attributes[name] = _from_field(name, getattr(options, field), layer)
+            attributes[name] = _from_field(name, getattr(options, field), call)
     if row.operand:
-        attributes[row.operand] = _from_operand(row.operand, layer)
+        attributes[row.operand] = _from_operand(row.operand, call)
     op = row.op(**attributes)
-    inputs = [layer.operand(0), *layer.operands_from(2 if row.operand else 1)]
-    require(_accepts(op.shape, inputs), f"it cannot take {len(layer.operands)} operands")
-    return layer.finish(op, *inputs)
+    inputs = [call.x, *call.operands_from(2 if row.operand else 1)]
+    require(_accepts(op.shape, inputs), f"it cannot take {len(call.operands)} operands")
+    return call.finish(op, *inputs)
 
 
-def _from_field(attribute: str, stored: Any, layer: Layer) -> object:
+def _from_field(attribute: str, stored: Any, call: TfliteCall) -> object:
     match attribute:
         case "activation":
-            return layer.activation(stored)
+            return call.activation(stored)
         case "axis":
-            return from_front(stored, layer.operand(0).rank)
+            return from_front(stored, call.x.rank)
         case "batch_dims":
-            return from_front(stored, layer.operand(1).rank) if stored < 0 else stored
+            return from_front(stored, call.operand(1).rank) if stored < 0 else stored
         case "index_type":
             only_if(DTYPES.get(stored) in (DType.INT32, DType.INT64))
             return DTYPES[stored]
@@ -52,20 +57,20 @@ def _from_field(attribute: str, stored: Any, layer: Layer) -> object:
     return stored
 
 
-def _from_operand(attribute: str, layer: Layer) -> object:
-    rank = layer.operand(0).rank
+def _from_operand(attribute: str, call: TfliteCall) -> object:
+    rank = call.x.rank
     match attribute:
         case "amounts":
-            return layer.pairs(1)
+            return call.pairs(1)
         case "axis":
-            return from_front(layer.integer(1), rank)
+            return call.axis_at(1, rank)
         case "axes":
-            return tuple(sorted({from_front(axis, rank) for axis in layer.integers(1) if rank}))
+            return tuple(sorted({from_front(axis, rank) for axis in call.integers(1) if rank}))
         case "order":
-            return tuple(from_front(axis, rank) for axis in layer.integers(1))
+            return tuple(from_front(axis, rank) for axis in call.integers(1))
         case "size":
-            require(len(layer.integers(1)) == 2, "its size must be a height and a width")
-    return layer.integers(1)
+            require(len(call.integers(1)) == 2, "its size must be a height and a width")
+    return call.integers(1)
 
 
 def _accepts(function: Callable[..., object], arguments: Sequence[object]) -> bool:
@@ -79,11 +84,11 @@ def _accepts(function: Callable[..., object], arguments: Sequence[object]) -> bo
 READERS.update({row.name: partial(_from_row, row) for row in BUILTINS})
 
 
-def _add_or_sub(row_reader: Reader, table: str, layer: Layer) -> Results:
+def _add_or_sub(row_reader: Reader, table: str, call: TfliteCall) -> Sequence[Value]:
     """With `pot_scale_int16` and powers of two, the kernel only shifts, and rounds differently."""
-    types = [layer.operand(0).type, layer.operand(1).type, *layer.types]
-    only_if(not (layer.options(table).potScaleInt16 and all(map(_is_fixed_point_16, types))))
-    return row_reader(layer)
+    types = [call.x.type, call.operand(1).type, *call.types]
+    only_if(not (call.options(table).potScaleInt16 and all(map(_is_fixed_point_16, types))))
+    return row_reader(call)
 
 
 def _is_fixed_point_16(type: TensorType) -> bool:
@@ -110,31 +115,31 @@ def _window(options: Table, kernel: Pair, size: Pair) -> Window:
 
 
 def _weighted(
-    layer: Layer, op: ops.Weighted, options: Table, data: int = 0, bias: int = 2
-) -> Results:
+    call: TfliteCall, op: ops.Weighted, options: Table, data: int = 0, bias: int = 2
+) -> Sequence[Value]:
     """`data` and `bias` are the positions of those operands."""
-    inputs = [layer.operand(data), layer.operand(1)]
-    for given in layer.operands_from(bias)[:1]:  # kernels take a bias of any shape
+    inputs = [call.operand(data), call.operand(1)]
+    for given in call.operands_from(bias)[:1]:  # kernels take a bias of any shape
         flat = ops.Reshape((given.type.size,))
-        inputs.append(given if given.rank == 1 else layer.b.add(flat, given))
+        inputs.append(given if given.rank == 1 else call.b.add(flat, given))
     # In 16x8 this option chooses the accumulator. Here only a bias can.
     is_narrow = getattr(options, "quantizedBiasType", None) == tfl.TensorType.INT32
     if is_narrow and len(inputs) == 2 and inputs[0].dtype is DType.INT16 and inputs[1].rank:
-        inputs.append(layer.b.constant(np.zeros(inputs[1].shape[0], np.int32)))
-    return layer.finish(op, *inputs)
+        inputs.append(call.b.constant(np.zeros(inputs[1].shape[0], np.int32)))
+    return call.finish(op, *inputs)
 
 
-def _convolution(op: type[ops.Conv2D | ops.DepthwiseConv2D], layer: Layer) -> Results:
-    options, x, weights = layer.options(op.__name__), layer.operand(0), layer.operand(1)
+def _convolution(op: type[ops.Conv2D | ops.DepthwiseConv2D], call: TfliteCall) -> Sequence[Value]:
+    options, x, weights = call.options(op.__name__), call.x, call.operand(1)
     window = _window(options, _picture_size(weights), _picture_size(x))
-    activation = layer.activation(options.fusedActivationFunction)
-    return _weighted(layer, op(window, activation=activation), options)
+    activation = call.activation(options.fusedActivationFunction)
+    return _weighted(call, op(window, activation=activation), options)
 
 
-def _pool(op: type[ops.Pool], layer: Layer) -> Results:
-    options, x = layer.options("Pool2D"), layer.operand(0)
+def _pool(op: type[ops.Pool], call: TfliteCall) -> Sequence[Value]:
+    options, x = call.options("Pool2D"), call.x
     window = _window(options, (options.filterHeight, options.filterWidth), _picture_size(x))
-    return layer.finish(op(window, layer.activation(options.fusedActivationFunction)), x)
+    return call.finish(op(window, call.activation(options.fusedActivationFunction)), x)
 
 
 READERS["CONV_2D"] = partial(_convolution, ops.Conv2D)
@@ -144,23 +149,23 @@ READERS["MAX_POOL_2D"] = partial(_pool, ops.MaxPool)
 
 
 @reads("TRANSPOSE_CONV")
-def _transposed_convolution(layer: Layer) -> Results:
-    options, shape, weights = layer.options("TransposeConv"), layer.integers(0), layer.operand(1)
+def _transposed_convolution(call: TfliteCall) -> Sequence[Value]:
+    options, shape, weights = call.options("TransposeConv"), call.integers(0), call.operand(1)
     require(len(shape) == 4, "its output shape must have four dimensions")
     size = (shape[1], shape[2])
     window = _window(options, _picture_size(weights), size)
-    activation = layer.activation(options.fusedActivationFunction)
+    activation = call.activation(options.fusedActivationFunction)
     op = ops.TransposeConv2D(window, size, activation=activation)
-    return _weighted(layer, op, options, data=2, bias=3)
+    return _weighted(call, op, options, data=2, bias=3)
 
 
 @reads("Convolution2DTransposeBias")
-def _mediapipe_transposed_convolution(layer: Layer) -> Results:
+def _mediapipe_transposed_convolution(call: TfliteCall) -> Sequence[Value]:
     """Its options are a C struct: padding (1 for SAME, 2 for VALID), then the x and y strides."""
-    stored = bytes(listed(layer.operator.customOptions))
+    stored = bytes(listed(call.operator.customOptions))
     only_if(len(stored) >= 12 and not any(stored[12:]))
     padding, *strides = struct.unpack_from("<3i", stored)
-    x, weights = layer.operand(0), layer.operand(1)
+    x, weights = call.x, call.operand(1)
     window = Window(_picture_size(weights), (strides[1], strides[0]))
     only_if(padding in (1, 2) and window.is_sound)
     rows, columns = (
@@ -169,200 +174,183 @@ def _mediapipe_transposed_convolution(layer: Layer) -> Results:
     )
     size = (rows, columns)
     op = ops.TransposeConv2D(window.same(size) if padding == 1 else window, size)
-    return _weighted(layer, op, options=None)
+    return _weighted(call, op, options=None)
 
 
 @reads("FULLY_CONNECTED")
-def _fully_connected(layer: Layer) -> Results:
-    options = layer.options("FullyConnected")
+def _fully_connected(call: TfliteCall) -> Sequence[Value]:
+    options = call.options("FullyConnected")
     only_if(options.weightsFormat == tfl.FullyConnectedOptionsWeightsFormat.DEFAULT)
-    activation = layer.activation(options.fusedActivationFunction)
+    activation = call.activation(options.fusedActivationFunction)
     op = ops.FullyConnected(options.keepNumDims, activation=activation)
-    return _weighted(layer, op, options)
+    return _weighted(call, op, options)
 
 
 @reads("SELECT_V2")
-def _select(layer: Layer) -> Results:
-    return layer.finish(ops.Select(), layer.operand(1), layer.operand(2), layer.operand(0))
+def _select(call: TfliteCall) -> Sequence[Value]:
+    return call.finish(ops.Select(), call.operand(1), call.operand(2), call.x)
 
 
 @reads("SELECT")
-def _select_rows(layer: Layer) -> Results:
+def _select_rows(call: TfliteCall) -> Sequence[Value]:
     """A condition of rank 1 chooses along the first axis, where NumPy would take the last."""
-    condition, if_true, if_false = (layer.operand(index) for index in range(3))
+    condition, if_true, if_false = (call.operand(index) for index in range(3))
     if condition.rank == 1 and if_true.rank > 1:
         column = ops.Reshape(condition.shape + (1,) * (if_true.rank - 1))
-        condition = layer.b.add(column, condition)
-    return layer.finish(ops.Select(), if_true, if_false, condition)
+        condition = call.b.add(column, condition)
+    return call.finish(ops.Select(), if_true, if_false, condition)
 
 
 @reads("ADD_N")
-def _add_all(layer: Layer) -> Results:
-    total, terms = layer.operand(0), layer.operands_from(1)
+def _add_all(call: TfliteCall) -> Sequence[Value]:
+    total, terms = call.x, call.operands_from(1)
     only_if(terms and not total.is_quantized)
     *middle, last = terms
     for term in middle:
-        total = layer.b.add(ops.Add(), total, term)
-    return layer.finish(ops.Add(), total, last)
+        total = call.b.add(ops.Add(), total, term)
+    return call.finish(ops.Add(), total, last)
 
 
 @reads("POW")
-def _power(layer: Layer) -> Results:
-    x, exponent = layer.operand(0), layer.constant(1)
+def _power(call: TfliteCall) -> Sequence[Value]:
+    x, exponent = call.x, call.constant(1)
     only_if(x.dtype.is_float and exponent.size == 1 and exponent.ndim <= x.rank)
     if exponent.item() == 3:
-        return layer.finish(ops.Mul(), layer.b.add(ops.Square(), x), x)
+        return call.finish(ops.Mul(), call.b.add(ops.Square(), x), x)
     known = {2: ops.Square(), 0.5: ops.Sqrt(), -0.5: ops.Rsqrt()}
     only_if(exponent.item() in known)
-    return layer.finish(known[exponent.item()], x)
+    return call.finish(known[exponent.item()], x)
 
 
 @reads("CAST")
-def _cast(layer: Layer) -> Results:
-    return layer.finish(ops.Cast(layer.types[0].dtype), layer.operand(0))
+def _cast(call: TfliteCall) -> Sequence[Value]:
+    return call.finish(ops.Cast(call.types[0].dtype), call.x)
 
 
 @reads("FAKE_QUANT")
-def _fake_quant(layer: Layer) -> Results:
-    options = layer.options("FakeQuant")
+def _fake_quant(call: TfliteCall) -> Sequence[Value]:
+    options = call.options("FakeQuant")
     only_if(2 <= options.numBits <= 16 and 0 < options.max - options.min < 1e38)
     grid = nudged_grid(options.min, options.max, options.numBits, options.narrowRange)
-    return layer.finish(ops.FakeQuant(*grid), layer.operand(0))
+    return call.finish(ops.FakeQuant(*grid), call.x)
 
 
 @reads("RESHAPE")
-def _reshape(layer: Layer) -> Results:
-    if any(shape.rank == 1 and shape.dtype is DType.INT32 for shape in layer.operands_from(1)):
-        to = layer.integers(1)
+def _reshape(call: TfliteCall) -> Sequence[Value]:
+    if any(shape.rank == 1 and shape.dtype is DType.INT32 for shape in call.operands_from(1)):
+        to = call.integers(1)
     else:
-        to = tuple(listed(layer.options("Reshape").newShape))
+        to = tuple(listed(call.options("Reshape").newShape))
         to = () if to == (0,) else to  # how the oldest files spell a scalar
-    return layer.finish(ops.Reshape(to), layer.operand(0))
+    return call.finish(ops.Reshape(to), call.x)
 
 
 @reads("SQUEEZE")
-def _squeeze(layer: Layer) -> Results:
-    x = layer.operand(0)
-    axes = {from_front(axis, x.rank) for axis in listed(layer.options("Squeeze").squeezeDims)}
-    axes = axes or {axis for axis, length in enumerate(x.shape) if length == 1}
-    return layer.finish(ops.Reshape(_without(x.shape, *axes)), x)
+def _squeeze(call: TfliteCall) -> Sequence[Value]:
+    axes = listed(call.options("Squeeze").squeezeDims)
+    return call.finish(indexing.squeeze(call.x.shape, axes), call.x)
 
 
 @reads("EXPAND_DIMS")
-def _expand_dims(layer: Layer) -> Results:
-    x = layer.operand(0)
-    return layer.finish(_expanding(x, from_front(layer.integer(1), x.rank + 1)), x)
-
-
-def _expanding(x: Value, axis: int) -> ops.Reshape:
-    return ops.Reshape((*x.shape[:axis], 1, *x.shape[axis:]))
-
-
-def _without(shape: Shape, *axes: int) -> Shape:
-    return tuple(length for axis, length in enumerate(shape) if axis not in axes)
+def _expand_dims(call: TfliteCall) -> Sequence[Value]:
+    x = call.x
+    return call.finish(indexing.expand_dims(x.shape, call.axis_at(1, x.rank + 1)), x)
 
 
 @reads("PACK")
-def _pack(layer: Layer) -> Results:
-    axis = from_front(layer.options("Pack").axis, layer.operand(0).rank + 1)
-    parts = [layer.b.add(_expanding(part, axis), part) for part in layer.operands_from(0)]
-    return layer.finish(ops.Concat(axis), *parts)
+def _pack(call: TfliteCall) -> Sequence[Value]:
+    axis = from_front(call.options("Pack").axis, call.x.rank + 1)
+    parts = [
+        call.b.add(indexing.expand_dims(part.shape, axis), part) for part in call.operands_from(0)
+    ]
+    return call.finish(ops.Concat(axis), *parts)
 
 
 @reads("UNPACK")
-def _unpack(layer: Layer) -> Results:
-    x = layer.operand(0)
-    axis = from_front(layer.options("Unpack").axis, x.rank)
-    parts = layer.b.add_many(ops.Split(axis, (1,) * len(layer.types)), x, like=layer.types)
-    squeeze = ops.Reshape(_without(x.shape, axis))
-    return [layer.b.add(squeeze, p, name=name) for p, name in zip(parts, layer.names, strict=True)]
+def _unpack(call: TfliteCall) -> Sequence[Value]:
+    x = call.x
+    axis = from_front(call.options("Unpack").axis, x.rank)
+    parts = call.b.add_many(ops.Split(axis, (1,) * len(call.types)), x, like=call.types)
+    squeeze = indexing.squeeze(x.shape, [axis])
+    return [call.b.add(squeeze, p, name=name) for p, name in zip(parts, call.names, strict=True)]
 
 
 @reads("SPLIT")
-def _split(layer: Layer) -> Results:
-    x, count = layer.operand(1), len(layer.types)
-    axis = from_front(layer.integer(0), x.rank)
-    return layer.finish(ops.Split(axis, (x.shape[axis] // count,) * count), x)
+def _split(call: TfliteCall) -> Sequence[Value]:
+    x, count = call.operand(1), len(call.types)
+    axis = call.axis_at(0, x.rank)
+    return call.finish(ops.Split(axis, (x.shape[axis] // count,) * count), x)
 
 
 @reads("SPLIT_V")
-def _split_unevenly(layer: Layer) -> Results:
-    x, lengths = layer.operand(0), layer.integers(1)
-    require(len(lengths) == len(layer.types), "it needs a length for each result")
-    axis = from_front(layer.integer(2), x.rank)
-    rest = x.shape[axis] - sum(length for length in lengths if length != -1)
-    return layer.finish(ops.Split(axis, tuple(rest if n == -1 else n for n in lengths)), x)
+def _split_unevenly(call: TfliteCall) -> Sequence[Value]:
+    x, lengths = call.x, call.integers(1)
+    require(len(lengths) == len(call.types), "it needs a length for each result")
+    return call.finish(indexing.split(x.shape, call.axis_at(2, x.rank), lengths), x)
 
 
 @reads("SLICE")
-def _slice(layer: Layer) -> Results:
-    starts, sizes = layer.integers(1), layer.integers(2)
-    require(len(starts) == len(sizes), "it needs a size for each start")
-    bounds = zip(starts, sizes, strict=True)
-    spans = tuple(Span(start or None, None if n == -1 else start + n) for start, n in bounds)
-    return layer.finish(ops.Slice(spans), layer.operand(0))
+def _slice(call: TfliteCall) -> Sequence[Value]:
+    return call.finish(indexing.sized_slice(call.integers(1), call.integers(2)), call.x)
 
 
 @reads("STRIDED_SLICE")
-def _strided_slice(layer: Layer) -> Results:
-    options, x = layer.options("StridedSlice"), layer.operand(0)
+def _strided_slice(call: TfliteCall) -> Sequence[Value]:
+    options, x = call.options("StridedSlice"), call.x
     only_if(not options.offset)
-    masks = Masks(
+    masks = indexing.Masks(
         options.beginMask,
         options.endMask,
         options.ellipsisMask,
         options.newAxisMask,
         options.shrinkAxisMask,
     )
-    starts, stops, steps = map(layer.integers, (1, 2, 3))
-    op, shape = strided_slice(x.shape, starts, stops, steps, masks)
+    starts, stops, steps = map(call.integers, (1, 2, 3))
+    op, shape = indexing.strided_slice(x.shape, starts, stops, steps, masks)
     if not masks.new_axis and not masks.shrink_axis:
-        return layer.finish(op, x)
-    return layer.finish(ops.Reshape(shape), layer.b.add(op, x))
+        return call.finish(op, x)
+    return call.finish(ops.Reshape(shape), call.b.add(op, x))
 
 
 @reads("REVERSE_V2")
-def _reverse(layer: Layer) -> Results:
-    x = layer.operand(0)
-    axes = {from_front(axis, x.rank) for axis in layer.integers(1)}
-    spans = tuple(Span(step=-1 if axis in axes else 1) for axis in range(x.rank))
-    return layer.finish(ops.Slice(spans), x)
+def _reverse(call: TfliteCall) -> Sequence[Value]:
+    return call.finish(indexing.reverse(call.x.shape, call.integers(1)), call.x)
 
 
 @reads("BROADCAST_TO")
-def _broadcast(layer: Layer) -> Results:
-    return layer.finish(ops.Broadcast(layer.integers(1)), layer.operand(0))
+def _broadcast(call: TfliteCall) -> Sequence[Value]:
+    return call.finish(ops.Broadcast(call.integers(1)), call.x)
 
 
 @reads("FILL")
-def _fill(layer: Layer) -> Results:
-    return layer.finish(ops.Broadcast(layer.integers(0)), layer.operand(1))
+def _fill(call: TfliteCall) -> Sequence[Value]:
+    return call.finish(ops.Broadcast(call.integers(0)), call.operand(1))
 
 
 @reads("EMBEDDING_LOOKUP")
-def _embedding_lookup(layer: Layer) -> Results:
-    table = layer.operand(1)
-    only_if(table.dtype is layer.types[0].dtype)
-    return layer.finish(ops.Gather(0), table, layer.operand(0))
+def _embedding_lookup(call: TfliteCall) -> Sequence[Value]:
+    table = call.operand(1)
+    only_if(table.dtype is call.types[0].dtype)
+    return call.finish(ops.Gather(0), table, call.x)
 
 
 @reads("GATHER_ND")
-def _gather_at_fixed_places(layer: Layer) -> Results:
+def _gather_at_fixed_places(call: TfliteCall) -> Sequence[Value]:
     """PyTorch's converter spells resizing and padding so. The indexed axes are taken as one."""
-    x, places = layer.operand(0), layer.constant(1)
+    x, places = call.x, call.constant(1)
     require(
         places.dtype.kind == "i" and places.ndim and 0 < places.shape[-1] <= x.rank,
         "its indices do not fit its input",
     )
     indexed, rest = x.shape[: places.shape[-1]], x.shape[places.shape[-1] :]
     require(np.all((places >= 0) & (places < indexed)), "an index lies outside its input")
-    rows = layer.b.add(ops.Reshape((math.prod(indexed), *rest)), x)
+    rows = call.b.add(ops.Reshape((math.prod(indexed), *rest)), x)
     flat = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), indexed)
-    return layer.finish(ops.Gather(0), rows, layer.b.constant(flat, DType.INT32))
+    return call.finish(ops.Gather(0), rows, call.b.constant(flat, DType.INT32))
 
 
-def _batch_shuffle(op: type[ops.BatchShuffle], layer: Layer) -> Results:
-    return layer.finish(op(layer.integers(1), layer.pairs(2)), layer.operand(0))
+def _batch_shuffle(op: type[ops.BatchShuffle], call: TfliteCall) -> Sequence[Value]:
+    return call.finish(op(call.integers(1), call.pairs(2)), call.x)
 
 
 READERS["SPACE_TO_BATCH_ND"] = partial(_batch_shuffle, ops.SpaceToBatch)
@@ -370,46 +358,46 @@ READERS["BATCH_TO_SPACE_ND"] = partial(_batch_shuffle, ops.BatchToSpace)
 
 
 @reads("DENSIFY")
-def _densify(layer: Layer) -> Results:
-    return layer.fold(layer.constant(0))
+def _densify(call: TfliteCall) -> Sequence[Value]:
+    return call.fold(call.constant(0))
 
 
 @reads("SHAPE")
-def _shape(layer: Layer) -> Results:
-    return layer.fold(np.array(layer.operand(0).shape))
+def _shape(call: TfliteCall) -> Sequence[Value]:
+    return call.fold(np.array(call.x.shape))
 
 
 @reads("RANK")
-def _rank(layer: Layer) -> Results:
-    return layer.fold(np.array(layer.operand(0).rank))
+def _rank(call: TfliteCall) -> Sequence[Value]:
+    return call.fold(np.array(call.x.rank))
 
 
 @reads("ZEROS_LIKE")
-def _zeros_like(layer: Layer) -> Results:
-    zero = np.zeros((), layer.types[0].dtype.numpy)
-    return layer.fold(np.broadcast_to(zero, layer.operand(0).shape))
+def _zeros_like(call: TfliteCall) -> Sequence[Value]:
+    zero = np.zeros((), call.types[0].dtype.numpy)
+    return call.fold(np.broadcast_to(zero, call.x.shape))
 
 
 @reads("RANGE")
-def _range(layer: Layer) -> Results:
-    only_if(layer.types[0].dtype is DType.INT32)
-    start, stop, step = (layer.integer(index) for index in range(3))
+def _range(call: TfliteCall) -> Sequence[Value]:
+    only_if(call.types[0].dtype is DType.INT32)
+    (start,), (stop,), (step,) = map(call.integers, range(3))
     only_if(step and len(range(start, stop, step)) <= 2**20)
-    return layer.fold(np.arange(start, stop, step))
+    return call.fold(np.arange(start, stop, step))
 
 
 @reads("REDUCE_PROD")
-def _product_of_lengths(layer: Layer) -> Results:
-    lengths = layer.operand(0)
-    only_if(lengths.rank == 1 and lengths.dtype is DType.INT32 and layer.integers(1))
-    return layer.fold(layer.constant(0).prod(keepdims=layer.options("Reducer").keepDims))
+def _product_of_lengths(call: TfliteCall) -> Sequence[Value]:
+    lengths = call.x
+    only_if(lengths.rank == 1 and lengths.dtype is DType.INT32 and call.integers(1))
+    return call.fold(call.constant(0).prod(keepdims=call.options("Reducer").keepDims))
 
 
-def _divide_lengths(function: Callable[[Array, Array], Array], layer: Layer) -> Results:
-    lengths, divisor = layer.constant(0), layer.constant(1)
-    only_if(layer.types[0].dtype is DType.INT32 and divisor.all())
+def _divide_lengths(function: Callable[[Array, Array], Array], call: TfliteCall) -> Sequence[Value]:
+    lengths, divisor = call.constant(0), call.constant(1)
+    only_if(call.types[0].dtype is DType.INT32 and divisor.all())
     only_if(divisor.size == 1 or divisor.shape == lengths.shape)
-    return layer.fold(function(lengths, divisor))
+    return call.fold(function(lengths, divisor))
 
 
 READERS["FLOOR_DIV"] = partial(_divide_lengths, np.floor_divide)

@@ -4,6 +4,7 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as tfl
 
+from requant.formats.importer import require
 from requant.ir import DType
 
 __all__ = ["tfl"]
@@ -23,24 +24,6 @@ BUILTIN_NAMES = _names(tfl.BuiltinOperator)
 TYPE_NAMES = _names(tfl.TensorType)
 DTYPES = {code: DType[name] for code, name in TYPE_NAMES.items() if name in DType.__members__}
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
-
-
-class MalformedError(Exception):
-    """The file breaks the format's rules. The reader adds its name and a next step."""
-
-
-def require(condition: object, complaint: str) -> None:
-    if not condition:
-        raise MalformedError(complaint)
-
-
-class InexpressibleError(Exception):
-    """No operator of ours means exactly this, so the layer is carried along as it is."""
-
-
-def only_if(condition: object) -> None:
-    if not condition:
-        raise InexpressibleError
 
 
 def listed(vector: Any) -> list[Any]:

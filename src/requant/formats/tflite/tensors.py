@@ -4,17 +4,9 @@ import math
 
 import numpy as np
 
+from requant.formats.importer import MalformedError, require
 from requant.formats.nibbles import pack_int4, unpack_int4
-from requant.formats.tflite.schema import (
-    DTYPES,
-    TYPE_CODES,
-    MalformedError,
-    Table,
-    entry,
-    listed,
-    require,
-    tfl,
-)
+from requant.formats.tflite.schema import DTYPES, TYPE_CODES, Table, entry, listed, tfl
 from requant.ir import Array, DType, Quantization, Shape, TensorType, Value
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from requant import ops, prims
+from requant.formats.importer import OperatorTable
 from requant.formats.tosa.encode import FOLDS, FUNCTIONS
 from requant.formats.tosa.profile import averages_exactly
 from requant.formats.tosa.program import Operator, ResizeMode, RoundingMode
@@ -19,18 +20,11 @@ from requant.prims import Fold, Function
 Decoding = Callable[..., Term]
 """It takes the operator, and a term for each operand."""
 
-DECODINGS: dict[str, Decoding] = {}
+DECODINGS = OperatorTable[Decoding]()
+reads = DECODINGS.reads
 
 _MAX_RESIZE = 16383
 _MAX_EMPTY_TAPS = 64
-
-
-def _decodes(*kinds: str) -> Callable[[Decoding], Decoding]:
-    def enter(decoding: Decoding) -> Decoding:
-        DECODINGS.update(dict.fromkeys(kinds, decoding))
-        return decoding
-
-    return enter
 
 
 def _pairs(numbers: Sequence[int], count: int) -> tuple[Pair, ...]:
@@ -57,7 +51,7 @@ def _window(op: Operator, kernel: Sequence[int]) -> Window:
     return Window(size, stride, dilation, (rows, columns))
 
 
-@_decodes("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
+@reads("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 def _convolution(op: Operator, x: Term, weights: Term, bias: Term, *_: Term) -> Term:
     check_picture(x.shape)
     check_picture(weights.shape)
@@ -100,19 +94,19 @@ def _transposed_geometry(op: Operator, x: Term, window: Window) -> tuple[Window,
     return grown, (rows, columns), (top, left)
 
 
-@_decodes("MATMUL")
+@reads("MATMUL")
 def _matrix_product(op: Operator, a: Term, b: Term, *_: Term) -> Term:
     x_zero, weight_zero = _zero_points(op)
     accumulator = op.output.element.dtype
     return a.apply(prims.MatMul(x_zero=x_zero, weight_zero=weight_zero, accumulator=accumulator), b)
 
 
-@_decodes("MAX_POOL2D")
+@reads("MAX_POOL2D")
 def _max_pool(op: Operator, x: Term) -> Term:
     return x.apply(prims.WindowMax(_window(op, op.attributes["kernel"])))
 
 
-@_decodes("AVG_POOL2D")
+@reads("AVG_POOL2D")
 def _average_pool(op: Operator, x: Term, *_: Term) -> Term:
     average = prims.WindowAverage(_window(op, op.attributes["kernel"]))
     expect(averages_exactly(average.window, x.dtype), "its window is too large to average exactly")
@@ -122,7 +116,7 @@ def _average_pool(op: Operator, x: Term, *_: Term) -> Term:
     return x.centred(x_zero).to(DType.INT16).apply(average).centred(-zero).saturate(x.dtype)
 
 
-@_decodes("RESCALE")
+@reads("RESCALE")
 def _rescale(op: Operator, x: Term, multipliers: Term, shifts: Term, *_: Term) -> Term:
     source = op.inputs[0].element.as_dtype(unsigned=op.attributes["input_unsigned"])
     to = op.output.element.as_dtype(unsigned=op.attributes["output_unsigned"])
@@ -140,13 +134,13 @@ def _rescale(op: Operator, x: Term, multipliers: Term, shifts: Term, *_: Term) -
     )
 
 
-@_decodes("CLAMP")
+@reads("CLAMP")
 def _clamp(op: Operator, x: Term) -> Term:
     ends = (op.attributes[end][: x.dtype.bits // 8] for end in ("min_val", "max_val"))
     return x.clip(*(int.from_bytes(end, "little", signed=True) for end in ends))
 
 
-@_decodes("TABLE")
+@reads("TABLE")
 def _table(op: Operator, x: Term, table: Term) -> Term:
     return x.apply(prims.Lookup() if x.dtype is DType.INT8 else prims.Interpolate(), table)
 
@@ -156,12 +150,12 @@ _FUNCTIONS = {kind: function for function, kind in FUNCTIONS.items()} | {
 }
 
 
-@_decodes(*_FUNCTIONS)
+@reads(*_FUNCTIONS)
 def _combine(op: Operator, a: Term, b: Term) -> Term:
     return a.apply(prims.Combine(_FUNCTIONS[op.kind]), b)
 
 
-@_decodes("MUL")
+@reads("MUL")
 def _multiply(op: Operator, a: Term, b: Term, _: Term) -> Term:
     (shift,) = _numbers(op, 2)
     if shift == 0:
@@ -171,7 +165,7 @@ def _multiply(op: Operator, a: Term, b: Term, _: Term) -> Term:
     return (a.to(DType.INT64) * b.to(DType.INT64)).shift_ties_up(shift).to(DType.INT32)
 
 
-@_decodes("NEGATE")
+@reads("NEGATE")
 def _negate(op: Operator, x: Term, *_: Term) -> Term:
     return (sum(_zero_points(op)) - x.to(DType.INT32)).saturate(x.dtype)
 
@@ -180,26 +174,26 @@ _FOLDS = {kind: fold for fold, kind in FOLDS.items()}
 _FOLDS |= {"REDUCE_ALL": Fold.MIN, "REDUCE_ANY": Fold.MAX}
 
 
-@_decodes(*_FOLDS)
+@reads(*_FOLDS)
 def _reduce(op: Operator, x: Term) -> Term:
     codes = x.to(DType.INT8) if x.dtype is DType.BOOL else x
     return codes.apply(prims.Reduce(_FOLDS[op.kind], op.attributes["axis"])).to(x.dtype)
 
 
-@_decodes("ARGMAX")
+@reads("ARGMAX")
 def _argmax(op: Operator, x: Term) -> Term:
     axis = op.attributes["axis"]
     return x.apply(prims.Reduce(Fold.ARGMAX, axis)).reshape(x.shape[:axis] + x.shape[axis + 1 :])
 
 
-@_decodes("REVERSE")
+@reads("REVERSE")
 def _reverse(op: Operator, x: Term) -> Term:
     check_axes(x.shape, op.attributes["axis"])
     steps = (-1 if axis == op.attributes["axis"] else 1 for axis in range(len(x.shape)))
     return x.apply(ops.Slice(tuple(ops.Span(step=step) for step in steps)))
 
 
-@_decodes("SLICE")
+@reads("SLICE")
 def _slice(op: Operator, x: Term, starts: Term, sizes: Term) -> Term:
     expect(starts.shape == sizes.shape == (len(x.shape),), "each axis needs a start and a size")
     blocks = list(zip(_numbers(op, 1), _numbers(op, 2), x.shape, strict=True))
@@ -208,7 +202,7 @@ def _slice(op: Operator, x: Term, starts: Term, sizes: Term) -> Term:
     return x.apply(ops.Slice(tuple(ops.Span(start, start + size) for start, size, _ in blocks)))
 
 
-@_decodes("GATHER")
+@reads("GATHER")
 def _gather(op: Operator, x: Term, indices: Term) -> Term:
     expect((len(x.shape), len(indices.shape)) == (3, 2), "values need three axes, and indices two")
     if (known := indices.value().data) is not None:
@@ -259,7 +253,7 @@ def _neighbours(length: int, scale: Pair, offset: int, border: int) -> _Neighbou
     return _Neighbours(index.clip(0, length - 1), (index + 1).clip(0, length - 1), share)
 
 
-@_decodes("RESIZE")
+@reads("RESIZE")
 def _resize(op: Operator, x: Term, *_: Term) -> Term:
     """One axis after the other. A bilinear result is left multiplied by both scales' numerators."""
     check_picture(x.shape)

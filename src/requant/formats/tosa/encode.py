@@ -132,7 +132,7 @@ def _tensor(name: str, value: Value) -> Tensor:
     return Tensor(name, Element.holding(value.dtype), value.shape, None, per_tensor)
 
 
-ENCODINGS: Registry[Callable[[Node, _Encoder], None]] = Registry()
+ENCODINGS: Registry[Callable[[Node[Any], _Encoder], None]] = Registry()
 
 
 def _geometry(window: Window) -> dict[str, tuple[int, ...]]:
@@ -144,13 +144,13 @@ def _geometry(window: Window) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _zero_points(node: Node, e: _Encoder) -> tuple[Tensor, Tensor]:
+def _zero_points(node: Node[prims.Product], e: _Encoder) -> tuple[Tensor, Tensor]:
     x, weights = node.inputs[:2]
     return e.zero_point(node.op.x_zero, x.dtype), e.zero_point(node.op.weight_zero, weights.dtype)
 
 
 @ENCODINGS.register(prims.Conv, prims.DepthwiseConv)
-def _convolution(node: Node, e: _Encoder) -> None:
+def _convolution(node: Node[prims.Conv | prims.DepthwiseConv], e: _Encoder) -> None:
     x, weights, bias = node.inputs
     kind, filters = "CONV2D", weights.array
     if isinstance(node.op, prims.DepthwiseConv):
@@ -161,7 +161,7 @@ def _convolution(node: Node, e: _Encoder) -> None:
 
 
 @ENCODINGS.register(prims.TransposeConv)
-def _transposed_convolution(node: Node, e: _Encoder) -> None:
+def _transposed_convolution(node: Node[prims.TransposeConv], e: _Encoder) -> None:
     e.emit(
         "TRANSPOSE_CONV2D",
         *node.inputs,
@@ -172,9 +172,9 @@ def _transposed_convolution(node: Node, e: _Encoder) -> None:
     )
 
 
-def out_padding(node: Node) -> tuple[int, ...]:
+def out_padding(node: Node[prims.TransposeConv]) -> tuple[int, ...]:
     """What a transposed convolution adds to each edge of its full result. Less than 0 cuts."""
-    window: Window = node.op.window
+    window = node.op.window
     amounts: list[int] = []
     for axis, (before, _) in enumerate(window.padding):
         full = (node.input.shape[1 + axis] - 1) * window.stride[axis] + window.reach[axis]
@@ -183,12 +183,12 @@ def out_padding(node: Node) -> tuple[int, ...]:
 
 
 @ENCODINGS.register(prims.MatMul)
-def _matrix_product(node: Node, e: _Encoder) -> None:
+def _matrix_product(node: Node[prims.MatMul], e: _Encoder) -> None:
     e.emit("MATMUL", *node.inputs, *_zero_points(node, e))
 
 
 @ENCODINGS.register(prims.WindowMax, prims.WindowAverage)
-def _pool(node: Node, e: _Encoder) -> None:
+def _pool(node: Node[prims.WindowMax | prims.WindowAverage], e: _Encoder) -> None:
     attributes: dict[str, Any] = _geometry(node.op.window)
     if isinstance(node.op, prims.WindowMax):
         e.emit("MAX_POOL2D", node.input, **attributes)
@@ -198,8 +198,8 @@ def _pool(node: Node, e: _Encoder) -> None:
 
 
 @ENCODINGS.register(prims.Reduce)
-def _reduce(node: Node, e: _Encoder) -> None:
-    op: prims.Reduce = node.op
+def _reduce(node: Node[prims.Reduce], e: _Encoder) -> None:
+    op = node.op
     if op.fold in FOLDS:
         e.emit(FOLDS[op.fold], node.input, axis=op.axis)
         return
@@ -210,8 +210,8 @@ def _reduce(node: Node, e: _Encoder) -> None:
 
 
 @ENCODINGS.register(prims.Rescale)
-def _rescale(node: Node, e: _Encoder) -> None:
-    op: prims.Rescale = node.op
+def _rescale(node: Node[prims.Rescale], e: _Encoder) -> None:
+    op = node.op
     x, multipliers, shifts = node.inputs
     double = op.rounding is Rounding.DOUBLE
     e.emit(
@@ -230,14 +230,14 @@ def _rescale(node: Node, e: _Encoder) -> None:
 
 
 @ENCODINGS.register(prims.Clip)
-def _clip(node: Node, e: _Encoder) -> None:
+def _clip(node: Node[prims.Clip], e: _Encoder) -> None:
     width = node.input.dtype.bits // 8
     low, high = (end.to_bytes(width, "little", signed=True) for end in (node.op.low, node.op.high))
     e.emit("CLAMP", node.input, min_val=low, max_val=high)
 
 
 @ENCODINGS.register(prims.Combine)
-def _combine(node: Node, e: _Encoder) -> None:
+def _combine(node: Node[prims.Combine], e: _Encoder) -> None:
     match function := node.op.function:
         case Function.MULTIPLY | Function.HIGH_MULTIPLY:
             shift = 31 if function is Function.HIGH_MULTIPLY else 0
@@ -272,12 +272,12 @@ def _select(node: Node, e: _Encoder) -> None:
 
 
 @ENCODINGS.register(ops.Concat)
-def _concatenate(node: Node, e: _Encoder) -> None:
+def _concatenate(node: Node[ops.Concat], e: _Encoder) -> None:
     e.emit("CONCAT", *node.inputs, axis=node.op.axis)
 
 
 @ENCODINGS.register(ops.Pad)
-def _pad(node: Node, e: _Encoder) -> None:
+def _pad(node: Node[ops.Pad], e: _Encoder) -> None:
     e.emit("PAD", node.input, e.shape(list(chain(*node.op.amounts))), node.inputs[1])
 
 
@@ -287,7 +287,7 @@ def _reshape(node: Node, e: _Encoder) -> None:
 
 
 @ENCODINGS.register(ops.Slice)
-def _slice(node: Node, e: _Encoder) -> None:
+def _slice(node: Node[ops.Slice], e: _Encoder) -> None:
     """It either cuts a block out, or reverses the whole of one axis."""
     ranges = [span.indices(n) for span, n in zip(node.op.spans, node.input.shape, strict=True)]
     backwards = [axis for axis, each in enumerate(ranges) if each.step < 0]
@@ -299,10 +299,10 @@ def _slice(node: Node, e: _Encoder) -> None:
 
 
 @ENCODINGS.register(ops.Tile)
-def _tile(node: Node, e: _Encoder) -> None:
+def _tile(node: Node[ops.Tile], e: _Encoder) -> None:
     e.emit("TILE", node.input, e.shape(node.op.repeats))
 
 
 @ENCODINGS.register(ops.Transpose)
-def _transpose(node: Node, e: _Encoder) -> None:
+def _transpose(node: Node[ops.Transpose], e: _Encoder) -> None:
     e.emit("TRANSPOSE", node.input, perms=node.op.order)

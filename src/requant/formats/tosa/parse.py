@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from requant.formats.importer import MalformedError, unreadable
 from requant.formats.nibbles import unpack_int4
 from requant.formats.tosa.program import (
     ATTRIBUTES,
@@ -27,16 +28,14 @@ from requant.formats.tosa.program import (
     parse_location,
 )
 from requant.ir import Array, Shape
-from requant.support.errors import ModelError, Refusal, UnsupportedError
+from requant.support.errors import ModelError, Refusal
 from requant.support.limits import MAX_NODES, MAX_RANK
+
+_HINT = "requant reads integer TOSA without control flow. Use the reference model for the rest."
 
 _CONSTANTS = ("CONST", "CONST_SHAPE")
 _READS_PER_BYTE = 4
 """Offsets may point at the same bytes again and again. Honest files do so only for names."""
-
-
-class MalformedError(Exception):
-    """The file breaks the format. Whoever knows its name adds it."""
 
 
 class _Buffer:
@@ -107,7 +106,7 @@ class _Table:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Unlinked:
     """An operator whose tensors are still names."""
 
     kind: str
@@ -118,7 +117,7 @@ class _Step:
 
 
 def parse(data: bytes, source: str) -> Program:
-    block = _main_block(data, source)
+    block = _main_block(data)
     declared = [*map(_tensor, block.tables(2)), *map(_shape, block.tables(5))]
     tensors = {tensor.name: tensor for tensor in declared if tensor}
     steps = []
@@ -128,7 +127,7 @@ def parse(data: bytes, source: str) -> Program:
         for name in scales.keys() & tensors.keys():
             tensors[name] = replace(tensors[name], quantization=scales[name])
         kind, results = KINDS.get(table.number(0), "UNKNOWN"), table.texts(4)
-        steps.append(_Step(kind, table.texts(3), results, table, layer or ", ".join(results)))
+        steps.append(_Unlinked(kind, table.texts(3), results, table, layer or ", ".join(results)))
     steps = [step for step in steps if step.kind not in _CONSTANTS]
     _refuse_foreign(steps, tensors, source)
     inputs, outputs = (_find(block.texts(slot), tensors) for slot in (3, 4))
@@ -139,7 +138,7 @@ def parse(data: bytes, source: str) -> Program:
     return Program(inputs, _in_order(operators), outputs)
 
 
-def _main_block(data: bytes, source: str) -> _Table:
+def _main_block(data: bytes) -> _Table:
     if data[4:8] != IDENTIFIER:
         raise MalformedError("it is not a TOSA flatbuffer")
     buffer = _Buffer(data)
@@ -147,7 +146,7 @@ def _main_block(data: bytes, source: str) -> _Table:
     version = root.table(0)
     major, minor = (version.number(slot, default=-1) if version else -1 for slot in (0, 1))
     if major != VERSION[0]:
-        raise ModelError(f"{source} is TOSA {major}.{minor}. Export it again as TOSA 1.0.")
+        raise ModelError(f"it is TOSA {major}.{minor}. Export it again as TOSA 1.0.")
     blocks = [block for region in root.tables(1) for block in region.tables(1)[:1]]
     if not blocks:
         raise MalformedError("it holds no graph")
@@ -190,7 +189,7 @@ def _values(name: str, raw: bytes, element: Element, shape: Shape) -> Array:
     return np.array(values, element.dtype.numpy).reshape(shape)
 
 
-def _refuse_foreign(steps: Sequence[_Step], tensors: dict[str, Tensor], source: str) -> None:
+def _refuse_foreign(steps: Sequence[_Unlinked], tensors: dict[str, Tensor], source: str) -> None:
     refusals = []
     for step in steps:
         if foreign := [name for name in (*step.inputs, *step.outputs) if name not in tensors]:
@@ -199,13 +198,7 @@ def _refuse_foreign(steps: Sequence[_Step], tensors: dict[str, Tensor], source: 
         elif len(step.outputs) != 1:
             refusals.append(Refusal(step.layer, step.kind, "it does not have exactly one result"))
     if refusals:
-        raise unreadable(source, refusals)
-
-
-def unreadable(source: str, refusals: Sequence[Refusal]) -> UnsupportedError:
-    headline = f"{source}: requant cannot compute these operators."
-    advice = "It reads integer TOSA without control flow. Use the reference model for the rest."
-    return UnsupportedError(headline, refusals, advice)
+        raise unreadable(source, refusals, _HINT)
 
 
 def _find(names: Sequence[str], tensors: dict[str, Tensor]) -> tuple[Tensor, ...]:
@@ -215,7 +208,7 @@ def _find(names: Sequence[str], tensors: dict[str, Tensor]) -> tuple[Tensor, ...
     return tuple(tensors[name] for name in names)
 
 
-def _attributes(step: _Step) -> dict[str, Any]:
+def _attributes(step: _Unlinked) -> dict[str, Any]:
     fields, table = ATTRIBUTES.get(step.kind, {}), step.table.table(2)
     if table is None:
         if set(fields.values()) - {NanMode}:

@@ -21,14 +21,14 @@ _CODES = (I8, I16, I32)
 _ANY = (BOOL, *_CODES)
 
 
-class Form(NamedTuple):
+class TypeRow(NamedTuple):
     signatures: Sequence[tuple[Element, ...]]
     """The types that its operands and then its result may have."""
     computed: int | None = None
     """How many operands may be computed, if not all. The rest are constants."""
 
 
-def _forms(kinds: str, form: Form) -> dict[str, Form]:
+def _forms(kinds: str, form: TypeRow) -> dict[str, TypeRow]:
     return dict.fromkeys(kinds.split(), form)
 
 
@@ -37,33 +37,33 @@ _RESCALES = [(x, m, I8, x, y, y) for x, m, y in product((*_CODES, I48), (I16, I3
 _RESIZES = [(x, SHAPE, SHAPE, SHAPE, y) for x, y in [(I8, I8), (I8, I32), (I16, I16), (I16, I48)]]
 
 FORMS = {
-    **_forms("CONV2D DEPTHWISE_CONV2D TRANSPOSE_CONV2D", Form(_CONVOLUTIONS, 3)),
-    **_forms("CLAMP MAX_POOL2D", Form([(I8, I8), (I16, I16)])),
-    **_forms("ADD SUB INTDIV MAXIMUM MINIMUM", Form([(I32, I32, I32)])),
-    **_forms("EQUAL GREATER GREATER_EQUAL", Form([(I32, I32, BOOL)])),
-    **_forms("BITWISE_AND BITWISE_OR BITWISE_XOR", Form([(t, t, t) for t in _CODES])),
-    **_forms("LOGICAL_LEFT_SHIFT LOGICAL_RIGHT_SHIFT", Form([(t, t, t) for t in _CODES])),
-    **_forms("LOGICAL_AND LOGICAL_OR LOGICAL_XOR", Form([(BOOL, BOOL, BOOL)])),
-    **_forms("LOGICAL_NOT REDUCE_ALL REDUCE_ANY", Form([(BOOL, BOOL)])),
-    **_forms("ABS CLZ REDUCE_SUM", Form([(I32, I32)])),
-    **_forms("BITWISE_NOT REDUCE_MAX REDUCE_MIN", Form([(t, t) for t in _CODES])),
-    **_forms("CONCAT REVERSE TRANSPOSE", Form([(t, t) for t in _ANY])),
-    **_forms("RESHAPE TILE", Form([(t, SHAPE, t) for t in _ANY], 1)),
-    "ARGMAX": Form([(I8, I32), (I16, I32)]),
-    "ARITHMETIC_RIGHT_SHIFT": Form([(t, t, t) for t in _CODES]),
-    "AVG_POOL2D": Form([(t, t, t, t) for t in (I8, I16)], 1),
-    "CAST": Form([(x, y) for x, y in product(_ANY, _ANY) if x is not y]),
-    "GATHER": Form([(t, I32, t) for t in _CODES]),
-    "IDENTITY": Form([(t, t) for t in (*_ANY, I4, I48)]),
-    "MATMUL": Form([(I8, I8, I8, I8, I32), (I16, I16, I16, I16, I48)], 2),
-    "MUL": Form([(t, t, I8, I32) for t in _CODES], 2),
-    "NEGATE": Form([(t, t, t, t) for t in _CODES], 1),
-    "PAD": Form([(t, SHAPE, t, t) for t in _ANY], 1),
-    "RESCALE": Form(_RESCALES, 1),
-    "RESIZE": Form(_RESIZES, 1),
-    "SELECT": Form([(BOOL, t, t, t) for t in _ANY]),
-    "SLICE": Form([(t, SHAPE, SHAPE, t) for t in _ANY], 1),
-    "TABLE": Form([(I8, I8, I8), (I16, I16, I32)], 1),
+    **_forms("CONV2D DEPTHWISE_CONV2D TRANSPOSE_CONV2D", TypeRow(_CONVOLUTIONS, 3)),
+    **_forms("CLAMP MAX_POOL2D", TypeRow([(I8, I8), (I16, I16)])),
+    **_forms("ADD SUB INTDIV MAXIMUM MINIMUM", TypeRow([(I32, I32, I32)])),
+    **_forms("EQUAL GREATER GREATER_EQUAL", TypeRow([(I32, I32, BOOL)])),
+    **_forms("BITWISE_AND BITWISE_OR BITWISE_XOR", TypeRow([(t, t, t) for t in _CODES])),
+    **_forms("LOGICAL_LEFT_SHIFT LOGICAL_RIGHT_SHIFT", TypeRow([(t, t, t) for t in _CODES])),
+    **_forms("LOGICAL_AND LOGICAL_OR LOGICAL_XOR", TypeRow([(BOOL, BOOL, BOOL)])),
+    **_forms("LOGICAL_NOT REDUCE_ALL REDUCE_ANY", TypeRow([(BOOL, BOOL)])),
+    **_forms("ABS CLZ REDUCE_SUM", TypeRow([(I32, I32)])),
+    **_forms("BITWISE_NOT REDUCE_MAX REDUCE_MIN", TypeRow([(t, t) for t in _CODES])),
+    **_forms("CONCAT REVERSE TRANSPOSE", TypeRow([(t, t) for t in _ANY])),
+    **_forms("RESHAPE TILE", TypeRow([(t, SHAPE, t) for t in _ANY], 1)),
+    "ARGMAX": TypeRow([(I8, I32), (I16, I32)]),
+    "ARITHMETIC_RIGHT_SHIFT": TypeRow([(t, t, t) for t in _CODES]),
+    "AVG_POOL2D": TypeRow([(t, t, t, t) for t in (I8, I16)], 1),
+    "CAST": TypeRow([(x, y) for x, y in product(_ANY, _ANY) if x is not y]),
+    "GATHER": TypeRow([(t, I32, t) for t in _CODES]),
+    "IDENTITY": TypeRow([(t, t) for t in (*_ANY, I4, I48)]),
+    "MATMUL": TypeRow([(I8, I8, I8, I8, I32), (I16, I16, I16, I16, I48)], 2),
+    "MUL": TypeRow([(t, t, I8, I32) for t in _CODES], 2),
+    "NEGATE": TypeRow([(t, t, t, t) for t in _CODES], 1),
+    "PAD": TypeRow([(t, SHAPE, t, t) for t in _ANY], 1),
+    "RESCALE": TypeRow(_RESCALES, 1),
+    "RESIZE": TypeRow(_RESIZES, 1),
+    "SELECT": TypeRow([(BOOL, t, t, t) for t in _ANY]),
+    "SLICE": TypeRow([(t, SHAPE, SHAPE, t) for t in _ANY], 1),
+    "TABLE": TypeRow([(I8, I8, I8), (I16, I16, I32)], 1),
 }
 
 

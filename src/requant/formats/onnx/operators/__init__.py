@@ -1,11 +1,12 @@
-"""The reader of each ONNX operator, by family. Importing a family enters its readers."""
+"""The reader of each ONNX operator, by family."""
 
 from collections.abc import Sequence
 
 from onnx import NodeProto
 
-from requant.formats.onnx.call import READERS, Call
-from requant.formats.onnx.operators import (
+from requant.formats.importer import DeclinedError
+from requant.formats.onnx.call import OPERAND_TYPES, READERS, OnnxCall
+from requant.formats.onnx.operators import (  # noqa: F401 (they enter their readers)
     convolution,
     dense,
     elementwise,
@@ -14,22 +15,8 @@ from requant.formats.onnx.operators import (
     reduction,
     resize,
 )
-from requant.formats.onnx.source import domain_of
-from requant.formats.onnx.tensors import Declined
+from requant.formats.onnx.parser import domain_of
 from requant.ir import Value
-
-__all__ = [
-    "WITH_BODIES",
-    "apply_reader",
-    "check_known",
-    "convolution",
-    "dense",
-    "elementwise",
-    "movement",
-    "quantization",
-    "reduction",
-    "resize",
-]
 
 WITH_BODIES = ("If", "Attention", "RotaryEmbedding")
 """Operators that are read as the nodes they hold, or as those that the standard defines them by."""
@@ -41,21 +28,20 @@ _INTEGER_PREFIXES = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "Dynami
 def check_known(node: NodeProto) -> None:
     kind, domain = node.op_type, domain_of(node.domain)
     if kind.startswith(_INTEGER_PREFIXES):
-        raise Declined("of quantized models, only the QDQ format is read")
+        raise DeclinedError("of quantized models, only the QDQ format is read")
     if domain and kind not in _FOREIGN.get(domain, ()):
-        raise Declined(f"operators of the domain {domain} are not supported")
+        raise DeclinedError(f"operators of the domain {domain} are not supported")
     if kind not in READERS and kind not in WITH_BODIES:
-        raise Declined("requant has no such operator")
+        raise DeclinedError("requant has no such operator")
 
 
-def apply_reader(call: Call) -> Sequence[Value]:
+def apply_reader(call: OnnxCall) -> Sequence[Value]:
     if quantization.is_given_codes(call):
         return quantization.apply_to_codes(call, apply_reader)
-    reader = READERS[call.kind]
     is_computed = any(x and not x.is_constant for x in call.operands)
-    if is_computed and call.x.dtype not in reader.types:
-        raise Declined(f"it is not supported on {call.x.dtype}")
+    if is_computed and call.x.dtype not in OPERAND_TYPES[call.kind]:
+        raise DeclinedError(f"it is not supported on {call.x.dtype}")
     if call.attribute("broadcast") and call.attribute("axis") is not None:
-        raise Declined("it broadcasts as before opset 7")
-    results = reader.read(call)
+        raise DeclinedError("it broadcasts as before opset 7")
+    results = READERS[call.kind](call)
     return [results] if isinstance(results, Value) else results

@@ -8,10 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from requant import ops
-from requant.formats.onnx.call import Call, known_values, reads
+from requant.formats.importer import DeclinedError
+from requant.formats.onnx.call import OnnxCall, known_values, reads
 from requant.formats.onnx.operators.elementwise import raised
-from requant.formats.onnx.tensors import Declined
-from requant.ir import Quantization, Shape, Value, expect
+from requant.ir import Quantization, Shape, Value, expect, is_a
 from requant.numerics.windows import NO_PADDING, Pair, Window
 from requant.passes.layout import TO_NCHW, TO_NHWC
 from requant.support.limits import MAX_TENSOR_ELEMENTS
@@ -19,18 +19,18 @@ from requant.support.limits import MAX_TENSOR_ELEMENTS
 Item = TypeVar("Item")
 
 
-def as_picture(n: Call, x: Value) -> Value:
+def as_picture(n: OnnxCall, x: Value) -> Value:
     """[batch, channels, *space] as NHWC. A sequence becomes a picture of one row."""
     expect(x.rank > 2, "its input needs a batch, channels and a length")
     if x.rank > 4:
-        raise Declined("only one or two spatial dimensions are supported")
+        raise DeclinedError("only one or two spatial dimensions are supported")
     if x.rank == 4:
         return n.transpose(x, TO_NHWC)
     batch, channels, length = x.shape
     return n.reshape(n.transpose(x, (0, 2, 1)), (batch, 1, length, channels))
 
 
-def from_picture(n: Call, y: Value) -> Value:
+def from_picture(n: OnnxCall, y: Value) -> Value:
     """The NHWC `y` in the form of the node's own input."""
     if n.x.rank == 4:
         return n.transpose(y, TO_NCHW)
@@ -44,18 +44,18 @@ def pair(values: Sequence[Item], filler: Item) -> tuple[Item, Item]:
     return (filler, values[0]) if len(values) == 1 else (values[0], values[1])
 
 
-def spatial(n: Call, name: str, default: int) -> Pair:
+def spatial(n: OnnxCall, name: str, default: int) -> Pair:
     count = n.x.rank - 2
     values = n.attribute(name) or [default] * count
     expect(len(values) == count, f"its {name} need {count} entries")
     return pair(values, default)
 
 
-def auto_pad(n: Call) -> str:
+def auto_pad(n: OnnxCall) -> str:
     return n.choice("auto_pad", "", ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")) or "NOTSET"
 
 
-def explicit_window(n: Call, kernel: Shape) -> Window:
+def explicit_window(n: OnnxCall, kernel: Shape) -> Window:
     count = n.x.rank - 2
     pads = (auto_pad(n) == "NOTSET" and n.attribute("pads")) or [0] * (2 * count)
     expect(len(pads) == 2 * count and len(kernel) == count, "its window does not fit its input")
@@ -66,7 +66,7 @@ def explicit_window(n: Call, kernel: Shape) -> Window:
     return window
 
 
-def sliding_window(n: Call, kernel: Shape) -> Window:
+def sliding_window(n: OnnxCall, kernel: Shape) -> Window:
     window, mode = explicit_window(n, kernel), auto_pad(n)
     if mode.startswith("SAME"):
         window = window.same(pair(n.x.shape[2:], 1))
@@ -77,7 +77,7 @@ def sliding_window(n: Call, kernel: Shape) -> Window:
 
 
 @reads("Conv")
-def convolution(n: Call) -> Value:
+def convolution(n: OnnxCall) -> Value:
     x, filters, groups = as_picture(n, n.x), _filters(n), n.attribute("group", 1)
     expect(filters.shape[1] * groups == x.shape[3], "its weights do not fit its input's channels")
     window = sliding_window(n, n.operand(1).shape[2:])
@@ -89,7 +89,7 @@ def convolution(n: Call) -> Value:
 
 
 @reads("ConvTranspose")
-def transposed_convolution(n: Call) -> Value:
+def transposed_convolution(n: OnnxCall) -> Value:
     x, filters, groups = as_picture(n, n.x), _filters(n), n.attribute("group", 1)
     if groups != 1:
         filters = _ungrouped(n, filters, groups)
@@ -98,13 +98,13 @@ def transposed_convolution(n: Call) -> Value:
     return from_picture(n, n.emit(ops.TransposeConv2D(window, size), x, weights, *_bias(n)))
 
 
-def _filters(n: Call) -> Value:
+def _filters(n: OnnxCall) -> Value:
     weights = n.operand(1)
     expect(weights.rank == n.x.rank, "its weights and its input differ in rank")
     return n.reshape(weights, (*weights.shape[:2], *pair(weights.shape[2:], 1)))
 
 
-def _bias(n: Call) -> list[Value]:
+def _bias(n: OnnxCall) -> list[Value]:
     """A bias's scale follows from the others, so a trained grid on it is only applied."""
     bias = n.optional(2)
     if bias is None:
@@ -113,7 +113,7 @@ def _bias(n: Call) -> list[Value]:
     return [bias if data is None else n.b.constant(data, name=bias.name)]
 
 
-def _output_geometry(n: Call, window: Window, x: Value) -> tuple[Window, Pair]:
+def _output_geometry(n: OnnxCall, window: Window, x: Value) -> tuple[Window, Pair]:
     extra = spatial(n, "output_padding", 0)
     whole = [(x.shape[1 + i] - 1) * window.stride[i] + window.reach[i] + extra[i] for i in (0, 1)]
     if stated := n.attribute("output_shape"):
@@ -132,7 +132,7 @@ def _halves(total: int, *, more_after: bool) -> Pair:
     return (less, more) if more_after else (more, less)
 
 
-def _ungrouped(n: Call, filters: Value, groups: int) -> Value:
+def _ungrouped(n: OnnxCall, filters: Value, groups: int) -> Value:
     """[in, out / groups, height, width] as [in, out, height, width], zero between the groups."""
     inputs, outputs, *kernel = filters.shape
     expect(groups > 0 and inputs % groups == 0, "its channels do not divide into groups")
@@ -142,9 +142,9 @@ def _ungrouped(n: Call, filters: Value, groups: int) -> Value:
     diagonal = np.arange(groups)
     dense[diagonal, :, diagonal] = n.constant(1).reshape(groups, -1, outputs, *kernel)
     weights = n.b.constant(dense.reshape(shape), name=filters.name)
-    if filters.producer is None:
+    if not is_a(filters.producer, ops.FakeQuant):
         return weights
-    snap: ops.FakeQuant = filters.producer.op
+    snap = filters.producer.op
     grid = snap.grid
     if grid.axis == 1:
         grid = Quantization(grid.scales * groups, grid.zero_points * groups, 1)
@@ -152,25 +152,25 @@ def _ungrouped(n: Call, filters: Value, groups: int) -> Value:
 
 
 @reads("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(n: Call) -> Value:
+def global_pool(n: OnnxCall) -> Value:
     reduction = ops.Mean if n.kind == "GlobalAveragePool" else ops.ReduceMax
     return n.emit(reduction(tuple(range(2, n.x.rank)), keep_dims=True), n.x)
 
 
 @reads("MaxPool")
-def max_pool(n: Call) -> Value:
+def max_pool(n: OnnxCall) -> Value:
     x = as_picture(n, n.x)
     return from_picture(n, n.emit(ops.MaxPool(_with_ceiling(n, _window(n), x)), x))
 
 
 @reads("AveragePool")
-def average_pool(n: Call) -> Value:
+def average_pool(n: OnnxCall) -> Value:
     x = as_picture(n, n.x)
     return from_picture(n, _average(n, x, counts_padding=n.attribute("count_include_pad", 0)))
 
 
 @reads("LpPool")
-def lp_pool(n: Call) -> Value:
+def lp_pool(n: OnnxCall) -> Value:
     x, power = as_picture(n, n.x), n.attribute("p", 2)
     window = _with_ceiling(n, _window(n), x)
     padded = _padded(n, raised(n, n.emit(ops.Abs(), x), power), window)
@@ -178,14 +178,14 @@ def lp_pool(n: Call) -> Value:
     return from_picture(n, raised(n, n.scaled(means, math.prod(window.kernel)), 1 / power))
 
 
-def _window(n: Call) -> Window:
+def _window(n: OnnxCall) -> Window:
     window = sliding_window(n, tuple(n.attribute("kernel_shape", ())))
     if window.reach != window.kernel:
-        raise Declined("a dilated pool is not supported")
+        raise DeclinedError("a dilated pool is not supported")
     return replace(window, dilation=(1, 1))
 
 
-def _average(n: Call, x: Value, *, counts_padding: bool) -> Value:
+def _average(n: OnnxCall, x: Value, *, counts_padding: bool) -> Value:
     stated = _window(n)
     window = _with_ceiling(n, stated, x)
     if counts_padding:
@@ -195,13 +195,13 @@ def _average(n: Call, x: Value, *, counts_padding: bool) -> Value:
     return n.emit(ops.AveragePool(window), x)
 
 
-def _padded(n: Call, x: Value, window: Window) -> Value:
+def _padded(n: OnnxCall, x: Value, window: Window) -> Value:
     if window.padding == NO_PADDING:
         return x
     return n.emit(ops.Pad(((0, 0), *window.padding, (0, 0))), x)
 
 
-def _with_ceiling(n: Call, window: Window, x: Value) -> Window:
+def _with_ceiling(n: OnnxCall, window: Window, x: Value) -> Window:
     """In ceil mode a last, partial window counts, if it starts before the input's end."""
     if not n.attribute("ceil_mode"):
         return window

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from requant import ops
-from requant.formats.onnx.call import Call, known_values, reads
-from requant.formats.onnx.tensors import Declined
+from requant.formats.importer import DeclinedError
+from requant.formats.onnx.call import OnnxCall, known_values, reads
 from requant.ir import Array, DType, Value, expect
 from requant.passes.layout import stored_weights
 
 
 @reads("MatMul")
-def matmul(n: Call) -> Value:
+def matmul(n: OnnxCall) -> Value:
     a, b = n.all_operands
     expect(a.rank and b.rank, "it cannot multiply single numbers")
     rows = n.reshape(a, (1, *a.shape)) if a.rank == 1 else a
@@ -23,7 +23,7 @@ def matmul(n: Call) -> Value:
     return n.reshape(y, (*y.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
 
 
-def product(n: Call, a: Value, b: Value) -> Value:
+def product(n: OnnxCall, a: Value, b: Value) -> Value:
     expect(a.shape[-1] == b.shape[-2], "its matrices do not fit each other")
     if stored_weights(b) and math.prod(b.shape[:-2]) == 1 and b.rank <= a.rank:
         weights = n.transpose(n.reshape(b, b.shape[-2:]), (1, 0))
@@ -32,7 +32,7 @@ def product(n: Call, a: Value, b: Value) -> Value:
 
 
 @reads("Gemm")
-def gemm(n: Call) -> Value:
+def gemm(n: OnnxCall) -> Value:
     a, b, c = n.x, n.operand(1), n.optional(2)
     expect(a.rank == b.rank == 2, "it needs two matrices")
     alpha, beta = n.attribute("alpha", 1.0), n.attribute("beta", 1.0)
@@ -53,7 +53,7 @@ def gemm(n: Call) -> Value:
 
 
 @reads("Einsum")
-def einsum(n: Call) -> Value:
+def einsum(n: OnnxCall) -> Value:
     operands = n.all_operands
     terms, result = _parse_equation(n.attribute("equation"), operands)
     x, axes = operands[0], terms[0]
@@ -85,19 +85,19 @@ def _parse_equation(equation: str, operands: list[Value]) -> tuple[list[str], st
     for term, x in zip(terms, operands, strict=True):
         expect(len(term) == x.rank, "its equation does not fit its inputs")
         if len(set(term)) < len(term):
-            raise Declined("a diagonal is not supported")
+            raise DeclinedError("a diagonal is not supported")
         if any(lengths.setdefault(c, size) != size for c, size in zip(term, x.shape, strict=True)):
-            raise Declined("its inputs must not broadcast")
+            raise DeclinedError("its inputs must not broadcast")
     return terms, result.replace("...", digits)
 
 
-def _summed(n: Call, x: Value, axes: str, kept: str) -> tuple[Value, str]:
+def _summed(n: OnnxCall, x: Value, axes: str, kept: str) -> tuple[Value, str]:
     dropped = tuple(index for index, letter in enumerate(axes) if letter not in kept)
     return n.emit(ops.Sum(dropped), x) if dropped else x, "".join(c for c in axes if c in kept)
 
 
 def _contracted(
-    n: Call, left: tuple[Value, str], right: tuple[Value, str], kept: str
+    n: OnnxCall, left: tuple[Value, str], right: tuple[Value, str], kept: str
 ) -> tuple[Value, str]:
     (a, a_axes), (b, b_axes) = left, right
     lengths = dict(zip(a_axes + b_axes, a.shape + b.shape, strict=True))
@@ -130,20 +130,20 @@ class _Weights(NamedTuple):
     biases: Array
 
 
-def _gate(n: Call, given: Value, hidden: Value, weights: _Weights, index: int) -> Value:
+def _gate(n: OnnxCall, given: Value, hidden: Value, weights: _Weights, index: int) -> Value:
     """What one gate sees. Each has a layer of its own, and so a range of its own."""
     return n.emit(ops.Add(), given, _dense(n, hidden, weights, index))
 
 
-def _dense(n: Call, x: Value, weights: _Weights, index: int) -> Value:
+def _dense(n: OnnxCall, x: Value, weights: _Weights, index: int) -> Value:
     return n.emit(ops.FullyConnected(), x, weights.matrices[index], weights.biases[index])
 
 
-def _rnn_step(n: Call, given: list[Value], state: State, weights: _Weights) -> State:
+def _rnn_step(n: OnnxCall, given: list[Value], state: State, weights: _Weights) -> State:
     return (n.emit(ops.Tanh(), _gate(n, given[0], state[0], weights, 0)),)
 
 
-def _gru_step(n: Call, given: list[Value], state: State, weights: _Weights) -> State:
+def _gru_step(n: OnnxCall, given: list[Value], state: State, weights: _Weights) -> State:
     (hidden,) = state
     keep, reset = (n.emit(ops.Logistic(), _gate(n, given[i], hidden, weights, i)) for i in (0, 1))
     if n.attribute("linear_before_reset"):
@@ -154,7 +154,7 @@ def _gru_step(n: Call, given: list[Value], state: State, weights: _Weights) -> S
     return (n.emit(ops.Add(), new, n.emit(ops.Mul(), keep, n.emit(ops.Sub(), hidden, new))),)
 
 
-def _lstm_step(n: Call, given: list[Value], state: State, weights: _Weights) -> State:
+def _lstm_step(n: OnnxCall, given: list[Value], state: State, weights: _Weights) -> State:
     hidden, cell = state
     admit, show, keep, new = (
         n.emit(ops.Tanh() if i == 3 else ops.Logistic(), _gate(n, given[i], hidden, weights, i))
@@ -165,7 +165,7 @@ def _lstm_step(n: Call, given: list[Value], state: State, weights: _Weights) -> 
 
 
 class _Cell(NamedTuple):
-    step: Callable[[Call, list[Value], State, _Weights], State]
+    step: Callable[[OnnxCall, list[Value], State, _Weights], State]
     gates: int
     states: int
     activations: list[bytes]
@@ -180,7 +180,7 @@ _DIRECTIONS = {"forward": (1,), "reverse": (-1,), "bidirectional": (1, -1)}
 
 
 @reads(*_CELLS)
-def recurrent(n: Call) -> list[Value]:
+def recurrent(n: OnnxCall) -> list[Value]:
     expect(n.x.rank == 3, "its input must be a batch of sequences")
     strides = _DIRECTIONS[n.choice("direction", "forward", _DIRECTIONS)]
     x = _batch_first(n, n.x)
@@ -196,19 +196,19 @@ def recurrent(n: Call) -> list[Value]:
     ]
 
 
-def _check_is_plain(n: Call, directions: int, length: int) -> None:
+def _check_is_plain(n: OnnxCall, directions: int, length: int) -> None:
     usual = _CELLS[n.kind].activations * directions
     if n.attribute("activations", usual) != usual:
-        raise Declined("only the usual activations are supported")
+        raise DeclinedError("only the usual activations are supported")
     if n.attribute("clip") is not None or n.attribute("input_forget"):
-        raise Declined("clipping and coupled gates are not supported")
+        raise DeclinedError("clipping and coupled gates are not supported")
     if n.optional(7) and n.constant(7).any():
-        raise Declined("peepholes are not supported")
+        raise DeclinedError("peepholes are not supported")
     if n.optional(4) and np.any(n.constant(4) != length):
-        raise Declined("all its sequences must have the full length")
+        raise DeclinedError("all its sequences must have the full length")
 
 
-def _unrolled(n: Call, x: Value, direction: int, stride: int) -> tuple[list[Value], State]:
+def _unrolled(n: OnnxCall, x: Value, direction: int, stride: int) -> tuple[list[Value], State]:
     """The hidden values at each time, and the last state."""
     cell, (batch, length, _) = _CELLS[n.kind], x.shape
     size = n.operand(2).shape[-1]
@@ -230,7 +230,7 @@ def _unrolled(n: Call, x: Value, direction: int, stride: int) -> tuple[list[Valu
     return hidden[::stride], state
 
 
-def _initial(n: Call, index: int, direction: int, shape: tuple[int, int]) -> Value:
+def _initial(n: OnnxCall, index: int, direction: int, shape: tuple[int, int]) -> Value:
     """Zeros are a single row, which broadcasts to any batch."""
     given = n.optional(index)
     if given is None or (given.is_constant and not given.array.any()):
@@ -238,12 +238,12 @@ def _initial(n: Call, index: int, direction: int, shape: tuple[int, int]) -> Val
     return n.reshape(n.cut(_batch_first(n, given), 1, ops.Span(direction, direction + 1)), shape)
 
 
-def _batch_first(n: Call, x: Value) -> Value:
+def _batch_first(n: OnnxCall, x: Value) -> Value:
     """From the node's own layout to one with the batch first, or back."""
     return x if n.attribute("layout") else n.transpose(x, (1, 0, 2))
 
 
-def _stacked(n: Call, parts: list[Value], axis: int) -> Value:
+def _stacked(n: OnnxCall, parts: list[Value], axis: int) -> Value:
     shape = parts[0].shape
     joined = parts[0] if len(parts) == 1 else n.emit(ops.Concat(axis), *parts)
     return n.reshape(joined, (*shape[:axis], len(parts), *shape[axis:]))

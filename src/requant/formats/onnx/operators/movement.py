@@ -9,10 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from requant import ops
-from requant.formats.folding import from_front
-from requant.formats.onnx.call import ANY_TYPE, Call, known_number, reads
+from requant.formats.importer import DeclinedError, from_front
+from requant.formats.onnx.call import ANY_TYPE, OnnxCall, known_number, reads
 from requant.formats.onnx.operators.convolution import as_picture, from_picture
-from requant.formats.onnx.tensors import Declined, element
+from requant.formats.onnx.tensors import element
 from requant.ir import Array, DType, Value, expect
 from requant.numerics.windows import Pair
 from requant.passes.layout import stored_weights
@@ -20,77 +20,81 @@ from requant.support.limits import MAX_TENSOR_ELEMENTS
 
 
 @reads("Identity", types=ANY_TYPE)
-def identity(n: Call) -> Value:
+def identity(n: OnnxCall) -> Value:
     return n.x
 
 
 @reads("Dropout")
-def dropout(n: Call) -> list[Value]:
+def dropout(n: OnnxCall) -> list[Value]:
     ratio, training_mode = n.optional(1), n.optional(2)
     may_drop = training_mode and (ratio is None or n.constant(1).item())
     if may_drop and n.constant(2).item():
-        raise Declined("it is in training mode")
+        raise DeclinedError("it is in training mode")
     has_mask = len(n.node.output) > 1
     return [n.x, n.filled(n.x.shape, True, DType.BOOL)] if has_mask else [n.x]
 
 
 @reads("Reshape", types=ANY_TYPE)
-def reshape(n: Call) -> Value:
-    shape = n.integers("shape", 1) or []
+def reshape(n: OnnxCall) -> Value:
+    shape = n.integer_setting("shape", 1) or []
     if not n.attribute("allowzero"):
         shape = [length or n.x.shape[axis] for axis, length in enumerate(shape)]
     return n.reshape(n.x, shape)
 
 
 @reads("Flatten", types=ANY_TYPE)
-def flatten(n: Call) -> Value:
+def flatten(n: OnnxCall) -> Value:
     axis, shape = n.attribute("axis", 1), n.x.shape
     return n.reshape(n.x, (math.prod(shape[:axis]), math.prod(shape[axis:])))
 
 
 @reads("Squeeze", types=ANY_TYPE)
-def squeeze(n: Call) -> Value:
+def squeeze(n: OnnxCall) -> Value:
     shape = n.x.shape
-    stated = n.integers("axes", 1) or [axis for axis, length in enumerate(shape) if length == 1]
+    stated = n.integer_setting("axes", 1) or [
+        axis for axis, length in enumerate(shape) if length == 1
+    ]
     axes = {from_front(axis, len(shape)) for axis in stated}
     return n.reshape(n.x, (length for axis, length in enumerate(shape) if axis not in axes))
 
 
 @reads("Unsqueeze", types=ANY_TYPE)
-def unsqueeze(n: Call) -> Value:
-    stated, shape = n.integers("axes", 1) or [], list(n.x.shape)
+def unsqueeze(n: OnnxCall) -> Value:
+    stated, shape = n.integer_setting("axes", 1) or [], list(n.x.shape)
     for axis in sorted(from_front(axis, n.x.rank + len(stated)) for axis in stated):
         shape.insert(axis, 1)
     return n.reshape(n.x, shape)
 
 
 @reads("Transpose", types=ANY_TYPE)
-def transpose(n: Call) -> Value:
+def transpose(n: OnnxCall) -> Value:
     return n.transpose(n.x, n.attribute("perm") or reversed(range(n.x.rank)))
 
 
 @reads("Concat", types=ANY_TYPE)
-def concat(n: Call) -> Value:
+def concat(n: OnnxCall) -> Value:
     parts = [x for x in n.all_operands if x.type.size] or n.all_operands
     expect(len({x.dtype for x in parts}) == 1, "its inputs differ in type")
     return parts[0] if len(parts) == 1 else n.emit(ops.Concat(n.axis(1, parts[0].rank)), *parts)
 
 
 @reads("Split", types=ANY_TYPE)
-def split(n: Call) -> list[Value]:
+def split(n: OnnxCall) -> list[Value]:
     axis, count = n.axis(0), len(n.node.output)
     total = n.x.shape[axis]
     each = -(-total // count)
-    lengths = n.integers("split", 1) or [min(each, max(total - i * each, 0)) for i in range(count)]
+    lengths = n.integer_setting("split", 1) or [
+        min(each, max(total - i * each, 0)) for i in range(count)
+    ]
     expect(len(lengths) == count, "it needs a length for each output")
     return list(n.b.fold(ops.Split(axis, tuple(lengths)), n.x))
 
 
 @reads("Slice", types=ANY_TYPE)
-def slicing(n: Call) -> Value:
-    starts, ends = n.integers("starts", 1) or [], n.integers("ends", 2) or []
-    axes = n.integers("axes", 3) or range(len(starts))
-    steps = n.integers("steps", 4) or [1] * len(starts)
+def slicing(n: OnnxCall) -> Value:
+    starts, ends = n.integer_setting("starts", 1) or [], n.integer_setting("ends", 2) or []
+    axes = n.integer_setting("axes", 3) or range(len(starts))
+    steps = n.integer_setting("steps", 4) or [1] * len(starts)
     spans = [ops.Span()] * n.x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = from_front(axis, n.x.rank)
@@ -108,7 +112,7 @@ def _span(start: int, end: int, step: int, length: int) -> ops.Span:
 
 
 @reads("Gather", types=ANY_TYPE)
-def gather(n: Call) -> Value:
+def gather(n: OnnxCall) -> Value:
     x, indices, axis = n.x, n.operand(1), n.axis(0)
     length = x.shape[axis]
     expect(indices.dtype.is_integer, "its indices must be integers")
@@ -125,19 +129,19 @@ def gather(n: Call) -> Value:
     return n.reshape(n.cut(x, axis, ops.Span(index, index + 1)), shape)
 
 
-def _wrapped(n: Call, indices: Value, length: int) -> Value:
+def _wrapped(n: OnnxCall, indices: Value, length: int) -> Value:
     is_negative = n.emit(ops.Compare(ops.Relation.LESS), indices, 0)
     return n.emit(ops.Select(), n.emit(ops.Add(), indices, length), indices, is_negative)
 
 
 @reads("Tile", types=ANY_TYPE)
-def tile(n: Call) -> Value:
-    return n.emit(ops.Tile(tuple(n.integers("repeats", 1) or ())), n.x)
+def tile(n: OnnxCall) -> Value:
+    return n.emit(ops.Tile(tuple(n.integer_setting("repeats", 1) or ())), n.x)
 
 
 @reads("Expand", types=ANY_TYPE)
-def expand(n: Call) -> Value:
-    shape = ops.Broadcast(tuple(n.integers("shape", 1) or ())).shape(n.x.shape)
+def expand(n: OnnxCall) -> Value:
+    shape = ops.Broadcast(tuple(n.integer_setting("shape", 1) or ())).shape(n.x.shape)
     x = n.reshape(n.x, (1,) * (len(shape) - n.x.rank) + n.x.shape)
     # Naming only the axes that grow leaves an open batch open.
     to = tuple(1 if new == old else new for new, old in zip(shape, x.shape, strict=True))
@@ -145,9 +149,9 @@ def expand(n: Call) -> Value:
 
 
 @reads("Pad", types=ANY_TYPE)
-def pad(n: Call) -> Value:
+def pad(n: OnnxCall) -> Value:
     mode = n.choice("mode", "constant", ("constant", "reflect", "edge", "wrap"))
-    pads, axes = n.integers("pads", 1) or [], n.integers("axes", 3) or range(n.x.rank)
+    pads, axes = n.integer_setting("pads", 1) or [], n.integer_setting("axes", 3) or range(n.x.rank)
     expect(len(pads) == 2 * len(axes), "it needs two amounts for each axis")
     x, amounts = n.x, [(0, 0)] * n.x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
@@ -165,7 +169,7 @@ def pad(n: Call) -> Value:
     return n.emit(ops.Pad(tuple(amounts)), x, *([] if known_number(fill) == 0 else [fill]))
 
 
-def _padded_with_itself(n: Call, x: Value, amounts: tuple[Pair, ...], mode: str) -> Value:
+def _padded_with_itself(n: OnnxCall, x: Value, amounts: tuple[Pair, ...], mode: str) -> Value:
     widths = [max(pair) for pair in amounts]
     if mode == "edge" and max(widths) == 1:
         return n.emit(ops.MirrorPad(amounts, repeat_edge=True), x)
@@ -180,10 +184,10 @@ def _padded_with_itself(n: Call, x: Value, amounts: tuple[Pair, ...], mode: str)
 
 
 @reads("CenterCropPad", types=ANY_TYPE)
-def centre_crop_pad(n: Call) -> Value:
+def centre_crop_pad(n: OnnxCall) -> Value:
     x, amounts = n.x, [(0, 0)] * n.x.rank
     axes = [from_front(axis, x.rank) for axis in n.attribute("axes") or range(x.rank)]
-    for axis, length in zip(axes, n.integers("shape", 1) or [], strict=True):
+    for axis, length in zip(axes, n.integer_setting("shape", 1) or [], strict=True):
         spare = x.shape[axis] - length
         if spare > 0:
             x = n.cut(x, axis, ops.Span(spare // 2, spare // 2 + length))
@@ -193,10 +197,10 @@ def centre_crop_pad(n: Call) -> Value:
 
 
 @reads("Trilu", types=ANY_TYPE)
-def triangle(n: Call) -> Value:
+def triangle(n: OnnxCall) -> Value:
     expect(n.x.rank >= 2, "it needs matrices")
     rows, columns = n.x.shape[-2:]
-    offset = min(max((n.integers("k", 1) or [0])[0], -rows), columns)
+    offset = min(max((n.integer_setting("k", 1) or [0])[0], -rows), columns)
     n.b.allot(DType.BOOL, (rows, columns))
     is_upper = n.attribute("upper", 1)
     lower = np.tri(rows, columns, offset - 1 if is_upper else offset, bool)
@@ -204,12 +208,12 @@ def triangle(n: Call) -> Value:
 
 
 @reads("SpaceToDepth", types=ANY_TYPE)
-def space_to_depth(n: Call) -> Value:
+def space_to_depth(n: OnnxCall) -> Value:
     return from_picture(n, n.emit(ops.SpaceToDepth(n.attribute("blocksize")), as_picture(n, n.x)))
 
 
 @reads("DepthToSpace", types=ANY_TYPE)
-def depth_to_space(n: Call) -> Value:
+def depth_to_space(n: OnnxCall) -> Value:
     block, x = n.attribute("blocksize"), as_picture(n, n.x)
     if n.choice("mode", "DCR", ("DCR", "CRD")) == "CRD":
         # PyTorch's pixel shuffle keeps each block's values together, and TFLite each channel's.
@@ -230,14 +234,14 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
 }
 
 
-def _constant_operands(n: Call) -> list[Array]:
+def _constant_operands(n: OnnxCall) -> list[Array]:
     if not all(x is None or x.is_constant for x in n.operands):
-        raise Declined("it is supported only on constants")
+        raise DeclinedError("it is supported only on constants")
     return [x.array for x in n.operands if x]
 
 
 @reads("Constant", types=ANY_TYPE)
-def constant(n: Call) -> Value:
+def constant(n: OnnxCall) -> Value:
     expect(len(n.node.attribute) == 1, "it must have one value")
     name = n.node.attribute[0].name
     if name == "value":
@@ -246,29 +250,29 @@ def constant(n: Call) -> Value:
         n.b.elements[value] = element(tensor.data_type)
         return value
     if not name.startswith(("value_float", "value_int")):
-        raise Declined(f"a {name} is not supported")
+        raise DeclinedError(f"a {name} is not supported")
     return n.b.constant(n.attribute(name), DType.FLOAT32 if "float" in name else DType.INT64)
 
 
 @reads("Shape", types=ANY_TYPE)
-def shape(n: Call) -> Value:
+def shape(n: OnnxCall) -> Value:
     return n.b.constant(n.x.shape[n.attribute("start") : n.attribute("end")], DType.INT64)
 
 
 @reads("Size", types=ANY_TYPE)
-def size(n: Call) -> Value:
+def size(n: OnnxCall) -> Value:
     return n.b.constant(n.x.type.size, DType.INT64)
 
 
 @reads("ConstantOfShape", types=ANY_TYPE)
-def constant_of_shape(n: Call) -> Value:
+def constant_of_shape(n: OnnxCall) -> Value:
     tensor = n.attribute("value")
     fill = np.zeros((), np.float32) if tensor is None else n.tensors.decode(tensor).reshape(())
-    return n.filled(tuple(n.integers("shape", 0) or ()), fill, DType.of(fill))
+    return n.filled(tuple(n.integer_setting("shape", 0) or ()), fill, DType.of(fill))
 
 
 @reads("Range", types=ANY_TYPE)
-def arange(n: Call) -> Value:
+def arange(n: OnnxCall) -> Value:
     start, stop, step = (n.constant(index).item() for index in range(3))
     count = max(math.ceil((stop - start) / step), 0)
     n.b.allot(DType.INT64, (count,))
@@ -276,7 +280,7 @@ def arange(n: Call) -> Value:
 
 
 @reads(*_ELEMENTWISE, types=ANY_TYPE)
-def elementwise(n: Call) -> Value:
+def elementwise(n: OnnxCall) -> Value:
     arrays = _constant_operands(n)
     n.b.allot(n.x.dtype, np.broadcast_shapes(*(array.shape for array in arrays)))
     function = np.fmod if n.attribute("fmod") else _ELEMENTWISE[n.kind]
@@ -284,7 +288,7 @@ def elementwise(n: Call) -> Value:
 
 
 @reads("CumSum", types=ANY_TYPE)
-def cumulative_sum(n: Call) -> Value:
+def cumulative_sum(n: OnnxCall) -> Value:
     x, axis = _constant_operands(n)
     along = from_front(int(axis.item()), x.ndim)
     flipped = (along,) if n.attribute("reverse") else ()
@@ -293,21 +297,23 @@ def cumulative_sum(n: Call) -> Value:
 
 
 @reads("ReduceProd", types=ANY_TYPE)
-def product(n: Call) -> Value:
+def product(n: OnnxCall) -> Value:
     x = _constant_operands(n)[0]
-    axes = n.integers("axes", 1) or ([] if n.attribute("noop_with_empty_axes") else range(x.ndim))
+    axes = n.integer_setting("axes", 1) or (
+        [] if n.attribute("noop_with_empty_axes") else range(x.ndim)
+    )
     return n.b.constant(x.prod(tuple(axes), keepdims=bool(n.attribute("keepdims", 1))), n.x.dtype)
 
 
 @reads("NonZero", types=ANY_TYPE)
-def non_zero(n: Call) -> Value:
+def non_zero(n: OnnxCall) -> Value:
     (x,) = _constant_operands(n)
     n.b.allot(DType.INT64, (x.ndim, int(np.count_nonzero(x))))
     return n.b.constant(np.argwhere(x).T, DType.INT64)
 
 
 @reads("ScatterND", types=ANY_TYPE)
-def scatter(n: Call) -> Value:
+def scatter(n: OnnxCall) -> Value:
     x, indices, updates = _constant_operands(n)
     n.choice("reduction", "none", ["none"])
     n.b.allot(n.x.dtype, x.shape)

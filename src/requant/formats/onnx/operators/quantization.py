@@ -10,12 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from requant import ops
-from requant.formats.onnx.call import ANY_TYPE, Call, known_values, reads
-from requant.formats.onnx.tensors import Declined, Element, element
-from requant.ir import Array, DType, Quantization, TensorType, Value, expect
+from requant.formats.importer import DeclinedError, ElementType
+from requant.formats.onnx.call import ANY_TYPE, OnnxCall, known_values, reads
+from requant.formats.onnx.tensors import element
+from requant.ir import Array, DType, Quantization, TensorType, Value, expect, is_a
 from requant.support import diagnostics
 
-_UINT8 = Element(DType.UINT8, 8)
+_UINT8 = ElementType(DType.UINT8, 8)
 _READ_CODES = ("DequantizeLinear", "Shape", "Size", "Identity")
 _MOVE_CODES = frozenset(
     [
@@ -38,10 +39,10 @@ _MOVE_CODES = frozenset(
 
 
 @reads("QuantizeLinear")
-def quantize(n: Call) -> Value:
+def quantize(n: OnnxCall) -> Value:
     codes = _output_element(n)
     if not codes.dtype.is_integer or codes.bits > 16:
-        raise Declined(f"codes of {codes.dtype} are not supported")
+        raise DeclinedError(f"codes of {codes.dtype} are not supported")
     if (real := known_values(n.x)) is None:
         grid = _grid(n)
         return _codes(n, n.b.add(_snap(grid, codes), n.x), grid, codes)
@@ -53,7 +54,7 @@ def quantize(n: Call) -> Value:
 
 
 @reads("DequantizeLinear", types=ANY_TYPE)
-def dequantize(n: Call) -> Value:
+def dequantize(n: OnnxCall) -> Value:
     x = n.x
     expect(x.dtype.is_integer, "its input must be codes")
     if x.is_constant:
@@ -68,11 +69,11 @@ def dequantize(n: Call) -> Value:
     return n.scaled(n.scaled(n.emit(ops.Cast(DType.FLOAT32), x), 1, -offsets), scales)
 
 
-def is_given_codes(n: Call) -> bool:
+def is_given_codes(n: OnnxCall) -> bool:
     return n.kind not in _READ_CODES and any(x and x.is_quantized for x in n.operands)
 
 
-def apply_to_codes(n: Call, apply: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
+def apply_to_codes(n: OnnxCall, apply: Callable[[OnnxCall], Sequence[Value]]) -> Sequence[Value]:
     """Apply an operator that stands between a QuantizeLinear and its DequantizeLinear."""
     x, grid = n.x, n.x.type.quantization
     if grid is not None and n.kind == "Clip":
@@ -80,26 +81,26 @@ def apply_to_codes(n: Call, apply: Callable[[Call], Sequence[Value]]) -> Sequenc
     data = n.all_operands if n.kind == "Concat" else [x]
     is_uniform = all(each.type.quantization == grid for each in data)
     if n.kind not in _MOVE_CODES or grid is None or grid.axis is not None or not is_uniform:
-        raise Declined("it works on quantized codes; put a DequantizeLinear before it")
+        raise DeclinedError("it works on quantized codes; put a DequantizeLinear before it")
     operands = [*(_real(n, each) for each in data), *n.operands[len(data) :]]
     codes = n.b.element(x)
     results = apply(replace(n, operands=operands))
     return [_codes(n, n.b.add(_snap(grid, codes), y), grid, codes) for y in results]
 
 
-def _output_element(n: Call) -> Element:
+def _output_element(n: OnnxCall) -> ElementType:
     if zero_points := n.optional(2):
         return n.b.element(zero_points)
     stated = n.attribute("output_dtype")
     return element(stated) if stated else _UINT8
 
 
-def _bounds(codes: Element) -> tuple[int, int]:
+def _bounds(codes: ElementType) -> tuple[int, int]:
     lowest = -(1 << (codes.bits - 1)) if codes.dtype.lowest else 0
     return lowest, lowest + (1 << codes.bits) - 1
 
 
-def _snap(grid: Quantization, codes: Element) -> ops.FakeQuant:
+def _snap(grid: Quantization, codes: ElementType) -> ops.FakeQuant:
     """The same grid in signed codes."""
     lowest, highest = _bounds(codes)
     fit = lowest <= min(grid.zero_points) and max(grid.zero_points) <= highest
@@ -109,19 +110,19 @@ def _snap(grid: Quantization, codes: Element) -> ops.FakeQuant:
     return ops.FakeQuant(signed, lowest - shift, highest - shift)
 
 
-def _codes(n: Call, snapped: Value, grid: Quantization, codes: Element) -> Value:
+def _codes(n: OnnxCall, snapped: Value, grid: Quantization, codes: ElementType) -> Value:
     result = n.b.add(ops.Quantize(), snapped, like=TensorType(codes.dtype, (), grid))
     n.b.elements[result] = codes
     return result
 
 
-def _real(n: Call, x: Value) -> Value:
+def _real(n: OnnxCall, x: Value) -> Value:
     if x.producer and isinstance(x.producer.op, ops.Quantize):
         return x.producer.input
     return n.b.add(_snap(x.quantization, n.b.element(x)), n.b.add(ops.Dequantize(), x))
 
 
-def _adopt_grid(n: Call, x: Value, grid: Quantization) -> Value:
+def _adopt_grid(n: OnnxCall, x: Value, grid: Quantization) -> Value:
     """An integer input has no scale in ONNX until a DequantizeLinear gives it one."""
     path = [x]
     while (node := path[-1].producer) and isinstance(node.op, ops.Transpose | ops.Reshape):
@@ -132,12 +133,12 @@ def _adopt_grid(n: Call, x: Value, grid: Quantization) -> Value:
     return n.b.current(x)
 
 
-def _narrowed(n: Call) -> Value:
+def _narrowed(n: OnnxCall) -> Value:
     """A Clip of codes is how exporters spell widths that ONNX has no type for."""
     x, codes = n.x, n.b.element(n.x)
     real = _real(n, x)
-    assert real.producer is not None
-    snap: ops.FakeQuant = real.producer.op
+    assert is_a(real.producer, ops.FakeQuant)
+    snap = real.producer.op
     shift = x.quantization.zero_points[0] - snap.grid.zero_points[0]
     low, high = (
         int(n.constant(index).item()) - shift if n.optional(index) else default
@@ -148,7 +149,7 @@ def _narrowed(n: Call) -> Value:
     return _codes(n, n.b.add(narrow, real.producer.input), x.quantization, codes)
 
 
-def _weights(n: Call) -> Value:
+def _weights(n: OnnxCall) -> Value:
     x, codes = n.x, n.b.element(n.x)
     scales, offsets = _parameters(n)
     n.b.allot(DType.FLOAT32, x.shape)
@@ -164,25 +165,25 @@ def _weights(n: Call) -> Value:
     return n.b.add(snap, real)
 
 
-def _stated(n: Call) -> tuple[Array, Array]:
+def _stated(n: OnnxCall) -> tuple[Array, Array]:
     scales = n.constant(1).astype(np.float32)
     zero_points = n.constant(2) if n.optional(2) else np.zeros(scales.shape)
     expect(zero_points.size == scales.size > 0, "it needs a zero point for each scale")
     return scales, zero_points.astype(np.int64).reshape(scales.shape)
 
 
-def _grid(n: Call) -> Quantization:
+def _grid(n: OnnxCall) -> Quantization:
     if n.attribute("block_size"):
-        raise Declined("scales per block are supported only on weights")
+        raise DeclinedError("scales per block are supported only on weights")
     scales, zero_points = _stated(n)
     if not np.all((scales > 0) & np.isfinite(scales)):
-        raise Declined("its scale must be positive")
+        raise DeclinedError("its scale must be positive")
     if scales.size == 1:
         return Quantization.per_tensor(scales.item(), zero_points.item())
     return Quantization.per_channel(scales, n.axis(1), zero_points)
 
 
-def _parameters(n: Call) -> tuple[Array, Array]:
+def _parameters(n: OnnxCall) -> tuple[Array, Array]:
     """The scales and the zero points, shaped to meet the input."""
 
     def spread(values: Array) -> Array:

@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from requant import ops
-from requant.formats.folding import from_front
-from requant.formats.onnx.call import Call, reads
+from requant.formats.importer import DeclinedError, from_front
+from requant.formats.onnx.call import OnnxCall, reads
 from requant.formats.onnx.operators.convolution import as_picture, from_picture
-from requant.formats.onnx.tensors import Declined
 from requant.ir import Array, DType, Value, expect
 
 
@@ -53,11 +52,11 @@ _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic
 
 
 @reads("Resize", "Upsample")
-def resize(n: Call) -> Value:
+def resize(n: OnnxCall) -> Value:
     mode = _MODES[n.choice("mode", "nearest", _MODES)]
     axes = _axes(n)
     if n.attribute("antialias") and mode != "nearest" and any(axis.scale < 1 for axis in axes):
-        raise Declined("antialiasing is not supported")
+        raise DeclinedError("antialiasing is not supported")
     positions = {
         index: _positions(n, axis, mode)
         for index, axis in enumerate(axes)
@@ -71,11 +70,11 @@ def resize(n: Call) -> Value:
     return x
 
 
-def _axes(n: Call) -> list[_Axis]:
+def _axes(n: OnnxCall) -> list[_Axis]:
     shape = n.x.shape
     stated = [from_front(axis, len(shape)) for axis in n.attribute("axes") or range(len(shape))]
     lengths = [shape[axis] for axis in stated]
-    if sizes := n.integers("sizes", 3):
+    if sizes := n.integer_setting("sizes", 3):
         scales = [size / length for size, length in zip(sizes, lengths, strict=True)]
         policy = n.choice("keep_aspect_ratio_policy", "stretch", _POLICIES)
         if common := _POLICIES[policy]:
@@ -93,16 +92,18 @@ def _axes(n: Call) -> list[_Axis]:
     return axes
 
 
-def _has_modes(n: Call) -> bool:
+def _has_modes(n: OnnxCall) -> bool:
     return n.kind == "Resize" and n.opset >= 11
 
 
-def _positions(n: Call, axis: _Axis, mode: str) -> Array:
+def _positions(n: OnnxCall, axis: _Axis, mode: str) -> Array:
     """Where along the input each output pixel lies; for the nearest pixel, its index."""
     default = "half_pixel" if _has_modes(n) else "asymmetric"
     coordinates = n.choice("coordinate_transformation_mode", default, _COORDINATES)
     if coordinates == "align_corners" and abs(axis.length * axis.scale - axis.resized) > 1e-3:
-        raise Declined("runtimes disagree on align_corners at a scale that gives no whole size")
+        raise DeclinedError(
+            "runtimes disagree on align_corners at a scale that gives no whole size"
+        )
     # In float32, as runtimes compute it: that decides the ties.
     positions = _COORDINATES[coordinates](np.arange(axis.resized, dtype=np.float32), axis)
     if mode != "nearest":
@@ -113,7 +114,7 @@ def _positions(n: Call, axis: _Axis, mode: str) -> Array:
     return np.asarray(np.clip(nearest, 0, axis.length - 1), np.int32)
 
 
-def _as_one_operator(n: Call, positions: dict[int, Array], mode: str) -> Value | None:
+def _as_one_operator(n: OnnxCall, positions: dict[int, Array], mode: str) -> Value | None:
     x = n.x
     if x.rank in (3, 4) and min(positions) >= 2:
         picture, height = as_picture(n, x), x.rank - 2
@@ -144,7 +145,7 @@ def _reads_at(op: ops.Resize, length: int, wanted: Array) -> bool:
     return np.allclose(centres.clip(0, length - 1), wanted.clip(0, length - 1), 1e-6, 1e-6)
 
 
-def _blended(n: Call, x: Value, axis: int, positions: Array, mode: str) -> Value:
+def _blended(n: OnnxCall, x: Value, axis: int, positions: Array, mode: str) -> Value:
     """A weighted sum of the two or four pixels round each position."""
     offsets = np.arange(-1, 3) if mode == "cubic" else np.arange(2)
     taps = np.floor(positions) + offsets[:, None]
