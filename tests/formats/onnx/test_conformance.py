@@ -1,4 +1,10 @@
-"""ONNX's own cases: each gives the recorded values in LiteRT, or is declined with a reason."""
+"""ONNX's own cases: each gives the recorded values in LiteRT, or is listed as declined."""
+
+import re
+import tomllib
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,24 +14,26 @@ from onnx import numpy_helper
 
 from requant.formats.onnx.call import READERS
 from requant.formats.onnx.operators import WITH_BODIES
-from requant.support.errors import ModelError, UnsupportedError
+from requant.support.errors import ModelError
 from tests.helpers.onnx_cases import CASES, read_case, recorded, run_as_tflite
 
+DECLINED = tomllib.loads(Path(__file__).with_name("declined.toml").read_text())
 BEYOND_FLOAT32 = "test_operator_addconstant"
 ONLY_ON_CONSTANTS = {"Atan", "Ceil", "Cos", "CumSum", "Floor", "Mod", "NonZero", "ReduceProd"}
 ONLY_ON_CONSTANTS |= {"Round", "ScatterND", "Sin", "Tan"}
+DECLINED_ON_CONSTANTS = {
+    "Mod": {"test_mod_uint32", "test_mod_uint64"},
+    "ScatterND": {f"test_scatternd_{how}" for how in ("add", "max", "min", "multiply")},
+}
 
 
-def passes(case, path, **options):
+def refusal(case, path, **options):
+    """Why a case is declined. If it is not, its values are checked, and this is None."""
     try:
         model, inputs = read_case(case, path, **options)
         outputs = run_as_tflite(model, inputs)
-    except UnsupportedError as error:
-        assert all(refusal.reason for refusal in error.refusals)  # noqa: PT017
-        return False
     except ModelError as error:
-        assert "Start after it with --inputs" in str(error), case.name  # noqa: PT017
-        return False
+        return str(error)
     for ours, tensor in zip(outputs, recorded(case, "output"), strict=True):
         theirs = numpy_helper.to_array(tensor)
         assert ours.shape == theirs.shape, case.name
@@ -35,24 +43,46 @@ def passes(case, path, **options):
             assert_allclose(ours, theirs, rtol=1e-3, atol=1e-6, err_msg=case.name)
         else:
             assert_array_equal(ours, theirs.astype(np.int64), err_msg=case.name)
-    return True
+    return None
 
 
+@cache
 def operators(case):
     return {node.op_type for node in onnx.load(case / "model.onnx").graph.node}
 
 
-def test_no_case_is_wrong_and_each_operator_passes_some(tmp_path):
-    passed = [
-        case for case in CASES if case.name != BEYOND_FLOAT32 and passes(case, tmp_path / "m.onnx")
-    ]
-    proven = set().union(*map(operators, passed))
-    assert {*READERS, *WITH_BODIES} - proven <= ONLY_ON_CONSTANTS
-    assert len(passed) > len(CASES) / 2
+def named(pattern):
+    return {case for case in CASES if fnmatchcase(case.name, f"test_{pattern}")}
+
+
+@pytest.fixture(scope="module")
+def refusals(tmp_path_factory):
+    path = tmp_path_factory.mktemp("conformance") / "m.onnx"
+    return {case: refusal(case, path) for case in CASES if case.name != BEYOND_FLOAT32}
+
+
+def test_every_case_that_is_not_listed_gives_the_recorded_values(refusals):
+    listed = {case for row in DECLINED.values() for each in row.split() for case in named(each)}
+    assert {case.name: why for case, why in refusals.items() if why and case not in listed} == {}
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_every_listed_case_is_declined_for_its_reason(refusals, reason):
+    for pattern in DECLINED[reason].split():
+        cases = named(pattern)
+        assert cases, f"no case is called {pattern}"
+        assert [case.name for case in cases if not re.search(reason, refusals[case] or "")] == []
+
+
+def test_each_operator_has_a_case_that_passes(refusals):
+    proven = set().union(*(operators(case) for case, why in refusals.items() if not why))
+    proven.remove("Mod")  # The definitions of other operators use it, on constants.
+    assert {*READERS, *WITH_BODIES} - proven == ONLY_ON_CONSTANTS
 
 
 @pytest.mark.parametrize("kind", sorted(ONLY_ON_CONSTANTS))
 def test_operators_on_constants(kind, tmp_path):
-    cases = [case for case in CASES if case.name.replace("_", "").startswith(f"test{kind.lower()}")]
-    verdicts = [passes(case, tmp_path / "m.onnx", bind_all=True) for case in cases]
-    assert any(verdicts)
+    cases = [case for case in CASES if operators(case) == {kind}]
+    assert cases
+    declined = {case.name for case in cases if refusal(case, tmp_path / "m.onnx", bind_all=True)}
+    assert declined == DECLINED_ON_CONSTANTS.get(kind, set())
