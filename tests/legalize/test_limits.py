@@ -6,7 +6,7 @@ import pytest
 
 from requant import ops
 from requant.ir import DType, Model
-from requant.legalize import Limit, Limits, Stage, always
+from requant.legalize import Limit, Limits, Phase, always
 from requant.targets.base import WriteOptions
 from requant.targets.catalog import find_target
 from requant.targets.tflite import LITERT
@@ -42,12 +42,12 @@ def test_arithmetic_is_decomposed_only_before_calibration_and_only_into_what_is_
     assert names(Limits([NO_SQUARE, no_mul]).legalize(graph, INT8)) == ["Square"]
 
 
-@pytest.mark.parametrize("stage", [Stage.CHOOSING, Stage.FINISHED])
-def test_a_limit_counts_only_at_its_stage(stage):
-    limits = Limits([Limit(ops.Add, always, "no sum", stage=stage)])
+@pytest.mark.parametrize("phase", [Phase.CHOOSING, Phase.FINISHED])
+def test_a_limit_counts_only_in_its_phase(phase):
+    limits = Limits([Limit(ops.Add, always, "no sum", phase=phase)])
     (node,) = float_graph(BY_NAME["add"]).nodes
-    assert bool(limits.declines(node, INT8)) == (stage is Stage.CHOOSING)
-    assert bool(limits.refusals(integer_graph(BY_NAME["add"]))) == (stage is Stage.FINISHED)
+    assert bool(limits.declines(node, INT8)) == (phase is Phase.CHOOSING)
+    assert bool(limits.refusals(integer_graph(BY_NAME["add"]))) == (phase is Phase.FINISHED)
 
 
 def test_a_limit_on_channel_scales_makes_the_quantizer_choose_one_scale():

@@ -38,11 +38,11 @@ Families = type[Op] | tuple[type[Op], ...]
 _MODEST_SCALE = 2.0**-24
 
 
-class Stage(Flag):
+class Phase(Flag):
     """When a limit counts."""
 
     CHOOSING = auto()
-    """Before calibration, as types are chosen. A limit of this stage alone marks a kernel that
+    """Before calibration, as types are chosen. A limit of this phase alone marks a kernel that
     requant avoids, yet leaves in others' models."""
 
     FINISHED = auto()
@@ -60,12 +60,12 @@ class Limit:
         breaks: Callable[[Node[OpT]], object],
         why: str,
         cure: Rewrite[OpT] | None = None,
-        stage: Stage = Stage.BOTH,
+        phase: Phase = Phase.BOTH,
     ) -> None:
         classes = families if isinstance(families, tuple) else (families,)
         self.families: tuple[type[Op], ...] = classes
         self.breaks: Callable[[Node], bool] = lambda n: is_a(n, *classes) and bool(breaks(n))
-        self.why, self.stage = why, stage
+        self.why, self.phase = why, phase
         self.cure = None if cure is None else rewrite(*classes)(cure).apply
 
     def where(self, condition: Callable[[Node], object]) -> "Limit":
@@ -74,12 +74,12 @@ class Limit:
         def breaks(node: Node) -> object:
             return self.breaks(node) and condition(node)
 
-        return Limit(self.families, breaks, self.why, self.cure, self.stage)
+        return Limit(self.families, breaks, self.why, self.cure, self.phase)
 
 
-def during(stage: Stage, *limits: Limit) -> list[Limit]:
-    """`limits`, for one stage only."""
-    return [Limit(x.families, x.breaks, x.why, x.cure, x.stage & stage) for x in limits]
+def during(phase: Phase, *limits: Limit) -> list[Limit]:
+    """`limits`, for one phase only."""
+    return [Limit(x.families, x.breaks, x.why, x.cure, x.phase & phase) for x in limits]
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Limits:
     accelerator: "Limits | None" = None
     """A stricter table, which is met where it can be. Nothing is refused for breaking it."""
 
-    _rows_by_op: dict[tuple[type[Op], Stage], list[Limit]] = field(
+    _rows_by_op: dict[tuple[type[Op], Phase], list[Limit]] = field(
         default_factory=dict, init=False, repr=False
     )
 
@@ -125,18 +125,18 @@ class Limits:
         scale: float = _MODEST_SCALE,
     ) -> str | None:
         """Why a float layer should not be given these types, and activations of this scale."""
-        return self.why(_quantized(node, activations, weights, per_channel, scale), Stage.CHOOSING)
+        return self.why(_quantized(node, activations, weights, per_channel, scale), Phase.CHOOSING)
 
-    def why(self, node: Node, stage: Stage = Stage.FINISHED) -> str | None:
+    def why(self, node: Node, phase: Phase = Phase.FINISHED) -> str | None:
         """The reason of the first limit that a node breaks; None if it is legal."""
-        limit = self._first_broken(node, stage)
+        limit = self._first_broken(node, phase)
         return limit.why.format(dtype=data_type(node)) if limit else None
 
-    def _first_broken(self, node: Node, stage: Stage) -> Limit | None:
-        key = type(node.op), stage
+    def _first_broken(self, node: Node, phase: Phase) -> Limit | None:
+        key = type(node.op), phase
         if key not in self._rows_by_op:
             own = (row for row in self.rows if isinstance(node.op, row.families))
-            self._rows_by_op[key] = [row for row in own if stage in row.stage]
+            self._rows_by_op[key] = [row for row in own if phase in row.phase]
         return next((row for row in self._rows_by_op[key] if row.breaks(node)), None)
 
     def _curing(self, activations: DType | None) -> Rule:
@@ -144,8 +144,8 @@ class Limits:
 
         def broken_by(node: Node) -> Limit | None:
             if activations is None:
-                return self._first_broken(node, Stage.FINISHED)
-            return self._first_broken(_quantized(node, activations), Stage.CHOOSING)
+                return self._first_broken(node, Phase.FINISHED)
+            return self._first_broken(_quantized(node, activations), Phase.CHOOSING)
 
         def attempts(limit: Limit, node: Node, b: Rewriter) -> Iterator[Replacement | None]:
             if limit.cure:

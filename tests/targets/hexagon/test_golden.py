@@ -10,7 +10,7 @@ from requant.formats.loading import load_model
 from requant.support.diagnostics import collect_remarks
 from requant.targets.hexagon import Simulator, to_hexagon
 from requant.targets.hexagon.graph import OP_IDS
-from requant.targets.hexagon.ranges import Range, unsigned
+from requant.targets.hexagon.ranges import MinMax, unsigned
 from tests.helpers import needs
 from tests.helpers.hexagon import (
     constant_inputs,
@@ -107,7 +107,7 @@ def test_each_simulated_node_is_within_a_code(case, tmp_path):
         ours, theirs = simulate(record, tmp_path), arrays(record, "out")
         if record["op"] == "QuantizedAvgPool_8" and case == "avgpool_global":
             # The library's range here depends on unused lanes of its vectors: compare on its grid.
-            own, other = (Range(low.item(), high.item()) for _, low, high in (ours, theirs))
+            own, other = (MinMax(low.item(), high.item()) for _, low, high in (ours, theirs))
             ours = [other.encode(own.decode(ours[0])), *theirs[1:]]
         for found, expected in zip(ours, theirs, strict=True):
             if expected.dtype == np.float32:
@@ -143,7 +143,9 @@ def test_lowering_gives_the_recorded_constants(case):
 def test_other_constants_are_closer_to_the_models_real_weights(case):
     def real_weights(inputs):
         return (
-            Range(inputs[4].item(), inputs[5].item()).decode(inputs[1]).reshape(-1, inputs[12].size)
+            MinMax(inputs[4].item(), inputs[5].item())
+            .decode(inputs[1])
+            .reshape(-1, inputs[12].size)
             * inputs[12].ravel()
         )
 

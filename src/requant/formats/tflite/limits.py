@@ -4,7 +4,7 @@ from requant import ops
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
 from requant.formats.tflite.write_operators import has_writer
 from requant.ir import Graph, Node, Op, Rewriter, Value
-from requant.legalize import Limit, Limits, Stage, always, during, elementwise, windows
+from requant.legalize import Limit, Limits, Phase, always, during, elementwise, windows
 from requant.legalize.windows import has_odd_padding, is_dilated
 from requant.passes.batch import keeping_batch_open
 
@@ -28,7 +28,7 @@ def _is_no_relu(node: Node[ops.Clamp]) -> bool:
 
 FORMAT_LIMITS = Limits(
     during(
-        Stage.FINISHED,
+        Phase.FINISHED,
         Limit(
             ops.Activated,
             _cannot_fuse,

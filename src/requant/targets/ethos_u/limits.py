@@ -12,7 +12,7 @@ from requant import ops
 from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.ir import DType, Node, Op, Rewriter, Shape, Value, rewrite
 from requant.ir.rewrite import Replacement
-from requant.legalize import Limit, Limits, Stage, always, close_batch, during
+from requant.legalize import Limit, Limits, Phase, always, close_batch, during
 from requant.legalize.arithmetic import prelu_by_parts
 from requant.legalize.ranks import merge_broadcast_axes
 from requant.legalize.windows import is_dilated, padding_mode, picture_size
@@ -331,7 +331,7 @@ _IN_THE_FILE = (*FORMAT_LIMITS.rows, PADDED_AVERAGE)
 _ON_THE_CPU = (
     *(limit.where(U55.why) for limit in MICRO_KERNELS),
     # Where the NPU takes a layer, Micro need not. LiteRT's kernel then says what it means.
-    *during(Stage.CHOOSING, *LITERT_KERNELS),
+    *during(Phase.CHOOSING, *LITERT_KERNELS),
     *MICRO_SCALE_LIMITS,
 )
 

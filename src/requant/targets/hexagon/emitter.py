@@ -7,8 +7,8 @@ import numpy as np
 
 from requant.ir import Array, DType, Shape, TensorType, Value
 from requant.numerics.windows import Pair
-from requant.targets.hexagon.graph import BOUND, RANK, Const, Operation, Padding, Ref, as_4d
-from requant.targets.hexagon.ranges import STEPS, Range, unsigned
+from requant.targets.hexagon.graph import BOUND, RANK, Const, Operation, PaddingMode, Ref, as_4d
+from requant.targets.hexagon.ranges import STEPS, MinMax, unsigned
 
 _MAX_GAIN = 2**15  # of Requantize_8to8
 
@@ -20,15 +20,15 @@ class Reported(NamedTuple):
     high: Ref
 
 
-class Tensor(NamedTuple):
+class Emitted(NamedTuple):
     """Data in the graph. Plain integers have no range."""
 
     ref: Ref
     shape: Shape
-    range: Range | Reported | None
+    range: MinMax | Reported | None
 
 
-Operand = Tensor | Ref | Range | Reported | Array | Sequence[int] | Sequence[Pair] | float | None
+Operand = Emitted | Ref | MinMax | Reported | Array | Sequence[int] | Sequence[Pair] | float | None
 """A range becomes two inputs and None becomes none. Python's numbers become int32 or float32."""
 
 
@@ -38,14 +38,14 @@ class Emitter:
     def __init__(self) -> None:
         self.layer = ""
         self.nodes: list[Const | Operation] = []
-        self.tensors: dict[Value, Tensor] = {}
+        self.tensors: dict[Value, Emitted] = {}
         self._shared: dict[tuple[str, Shape, bytes], Ref] = {}
 
-    def tensor(self, value: Value) -> Tensor:
+    def tensor(self, value: Value) -> Emitted:
         """What stands for a value: always in the value's own range and four-dimensional shape."""
         if value not in self.tensors:
             ref = self.constant(unsigned(value.array))
-            self.tensors[value] = Tensor(ref, as_4d(value.shape), Range.of(value.type))
+            self.tensors[value] = Emitted(ref, as_4d(value.shape), MinMax.of(value.type))
         return self.tensors[value]
 
     def constant(self, data: Array) -> Ref:
@@ -58,7 +58,7 @@ class Emitter:
         op: str,
         operands: Sequence[Operand],
         outputs: Sequence[TensorType],
-        padding: Padding = Padding.NA,
+        padding: PaddingMode = PaddingMode.NA,
     ) -> list[Ref]:
         inputs = tuple(ref for operand in operands for ref in self._refs(operand))
         node = Operation(len(self.nodes) + 1, op, padding, inputs, tuple(outputs), self.layer)
@@ -70,36 +70,36 @@ class Emitter:
         op: str,
         *operands: Operand,
         shape: Shape,
-        range: Range | Reported | None,
+        range: MinMax | Reported | None,
         dtype: DType = DType.UINT8,
-        padding: Padding = Padding.NA,
-    ) -> Tensor:
+        padding: PaddingMode = PaddingMode.NA,
+    ) -> Emitted:
         """A node that gives data, a minimum and a maximum. `range` is None if it chooses those."""
         result = TensorType(dtype, as_4d(shape))
         data, low, high = self.append(op, operands, [result, BOUND, BOUND], padding)
-        return Tensor(data, result.shape, range or Reported(low, high))
+        return Emitted(data, result.shape, range or Reported(low, high))
 
-    def indices(self, op: str, *operands: Operand, shape: Shape) -> Tensor:
+    def indices(self, op: str, *operands: Operand, shape: Shape) -> Emitted:
         """A node that gives plain integers."""
         (data,) = self.append(op, operands, [TensorType(DType.INT32, shape)])
-        return Tensor(data, shape, None)
+        return Emitted(data, shape, None)
 
-    def reshaped(self, x: Tensor, shape: Shape) -> Tensor:
+    def reshaped(self, x: Emitted, shape: Shape) -> Emitted:
         result = TensorType(DType.UINT8 if x.range else DType.INT32, as_4d(shape))
         if result.shape == x.shape:
             return x
         lengths = shape if 1 <= len(shape) <= RANK else result.shape
         (data,) = self.append("Reshape", [x, lengths], [result])
-        return Tensor(data, result.shape, x.range)
+        return Emitted(data, result.shape, x.range)
 
-    def requantized(self, x: Tensor, range: Range) -> Tensor:
+    def requantized(self, x: Emitted, range: MinMax) -> Emitted:
         if x.range == range:
             return x
-        if isinstance(x.range, Range) and x.range.step >= _MAX_GAIN * range.step:
+        if isinstance(x.range, MinMax) and x.range.step >= _MAX_GAIN * range.step:
             return self.looked_up(x, range.encode(x.range.decode(np.arange(STEPS + 1))), range)
         return self.add("Requantize_8to8", x, x.range, range, shape=x.shape, range=range)
 
-    def looked_up(self, x: Tensor, table: Array, range: Range) -> Tensor:
+    def looked_up(self, x: Emitted, table: Array, range: MinMax) -> Emitted:
         index = self.indices("CastUInt8ToInt32", x, shape=x.shape)
         return self.add("Gather_8", index, table, range, shape=x.shape, range=range)
 
@@ -109,11 +109,11 @@ class Emitter:
                 pass
             case Ref():
                 yield operand
-            case Tensor():
+            case Emitted():
                 yield operand.ref
             case Reported():
                 yield from operand
-            case Range():
+            case MinMax():
                 yield from (self._share(np.array(end, np.float32)) for end in operand)
             case np.ndarray():
                 yield self._share(operand)

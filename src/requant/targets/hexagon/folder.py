@@ -23,7 +23,7 @@ from requant.targets.hexagon.graph import (
     Const,
     HexagonGraph,
     Operation,
-    Padding,
+    PaddingMode,
     Ref,
     as_4d,
 )
@@ -173,7 +173,7 @@ def _read_node(entry: Json, blobs: Mapping[str, Array]) -> Const | Operation:
     return Operation(
         _integer(entry["id"]),
         str(entry["op"]),
-        Padding[entry.get("padding", "NA")],
+        PaddingMode[entry.get("padding", "NA")],
         tuple(Ref(_integer(node), _integer(result)) for node, result in entry.get("inputs", ())),
         outputs,
         str(entry.get("layer", "")),

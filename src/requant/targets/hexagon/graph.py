@@ -11,7 +11,7 @@ from requant.ir import Array, DType, Shape, TensorType
 RANK = 4
 
 
-class Padding(IntEnum):
+class PaddingMode(IntEnum):
     NA = 0
     SAME = 1
     VALID = 2
@@ -36,7 +36,7 @@ class Const:
 class Operation:
     id: int
     op: str
-    padding: Padding
+    padding: PaddingMode
     inputs: tuple[Ref, ...]
     outputs: tuple[TensorType, ...]
     """The room that the library sets aside for each result. Scales travel as tensors, not here."""

@@ -12,10 +12,10 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, DType, Op, Shape, ShapeError, expect
 from requant.numerics.windows import Pair, Window
-from requant.targets.hexagon.graph import RANK, Operation, Padding, as_4d
-from requant.targets.hexagon.ranges import SIGNED_UNIT, STEPS, UNIT, Range
+from requant.targets.hexagon.graph import RANK, Operation, PaddingMode, as_4d
+from requant.targets.hexagon.ranges import SIGNED_UNIT, STEPS, UNIT, MinMax
 
-Results = Sequence[Array | Range]
+Results = Sequence[Array | MinMax]
 """A range stands for two results, its minimum and its maximum."""
 
 
@@ -63,10 +63,10 @@ class Operands:
         expect(math.isfinite(value), "an input is not finite")
         return value
 
-    def range(self) -> Range:
+    def range(self) -> MinMax:
         low, high = self.real(), self.real()
         expect(low <= high, f"a range runs backwards, from {low} to {high}")
-        return Range(low, high)
+        return MinMax(low, high)
 
     def extent(self) -> Pair:
         """A stride or a pool's window: a tensor whose shape is the value."""
@@ -76,8 +76,10 @@ class Operands:
     def window(self, kernel: Shape, stride: Pair, x: Array) -> Window:
         window = Window((kernel[0], kernel[1]), stride)
         padding = self.node.padding
-        expect(padding in (Padding.SAME, Padding.VALID), "its padding must be SAME or VALID")
-        return window.same((x.shape[1], x.shape[2])) if padding is Padding.SAME else window
+        expect(
+            padding in (PaddingMode.SAME, PaddingMode.VALID), "its padding must be SAME or VALID"
+        )
+        return window.same((x.shape[1], x.shape[2])) if padding is PaddingMode.SAME else window
 
     def apply(self, op: Op, *arrays: Array) -> Array:
         """`op`'s NumPy meaning, once its result is known to be the one that the node declares."""
@@ -88,18 +90,18 @@ class Operands:
 
 
 _FINISH_INPUTS = 5  # A supernode's bias and two ranges. Channel scales may follow.
-_TANH = Range.around(1 / 127, 127)
+_TANH = MinMax.around(1 / 127, 127)
 
 
-def _coded(real: Array, range: Range) -> Results:
+def _coded(real: Array, range: MinMax) -> Results:
     return range.encode(real), range
 
 
 def _wide(real: Array, step: float) -> Results:
-    return np.rint(real / step).astype(np.int32), Range(-step * 2**31, step * 2**31)
+    return np.rint(real / step).astype(np.int32), MinMax(-step * 2**31, step * 2**31)
 
 
-def _two_reals(take: Operands) -> tuple[Array, Array, Range, Range]:
+def _two_reals(take: Operands) -> tuple[Array, Array, MinMax, MinMax]:
     a, b, a_range, b_range = take.codes(), take.codes(), take.range(), take.range()
     return a_range.decode(a), b_range.decode(b), a_range, b_range
 
@@ -190,17 +192,17 @@ def add_or_subtract(op: Op, take: Operands) -> Results:
     if take.left:
         return _coded(real, take.range().holding_zero())
     corners = op.evaluate(np.array(a_range)[:, None], np.array(b_range))
-    return _coded(real, _found_range(real, Range(corners.min(), corners.max())))
+    return _coded(real, _found_range(real, MinMax(corners.min(), corners.max())))
 
 
-def _found_range(real: Array, widest: Range) -> Range:
+def _found_range(real: Array, widest: MinMax) -> MinMax:
     """The library tries an eighth of the widest range, and moves each end that is overrun."""
-    guess = Range(widest.low / 8, widest.high / 8).holding_zero()
+    guess = MinMax(widest.low / 8, widest.high / 8).holding_zero()
     least, most = real.min(), real.max()
     margin = max(0.15 * (most - least), 1e-4)
     low = least - margin if least < guess.low else guess.low
     high = most + margin if most > guess.high else guess.high
-    return Range(low, high).holding_zero()
+    return MinMax(low, high).holding_zero()
 
 
 def extreme(op: Op, take: Operands) -> Results:
@@ -222,12 +224,12 @@ def average_pool(take: Operands) -> Results:
     return _coded(real, range)
 
 
-def _narrowed_range(real: Array, least_width: float) -> Range:
+def _narrowed_range(real: Array, least_width: float) -> MinMax:
     """A pool down to one pixel takes the range of its results, unless that is very narrow."""
     low = min(real.min(), 0)
     high = max(real.max(), 0, low + 0.001)
     stretch = max(1, 255.1 / STEPS * least_width / (high - low))
-    return Range(low * stretch, high * stretch).holding_zero()
+    return MinMax(low * stretch, high * stretch).holding_zero()
 
 
 def mean(take: Operands) -> Results:
@@ -246,7 +248,7 @@ def arg_extreme(kind: type[ops.ArgExtreme], take: Operands) -> Results:
     return [np.expand_dims(take.apply(kind(axis), x), axis)]
 
 
-def function(op: Op, output: Range, take: Operands) -> Results:
+def function(op: Op, output: MinMax, take: Operands) -> Results:
     x = take.codes()
     return _coded(take.apply(op, take.range().decode(x)), output)
 
@@ -282,8 +284,8 @@ def concat(take: Operands) -> Results:
     axis, count = take.axis(), take.left // 3
     parts = [take.codes() for _ in range(count)]
     lows, highs = [take.real() for _ in parts], [take.real() for _ in parts]
-    reals = [Range(*ends).decode(part) for part, *ends in zip(parts, lows, highs, strict=True)]
-    union = Range(min(lows), max(highs)).holding_zero()
+    reals = [MinMax(*ends).decode(part) for part, *ends in zip(parts, lows, highs, strict=True)]
+    union = MinMax(min(lows), max(highs)).holding_zero()
     return _coded(take.apply(ops.Concat(axis), *reals), union)
 
 
@@ -321,7 +323,7 @@ def move(read_op: Callable[[Operands], Op], take: Operands) -> Results:
 
 
 def _mirror_pad(take: Operands) -> Op:
-    return ops.MirrorPad(take.pairs(), take.node.padding is Padding.MIRROR_SYMMETRIC)
+    return ops.MirrorPad(take.pairs(), take.node.padding is PaddingMode.MIRROR_SYMMETRIC)
 
 
 def _slice(take: Operands) -> Op:

@@ -12,7 +12,7 @@ from requant.ir import DType, Node, Op, Value
 from requant.legalize import (
     Limit,
     Limits,
-    Stage,
+    Phase,
     always,
     close_batch,
     during,
@@ -320,8 +320,8 @@ _OF_INTEGER_LAYERS = (
 HEXAGON_LIMITS = Limits(
     (
         *_OF_SHAPES_AND_TYPES,
-        *during(Stage.CHOOSING, *_BEFORE_CALIBRATION),
-        *during(Stage.FINISHED, *_OF_INTEGER_LAYERS),
+        *during(Phase.CHOOSING, *_BEFORE_CALIBRATION),
+        *during(Phase.FINISHED, *_OF_INTEGER_LAYERS),
     ),
     decompositions=(drop_empty_parts, *RANK_RULES),
     cleanups=(merge_reshapes,),

@@ -32,9 +32,9 @@ from requant.ops.pointwise import is_implied
 from requant.ops.shapes import with_length
 from requant.runtime.runner import Runner
 from requant.support.errors import UnsupportedError
-from requant.targets.hexagon.emitter import Emitter, Operand, Tensor, extent
-from requant.targets.hexagon.graph import BOUND, RANK, HexagonGraph, Padding, as_4d
-from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, Range, filters_of, unsigned
+from requant.targets.hexagon.emitter import Emitted, Emitter, Operand, extent
+from requant.targets.hexagon.graph import BOUND, RANK, HexagonGraph, PaddingMode, as_4d
+from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, MinMax, filters_of, unsigned
 
 
 def emit_graph(graph: Graph) -> HexagonGraph:
@@ -42,7 +42,7 @@ def emit_graph(graph: Graph) -> HexagonGraph:
     inputs = list(graph.inputs.values())
     types = [TensorType(DType.UINT8, as_4d(value.shape)) for value in inputs]
     for value, ref, type in zip(inputs, e.append("INPUT", [], types), types, strict=True):
-        e.tensors[value] = Tensor(ref, type.shape, Range.of(value.type))
+        e.tensors[value] = Emitted(ref, type.shape, MinMax.of(value.type))
 
     for node in graph.nodes:
         e.layer = node.layer
@@ -51,7 +51,7 @@ def emit_graph(graph: Graph) -> HexagonGraph:
         emitted = emit(node, e)
         results = emitted if isinstance(emitted, list) else [emitted]
         for value, result in zip(node.outputs, results, strict=True):
-            ranged = e.requantized(result, Range.of(value.type)) if value.is_quantized else result
+            ranged = e.requantized(result, MinMax.of(value.type)) if value.is_quantized else result
             e.tensors[value] = e.reshaped(ranged, value.shape)
 
     e.layer = ""
@@ -70,7 +70,7 @@ def _port_type(value: Value) -> TensorType:
     return TensorType(DType.UINT8, value.shape, grid)
 
 
-OPERATORS: Registry[Callable[[Node[Any], Emitter], Tensor | list[Tensor]]] = Registry()
+OPERATORS: Registry[Callable[[Node[Any], Emitter], Emitted | list[Emitted]]] = Registry()
 
 _NAMES: dict[type, str] = {
     ops.Add: "QuantizedAdd_8p8to8",
@@ -104,20 +104,20 @@ def _amounts(op: ops.Padding) -> Sequence[Pair]:
     return (((0, 0),) * RANK + op.amounts)[-RANK:]
 
 
-def _padding(node: Node[ops.Windowed]) -> Padding:
+def _padding(node: Node[ops.Windowed]) -> PaddingMode:
     mode = padding_mode(node)
     assert mode is not None
-    return Padding[mode]
+    return PaddingMode[mode]
 
 
 def _move(
     e: Emitter,
     op: str,
-    x: Tensor,
+    x: Emitted,
     *attributes: Operand,
     shape: Shape,
-    padding: Padding = Padding.NA,
-) -> Tensor:
+    padding: PaddingMode = PaddingMode.NA,
+) -> Emitted:
     """The commonest form: the data, attributes, and then a range that passes through."""
     return e.add(op, x, *attributes, x.range, shape=shape, range=x.range, padding=padding)
 
@@ -127,10 +127,10 @@ def _supernode(
     e: Emitter,
     op: str,
     arrange: Callable[[Array], Array],
-    padding: Padding,
+    padding: PaddingMode,
     pads: Operand = None,
-) -> Tensor:
-    x, filters, output = e.tensor(node.input), filters_of(node), Range.of(node.output.type)
+) -> Emitted:
+    x, filters, output = e.tensor(node.input), filters_of(node), MinMax.of(node.output.type)
     product = (x, e.constant(arrange(filters.codes)), x.range, filters.range)
     geometry = (pads, extent(node.op.window.stride))
     finish = (e.constant(filters.bias), filters.bias_range, output, filters.channel_scales)
@@ -139,7 +139,7 @@ def _supernode(
 
 
 @OPERATORS.register(ops.Conv2D)
-def convolution(node: Node[ops.Conv2D], e: Emitter) -> Tensor:
+def convolution(node: Node[ops.Conv2D], e: Emitter) -> Emitted:
     def arrange(weights: Array) -> Array:
         return weights.transpose(1, 2, 3, 0)
 
@@ -147,7 +147,7 @@ def convolution(node: Node[ops.Conv2D], e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.DepthwiseConv2D)
-def depthwise_convolution(node: Node[ops.DepthwiseConv2D], e: Emitter) -> Tensor:
+def depthwise_convolution(node: Node[ops.DepthwiseConv2D], e: Emitter) -> Emitted:
     def arrange(weights: Array) -> Array:
         return weights.reshape(*weights.shape[1:], 1)
 
@@ -155,38 +155,40 @@ def depthwise_convolution(node: Node[ops.DepthwiseConv2D], e: Emitter) -> Tensor
 
 
 @OPERATORS.register(ops.TransposeConv2D)
-def transposed_convolution(node: Node[ops.TransposeConv2D], e: Emitter) -> Tensor:
+def transposed_convolution(node: Node[ops.TransposeConv2D], e: Emitter) -> Emitted:
     """With a stride, the library takes the trailing padding from the size of the result."""
     pads = [(before, before) for before, _ in node.op.window.padding]
-    return _supernode(node, e, "QuantizedTransposeConv2d_8x8p32to8", np.asarray, Padding.NA, pads)
+    return _supernode(
+        node, e, "QuantizedTransposeConv2d_8x8p32to8", np.asarray, PaddingMode.NA, pads
+    )
 
 
 @OPERATORS.register(ops.Add, ops.Sub)
-def add(node: Node, e: Emitter) -> Tensor:
+def add(node: Node, e: Emitter) -> Emitted:
     """Given no output range, the library would choose one from the data that it has seen."""
-    (a, b), output = map(e.tensor, node.inputs), Range.of(node.output.type)
+    (a, b), output = map(e.tensor, node.inputs), MinMax.of(node.output.type)
     return e.add(_name(node), a, b, a.range, b.range, output, shape=node.output.shape, range=output)
 
 
 @OPERATORS.register(ops.Mul)
-def multiply(node: Node, e: Emitter) -> Tensor:
+def multiply(node: Node, e: Emitter) -> Emitted:
     a, b = map(e.tensor, node.inputs)
-    output, shape = Range.of(node.output.type), node.output.shape
+    output, shape = MinMax.of(node.output.type), node.output.shape
     factors = (a, b, a.range, b.range)
     wide = e.add("QuantizedMul_8x8to32", *factors, shape=shape, range=None, dtype=DType.INT32)
     return e.add("Requantize_32to8", wide, wide.range, output, shape=shape, range=output)
 
 
 @OPERATORS.register(ops.Minimum, ops.Maximum)
-def extreme(node: Node, e: Emitter) -> Tensor:
+def extreme(node: Node, e: Emitter) -> Emitted:
     """The operands are requantized first, as the kernel's own multiplier overflows from 8."""
-    output = Range.of(node.output.type)
+    output = MinMax.of(node.output.type)
     a, b = (e.requantized(e.tensor(operand), output) for operand in node.inputs)
     return e.add(_name(node), a, b, output, output, output, shape=node.output.shape, range=output)
 
 
 @OPERATORS.register(ops.Pool)
-def pool(node: Node[ops.Pool], e: Emitter) -> Tensor:
+def pool(node: Node[ops.Pool], e: Emitter) -> Emitted:
     """An average may come in a narrower range, which is known only as it runs."""
     x, window = e.tensor(node.input), node.op.window
     operands = (x, x.range, extent(window.kernel), extent(window.stride))
@@ -203,50 +205,50 @@ def _reduced(node: Node[ops.Reduction]) -> tuple[list[int], Shape]:
 
 
 @OPERATORS.register(ops.Mean, ops.Sum)
-def mean(node: Node[ops.Mean | ops.Sum], e: Emitter) -> Tensor:
+def mean(node: Node[ops.Mean | ops.Sum], e: Emitter) -> Emitted:
     """A sum has the codes of a mean with a finer scale."""
     x, y, (axes, shape) = e.tensor(node.input), node.output, _reduced(node)
     count = node.input.type.size // y.type.size if isinstance(node.op, ops.Sum) else 1
-    range = Range.around(y.scale / count, y.zero_point, y.dtype)
-    return e.add("QuantizedMean_8", x, x.range, axes, range, shape=shape, range=Range.of(y.type))
+    range = MinMax.around(y.scale / count, y.zero_point, y.dtype)
+    return e.add("QuantizedMean_8", x, x.range, axes, range, shape=shape, range=MinMax.of(y.type))
 
 
 @OPERATORS.register(ops.ReduceMin, ops.ReduceMax)
-def reduce(node: Node[ops.Reduction], e: Emitter) -> Tensor:
+def reduce(node: Node[ops.Reduction], e: Emitter) -> Emitted:
     x, (axes, shape) = e.tensor(node.input), _reduced(node)
     return e.add(_name(node), x, x.range, axes, shape=shape, range=x.range)
 
 
 @OPERATORS.register(ops.ArgExtreme)
-def arg_extreme(node: Node[ops.ArgExtreme], e: Emitter) -> Tensor:
+def arg_extreme(node: Node[ops.ArgExtreme], e: Emitter) -> Emitted:
     x, axis = e.tensor(node.input), _axis(node.op.axis, node.input)
     return e.indices(_name(node), x, axis, x.range, shape=with_length(x.shape, axis, 1))
 
 
 @OPERATORS.register(ops.Softmax)
-def softmax(node: Node[ops.Softmax], e: Emitter) -> Tensor:
+def softmax(node: Node[ops.Softmax], e: Emitter) -> Emitted:
     x = e.tensor(node.input)
     return e.add("QuantizedSoftmax_8", x, x.range, float(node.op.beta), shape=x.shape, range=UNIT)
 
 
 @OPERATORS.register(ops.L2Normalize)
-def l2_normalize(node: Node, e: Emitter) -> Tensor:
+def l2_normalize(node: Node, e: Emitter) -> Emitted:
     """The vector kernel, L2Normalize_8, gets some rows wrong."""
     x = e.tensor(node.input)
     return e.add("L2Normalize_8_ref", x, x.range, shape=x.shape, range=SIGNED_UNIT)
 
 
 @OPERATORS.register(ops.Pointwise)
-def look_up(node: Node, e: Emitter) -> Tensor:
+def look_up(node: Node, e: Emitter) -> Emitted:
     """A table is exact, where the library's own tanh is two codes off and hard swish is missing."""
-    return e.looked_up(e.tensor(node.input), table_of(node), Range.of(node.output.type))
+    return e.looked_up(e.tensor(node.input), table_of(node), MinMax.of(node.output.type))
 
 
 @OPERATORS.register(ops.Clamp)
-def clamp(node: Node[ops.Clamp], e: Emitter) -> Tensor:
+def clamp(node: Node[ops.Clamp], e: Emitter) -> Emitted:
     """The library's ReLUs keep their input's range, so a change of scale comes first."""
     op = node.op
-    x, output = e.tensor(node.input), Range.of(node.output.type)
+    x, output = e.tensor(node.input), MinMax.of(node.output.type)
     if op.low != 0 and not is_implied(op, node.output):
         return e.looked_up(x, table_of(node), output)
     x = e.requantized(x, output)
@@ -258,14 +260,14 @@ def clamp(node: Node[ops.Clamp], e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Quantize, ops.Reshape)
-def relabel(node: Node, e: Emitter) -> Tensor:
+def relabel(node: Node, e: Emitter) -> Emitted:
     return e.tensor(node.input)
 
 
 @OPERATORS.register(ops.Concat)
-def concat(node: Node[ops.Concat], e: Emitter) -> Tensor:
+def concat(node: Node[ops.Concat], e: Emitter) -> Emitted:
     """Requantizing the parts rounds once; the library's union of their ranges would round twice."""
-    output = Range.of(node.output.type)
+    output = MinMax.of(node.output.type)
     parts = [e.requantized(e.tensor(part), output) for part in node.inputs]
     bounds = [end for end in output for _ in parts]
     axis, shape = _axis(node.op.axis, node.output), node.output.shape
@@ -273,17 +275,17 @@ def concat(node: Node[ops.Concat], e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Split)
-def split(node: Node[ops.Split], e: Emitter) -> list[Tensor]:
+def split(node: Node[ops.Split], e: Emitter) -> list[Emitted]:
     x, shape = e.tensor(node.input), as_4d(node.outputs[0].shape)
     results = [TensorType(DType.UINT8, shape)] * len(node.outputs) + [BOUND, BOUND]
     *parts, _, _ = e.append(
         "QuantizedSplit_8", [_axis(node.op.axis, node.input), x, x.range], results
     )
-    return [Tensor(part, shape, x.range) for part in parts]
+    return [Emitted(part, shape, x.range) for part in parts]
 
 
 @OPERATORS.register(ops.Slice)
-def slice_(node: Node[ops.Slice], e: Emitter) -> Tensor:
+def slice_(node: Node[ops.Slice], e: Emitter) -> Emitted:
     x, shape = e.tensor(node.input), as_4d(node.output.shape)
     spans = ((ops.Span(),) * RANK + node.op.spans)[-RANK:]
     picks = [span.indices(length) for span, length in zip(spans, x.shape, strict=True)]
@@ -298,37 +300,37 @@ def slice_(node: Node[ops.Slice], e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.Pad)
-def pad(node: Node[ops.Pad], e: Emitter) -> Tensor:
+def pad(node: Node[ops.Pad], e: Emitter) -> Emitted:
     x = e.tensor(node.input)
     fill = ops.real_values(node.inputs[1]).item() if len(node.inputs) > 1 else 0.0
-    ends = Range.of(node.input.type)
+    ends = MinMax.of(node.input.type)
     operands = (x, x.range, _amounts(node.op), min(max(fill, ends.low), ends.high) or None)
     return e.add("QuantizedPad_8", *operands, shape=node.output.shape, range=x.range)
 
 
 @OPERATORS.register(ops.MirrorPad)
-def mirror_pad(node: Node[ops.MirrorPad], e: Emitter) -> Tensor:
-    mode = Padding.MIRROR_SYMMETRIC if node.op.repeat_edge else Padding.MIRROR_REFLECT
+def mirror_pad(node: Node[ops.MirrorPad], e: Emitter) -> Emitted:
+    mode = PaddingMode.MIRROR_SYMMETRIC if node.op.repeat_edge else PaddingMode.MIRROR_REFLECT
     x, shape = e.tensor(node.input), node.output.shape
     return _move(e, "MirrorPad_8", x, _amounts(node.op), shape=shape, padding=mode)
 
 
 @OPERATORS.register(ops.Transpose)
-def transpose(node: Node[ops.Transpose], e: Emitter) -> Tensor:
+def transpose(node: Node[ops.Transpose], e: Emitter) -> Emitted:
     x = node.input
     order = [*range(RANK - x.rank), *(_axis(axis, x) for axis in node.op.order)]
     return _move(e, "Transpose_8", e.tensor(x), order, shape=node.output.shape)
 
 
 @OPERATORS.register(ops.Tile, ops.Broadcast)
-def tile(node: Node, e: Emitter) -> Tensor:
+def tile(node: Node, e: Emitter) -> Emitted:
     x, shape = e.tensor(node.input), as_4d(node.output.shape)
     repeats = [whole // part for whole, part in zip(shape, x.shape, strict=True)]
     return _move(e, "QuantizedTile_8", x, repeats, shape=shape)
 
 
 @OPERATORS.register(ops.Gather)
-def gather(node: Node[ops.Gather], e: Emitter) -> Tensor:
+def gather(node: Node[ops.Gather], e: Emitter) -> Emitted:
     """The library drops leading ones from shapes, which does no harm once the axis is the third."""
     x, indices = node.inputs
     axis = node.op.axis
@@ -339,18 +341,18 @@ def gather(node: Node[ops.Gather], e: Emitter) -> Tensor:
 
 
 @OPERATORS.register(ops.DepthShuffle)
-def depth_shuffle(node: Node[ops.DepthShuffle], e: Emitter) -> Tensor:
+def depth_shuffle(node: Node[ops.DepthShuffle], e: Emitter) -> Emitted:
     return _move(e, _name(node), e.tensor(node.input), node.op.block, shape=node.output.shape)
 
 
 @OPERATORS.register(ops.BatchShuffle)
-def batch_shuffle(node: Node[ops.BatchShuffle], e: Emitter) -> Tensor:
+def batch_shuffle(node: Node[ops.BatchShuffle], e: Emitter) -> Emitted:
     x, op = e.tensor(node.input), node.op
     return _move(e, _name(node), x, op.block, op.margins, shape=node.output.shape)
 
 
 @OPERATORS.register(ops.Resize)
-def resize(node: Node[ops.Resize], e: Emitter) -> Tensor:
+def resize(node: Node[ops.Resize], e: Emitter) -> Emitted:
     x = e.tensor(node.input)
     operands = (x, node.op.size, x.range, int(node.op.align_corners))
     return e.add(_name(node), *operands, shape=node.output.shape, range=x.range)

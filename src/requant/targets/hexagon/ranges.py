@@ -12,7 +12,7 @@ STEPS = 255
 _WHOLE_ENOUGH = 2**-14
 
 
-class Range(NamedTuple):
+class MinMax(NamedTuple):
     """Unless a method says otherwise, the codes are 0 to 255."""
 
     low: float
@@ -48,18 +48,18 @@ class Range(NamedTuple):
     def encode(self, real: Array) -> Array:
         return np.asarray(np.clip((real - self.low) / self.step + 0.5, 0, STEPS), np.uint8)
 
-    def holding_zero(self) -> "Range":
+    def holding_zero(self) -> "MinMax":
         """The library's widening, by the end that moves least, that makes real zero a code."""
         low, high = min(self.low, 0.0), max(self.high, 0.0)
         fraction, below = math.modf(-STEPS * low / (high - low))
         if not _WHOLE_ENOUGH < fraction < 1 - _WHOLE_ENOUGH:
-            return Range(low, high)
+            return MinMax(low, high)
         if below > 0 and (below > STEPS - 2 or (fraction - 1) * low >= fraction * high):
-            return Range(low, low - STEPS * low / below)
-        return Range(high * (below + 1) / (below + 1 - STEPS), high)
+            return MinMax(low, low - STEPS * low / below)
+        return MinMax(high * (below + 1) / (below + 1 - STEPS), high)
 
 
-UNIT, SIGNED_UNIT = Range(0.0, 1.0), Range(-1.0, 1.0)
+UNIT, SIGNED_UNIT = MinMax(0.0, 1.0), MinMax(-1.0, 1.0)
 
 
 def unsigned(codes: Array) -> Array:
@@ -77,10 +77,10 @@ class Filters(NamedTuple):
     """A weight means its code in `range`, times its channel's scale."""
 
     codes: Array
-    range: Range
+    range: MinMax
     channel_scales: Array | None
     bias: Array
-    bias_range: Range
+    bias_range: MinMax
 
 
 def filters_of(node: Node) -> Filters:
@@ -88,10 +88,10 @@ def filters_of(node: Node) -> Filters:
     codes, bias = unsigned(weights.array), bias_codes(node)
     scales = np.array(weights.quantization.scales, np.float32)
     held_as = DType.of(weights.array)
-    range = Range.around(scales.max(), weights.zero_point, held_as)
+    range = MinMax.around(scales.max(), weights.zero_point, held_as)
     if len(scales) == 1:
         return Filters(
-            codes, range, None, bias, Range.around(x.scale * weights.scale, 0, DType.INT32)
+            codes, range, None, bias, MinMax.around(x.scale * weights.scale, 0, DType.INT32)
         )
 
     # The bias joins after the channel scales, so it needs one step for all channels.
@@ -99,7 +99,9 @@ def filters_of(node: Node) -> Filters:
     bound = _BIAS_HEADROOM * float(np.abs(real).max())
     if bound:
         bias = round_half_away(2**31 * (real / np.float32(bound)).astype(np.float64))
-    return Filters(codes, range, scales / scales.max(), bias.astype(np.int32), Range(-bound, bound))
+    return Filters(
+        codes, range, scales / scales.max(), bias.astype(np.int32), MinMax(-bound, bound)
+    )
 
 
 def bias_codes(node: Node) -> Array:
@@ -117,7 +119,7 @@ def least_scales(node: Node, offset_limit: float) -> Array:
     """
     x, weights = node.inputs[:2]
     scales = np.array(weights.quantization.scales)
-    distance = np.abs(bias_codes(node) * x.scale * scales - Range.of(node.output.type).low)
+    distance = np.abs(bias_codes(node) * x.scale * scales - MinMax.of(node.output.type).low)
     needed = distance / (x.scale * offset_limit)
     least = np.maximum(scales, needed if len(scales) > 1 else needed.max()).astype(np.float32)
     return np.asarray(np.maximum(least, least.max() * np.float32(MIN_CHANNEL_RATIO)))

@@ -12,7 +12,7 @@ from requant.support.errors import Refusal, UnsupportedError
 from requant.targets.hexagon.folder import GRAPH_FILE, blaming, read_folder
 from requant.targets.hexagon.graph import BOUND, HexagonGraph, Operation, Ref
 from requant.targets.hexagon.kernels import KERNELS, Operands, Results
-from requant.targets.hexagon.ranges import Range
+from requant.targets.hexagon.ranges import MinMax
 
 
 class Simulator:
@@ -75,7 +75,7 @@ def simulate_node(node: Operation, arrays: Sequence[Array]) -> list[Array]:
 
 def _as_arrays(results: Results) -> Iterator[Array]:
     for result in results:
-        if isinstance(result, Range):
+        if isinstance(result, MinMax):
             yield from (np.full(BOUND.shape, end, np.float32) for end in result)
         else:
             yield result

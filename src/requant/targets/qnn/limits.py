@@ -7,7 +7,7 @@ from requant.ir import DType, Node, Op
 from requant.legalize import (
     Limit,
     Limits,
-    Stage,
+    Phase,
     always,
     close_batch,
     during,
@@ -67,9 +67,9 @@ _OF_OPERATORS = (
     ),
     Limit(
         _NEED_A_STAND_IN,
-        lambda n: _STAND_IN.why(n, Stage.CHOOSING),
+        lambda n: _STAND_IN.why(n, Phase.CHOOSING),
         "requant cannot predict it in {dtype}",
-        stage=Stage.CHOOSING,
+        phase=Phase.CHOOSING,
     ),
     *LITERT_SCALE_LIMITS,
     Limit(ops.Weighted, has_computed_parameters, "its weights and its bias must be constant"),
@@ -196,7 +196,7 @@ _OF_INTEGER_LAYERS = (
 )
 
 QNN_LIMITS = Limits(
-    (*_OF_OPERATORS, *during(Stage.FINISHED, *_OF_INTEGER_LAYERS)),
+    (*_OF_OPERATORS, *during(Phase.FINISHED, *_OF_INTEGER_LAYERS)),
     cleanups=(drop_empty_parts, drop_if_type_stays),
     prepare=close_batch,
 )

@@ -10,7 +10,7 @@ from requant import ops
 from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.formats.tflite.micro import MICRO_OPERATORS
 from requant.ir import DType, Node, Op
-from requant.legalize import Families, Limit, Limits, Stage, data_type, during, rank_limit
+from requant.legalize import Families, Limit, Limits, Phase, data_type, during, rank_limit
 from requant.legalize.elementwise import clamp_by_extremes
 from requant.legalize.movement import MOVEMENT_RULES, concat_in_groups
 from requant.legalize.ranks import RANK_RULES
@@ -47,7 +47,7 @@ def kernel_limits(
         return data_type(node) not in next(taken, ())
 
     rows = (Limit(Op, lacks_kernel, "has no {dtype} kernel for it"), *limits)
-    return [Limit(x.families, x.breaks, f"{runtime} {x.why}", x.cure, x.stage) for x in rows]
+    return [Limit(x.families, x.breaks, f"{runtime} {x.why}", x.cure, x.phase) for x in rows]
 
 
 def _on_codes(node: Node) -> bool:
@@ -97,12 +97,12 @@ PADDED_AVERAGE = Limit(
     has_odd_padding,
     "an integer average's padding is SAME or VALID",
     pad_before_average_pool,
-    Stage.CHOOSING,
+    Phase.CHOOSING,
 )
 
 # These two hold too where a TFLite kernel only stands in for another target's.
 LITERT_SCALE_LIMITS = during(
-    Stage.CHOOSING,
+    Phase.CHOOSING,
     Limit(
         ops.Compare,
         lambda node: _on_codes(node) and node.input.scale >= 1,
@@ -115,7 +115,7 @@ LITERT_SCALE_LIMITS = during(
     ),
 )
 MICRO_SCALE_LIMITS = during(
-    Stage.CHOOSING,
+    Phase.CHOOSING,
     *LITERT_SCALE_LIMITS,
     Limit(
         (ops.Logistic, ops.Tanh),
@@ -126,7 +126,7 @@ MICRO_SCALE_LIMITS = during(
 
 ARITHMETIC_LIMITS = (
     *during(
-        Stage.CHOOSING,
+        Phase.CHOOSING,
         Limit(
             ops.Cast,
             lambda node: _on_codes(node) and not node.output.dtype.is_float,
@@ -146,7 +146,7 @@ _SHARED_LIMITS = (
         ops.ResizeBilinear,
         lambda node: _on_codes(node) and reads_past_the_edge(node),
         "reads past the edge of an integer picture that is enlarged so much",
-        stage=Stage.CHOOSING,
+        phase=Phase.CHOOSING,
     ),
     Limit(
         ops.ResizeBilinear,
@@ -244,7 +244,7 @@ MICRO_KERNELS = kernel_limits(
         ops.SquaredDifference,
         _is_int16,
         "has the int16 kernel, but LiteRT could then not load the model",
-        stage=Stage.CHOOSING,
+        phase=Phase.CHOOSING,
     ),
     Limit(ops.Clamp, _is_rescaling_relu6, "ignores the scale of RELU6's result", clamp_by_extremes),
     Limit(
