@@ -24,10 +24,10 @@ from tests.helpers.random_graphs import random_graph
 FLAGS = ("per_tensor", "symmetric", "power_of_two")
 
 IN_FLOAT = {
-    "litert": set(),
-    "tflite-micro": {"Div", "Exp", "Log", "Sqrt"},
+    "litert": {"Compare"},
+    "tflite-micro": {"Compare", "Div", "Exp", "Gather", "Log", "Sqrt"},
 }
-"""The operators that may stay in float."""
+"""The operators that may stay in float. A comparison does if its scale would reach 1."""
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("REQUANT_RANDOM_GRAPHS", "30"))))

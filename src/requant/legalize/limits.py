@@ -52,7 +52,12 @@ class Phase(Flag):
 
 
 class Limit:
-    """One thing that a target cannot do. In `why`, {dtype} stands for the type of the data."""
+    """One thing that a target cannot do. In `why`, {dtype} stands for the type of the data.
+
+    Before calibration, `breaks` sees a layer as it would be quantized, and `cure` the float one.
+    A layer that is not cured then gets what breaks no limit: one weight scale, other types, or
+    float.
+    """
 
     def __init__(
         self,
@@ -185,10 +190,11 @@ def _quantized(
     grid = Quantization.per_tensor(scale)
     formats = [(operand_type(node, index, activations), grid) for index in range(len(node.inputs))]
     if isinstance(node.op, ops.Weighted):
-        axis = node.op.channel_axis
-        channels = Quantization.per_channel([scale] * node.inputs[1].shape[axis], axis)
+        axis, weight_grid = node.op.channel_axis, grid
+        if per_channel:
+            weight_grid = Quantization.per_channel([scale] * node.inputs[1].shape[axis], axis)
         bias = DType.INT64 if activations is DType.INT16 else DType.INT32
-        formats[1:] = (weights, channels if per_channel else grid), (bias, grid)
+        formats[1:] = (weights, weight_grid), (bias, grid)
     inputs = (retyped(value, *each) for value, each in zip(node.inputs, formats, strict=False))
     outputs = (retyped(value, activations, grid) for value in node.outputs)
     return Node(node.op, tuple(inputs), tuple(outputs), node.layer)
