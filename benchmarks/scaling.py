@@ -31,7 +31,7 @@ from requant.passes import simplify
 from requant.quantizer.application import apply_solution
 from requant.quantizer.calibration import calibrate
 from requant.quantizer.pipeline import quantize_model
-from requant.quantizer.refine.draft import Draft, Lesson
+from requant.quantizer.refine.draft import RefinementContext, Trial
 from requant.quantizer.refine.equalization import equalize
 from requant.quantizer.refine.judge import Evaluator
 from requant.quantizer.refine.ranges import choose_ranges
@@ -64,8 +64,8 @@ def stages(model_path, samples_path):
     quantized = quantize_model(model, [samples], LITERT.description, options)
     (problem,), (solution,) = quantized.problems, quantized.solutions
     with_histograms = partial(calibrate, problem.graph, samples, histograms=True, threads=1)
-    draft = Draft(replace(problem, statistics=with_histograms()))
-    lesson = Lesson(samples, replace(options, effort=Effort.DEFAULT), frozenset())
+    trial = Trial(replace(problem, statistics=with_histograms()))
+    context = RefinementContext(samples, replace(options, effort=Effort.DEFAULT), frozenset())
     executor = requant.Executor(quantized.model, threads=1)  # fills the code cache
     evaluator = Evaluator(problem.graph, samples.spread(64), threads=1)
     return {
@@ -79,10 +79,10 @@ def stages(model_path, samples_path):
             requant.quantize, model_path, samples_path, effort="minmax", threads=1
         ),
         "histograms": with_histograms,
-        "equalize": partial(equalize, draft, lesson),
-        "choose ranges": partial(choose_ranges, draft, lesson),
-        "fit layers": partial(fit_layers, draft, lesson),
-        "score a trial": lambda: evaluator.score(draft.runtime(draft.integer)),
+        "equalize": partial(equalize, trial, context),
+        "choose ranges": partial(choose_ranges, trial, context),
+        "fit layers": partial(fit_layers, trial, context),
+        "score a trial": lambda: evaluator.score(trial.runtime(trial.integer)),
         "lower and plan": partial(requant.Executor, quantized.model, threads=1),
         "run": partial(executor.run, samples_path),
     }

@@ -10,7 +10,7 @@ from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window
 from requant.options import Effort, QuantizeOptions
 from requant.quantizer.application import apply_solution
-from requant.quantizer.departures import report_departures
+from requant.quantizer.departures import diagnose_solution
 from requant.quantizer.pipeline import Quantized, quantize_model
 from requant.quantizer.statement import solve_problem
 from requant.support.diagnostics import Remarks, collect_remarks
@@ -106,7 +106,7 @@ class Outcome:
         problem = replace(self.quantized.problems[0], **changes)
         with collect_remarks() as remarks:
             solution = solve_problem(problem)
-            report_departures(problem, solution)
+            diagnose_solution(problem, solution)
         model = Model((apply_solution(problem, solution),))
         changed = replace(self.quantized, model=model, problems=(problem,), solutions=(solution,))
         return Outcome(changed, remarks)

@@ -13,10 +13,10 @@ from requant.quantizer.refine.channels import ChannelStatistics
 from requant.quantizer.refine.cursor import Cursor, peak_bytes
 from requant.quantizer.refine.equalization import scale_channels
 from requant.quantizer.refine.feedback import round_with_feedback
-from requant.quantizer.refine.lattice import lattice_range
-from requant.quantizer.refine.patches import Unrolled
+from requant.quantizer.refine.lattice import range_for_levels
+from requant.quantizer.refine.patches import Im2Col
 from requant.quantizer.refine.tails import Tail, least_error_range
-from requant.quantizer.refine.ties import PINNED, tie_channels
+from requant.quantizer.refine.ties import PINNED, group_channels
 from requant.solver import Candidate, Interval, Scheme
 from tests.helpers.nets import ConvNet, separable
 from tests.helpers.quantizing import Net, meaning, noise
@@ -43,7 +43,7 @@ ODD = Window((3, 2), stride=(2, 1), dilation=(1, 2), padding=((1, 2), (0, 1)))
 def test_patches_times_filters_are_the_layer(op, x, weights):
     net = Net()
     node = net.add(op, net.real("x", *x), net.normal(*weights), name="y").producer
-    graph, layer = net.finish(node.outputs), Unrolled(node)
+    graph, layer = net.finish(node.outputs), Im2Col(node)
     batch, filters = noise(graph, 3), layer.filters(node.inputs[1].array)
 
     products = layer.patches(batch["x"], np.arange(3 * layer.positions)) @ filters.mT
@@ -82,7 +82,7 @@ def test_fitting_undoes_a_distortion_of_the_input(block, monkeypatch):
     x = rng.normal(0, 30, (2, 3000, 40)).astype(np.float32)
     filters = rng.uniform(-100, 100, (2, 3, 40)).astype(np.float32)
     shortfall = (0.1 * x + 5) @ filters.mT
-    seen = regression.Observations(x, shortfall, np.ones(shortfall.shape, bool))
+    seen = regression.Residuals(x, shortfall, np.ones(shortfall.shape, bool))
 
     codes = regression.fit_filters(filters, seen, -127, 127)
 
@@ -127,11 +127,11 @@ BLOCKING = {
 
 
 @pytest.mark.parametrize("name", [*PASSING, *BLOCKING])
-def test_tied_channels_scale_without_changing_the_function(name):
+def test_grouped_channels_scale_without_changing_the_function(name):
     net = ConvNet()
     first = net.convolution(net.real("x", 1, 4, 4, 3), 4, "first", activation=ops.UNCLAMPED)
     graph = net.finish([net.convolution((PASSING | BLOCKING)[name](net, first), 2, "y")])
-    numbers = tie_channels(graph, pinned=())
+    numbers = group_channels(graph, pinned=())
     by_number = np.random.default_rng(0).uniform(0.2, 5, 100)
     by_number[PINNED] = 1
 
@@ -188,6 +188,6 @@ def test_a_range_ends_where_values_pile_up():
 
 def test_pixels_get_a_code_each():
     pixels = np.arange(3, 250, dtype=np.float32) / 255
-    assert_allclose(lattice_range(pixels, Interval(3 / 255, 249 / 255), INT8), (0, 1), atol=1e-6)
-    assert lattice_range(pixels**2, Interval(0, 1), INT8) is None
-    assert lattice_range(np.float32([0, 1, 2]), Interval(0, 2), INT8) is None
+    assert_allclose(range_for_levels(pixels, Interval(3 / 255, 249 / 255), INT8), (0, 1), atol=1e-6)
+    assert range_for_levels(pixels**2, Interval(0, 1), INT8) is None
+    assert range_for_levels(np.float32([0, 1, 2]), Interval(0, 2), INT8) is None

@@ -7,7 +7,7 @@ from requant.formats.tflite import write_tflite
 from requant.ir import DType, Quantization, TensorType
 from requant.options import Effort
 from requant.quantizer.refine import search, trials
-from requant.quantizer.refine.draft import Method
+from requant.quantizer.refine.draft import Refinement
 from requant.solver import Anchor, Range, Salience
 from requant.support.errors import ModelError
 from requant.targets.tflite import MICRO
@@ -70,16 +70,16 @@ def test_too_few_samples_fall_back_to_minmax():
     assert "with 7, there are too few samples" in notes(outcome)
 
 
-def harm(draft, lesson):
-    return draft.with_facts([Range(Anchor("mix"), 0, 0.01, Salience.PROPOSED, why="it harms")])
+def harm(trial, context):
+    return trial.with_facts([Range(Anchor("mix"), 0, 0.01, Salience.PROPOSED, why="it harms")])
 
 
-def fail(draft, lesson):
+def fail(trial, context):
     raise ModelError("it cannot be done.\nAdvice.")
 
 
 def test_a_harmful_method_leaves_minmax(monkeypatch):
-    monkeypatch.setattr(search, "STAGES", [search.Stage(Method("harm", harm))])
+    monkeypatch.setattr(search, "STAGES", [search.Stage(Refinement("harm", harm))])
     graph = separable()
     outcome = refined(graph, pictures(graph))
     assert_is_minmax(outcome, graph, pictures(graph))
@@ -94,7 +94,7 @@ def test_a_gain_that_could_be_chance_leaves_minmax(monkeypatch):
 
 
 def test_only_methods_that_help_are_kept(monkeypatch):
-    others = map(search.Stage, (Method("harm", harm), Method("failure", fail)))
+    others = map(search.Stage, (Refinement("harm", harm), Refinement("failure", fail)))
     monkeypatch.setattr(search, "STAGES", [search.STAGES[0], *others])
     graph = separable(100)
     outcome = refined(graph, pictures(graph))
@@ -153,7 +153,7 @@ def test_shared_weights_stay_shared():
     assert_array_equal(*(outcome[name].producer.inputs[1].array for name in ("a", "b")))
 
 
-def test_a_classifier_of_tokens_is_judged_on_its_logits():
+def test_a_classifier_of_tokens_is_scored_on_its_logits():
     net = Net()
     tokens = net.input("tokens", TensorType(DType.INT32, (1, 6)))
     x = net.add(ops.Gather(0), net.normal(20, 8), tokens)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from requant.analysis.spread import Histogram
+from requant.analysis.spread import HistogramBars
 
 
 @dataclass(frozen=True)
@@ -41,5 +41,5 @@ class LayerFigures:
     weight_bytes: int
     macs: int
     is_refitted: bool = field(repr=False, compare=False)
-    histogram: Histogram = field(repr=False, compare=False)
+    histogram: HistogramBars = field(repr=False, compare=False)
     weight_ranges: tuple[float, ...] = field(repr=False, compare=False)

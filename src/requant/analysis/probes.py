@@ -8,7 +8,7 @@ from requant import ops, prims
 from requant.analysis.figures import LayerFigures
 from requant.analysis.inventory import count_macs, weight_bytes
 from requant.analysis.isolation import Isolated, isolate, original_of
-from requant.analysis.spread import Spread, code_range
+from requant.analysis.spread import ValueObserver, code_range
 from requant.analysis.weights import CONVERSIONS, are_refitted, channel_reach, weights_of
 from requant.ir import Array, Batch, Graph, Node, Op, Value
 from requant.quantizer.relevance import unsaturated
@@ -31,7 +31,7 @@ class LayerObserver:
         self.value, self._graph = value, quantized.graph
         self._twins, self._gains = twins, gains
         self._total = self._own = self._rounding = Energy()
-        self._spread = Spread(value)
+        self._values = ValueObserver(value)
         self._heeded = _heeded(value, twins[value], reference)
         layer = isolate(value, twins)
         original = original_of(layer, twins) if layer else None
@@ -46,7 +46,7 @@ class LayerObserver:
         ideal, actual = self._ideal(wanted[value.name]), found[value.name]
         self._total += Energy.between(ideal, actual)
         self._rounding += Energy.between(ideal, real(stored(ideal, value.type), value.type))
-        self._spread.add(ideal, actual)
+        self._values.add(ideal, actual)
         if self._original:
             self._own += self._alone(self._original, wanted)
 
@@ -68,7 +68,7 @@ class LayerObserver:
         return self._gains.get(value, np.ones((), np.float32))
 
     def figures(self) -> LayerFigures:
-        value, twin, spread = self.value, self._twins[self.value], self._spread
+        value, twin, seen = self.value, self._twins[self.value], self._values
         nodes, total = self._layer.nodes, self._total
         main = _main_node(nodes, twin)
         weights = weights_of(main) if main else None
@@ -84,12 +84,12 @@ class LayerObserver:
             sqnr_db=total.sqnr_db,
             own_sqnr_db=self._own_sqnr_db(),
             rounding_sqnr_db=self._rounding.sqnr_db if value.is_quantized else None,
-            shift_share=spread.shift_energy / total.noise if total.noise else 0.0,
-            clipped=spread.clipped,
-            codes_used=spread.codes_used,
+            shift_share=seen.shift_energy / total.noise if total.noise else 0.0,
+            clipped=seen.clipped,
+            codes_used=seen.codes_used,
             range=code_range(value),
-            observed=spread.observed,
-            channel_spread=spread.channel_spread,
+            observed=seen.observed,
+            channel_spread=seen.channel_spread,
             is_output=value in self._graph.outputs.values(),
             joins=next((node.layer for node in users if isinstance(node.op, ops.Concat)), None),
             keeps_scale=main is not None and _keeps_scale(main, value),
@@ -98,7 +98,7 @@ class LayerObserver:
             weight_bytes=sum(map(weight_bytes, nodes)),
             macs=sum(map(count_macs, nodes)),
             is_refitted=bool(main and twin.producer and are_refitted(main, twin.producer)),
-            histogram=spread.histogram(),
+            histogram=seen.histogram(),
             weight_ranges=tuple(channel_reach(main, weights).tolist()) if main and weights else (),
         )
 

@@ -12,7 +12,7 @@ _KEPT_A_BATCH = 2**13
 
 
 @dataclass(frozen=True)
-class Histogram:
+class HistogramBars:
     low: float
     high: float
     counts: tuple[int, ...]
@@ -37,7 +37,7 @@ def code_range(value: Value) -> tuple[float, float] | None:
     return grid.scale * (lowest - grid.zero_point), grid.scale * (highest - grid.zero_point)
 
 
-class Spread:
+class ValueObserver:
     """Running figures of the float values that a tensor should hold, and of the codes it does."""
 
     def __init__(self, value: Value) -> None:
@@ -89,10 +89,10 @@ class Spread:
         alive = reach[reach > 0]
         return float(alive.max() / np.median(alive)) if alive.size else 1.0
 
-    def histogram(self) -> Histogram:
+    def histogram(self) -> HistogramBars:
         """It spans both the values and the codes, so that waste shows as well as clipping."""
         ends = (*self.observed, *(self._range or ()))
         low, high = min(ends), max(ends)
         high = high if high > low else low + max(abs(low), 1)
         counts, _ = np.histogram(np.concatenate(self._kept).astype(np.float64), _BINS, (low, high))
-        return Histogram(low, high, tuple(counts.tolist()))
+        return HistogramBars(low, high, tuple(counts.tolist()))

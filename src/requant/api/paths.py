@@ -30,10 +30,10 @@ def check_outputs(
 
 @contextmanager
 def also_writing(texts: Mapping[Path, str]) -> Iterator[None]:
-    """Draft these files first, and put them in place once the block has written its own."""
-    with ExitStack() as drafts:
+    """Write these files aside first, and put them in place once the block has written its own."""
+    with ExitStack() as pending:
         for path, text in texts.items():
-            draft = drafts.enter_context(replacing(path))
-            draft.write(text.encode())
-            draft.flush()
+            file = pending.enter_context(replacing(path))
+            file.write(text.encode())
+            file.flush()
         yield

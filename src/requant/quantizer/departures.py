@@ -23,7 +23,7 @@ _DEEP = 100
 """A logarithm is flagged if its operand falls to this many times less than a step."""
 
 
-def report_departures(problem: Problem, solution: Solution) -> None:
+def diagnose_solution(problem: Problem, solution: Solution) -> None:
     for (outcome, in_float), layers in _retyped(assign_types(problem), solution).items():
         names = dict.fromkeys(layers)
         if in_float:

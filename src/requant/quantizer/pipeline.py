@@ -13,7 +13,7 @@ from requant.quantizer.assignment import assign_types
 from requant.quantizer.bounds import derive_ranges
 from requant.quantizer.calibration import observed_values
 from requant.quantizer.casts import tabulate_casts
-from requant.quantizer.departures import report_departures
+from requant.quantizer.departures import diagnose_solution
 from requant.quantizer.description import Description
 from requant.quantizer.domains import measure
 from requant.quantizer.heads import split_outputs
@@ -24,7 +24,7 @@ from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe
 from requant.quantizer.recipe.matching import check_patterns, follow_entries
-from requant.quantizer.refine import Draft, Refined, refine, shared_layers
+from requant.quantizer.refine import Refined, Trial, refine, shared_layers
 from requant.quantizer.statistics import TensorStatistics
 from requant.quantizer.trained import trained_grid
 from requant.quantizer.variances import steady_variances
@@ -77,12 +77,12 @@ def quantize_model(
     source = replace(model, graphs=tuple(each.graph for each in problems), signatures=signatures)
 
     decided = map(partial(_decide, recipe.layers), problems, samples, shared_layers(source.graphs))
-    choices, drafts = zip(*decided, strict=True)
+    choices, trials = zip(*decided, strict=True)
     return Quantized(
-        replace(source, graphs=tuple(draft.finished for draft in drafts)),
+        replace(source, graphs=tuple(trial.finished for trial in trials)),
         source,
-        tuple(draft.problem for draft in drafts),
-        tuple(draft.solution for draft in drafts),
+        tuple(trial.problem for trial in trials),
+        tuple(trial.solution for trial in trials),
         (*chain.from_iterable(choices), *recipe.layers),
     )
 
@@ -110,8 +110,8 @@ def _observe(
 
 def _decide(
     demanded: Entries, problem: Problem, samples: Samples | None, shared: frozenset[str]
-) -> tuple[Entries, Draft]:
-    """The layers that were given wider types, and the draft. A recipe has the last word."""
+) -> tuple[Entries, Trial]:
+    """The layers that were given wider types, and the trial. A recipe has the last word."""
     spared = Entries()
     if problem.options.weights is DType.INT4:
         spared = keep_in_int8(problem, samples, demanded)
@@ -126,12 +126,12 @@ def _decide(
     else:
         widened, refined = widen_to_reach(problem.options.min_sqnr, samples, attempt)
     try:
-        report_departures(refined.draft.problem, refined.draft.solution)
+        diagnose_solution(refined.trial.problem, refined.trial.solution)
     except UnknownRangeError as error:
         raise error if samples else _needs_samples(problem, error) from None
     for message in refined.notes:
         note(message)
-    return spared + widened, refined.draft
+    return spared + widened, refined.trial
 
 
 def _needs_samples(problem: Problem, error: UnknownRangeError) -> SamplesError:

@@ -6,11 +6,11 @@ from requant import ops
 from requant.data import Samples
 from requant.ir import DType, Graph, Node
 from requant.quantizer.layers import layer_name
-from requant.quantizer.precision.sensitivity import Rounding, measure_noises, weight_roundings
+from requant.quantizer.precision.sensitivity import NoiseSource, measure_noises, weight_sources
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Entry
 from requant.quantizer.recipe.matching import follow_entries
-from requant.quantizer.refine.draft import Draft, has_weights
+from requant.quantizer.refine.draft import Trial, has_weights
 from requant.quantizer.refine.judge import without_heads
 from requant.support.diagnostics import note
 
@@ -48,12 +48,12 @@ def _unfit_for_int4(problem: Problem, samples: Samples | None) -> dict[str, list
     }
     if samples is not None:
         rest = set(layers).difference(*kept.values())
-        roundings = [
+        sources = [
             each
-            for each in weight_roundings(Draft(problem))
+            for each in weight_sources(Trial(problem))
             if each.bits < 8 and rest.issuperset(each.layers)
         ]
-        noises = measure_noises(without_heads(graph), roundings, samples, problem.options.threads)
+        noises = measure_noises(without_heads(graph), sources, samples, problem.options.threads)
         kept["very sensitive"] = _very_sensitive(noises)
     return kept
 
@@ -70,17 +70,17 @@ def _first_layers(graph: Graph) -> set[Node]:
     return first
 
 
-def _very_sensitive(noises: Sequence[tuple[Rounding, float]]) -> list[Node]:
-    def size(rounding: Rounding) -> int:
-        return sum(node.inputs[1].type.size for node in rounding.weights)
+def _very_sensitive(noises: Sequence[tuple[NoiseSource, float]]) -> list[Node]:
+    def size(source: NoiseSource) -> int:
+        return sum(node.inputs[1].type.size for node in source.weights)
 
     all_noise = sum(noise for _, noise in noises)
-    all_size = sum(size(rounding) for rounding, _ in noises)
+    all_size = sum(size(source) for source, _ in noises)
     allowance = _ALLOWANCE
     chosen: list[Node] = []
-    for rounding, noise in sorted(noises, key=lambda pair: -pair[1] / size(pair[0])):
-        share = size(rounding) / all_size
+    for source, noise in sorted(noises, key=lambda pair: -pair[1] / size(pair[0])):
+        share = size(source) / all_size
         if noise / all_noise >= max(_DISPROPORTION * share, _LEAST_SHARE) and share <= allowance:
             allowance -= share
-            chosen += rounding.layers
+            chosen += source.layers
     return chosen

@@ -10,7 +10,7 @@ import numpy as np
 from requant import ops
 from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
-from requant.quantizer.refine.draft import Draft, has_weights
+from requant.quantizer.refine.draft import Trial, has_weights
 from requant.quantizer.refine.judge import Evaluator
 from requant.runtime.floating import FloatRunner
 from requant.solver import Anchor, Cluster
@@ -23,8 +23,8 @@ _SAMPLES = (4, 64)
 
 
 @dataclass(frozen=True)
-class Rounding:
-    """One source of noise, and the layers that must all widen for it to go."""
+class NoiseSource:
+    """One rounding, and the layers that must all widen for it to go."""
 
     layers: tuple[Node, ...]
     weights: Mapping[Node, Cluster]
@@ -35,60 +35,60 @@ class Rounding:
         clusters = *self.weights.values(), *self.tensors.values()
         return min(cluster.candidate.dtype.bits for cluster in clusters)
 
-    def __or__(self, other: "Rounding") -> "Rounding":
+    def __or__(self, other: "NoiseSource") -> "NoiseSource":
         layers = tuple(dict.fromkeys(self.layers + other.layers))
-        return Rounding(
+        return NoiseSource(
             layers, {**self.weights, **other.weights}, {**self.tensors, **other.tensors}
         )
 
 
-def weight_roundings(draft: Draft) -> list[Rounding]:
-    layers = filter(has_weights, draft.problem.graph.nodes)
-    coded = [node for node in layers if draft.weights(node).quantization]
-    return [Rounding((node,), {node: draft.weights(node)}, {}) for node in coded]
+def weight_sources(trial: Trial) -> list[NoiseSource]:
+    layers = filter(has_weights, trial.problem.graph.nodes)
+    coded = [node for node in layers if trial.weights(node).quantization]
+    return [NoiseSource((node,), {node: trial.weights(node)}, {}) for node in coded]
 
 
-def activation_roundings(draft: Draft) -> list[Rounding]:
+def activation_sources(trial: Trial) -> list[NoiseSource]:
     """One for each set of tensors that share a scale, in the order of the graph."""
-    graph = draft.problem.graph
+    graph = trial.problem.graph
     members: dict[Cluster, list[Value]] = {}
     for value in graph.values():
-        cluster = draft.solution.by_anchor.get(Anchor(value.name))
+        cluster = trial.solution.by_anchor.get(Anchor(value.name))
         if cluster and cluster.quantization:
             members.setdefault(cluster, []).append(value)
-    roundings = []
+    sources = []
     for cluster, values in members.items():
         around = (node for value in values for node in (value.producer, *graph.users[value]))
         layers = tuple(dict.fromkeys(filter(None, around)))
-        roundings.append(Rounding(layers, {}, {value.name: cluster for value in values}))
-    return roundings
+        sources.append(NoiseSource(layers, {}, {value.name: cluster for value in values}))
+    return sources
 
 
 def measure_noises(
-    graph: Graph, roundings: Sequence[Rounding], samples: Samples, threads: int | None
-) -> list[tuple[Rounding, float]]:
+    graph: Graph, sources: Sequence[NoiseSource], samples: Samples, threads: int | None
+) -> list[tuple[NoiseSource, float]]:
     """Each rounding, or run of neighbours, with the share of noise that it adds to the outputs."""
     values = sum(value.type.size for value in graph.values() if not value.is_constant)
     evaluator = Evaluator(
         graph, samples.spread(np.clip(_VALUES_PER_TRIAL // values, *_SAMPLES)), threads
     )
-    run_length = -(-len(roundings) // _MOST_TRIALS)
+    run_length = -(-len(sources) // _MOST_TRIALS)
     measured = []
-    with progress("Measuring layers", len(roundings)) as advance:
-        for start in range(0, len(roundings), run_length or 1):
-            run = roundings[start : start + run_length]
-            rounding = reduce(or_, run)
-            score = evaluator.score(FloatRunner(_with_only(rounding, graph), threads))
-            measured.append((rounding, score.noise))
+    with progress("Measuring layers", len(sources)) as advance:
+        for start in range(0, len(sources), run_length or 1):
+            run = sources[start : start + run_length]
+            source = reduce(or_, run)
+            score = evaluator.score(FloatRunner(_with_only(source, graph), threads))
+            measured.append((source, score.noise))
             advance(len(run))
     return measured
 
 
-def _with_only(rounding: Rounding, graph: Graph) -> Graph:
+def _with_only(source: NoiseSource, graph: Graph) -> Graph:
     snapped_inputs: dict[Value, Value] = {}
 
     def snap(value: Value, new: Value, b: Rewriter) -> Value:
-        cluster = rounding.tensors.get(value.name)
+        cluster = source.tensors.get(value.name)
         return b.add(_grid(cluster), new) if cluster else new
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
@@ -96,7 +96,7 @@ def _with_only(rounding: Rounding, graph: Graph) -> Graph:
             if value.producer is None and value not in snapped_inputs:
                 snapped_inputs[value] = snap(value, value, b)
         operands = [snapped_inputs.get(value) or b.mapped(value) for value in node.inputs]
-        if cluster := rounding.weights.get(node):
+        if cluster := source.weights.get(node):
             operands[1] = b.constant(_grid(cluster).evaluate(operands[1].array))
         results = b.add_many(node.op, *operands, like=[value.type for value in node.outputs])
         return [snap(old, new, b) for old, new in zip(node.outputs, results, strict=True)]

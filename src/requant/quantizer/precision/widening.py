@@ -13,13 +13,13 @@ from requant.data import Samples
 from requant.ir import DType, Node
 from requant.quantizer.layers import LayerTypes, layer_name
 from requant.quantizer.precision.sensitivity import (
-    Rounding,
-    activation_roundings,
+    NoiseSource,
+    activation_sources,
     measure_noises,
-    weight_roundings,
+    weight_sources,
 )
 from requant.quantizer.recipe import Entries, Entry
-from requant.quantizer.refine import Draft, Refined
+from requant.quantizer.refine import Refined, Trial
 from requant.quantizer.refine.judge import Evaluator
 from requant.quantizer.refine.search import split_samples
 from requant.support.diagnostics import note
@@ -33,7 +33,7 @@ _TITLES = {_WIDER_WEIGHTS: "int8 weights", _WIDER_ACTIVATIONS: "int16", _FLOAT: 
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Widening:
     change: Entry
     layers: tuple[str, ...]
     noise: float
@@ -44,25 +44,25 @@ def widen_to_reach(
 ) -> tuple[Entries, Refined]:
     """The entries that it takes, and what `attempt` makes of them."""
     attempt = lru_cache(maxsize=2)(attempt)
-    draft = attempt(()).draft
+    trial = attempt(()).trial
     # Fitting flatters the samples that it used, so the others must reach the goal by themselves.
     parts = [part.spread(_MOST_SAMPLES) for part in split_samples(samples) if len(part)]
     evaluators = [
-        Evaluator(draft.problem.graph, part, draft.problem.options.threads) for part in parts
+        Evaluator(trial.problem.graph, part, trial.problem.options.threads) for part in parts
     ]
 
     @cache
-    def sqnr(steps: tuple[_Step, ...]) -> float:
-        draft = attempt(_entries(steps)).draft
-        runtime = draft.runtime(draft.finished)
+    def sqnr(steps: tuple[_Widening, ...]) -> float:
+        trial = attempt(_entries(steps)).trial
+        runtime = trial.runtime(trial.finished)
         return min(each.score(runtime).worst_db for each in evaluators)
 
-    taken: tuple[_Step, ...] = ()
+    taken: tuple[_Widening, ...] = ()
     best = sqnr(taken)
     for offer in (_integer_steps, _float_steps):
         if best >= goal:
             break
-        steps = _in_order(list(offer(attempt(_entries(taken)).draft, samples)))
+        steps = _in_order(list(offer(attempt(_entries(taken)).trial, samples)))
         plans = [taken + steps[:count] for count in range(len(steps) + 1)]
         if sqnr(plans[-1]) >= goal:
             del plans[bisect_left(plans, True, key=lambda plan: sqnr(plan) >= goal) + 1 :]
@@ -71,51 +71,51 @@ def widen_to_reach(
     if best < goal:
         raise ModelError(
             f"--min-sqnr {goal:g} is out of reach: with its layers as wide as "
-            f"{draft.problem.description.name} allows, the model gives {best:.1f} dB.\n"
+            f"{trial.problem.description.name} allows, the model gives {best:.1f} dB.\n"
             "Ask for less, or for wider types with --input-type and --output-type."
         )
     note(_account(goal, best, _entries(taken)))
     return _entries(taken), attempt(_entries(taken))
 
 
-def _integer_steps(draft: Draft, samples: Samples) -> Iterator[_Step]:
-    narrow = [each for each in weight_roundings(draft) if each.bits < 8]
-    yield from _steps(draft, samples, narrow, _WIDER_WEIGHTS)
-    if DType.INT16 in draft.problem.description.storage:
-        narrow = [each for each in activation_roundings(draft) if each.bits < 16]
-        yield from _steps(draft, samples, narrow, _WIDER_ACTIVATIONS)
+def _integer_steps(trial: Trial, samples: Samples) -> Iterator[_Widening]:
+    narrow = [each for each in weight_sources(trial) if each.bits < 8]
+    yield from _steps(trial, samples, narrow, _WIDER_WEIGHTS)
+    if DType.INT16 in trial.problem.description.storage:
+        narrow = [each for each in activation_sources(trial) if each.bits < 16]
+        yield from _steps(trial, samples, narrow, _WIDER_ACTIVATIONS)
 
 
-def _float_steps(draft: Draft, samples: Samples) -> Iterator[_Step]:
+def _float_steps(trial: Trial, samples: Samples) -> Iterator[_Widening]:
     """A port with no type of its own takes its layer's. Beside a float one it would be narrow."""
-    graph, options = draft.problem.graph, draft.problem.options
+    graph, options = trial.problem.graph, trial.problem.options
     ends = (graph.inputs, options.input_type), (graph.outputs, options.output_type)
     untyped = {value.name for ports, dtype in ends if dtype is None for value in ports.values()}
-    activations = activation_roundings(draft)
+    activations = activation_sources(trial)
     held = {node for each in activations if untyped & each.tensors.keys() for node in each.layers}
-    for roundings in (weight_roundings(draft), activations):
-        inner = [replace(r, layers=tuple(n for n in r.layers if n not in held)) for r in roundings]
-        yield from _steps(draft, samples, inner, _FLOAT)
+    for sources in (weight_sources(trial), activations):
+        inner = [replace(r, layers=tuple(n for n in r.layers if n not in held)) for r in sources]
+        yield from _steps(trial, samples, inner, _FLOAT)
 
 
 def _steps(
-    draft: Draft, samples: Samples, roundings: Sequence[Rounding], change: Entry
-) -> Iterator[_Step]:
-    problem = draft.problem
+    trial: Trial, samples: Samples, sources: Sequence[NoiseSource], change: Entry
+) -> Iterator[_Widening]:
+    problem = trial.problem
     types = LayerTypes(change.activations or problem.options.activations)
 
     def can_change(node: Node) -> bool:
         return not problem.follows(node) and not problem.description.declines(node, types)
 
-    possible = [each for each in roundings if any(map(can_change, each.layers))]
+    possible = [each for each in sources if any(map(can_change, each.layers))]
     noises = measure_noises(problem.graph, possible, samples, problem.options.threads)
-    for rounding, noise in noises:
-        yield _Step(change, tuple(map(layer_name, filter(can_change, rounding.layers))), noise)
+    for source, noise in noises:
+        yield _Widening(change, tuple(map(layer_name, filter(can_change, source.layers))), noise)
 
 
-def _in_order(steps: list[_Step]) -> tuple[_Step, ...]:
+def _in_order(steps: list[_Widening]) -> tuple[_Widening, ...]:
     """A step costs only the layers that earlier ones have not widened alike."""
-    ordered: list[_Step] = []
+    ordered: list[_Widening] = []
     while steps:
         best = max(steps, key=lambda step: step.noise / len(step.layers))
         ordered.append(best)
@@ -129,7 +129,7 @@ def _in_order(steps: list[_Step]) -> tuple[_Step, ...]:
     return tuple(ordered)
 
 
-def _entries(steps: Sequence[_Step]) -> Entries:
+def _entries(steps: Sequence[_Widening]) -> Entries:
     """An entry for each kind of change. A layer that ends in float is in no other."""
 
     def layers(change: Entry) -> list[str]:

@@ -8,15 +8,15 @@ from dataclasses import replace
 from requant.data import Samples
 from requant.options import Effort
 from requant.quantizer.problem import Problem
-from requant.quantizer.refine.draft import Draft, Lesson, Refined, shared_layers
+from requant.quantizer.refine.draft import Refined, RefinementContext, Trial, shared_layers
 from requant.quantizer.refine.search import improve
 
-__all__ = ["Draft", "Refined", "refine", "shared_layers"]
+__all__ = ["Refined", "Trial", "refine", "shared_layers"]
 
 
 def refine(problem: Problem, samples: Samples | None, shared: frozenset[str]) -> Refined:
-    """The best draft found. The weights of the layers in `shared` stay as they are."""
-    minmax = Draft(replace(problem, options=replace(problem.options, effort=Effort.MINMAX)))
+    """The best trial found. The weights of the layers in `shared` stay as they are."""
+    minmax = Trial(replace(problem, options=replace(problem.options, effort=Effort.MINMAX)))
     if samples is None or problem.options.effort is Effort.MINMAX or not minmax.has_choices:
         return Refined(minmax)
-    return improve(minmax, Lesson(samples, problem.options, shared))
+    return improve(minmax, RefinementContext(samples, problem.options, shared))

@@ -14,7 +14,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, Node
 from requant.quantizer.refine.channels import ChannelStatistics
-from requant.quantizer.refine.patches import Unrolled
+from requant.quantizer.refine.patches import Im2Col
 from requant.quantizer.refine.ties import PINNED
 from requant.solver import Candidate, Scheme
 
@@ -50,7 +50,7 @@ def expected_reach(seen: ChannelStatistics, daring: float) -> tuple[Array, Array
 
 
 @dataclass(frozen=True)
-class Tensor:
+class ActivationSummary:
     """The channels of an activation: their numbers, and how far each is expected to reach."""
 
     numbers: Array
@@ -86,7 +86,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class WeightSummary:
     """A layer's weights, summarized over its taps as [groups, output channels, input channels]."""
 
     source: str
@@ -98,8 +98,8 @@ class Kernel:
     per_channel: bool
 
     @classmethod
-    def of(cls, node: Node[ops.Weighted], highest: int, per_channel: bool) -> "Kernel":
-        layer = Unrolled(node)
+    def of(cls, node: Node[ops.Weighted], highest: int, per_channel: bool) -> "WeightSummary":
+        layer = Im2Col(node)
         filters = layer.filters(node.inputs[1].array)
         by_tap = filters.reshape(*filters.shape[:2], -1, node.input.shape[-1] // layer.groups)
         summary = np.abs(by_tap).max(2), np.square(by_tap).sum(2), by_tap.shape[2]
@@ -114,7 +114,7 @@ class Kernel:
         return factors / scales, scales
 
 
-def balance(tensors: Mapping[str, Tensor], kernels: Sequence[Kernel]) -> Array:
+def balance(tensors: Mapping[str, ActivationSummary], kernels: Sequence[WeightSummary]) -> Array:
     """The gain of each channel number."""
     count = 1 + max(tensor.numbers.max() for tensor in tensors.values())
     least, most = np.full(count, 1 / _LARGEST_GAIN), np.full(count, _LARGEST_GAIN)
@@ -129,7 +129,9 @@ def balance(tensors: Mapping[str, Tensor], kernels: Sequence[Kernel]) -> Array:
     return gains
 
 
-def _best_change(tensors: Mapping[str, Tensor], kernels: Sequence[Kernel], gains: Array) -> Array:
+def _best_change(
+    tensors: Mapping[str, ActivationSummary], kernels: Sequence[WeightSummary], gains: Array
+) -> Array:
     least, most = np.zeros_like(gains), np.full_like(gains, np.inf)
     activation_noise, weight_noise, inherited = np.zeros((3, len(gains)))
     for tensor in tensors.values():

@@ -24,7 +24,7 @@ from requant.solver import Anchor, Cluster, Constraint, Salience, Solution
 
 
 @dataclass(frozen=True, eq=False)
-class Draft:
+class Trial:
     """One way to quantize a graph."""
 
     problem: Problem
@@ -57,7 +57,7 @@ class Draft:
         untrained = (node for node in layers if node.inputs[1].name not in self.problem.trained)
         return [node for node in untrained if is_open(self.weights(node))]
 
-    def with_facts(self, facts: Sequence[Constraint]) -> "Draft":
+    def with_facts(self, facts: Sequence[Constraint]) -> "Trial":
         return replace(self, problem=replace(self.problem, facts=(*self.problem.facts, *facts)))
 
     def weights(self, node: Node) -> Cluster:
@@ -71,13 +71,13 @@ class Draft:
 
 @dataclass(frozen=True)
 class Refined:
-    draft: Draft
+    trial: Trial
     notes: tuple[str, ...] = ()
     """What was kept and what it gained, for the user."""
 
 
 @dataclass(frozen=True)
-class Lesson:
+class RefinementContext:
     """What a method may learn from, and what it must leave alone."""
 
     samples: Samples
@@ -85,19 +85,19 @@ class Lesson:
     shared: frozenset[str]
     """The layers whose weights are stored once for several readers."""
 
-    def free_layers(self, draft: Draft) -> list[Node[ops.Weighted]]:
+    def free_layers(self, trial: Trial) -> list[Node[ops.Weighted]]:
         """The integer layers whose weights may change."""
-        return [node for node in draft.untrained_layers if layer_name(node) not in self.shared]
+        return [node for node in trial.untrained_layers if layer_name(node) not in self.shared]
 
 
 @dataclass(frozen=True)
-class Method:
+class Refinement:
     name: str
-    apply: Callable[[Draft, Lesson], Draft | None]
-    """A draft that may be better, or None where the method has nothing to change."""
+    apply: Callable[[Trial, RefinementContext], Trial | None]
+    """A trial that may be better, or None where the method has nothing to change."""
 
 
-NOTHING = Method("nothing", lambda draft, lesson: None)
+NOTHING = Refinement("nothing", lambda trial, context: None)
 
 
 def has_weights(node: Node) -> TypeGuard[Node[ops.Weighted]]:

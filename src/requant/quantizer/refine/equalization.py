@@ -10,41 +10,46 @@ from requant.ir import Array, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import measure
 from requant.quantizer.layers import layer_name
-from requant.quantizer.refine.balance import Kernel, Tensor, balance, expected_reach
+from requant.quantizer.refine.balance import (
+    ActivationSummary,
+    WeightSummary,
+    balance,
+    expected_reach,
+)
 from requant.quantizer.refine.channels import observe_channels
-from requant.quantizer.refine.draft import Draft, Lesson, is_open
-from requant.quantizer.refine.patches import Unrolled
-from requant.quantizer.refine.ties import PINNED, tie_channels
+from requant.quantizer.refine.draft import RefinementContext, Trial, is_open
+from requant.quantizer.refine.patches import Im2Col
+from requant.quantizer.refine.ties import PINNED, group_channels
 from requant.solver import FLOAT, Anchor, Candidate
 
 _MOST_SAMPLES = 256
 
 
-def equalize(draft: Draft, lesson: Lesson, daring: float = 1.0) -> Draft | None:
-    problem, threads = draft.problem, draft.problem.options.threads
-    free = lesson.free_layers(draft)
-    numbers = tie_channels(problem.graph, _pinned(draft, free))
+def equalize(trial: Trial, context: RefinementContext, daring: float = 1.0) -> Trial | None:
+    problem, threads = trial.problem, trial.problem.options.threads
+    free = context.free_layers(trial)
+    numbers = group_channels(problem.graph, _pinned(trial, free))
     movable = {value for value, each in numbers.items() if (each != PINNED).any()}
     if not movable:
         return None
     layers = [node for node in free if {node.input, node.output} & movable]
     touched = movable | {value for node in layers for value in (node.input, node.output)}
     watched = [value for value in numbers if value in touched]
-    seen = observe_channels(problem.graph, watched, lesson.samples.spread(_MOST_SAMPLES), threads)
+    seen = observe_channels(problem.graph, watched, context.samples.spread(_MOST_SAMPLES), threads)
     tensors = {
-        value.name: Tensor(
+        value.name: ActivationSummary(
             numbers[value],
             *expected_reach(seen[value.name], daring),
             seen[value.name].variance,
-            _storage(draft, value),
+            _storage(trial, value),
             activation_of(value.producer) if value.producer else ops.UNCLAMPED,
         )
         for value in watched
     }
-    by_number = balance(tensors, [_kernel(draft, node) for node in layers])
+    by_number = balance(tensors, [_kernel(trial, node) for node in layers])
     gains = {value.name: by_number[numbers[value]] for value in watched if value in movable}
     problem = replace(problem, graph=scale_channels(problem.graph, gains))
-    return Draft(replace(problem, statistics=measure(problem, lesson.samples, histograms=True)))
+    return Trial(replace(problem, statistics=measure(problem, context.samples, histograms=True)))
 
 
 def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:
@@ -66,7 +71,7 @@ def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:
 
 
 def _scaled_parameters(node: Node[ops.Weighted], gains: Mapping[str, Array]) -> list[Array]:
-    layer = Unrolled(node)
+    layer = Im2Col(node)
     x, weights, *bias = node.inputs
     before = gains.get(x.name, np.ones(layer.groups))
     after = gains.get(node.output.name, np.ones(layer.channels))
@@ -75,22 +80,22 @@ def _scaled_parameters(node: Node[ops.Weighted], gains: Mapping[str, Array]) -> 
     return [scaled, *(each.array * after for each in bias)]
 
 
-def _pinned(draft: Draft, free: Sequence[Node]) -> set[str]:
+def _pinned(trial: Trial, free: Sequence[Node]) -> set[str]:
     """Tensors whose grids are decided, and the results of layers whose weights must stay."""
-    nodes = draft.problem.graph.nodes
+    nodes = trial.problem.graph.nodes
     held = {layer_name(node) for node in nodes if isinstance(node.op, ops.Weighted)}
-    decided = (cluster for cluster in draft.solution.clusters if not is_open(cluster))
+    decided = (cluster for cluster in trial.solution.clusters if not is_open(cluster))
     tensors = {anchor.tensor for cluster in decided for anchor in cluster.anchors}
     return tensors | held - set(map(layer_name, free))
 
 
-def _storage(draft: Draft, value: Value) -> Candidate:
+def _storage(trial: Trial, value: Value) -> Candidate:
     """A float tensor is quantized on its way into an integer layer."""
-    own, problem = draft.solution[Anchor(value.name)].candidate, draft.problem
+    own, problem = trial.solution[Anchor(value.name)].candidate, trial.problem
     return problem.candidates[problem.options.activations] if own == FLOAT else own
 
 
-def _kernel(draft: Draft, node: Node[ops.Weighted]) -> Kernel:
-    weights = draft.weights(node)
+def _kernel(trial: Trial, node: Node[ops.Weighted]) -> WeightSummary:
+    weights = trial.weights(node)
     assert weights.quantization is not None
-    return Kernel.of(node, weights.candidate.highest, weights.quantization.axis is not None)
+    return WeightSummary.of(node, weights.candidate.highest, weights.quantization.axis is not None)

@@ -1,4 +1,4 @@
-"""Rounding filters with error feedback: later weights make up for the error of earlier ones.
+"""NoiseSource filters with error feedback: later weights make up for the error of earlier ones.
 
 A filter's error e costs e' H e at the layer's output, where H is the covariance of its input.
 With H = L L', that is the sum over k of (L[k, k] e[k] + L[k+1:, k] . e[k+1:]) squared. Going from

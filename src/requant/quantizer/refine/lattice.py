@@ -12,7 +12,7 @@ _TIE_BREAK = 1 + 2.0**-12
 each. A step this much longer sends neighbouring levels the same way, which layers notice less."""
 
 
-def lattice_range(values: Array, seen: Interval, storage: Candidate) -> Interval | None:
+def range_for_levels(values: Array, seen: Interval, storage: Candidate) -> Interval | None:
     """The range whose codes are as far apart as the levels of `values`, if they have levels."""
     steps = storage.highest - storage.lowest
     levels = np.unique(values.ravel()[:: values.size // _MOST_VALUES | 1]).astype(np.float64)

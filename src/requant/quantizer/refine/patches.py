@@ -9,7 +9,7 @@ from requant.ir import Array, Node
 
 
 @dataclass(frozen=True)
-class Unrolled:
+class Im2Col:
     """A layer's filters as [groups, channels in a group, depth], its input as rows of `depth`.
 
     A filter runs over the kernel's taps, and within a tap over the group's input channels.

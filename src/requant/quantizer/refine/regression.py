@@ -19,7 +19,7 @@ _WIDEST_BLOCK = 1536
 
 
 @dataclass(frozen=True)
-class Observations:
+class Residuals:
     """Rows that a layer met, in the order of the samples that they came from."""
 
     inputs: Array
@@ -29,10 +29,10 @@ class Observations:
     matters: Array
     """[groups, rows, channels]: false where the layer's activation hides an error."""
 
-    def after(self, change: Array, span: slice = slice(None)) -> "Observations":
+    def after(self, change: Array, span: slice = slice(None)) -> "Residuals":
         """The same rows, once `change` is added to a span of the filters."""
         shortfall = self.shortfall - self.inputs[..., span] @ change.mT
-        return Observations(self.inputs, shortfall, self.matters)
+        return Residuals(self.inputs, shortfall, self.matters)
 
     def mean_shortfall(self) -> Array:
         """[groups, channels]: what to add to the bias."""
@@ -41,7 +41,7 @@ class Observations:
         return np.asarray(np.einsum("grc,grc->gc", weights, self.shortfall) / weights.sum(1))
 
 
-def fit_filters(filters: Array, seen: Observations, lowest: int, highest: int) -> Array:
+def fit_filters(filters: Array, seen: Residuals, lowest: int, highest: int) -> Array:
     """Codes near `filters` [groups, channels, depth] that leave the least shortfall."""
     depth = filters.shape[2]
     codes = np.empty_like(filters)

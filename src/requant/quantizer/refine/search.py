@@ -8,68 +8,66 @@ import numpy as np
 
 from requant.data import Samples
 from requant.options import Effort
-from requant.quantizer.refine.draft import NOTHING, Draft, Lesson, Method, Refined
+from requant.quantizer.refine.draft import NOTHING, Refined, Refinement, RefinementContext, Trial
 from requant.quantizer.refine.equalization import equalize
 from requant.quantizer.refine.ranges import choose_ranges
 from requant.quantizer.refine.sweep import fit_layers
-from requant.quantizer.refine.trials import Plan, Trials
+from requant.quantizer.refine.trials import Plan, TrialCache
 from requant.quantizer.refine.weight_ranges import clip_weights
 from requant.support.errors import ModelError
 
 
 @dataclass(frozen=True)
 class Stage:
-    method: Method
-    fallback: Method = NOTHING
+    method: Refinement
+    fallback: Refinement = NOTHING
     """What takes the method's place where it does not help."""
     variants: Sequence[Mapping[str, float]] = ()
     """Other settings of the method, which the greatest effort tries."""
 
     @property
-    def rivals(self) -> list[Method]:
+    def rivals(self) -> list[Refinement]:
         name, apply = self.method.name, self.method.apply
-        varied = (Method(name, partial(apply, **settings)) for settings in self.variants)
+        varied = (Refinement(name, partial(apply, **settings)) for settings in self.variants)
         return [self.method, self.fallback, *varied]
 
 
 STAGES = (
-    Stage(Method("equalization", equalize), variants=[{"daring": 0.5}, {"daring": 1.25}]),
+    Stage(Refinement("equalization", equalize), variants=[{"daring": 0.5}, {"daring": 1.25}]),
     # Headroom is insurance against rare samples, which a few held-out ones cannot price.
     Stage(
-        Method("activation ranges", choose_ranges),
-        fallback=Method("headroom", partial(choose_ranges, only_headroom=True)),
+        Refinement("activation ranges", choose_ranges),
+        fallback=Refinement("headroom", partial(choose_ranges, only_headroom=True)),
         variants=[{"caution": 0.3}, {"caution": 3}],
     ),
-    Stage(Method("weight ranges", clip_weights)),
-    Stage(Method("layer fitting", fit_layers), variants=[{"thoroughness": 4}]),
+    Stage(Refinement("weight ranges", clip_weights)),
+    Stage(Refinement("layer fitting", fit_layers), variants=[{"thoroughness": 4}]),
 )
 
 _FEWEST_SAMPLES = 8
 _MOST_HELD_OUT = 64
 
 
-def improve(minmax: Draft, lesson: Lesson) -> Refined:
-    """The best draft found, which may be `minmax` itself."""
+def improve(minmax: Trial, context: RefinementContext) -> Refined:
+    """The best trial found, which may be `minmax` itself."""
 
     def unrefined(why: str) -> Refined:
         return Refined(minmax, (f"Fell back to minmax: {why}",))
 
-    if (count := len(lesson.samples)) < _FEWEST_SAMPLES:
+    if (count := len(context.samples)) < _FEWEST_SAMPLES:
         return unrefined(
             f"with {count}, there are too few samples to tell whether refinement helps. "
             f"It takes {_FEWEST_SAMPLES}, and 100 or more are best."
         )
-    fitting, held_out = split_samples(lesson.samples)
+    fitting, held_out = split_samples(context.samples)
     try:
-        trials = Trials(minmax, replace(lesson, samples=fitting), held_out)
+        cache = TrialCache(minmax, replace(context, samples=fitting), held_out)
     except ModelError as error:
-        return unrefined(f"refinement cannot be judged, as {_first_line(error)}")
-    best = _search(trials, thorough=lesson.options.effort is Effort.MAX)
-    if not trials.beats_minmax(best):
-        return unrefined(
-            f"refinement was not clearly better on {trials.held_out} held-out samples."
-        )
-    return Refined(trials.draft(best), tuple(_account(trials, best)))
+        return unrefined(f"refinement cannot be scored, as {_first_line(error)}")
+    best = _search(cache, thorough=context.options.effort is Effort.MAX)
+    if not cache.beats_minmax(best):
+        return unrefined(f"refinement was not clearly better on {cache.held_out} held-out samples.")
+    return Refined(cache.trial(best), tuple(_account(cache, best)))
 
 
 def split_samples(samples: Samples) -> tuple[Samples, Samples]:
@@ -79,22 +77,22 @@ def split_samples(samples: Samples) -> tuple[Samples, Samples]:
     return samples.take(sorted(fitting.tolist())), samples.take(sorted(held_out.tolist()))
 
 
-def _search(trials: Trials, *, thorough: bool) -> Plan:
+def _search(cache: TrialCache, *, thorough: bool) -> Plan:
     """A plan holds one method for each stage. Of equal plans, the first wins."""
 
     def better(*plans: Plan) -> Plan:
-        return max(plans, key=lambda plan: (trials.beats_minmax(plan), trials.score(plan).merit))
+        return max(plans, key=lambda plan: (cache.beats_minmax(plan), cache.score(plan).merit))
 
-    def stage_by_stage(fallbacks: Sequence[Method]) -> Plan:
+    def stage_by_stage(fallbacks: Sequence[Refinement]) -> Plan:
         plan = Plan()
         for stage, fallback in zip(STAGES, fallbacks, strict=True):
             plans = (*plan, fallback), (*plan, stage.method)
-            plan = max(plans, key=lambda each: trials.score(each).merit)
+            plan = max(plans, key=lambda each: cache.score(each).merit)
         return plan
 
-    # Errors that fitting removes can hide what an earlier method gains, so all are heard again.
+    # Errors that fitting removes can hide what an earlier method gains, so all are tried together.
     best = better(stage_by_stage([stage.fallback for stage in STAGES]), _everything())
-    if not trials.beats_minmax(best):
+    if not cache.beats_minmax(best):
         best = stage_by_stage([NOTHING] * len(STAGES))
     for i, stage in enumerate(STAGES if thorough else ()):
         best = better(best, *((*best[:i], rival, *best[i + 1 :]) for rival in stage.rivals))
@@ -105,27 +103,27 @@ def _everything() -> Plan:
     return tuple(stage.method for stage in STAGES)
 
 
-def _account(trials: Trials, chosen: Plan) -> Iterator[str]:
-    plan = trials.effective(chosen)
+def _account(cache: TrialCache, chosen: Plan) -> Iterator[str]:
+    plan = cache.effective(chosen)
     kept = {method.name for method in plan}
-    dropped = [each.name for each in trials.effective(_everything()) if each.name not in kept]
-    subject = "the SQNR of the logits" if trials.scores_logits else "the SQNR"
+    dropped = [each.name for each in cache.effective(_everything()) if each.name not in kept]
+    subject = "the SQNR of the logits" if cache.scores_logits else "the SQNR"
     rest = f" Did not help: {', '.join(dropped)}." if dropped else ""
     yield (
-        f"Refinement took {subject} on {trials.held_out} held-out samples from "
-        f"{trials.minmax.worst_db:.1f} dB with minmax to {trials.score(plan).worst_db:.1f} dB. "
-        f"Kept: {'; '.join(_gains(trials, plan))}.{rest}"
+        f"Refinement took {subject} on {cache.held_out} held-out samples from "
+        f"{cache.minmax.worst_db:.1f} dB with minmax to {cache.score(plan).worst_db:.1f} dB. "
+        f"Kept: {'; '.join(_gains(cache, plan))}.{rest}"
     )
-    for name, error in trials.obstacles.items():
+    for name, error in cache.obstacles.items():
         yield f"Refinement went without {name}, as {_first_line(error)}"
 
 
-def _gains(trials: Trials, plan: Plan) -> Iterator[str]:
+def _gains(cache: TrialCache, plan: Plan) -> Iterator[str]:
     """What each method added. One that pays off only with later ones is listed with them."""
-    before, names = trials.minmax.worst_db, []
+    before, names = cache.minmax.worst_db, []
     for count, method in enumerate(plan, 1):
         names.append(method.name)
-        after = trials.score(plan[:count]).worst_db
+        after = cache.score(plan[:count]).worst_db
         if round(after - before, 1) > 0 or count == len(plan):
             listed = " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
             yield f"{listed} {after - before:+.1f} dB"

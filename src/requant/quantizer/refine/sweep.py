@@ -13,9 +13,9 @@ from requant import ops
 from requant.ir import Array, Graph, Node, Value, is_a
 from requant.quantizer.layers import operand_anchor
 from requant.quantizer.refine.cursor import Cursor, peak_bytes
-from requant.quantizer.refine.draft import Draft, Lesson
-from requant.quantizer.refine.patches import Unrolled
-from requant.quantizer.refine.regression import Observations, fit_filters
+from requant.quantizer.refine.draft import RefinementContext, Trial
+from requant.quantizer.refine.patches import Im2Col
+from requant.quantizer.refine.regression import Residuals, fit_filters
 from requant.runtime.floating import FloatRunner
 from requant.runtime.ports import feed
 from requant.solver import Anchor, Candidate, Interval
@@ -28,31 +28,31 @@ _CARRIED_BYTES = 2**28
 _PATCH_VALUES = 6 * 2**20
 
 
-def fit_layers(draft: Draft, lesson: Lesson, thoroughness: int = 1) -> Draft | None:
-    graph, threads = draft.problem.graph, draft.problem.options.threads
-    layers, free = draft.untrained_layers, set(lesson.free_layers(draft))
+def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) -> Trial | None:
+    graph, threads = trial.problem.graph, trial.problem.options.threads
+    layers, free = trial.untrained_layers, set(context.free_layers(trial))
     if not layers:
         return None
     count = np.clip(_CARRIED_BYTES // peak_bytes(graph), 4, thoroughness * _MOST_SAMPLES)
-    samples = lesson.samples.spread(int(count))
+    samples = context.samples.spread(int(count))
     batch = samples.read()
     floats = Cursor(graph, batch, partial(FloatRunner, threads=threads))
-    encoded = feed(batch, graph.input_types, draft.integer.input_types)
-    integers = Cursor(draft.integer, encoded, draft.runtime)
-    twins = dict(zip(_weighted(graph), _weighted(draft.integer), strict=True))
+    encoded = feed(batch, graph.input_types, trial.integer.input_types)
+    integers = Cursor(trial.integer, encoded, trial.runtime)
+    twins = dict(zip(_weighted(graph), _weighted(trial.integer), strict=True))
     codes: dict[Anchor, Array] = {}
     with progress("Fitting weights", len(layers)) as advance:
         for node in layers:
             twin = twins[node]
-            picks = _pick_rows(Unrolled(node), len(samples), thoroughness)
+            picks = _pick_rows(Im2Col(node), len(samples), thoroughness)
             inputs = floats.read(node.input), integers.read(twin.input)
-            storage = draft.weights(node).candidate if node in free else None
+            storage = trial.weights(node).candidate if node in free else None
             fitted = _fit(node, twin, *inputs, picks, storage)
             pairs = zip(twin.inputs[1:], fitted, strict=True)
             integers.substitute(twin, [twin.input, *(replace(v, data=data) for v, data in pairs)])
             codes |= {operand_anchor(node, index): data for index, data in enumerate(fitted, 1)}
             advance(1)
-    return replace(draft, codes=codes)
+    return replace(trial, codes=codes)
 
 
 def _weighted(graph: Graph) -> list[Node[ops.Weighted]]:
@@ -71,7 +71,7 @@ def _fit(
 
     Without a `storage` to fit them in, the weights stay as they are.
     """
-    layer = Unrolled(node)
+    layer = Im2Col(node)
     x, weights, bias = twin.inputs
     by_channel = (layer.groups, 1, -1)
     weight_scales = np.broadcast_to(weights.quantization.scales, layer.channels).reshape(by_channel)
@@ -85,7 +85,7 @@ def _fit(
         (end / (x.scale * weight_scales) - offsets).astype(np.float32) for end in _visible(twin)
     )
     matters = (np.maximum(found, wanted) > low) & (np.minimum(found, wanted) < high)
-    seen = Observations(inputs, wanted - found, matters)
+    seen = Residuals(inputs, wanted - found, matters)
 
     if storage:
         fitted = fit_filters(filters, seen, storage.lowest, storage.highest)
@@ -95,7 +95,7 @@ def _fit(
     return [layer.weights(fitted).astype(weights.dtype.numpy), _corrected(bias, corrections)]
 
 
-def _pick_rows(layer: Unrolled, samples: int, thoroughness: int) -> Array:
+def _pick_rows(layer: Im2Col, samples: int, thoroughness: int) -> Array:
     """Enough patches to tell how the inputs vary together, in the order of their samples."""
     widest = max(layer.groups * layer.depth, layer.channels)
     wanted = thoroughness * max(_ROWS, _ROWS_PER_DEPTH * layer.depth)

@@ -18,23 +18,25 @@ PINNED = 0
 """The number of all channels that must stay as they are."""
 
 
-def tie_channels(graph: Graph, pinned: Collection[str]) -> dict[Value, Array]:
+def group_channels(graph: Graph, pinned: Collection[str]) -> dict[Value, Array]:
     """For each computed tensor, the number of each index along its last axis.
 
     Ports keep their values, as do the tensors in `pinned` and the layers that make them.
     """
-    ties = _Ties()
+    groups = _ChannelGroups()
     for node in graph.nodes:
         rule = _RULES.find(node.op)
         is_held = any(value.name in pinned for value in node.outputs)
-        if is_held or rule is None or not rule(node, ties):
-            ties.pin(*node.inputs, *node.outputs)
-    ties.pin(*graph.inputs.values(), *graph.outputs.values())
-    ties.pin(*(value for value in graph.values() if value.name in pinned and not value.is_constant))
-    return ties.settled()
+        if is_held or rule is None or not rule(node, groups):
+            groups.pin(*node.inputs, *node.outputs)
+    groups.pin(*graph.inputs.values(), *graph.outputs.values())
+    groups.pin(
+        *(value for value in graph.values() if value.name in pinned and not value.is_constant)
+    )
+    return groups.settled()
 
 
-class _Ties:
+class _ChannelGroups:
     """Sets of channel numbers. The lowest of a set stands for it."""
 
     def __init__(self) -> None:
@@ -55,7 +57,7 @@ class _Ties:
         return self._numbers[value]
 
     def join(self, value: Value, numbers: Array) -> None:
-        """Tie the channels of `value` to `numbers`. Either side may be one for all."""
+        """Group the channels of `value` with `numbers`. Either side may be one for all."""
         pairs = np.stack(np.broadcast_arrays(self.of(value), numbers), 1)
         for pair in pairs.tolist():
             self._sets.join(*sorted(map(self._sets.find, pair)))
@@ -72,40 +74,40 @@ class _Ties:
 
 
 _RULES = Registry[Callable[..., bool]]()
-"""A rule ties a node's channels and returns True, or returns False to have them all pinned."""
+"""A rule groups a node's channels and returns True, or returns False to have them all pinned."""
 
 
 @_RULES.register(ops.Weighted)
-def _weighted(node: Node, ties: _Ties) -> bool:
+def _weighted(node: Node, groups: _ChannelGroups) -> bool:
     x, *parameters = node.inputs
     if not all(value.is_constant for value in parameters) or x.is_constant:
         return False
-    ties.of(node.output)
+    groups.of(node.output)
     # A dense layer may cut its input into rows anywhere, even within the channels.
     is_dense = isinstance(node.op, ops.FullyConnected)
-    return not is_dense or parameters[0].shape[1] % len(ties.of(x)) == 0
+    return not is_dense or parameters[0].shape[1] % len(groups.of(x)) == 0
 
 
 @_RULES.register(ops.Clamp, ops.LeakyRelu, ops.Pool, ops.Resize, ops.Neg, ops.Abs)
-def _channelwise(node: Node, ties: _Ties) -> bool:
-    ties.join(node.output, ties.of(node.input))
+def _channelwise(node: Node, groups: _ChannelGroups) -> bool:
+    groups.join(node.output, groups.of(node.input))
     return True
 
 
 @_RULES.register(ops.Prelu)
-def _prelu(node: Node, ties: _Ties) -> bool:
-    return node.inputs[1].is_constant and _channelwise(node, ties)
+def _prelu(node: Node, groups: _ChannelGroups) -> bool:
+    return node.inputs[1].is_constant and _channelwise(node, groups)
 
 
 @_RULES.register(ops.Add, ops.Sub, ops.Minimum, ops.Maximum)
-def _alike(node: Node, ties: _Ties) -> bool:
+def _alike(node: Node, groups: _ChannelGroups) -> bool:
     for value in node.inputs:
-        ties.join(node.output, ties.of(value))
+        groups.join(node.output, groups.of(value))
     return True
 
 
 @_RULES.register(ops.Mul)
-def _gated(node: Node, ties: _Ties) -> bool:
+def _gated(node: Node, groups: _ChannelGroups) -> bool:
     """One factor carries the scaling. The other is a constant or a gate, and keeps its values."""
 
     def is_gate(value: Value) -> tuple[bool, bool, int]:
@@ -113,43 +115,43 @@ def _gated(node: Node, ties: _Ties) -> bool:
         return value.is_constant, squashed, -value.type.size
 
     carrier, gate = sorted(node.inputs, key=is_gate)
-    ties.pin(gate)
-    ties.join(node.output, ties.of(carrier))
+    groups.pin(gate)
+    groups.join(node.output, groups.of(carrier))
     return True
 
 
 @_RULES.register(ops.Reduction)
-def _reduction(node: Node[ops.Reduction], ties: _Ties) -> bool:
-    return node.input.rank - 1 not in node.op.axes and _channelwise(node, ties)
+def _reduction(node: Node[ops.Reduction], groups: _ChannelGroups) -> bool:
+    return node.input.rank - 1 not in node.op.axes and _channelwise(node, groups)
 
 
 @_RULES.register(ops.Concat)
-def _concatenation(node: Node[ops.Concat], ties: _Ties) -> bool:
+def _concatenation(node: Node[ops.Concat], groups: _ChannelGroups) -> bool:
     if node.op.axis != node.output.rank - 1:
-        return _alike(node, ties)
-    ties.join(node.output, np.concatenate([ties.of(value) for value in node.inputs]))
+        return _alike(node, groups)
+    groups.join(node.output, np.concatenate([groups.of(value) for value in node.inputs]))
     return True
 
 
 @_RULES.register(ops.Pad)
-def _pad(node: Node[ops.Pad], ties: _Ties) -> bool:
+def _pad(node: Node[ops.Pad], groups: _ChannelGroups) -> bool:
     if len(node.inputs) > 1 or not node.op.amounts:
         return False
-    before, after = map(ties.fresh, node.op.amounts[-1])
-    ties.join(node.output, np.concatenate([before, ties.of(node.input), after]))
+    before, after = map(groups.fresh, node.op.amounts[-1])
+    groups.join(node.output, np.concatenate([before, groups.of(node.input), after]))
     return True
 
 
 @_RULES.register(ops.Movement)
-def _movement(node: Node, ties: _Ties) -> bool:
+def _movement(node: Node, groups: _ChannelGroups) -> bool:
     """Move the numbers as the values move, and see whether each channel gets only one."""
     x = node.input
     if len(node.inputs) > 1 or not all(each.rank and each.type.size for each in (x, *node.outputs)):
         return False
-    moved = node.op.results(np.broadcast_to(ties.of(x), x.shape))
+    moved = node.op.results(np.broadcast_to(groups.of(x), x.shape))
     tables = [each.reshape(math.prod(each.shape[:-1]), -1) for each in moved]
     if any((table != table[0]).any() for table in tables):
         return False
     for value, table in zip(node.outputs, tables, strict=True):
-        ties.join(value, table[0])
+        groups.join(value, table[0])
     return True

@@ -6,26 +6,26 @@ from requant import ops
 from requant.ir import Array, Node
 from requant.quantizer.layers import operand_anchor
 from requant.quantizer.refine.channels import ChannelStatistics, observe_channels
-from requant.quantizer.refine.draft import Draft, Lesson
-from requant.quantizer.refine.patches import Unrolled
+from requant.quantizer.refine.draft import RefinementContext, Trial
+from requant.quantizer.refine.patches import Im2Col
 from requant.solver import Candidate, Cluster, Range, Salience
 
 _MOST_SAMPLES = 32
-_SHARES = np.concatenate([np.geomspace(1, 0.4, 16), np.geomspace(0.36, 0.02, 16)])
+_WEIGHT_SHARES = np.concatenate([np.geomspace(1, 0.4, 16), np.geomspace(0.36, 0.02, 16)])
 """The parts of the largest weight that are tried as the end of the range."""
 _PATIENCE = 4
 
 
-def clip_weights(draft: Draft, lesson: Lesson) -> Draft | None:
-    problem = draft.problem
-    layers = [node for node in lesson.free_layers(draft) if _is_coarse(draft.weights(node))]
+def clip_weights(trial: Trial, context: RefinementContext) -> Trial | None:
+    problem = trial.problem
+    layers = [node for node in context.free_layers(trial) if _is_coarse(trial.weights(node))]
     if not layers:
         return None
-    samples = lesson.samples.spread(_MOST_SAMPLES)
+    samples = context.samples.spread(_MOST_SAMPLES)
     inputs = [node.input for node in layers]
     seen = observe_channels(problem.graph, inputs, samples, problem.options.threads)
-    return draft.with_facts(
-        [_propose(node, draft.weights(node), seen[node.input.name]) for node in layers]
+    return trial.with_facts(
+        [_propose(node, trial.weights(node), seen[node.input.name]) for node in layers]
     )
 
 
@@ -38,7 +38,7 @@ def _is_coarse(weights: Cluster) -> bool:
 
 
 def _propose(node: Node[ops.Weighted], weights: Cluster, seen: ChannelStatistics) -> Range:
-    layer = Unrolled(node)
+    layer = Im2Col(node)
     filters = layer.filters(node.inputs[1].array)
     # The bias makes up for an input's mean, except at a padded border.
     liveliness = 0.9 * seen.variance + 0.1 * seen.squares / seen.count
@@ -59,7 +59,7 @@ def _least_error_ends(rows: Array, importance: Array, storage: Candidate) -> Arr
     peaks = np.abs(rows).max(1).astype(np.float64)
     ends, least = peaks.copy(), np.full(len(rows), np.inf)
     idle = 0
-    for share in _SHARES:
+    for share in _WEIGHT_SHARES:
         scales, _ = storage.fit(-peaks * share, peaks * share)
         steps = scales[:, None].astype(np.float32)
         errors = rows - np.rint(rows / steps).clip(storage.lowest, storage.highest) * steps
