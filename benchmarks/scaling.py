@@ -31,11 +31,10 @@ from requant.passes import simplify
 from requant.quantizer.application import apply_solution
 from requant.quantizer.calibration import calibrate
 from requant.quantizer.pipeline import quantize_model
-from requant.quantizer.refine.draft import RefinementContext, Trial
 from requant.quantizer.refine.equalization import equalize
-from requant.quantizer.refine.judge import Evaluator
+from requant.quantizer.refine.fitting import fit_layers
 from requant.quantizer.refine.ranges import choose_ranges
-from requant.quantizer.refine.sweep import fit_layers
+from requant.quantizer.refine.trial import Evaluator, RefinementContext, Trial
 from requant.quantizer.statement import solve_problem
 from requant.targets.tflite import LITERT
 

@@ -5,14 +5,13 @@ The names below are the public interface. Everything in a submodule may change.
 
 from requant.analysis.compare import Comparison
 from requant.analysis.explain import Explanation
-from requant.api.comparing import compare
-from requant.api.executor import Executor
-from requant.api.inspecting import Inspection, inspect
-from requant.api.models import load
-from requant.api.quantizing import convert, explain, quantize
+from requant.api.arguments import load
+from requant.api.compare import compare
+from requant.api.inspect import Inspection, inspect
+from requant.api.quantize import convert, explain, quantize
 from requant.api.result import Result
-from requant.api.running import run
-from requant.api.verifying import Verification, verify
+from requant.api.run import Executor, run
+from requant.api.verify import Verification, verify
 from requant.ir import Model
 from requant.support.diagnostics import RequantWarning
 from requant.support.errors import (

@@ -10,7 +10,7 @@ from requant.ir import Builder, DType, Model, TensorType
 from requant.numerics.windows import Window
 from requant.options import Effort, QuantizeOptions
 from requant.quantizer.application import apply_solution
-from requant.quantizer.departures import diagnose_solution
+from requant.quantizer.diagnostics import diagnose_solution
 from requant.quantizer.pipeline import Quantized, quantize_model
 from requant.quantizer.statement import solve_problem
 from requant.support.diagnostics import Remarks, collect_remarks

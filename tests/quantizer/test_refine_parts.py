@@ -8,15 +8,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from requant import ops
 from requant.ir import DType
 from requant.numerics.windows import Window
-from requant.quantizer.refine import regression
-from requant.quantizer.refine.channels import ChannelStatistics
-from requant.quantizer.refine.cursor import Cursor, peak_bytes
+from requant.quantizer.refine import adaptive_rounding
+from requant.quantizer.refine.adaptive_rounding import round_with_feedback
+from requant.quantizer.refine.channels import PINNED, ChannelStatistics, group_channels
 from requant.quantizer.refine.equalization import scale_channels
-from requant.quantizer.refine.feedback import round_with_feedback
-from requant.quantizer.refine.lattice import range_for_levels
-from requant.quantizer.refine.patches import Im2Col
-from requant.quantizer.refine.tails import Tail, least_error_range
-from requant.quantizer.refine.ties import PINNED, group_channels
+from requant.quantizer.refine.fitting import Cursor, peak_bytes
+from requant.quantizer.refine.im2col import Im2Col
+from requant.quantizer.refine.ranges import Tail, least_error_range, range_for_levels
 from requant.solver import Candidate, Interval, Scheme
 from tests.helpers.nets import ConvNet, separable
 from tests.helpers.quantizing import Net, meaning, noise
@@ -77,14 +75,14 @@ def test_feedback_hides_errors_from_correlated_inputs():
 
 @pytest.mark.parametrize("block", [64, 16])
 def test_fitting_undoes_a_distortion_of_the_input(block, monkeypatch):
-    monkeypatch.setattr(regression, "_WIDEST_BLOCK", block)
+    monkeypatch.setattr(adaptive_rounding, "_WIDEST_BLOCK", block)
     rng = np.random.default_rng(0)
     x = rng.normal(0, 30, (2, 3000, 40)).astype(np.float32)
     filters = rng.uniform(-100, 100, (2, 3, 40)).astype(np.float32)
     shortfall = (0.1 * x + 5) @ filters.mT
-    seen = regression.Residuals(x, shortfall, np.ones(shortfall.shape, bool))
+    seen = adaptive_rounding.Residuals(x, shortfall, np.ones(shortfall.shape, bool))
 
-    codes = regression.fit_filters(filters, seen, -127, 127)
+    codes = adaptive_rounding.fit_filters(filters, seen, -127, 127)
 
     assert_allclose(codes, 1.1 * filters, atol=2)
     assert_allclose(seen.after(codes - filters).mean_shortfall(), 5 * filters.sum(2), atol=10)

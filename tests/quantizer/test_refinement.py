@@ -6,8 +6,8 @@ from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Quantization, TensorType
 from requant.options import Effort
-from requant.quantizer.refine import search, trials
-from requant.quantizer.refine.draft import Refinement
+from requant.quantizer.refine import search
+from requant.quantizer.refine.trial import Refinement
 from requant.solver import Anchor, Range, Salience
 from requant.support.errors import ModelError
 from requant.targets.tflite import MICRO
@@ -89,7 +89,7 @@ def test_a_harmful_method_leaves_minmax(monkeypatch):
 def test_a_gain_that_could_be_chance_leaves_minmax(monkeypatch):
     graph = separable(100)
     assert "Kept:" in notes(refined(graph, pictures(graph)))
-    monkeypatch.setattr(trials, "_CHANCE_DB", 100)
+    monkeypatch.setattr(search, "_CHANCE_DB", 100)
     assert_is_minmax(refined(graph, pictures(graph)), graph, pictures(graph))
 
 

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from requant.analysis.accuracy import BY_CHANCE, Accuracy
 from requant.analysis.diagnosis import Finding, diagnose, worst_layers
 from requant.analysis.figures import LayerFigures
 from requant.analysis.layers import measure_layers
 from requant.analysis.matching import match_values
-from requant.analysis.outputs import OutputFigures, measure_outputs
+from requant.analysis.outputs import BY_CHANCE, Accuracy, OutputFigures, measure_outputs
 from requant.data import Samples
 from requant.ir import Graph
 from requant.runtime.base import Runtime, RuntimeFactory

@@ -1,19 +1,24 @@
 """Finding, for each layer of a quantized graph, the tensor of the float graph that it stands for.
 
 Names decide where they survive. Other tools rename, so the rest follow by structure: the same kind
-of operator, giving as many values, downstream of what is already matched.
+of operator, giving as many values, downstream of what is already matched. A matched layer can then
+be cut out of both graphs, to measure the error that it causes alone.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 
 from requant import ops
 from requant.analysis.weights import CONVERSIONS, likeness
 from requant.ir import Graph, Node, Value
+from requant.runtime.partitions import detached
 
 _FARTHEST = 8
 """How many float operators one quantized operator may have absorbed."""
+
+_DEEPEST = 64
 
 
 def match_values(
@@ -149,3 +154,47 @@ def _through_clamp(graph: Graph, value: Value) -> Value:
         case (Node(op=ops.Clamp()) as clamp,):
             return clamp.output
     return value
+
+
+@dataclass(frozen=True)
+class Isolated:
+    """A few nodes of a graph, and the values that they read from the rest of it."""
+
+    operands: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    result: Value
+
+    def graph(self) -> Graph:
+        """A graph of its own, whose ports are named after the tensors."""
+        inputs = {value.name: value for value in self.operands}
+        return detached(Graph(inputs, self.nodes, {self.result.name: self.result}))
+
+
+def isolate(result: Value, stops: Container[Value]) -> Isolated | None:
+    """What computes `result` from the nearest of `stops` before it, if a few known nodes do."""
+    nodes: dict[Node, None] = {}
+    operands: dict[Value, None] = {}
+
+    def gather(node: Node | None, depth: int) -> bool:
+        if node in nodes:
+            return True
+        if node is None or depth > _DEEPEST or isinstance(node.op, ops.Opaque):
+            return False
+        for value in node.inputs:
+            if value in stops:
+                operands[value] = None
+            elif not value.is_constant and not gather(value.producer, depth + 1):
+                return False
+        nodes[node] = None
+        return True
+
+    is_found = gather(result.producer, 0) and operands
+    return Isolated(tuple(operands), tuple(nodes), result) if is_found else None
+
+
+def original_of(layer: Isolated, twins: Mapping[Value, Value]) -> Isolated | None:
+    """The part of the float graph that `layer` stands for."""
+    twin, operands = twins[layer.result], {twins[operand] for operand in layer.operands}
+    if twin in operands:
+        return Isolated((twin,), (), twin)
+    return None if twin.is_quantized else isolate(twin, operands)

@@ -13,13 +13,12 @@ from requant.quantizer.assignment import assign_types
 from requant.quantizer.bounds import derive_ranges
 from requant.quantizer.calibration import observed_values
 from requant.quantizer.casts import tabulate_casts
-from requant.quantizer.departures import diagnose_solution
+from requant.quantizer.concatenations import split_outputs
 from requant.quantizer.description import Description
+from requant.quantizer.diagnostics import diagnose_solution
 from requant.quantizer.domains import measure
-from requant.quantizer.heads import split_outputs
 from requant.quantizer.masks import tame_masks
-from requant.quantizer.precision.four_bits import keep_in_int8
-from requant.quantizer.precision.widening import widen_to_reach
+from requant.quantizer.mixed_precision import keep_in_int8, widen_to_reach
 from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe

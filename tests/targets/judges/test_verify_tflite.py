@@ -5,7 +5,7 @@ import pytest
 
 import requant
 from requant import ops
-from requant.api.feeding import noise_feed
+from requant.api.arguments import noise_feed
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, Signature
 from requant.lowering import LITERT_REFERENCE

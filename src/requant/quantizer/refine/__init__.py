@@ -8,8 +8,8 @@ from dataclasses import replace
 from requant.data import Samples
 from requant.options import Effort
 from requant.quantizer.problem import Problem
-from requant.quantizer.refine.draft import Refined, RefinementContext, Trial, shared_layers
 from requant.quantizer.refine.search import improve
+from requant.quantizer.refine.trial import Refined, RefinementContext, Trial, shared_layers
 
 __all__ = ["Refined", "Trial", "refine", "shared_layers"]
 

@@ -1,7 +1,13 @@
-"""Scaling channels across layers, so that quiet ones get as many codes as loud ones."""
+"""Cross-layer equalization: scaling channels, so that quiet ones get as many codes as loud ones.
+
+Scaling a channel by s divides the rounding noise of its activations by s, and multiplies that of
+the weights which read it by s. The sum is least where s squared is the size of those weights over
+the spread of the activations, both counted in codes. A channel may grow until it fills its tensor's
+range, and shrink until its weights fill theirs. Ranges then tighten, so this is done in rounds.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,19 +16,158 @@ from requant.ir import Array, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import measure
 from requant.quantizer.layers import layer_name
-from requant.quantizer.refine.balance import (
-    ActivationSummary,
-    WeightSummary,
-    balance,
-    expected_reach,
+from requant.quantizer.refine.channels import (
+    PINNED,
+    ChannelStatistics,
+    group_channels,
+    observe_channels,
 )
-from requant.quantizer.refine.channels import observe_channels
-from requant.quantizer.refine.draft import RefinementContext, Trial, is_open
-from requant.quantizer.refine.patches import Im2Col
-from requant.quantizer.refine.ties import PINNED, group_channels
-from requant.solver import FLOAT, Anchor, Candidate
+from requant.quantizer.refine.im2col import Im2Col
+from requant.quantizer.refine.trial import RefinementContext, Trial, is_open
+from requant.solver import FLOAT, Anchor, Candidate, Scheme
+
+_ROUNDS = 8
+_PACE = 0.7
+"""A layer's inputs and outputs move at once, so a full step could overshoot."""
+_LARGEST_GAIN = 2.0**8
+_STEADINESS, _TRUST = (0.3, 0.6), (0, 0.8)
+"""From how steady a channel is to the share, in decibels, of its unused range that it may take."""
+_FEEDBACK_RELIEF = 2
+"""How many times less a weight's rounding error costs, once it is fed back."""
+_INDIFFERENCE = 20
+"""So much less is the pull on a channel whose weights do not mind. It only keeps gains finite."""
 
 _MOST_SAMPLES = 256
+
+
+def expected_reach(seen: ChannelStatistics, daring: float) -> tuple[Array, Array]:
+    """How low and how high each channel may go on other samples.
+
+    A channel that answers to rare things, such as a kind of animal, may have been quiet only by
+    chance. The less steady it and its neighbours are, the more of the range it keeps in reserve.
+    """
+    is_live = seen.peaks > 0
+    if not is_live.any():
+        return seen.low, seen.high
+    steadiness = np.minimum(seen.steadiness, np.median(seen.steadiness[is_live]))
+    trust = daring * np.interp(steadiness, _STEADINESS, _TRUST)
+    stretch = np.where(is_live, seen.peaks / seen.peaks.max(), 1) ** (trust - 1)
+
+    def reach(ends: Array) -> Array:
+        return np.where(is_live, np.minimum(ends * stretch, ends.max()), ends.max())
+
+    return -reach(-seen.low), reach(seen.high)
+
+
+@dataclass(frozen=True)
+class ActivationSummary:
+    """The channels of an activation: their numbers, and how far each is expected to reach."""
+
+    numbers: Array
+    low: Array
+    high: Array
+    variance: Array
+    storage: Candidate
+    clamp: ops.Clamp
+
+    def ends(self, gains: Array) -> tuple[float, float]:
+        low, high = (self.low * gains).min(), (self.high * gains).max()
+        if self.storage.scheme is not Scheme.ASYMMETRIC:
+            return min(low, -high), max(high, -low)
+        return low, high
+
+    def step(self, gains: Array) -> float:
+        low, high = self.ends(gains)
+        return (high - low) / (self.storage.highest - self.storage.lowest) or 1.0
+
+    def room(self, gains: Array) -> Array:
+        """By how much each channel can grow before the tensor's range must."""
+        return self._room_within(*self.ends(gains)) / gains
+
+    def gain_limits(self) -> tuple[Array, Array]:
+        """A clamp's bounds stay put. A channel must keep clear of them, or not be scaled at all."""
+        low, high = self.clamp.low or -np.inf, self.clamp.high or np.inf
+        most = self._room_within(low, high) if low < 0 < high else np.ones_like(self.low)
+        return np.where(most > 1, 0, 1), np.maximum(most, 1)
+
+    def _room_within(self, low: float, high: float) -> Array:
+        used = np.maximum(self.low / (low or -1), self.high / (high or 1))
+        return np.asarray(1 / np.maximum(used, 1e-30))
+
+
+@dataclass(frozen=True)
+class WeightSummary:
+    """A layer's weights, summarized over its taps as [groups, output channels, input channels]."""
+
+    source: str
+    result: str
+    peaks: Array
+    energies: Array
+    taps: int
+    highest: int
+    per_channel: bool
+
+    @classmethod
+    def of(cls, node: Node[ops.Weighted], highest: int, per_channel: bool) -> "WeightSummary":
+        layer = Im2Col(node)
+        filters = layer.filters(node.inputs[1].array)
+        by_tap = filters.reshape(*filters.shape[:2], -1, node.input.shape[-1] // layer.groups)
+        summary = np.abs(by_tap).max(2), np.square(by_tap).sum(2), by_tap.shape[2]
+        return cls(node.input.name, node.output.name, *summary, highest, per_channel)
+
+    def in_codes(self, gains_in: Array, gains_out: Array) -> tuple[Array, Array]:
+        """What turns each weight into codes at these gains, and each output channel's scale."""
+        groups = len(self.peaks)
+        factors = gains_out.reshape(groups, -1, 1) / gains_in.reshape(groups, 1, -1)
+        peaks = (self.peaks * factors).max(2 if self.per_channel else None, keepdims=True)
+        scales = np.where(peaks > 0, peaks, 1) / self.highest
+        return factors / scales, scales
+
+
+def balance(tensors: Mapping[str, ActivationSummary], kernels: Sequence[WeightSummary]) -> Array:
+    """The gain of each channel number."""
+    count = 1 + max(tensor.numbers.max() for tensor in tensors.values())
+    least, most = np.full(count, 1 / _LARGEST_GAIN), np.full(count, _LARGEST_GAIN)
+    least[PINNED] = most[PINNED] = 1
+    for tensor in tensors.values():
+        lower, upper = tensor.gain_limits()
+        np.maximum.at(least, tensor.numbers, lower)
+        np.minimum.at(most, tensor.numbers, upper)
+    gains = np.ones(count)
+    for _ in range(_ROUNDS):
+        gains = np.clip(gains * _best_change(tensors, kernels, gains) ** _PACE, least, most)
+    return gains
+
+
+def _best_change(
+    tensors: Mapping[str, ActivationSummary], kernels: Sequence[WeightSummary], gains: Array
+) -> Array:
+    least, most = np.zeros_like(gains), np.full_like(gains, np.inf)
+    activation_noise, weight_noise, inherited = np.zeros((3, len(gains)))
+    for tensor in tensors.values():
+        np.minimum.at(most, tensor.numbers, tensor.room(gains[tensor.numbers]))
+    for kernel in kernels:
+        source, result = tensors[kernel.source], tensors[kernel.result]
+        gains_in = gains[source.numbers]
+        factors, scales = kernel.in_codes(gains_in, gains[result.numbers])
+        filled = kernel.peaks * factors / kernel.highest
+        variance = source.variance * gains_in**2
+        noise = source.step(gains_in) ** 2 + inherited[source.numbers]
+        energies = (kernel.energies * factors**2).mean(1).ravel()
+        np.add.at(activation_noise, source.numbers, _FEEDBACK_RELIEF * noise * energies)
+        np.maximum.at(least, source.numbers, filled.max(1).ravel())
+        # A filter with a scale of its own and one input channel does not notice that one's gain.
+        is_indifferent = kernel.per_channel and kernel.peaks.shape[2] == 1
+        pull = kernel.taps / (_INDIFFERENCE if is_indifferent else 1)
+        np.add.at(weight_noise, source.numbers, pull * variance)
+        if not kernel.per_channel:
+            # With one scale for all filters, a channel's gain also decides how fine its own are.
+            np.minimum.at(most, result.numbers, 1 / np.maximum(filled.max(2).ravel(), 1e-30))
+            made = scales.item() ** 2 * kernel.taps * variance.reshape(len(filled), -1).sum(1)
+            np.add.at(inherited, result.numbers, made.repeat(filled.shape[1]))
+            inherited[PINNED] = 0
+    ideal = ((activation_noise + 1e-30) / (weight_noise + 1e-30)) ** 0.25
+    return np.asarray(np.clip(ideal, least, most))
 
 
 def equalize(trial: Trial, context: RefinementContext, daring: float = 1.0) -> Trial | None:

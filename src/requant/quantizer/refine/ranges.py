@@ -1,20 +1,157 @@
-"""Proposing a range for each set of activations that share a scale."""
+"""Ranges of least expected error: for activations that share a scale, and for coarse weights.
+
+A narrow range clips the tail, and a wide one rounds coarsely. The histograms show both errors, and
+an exponential fitted to each tail stands for the larger values that other samples will bring.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from requant import ops
 from requant.ir import Array, Node, Value
-from requant.quantizer.refine.draft import RefinementContext, Trial, is_open
-from requant.quantizer.refine.judge import without_heads
-from requant.quantizer.refine.lattice import range_for_levels
-from requant.quantizer.refine.tails import Tail, least_error_range, range_with_headroom
-from requant.solver import Anchor, Cluster, Interval, Range, Salience
+from requant.quantizer.layers import operand_anchor
+from requant.quantizer.refine.channels import ChannelStatistics, observe_channels
+from requant.quantizer.refine.im2col import Im2Col
+from requant.quantizer.refine.trial import RefinementContext, Trial, is_open, without_heads
+from requant.solver import Anchor, Candidate, Cluster, Interval, Range, Salience, Scheme
 
+_SHARES = np.geomspace(1 / 16, 1, 64, endpoint=False)
+"""The ends that are tried within the furthest value seen, as shares of it."""
+_MOST_DECAYS = 10
+"""How far along a tail's exponential the ends that are tried beyond that value go."""
+_TAIL_VALUES = 16
+_LOUDER = 1.2
+_WIDE_HEADROOM = 2.0
+"""With 16 bits, one of them buys more as room than as resolution."""
+
+_MOST_VALUES = 2**17
+_TOLERANCE = 0.02
+_TIE_BREAK = 1 + 2.0**-12
+"""Where zero lies midway between two levels, every value is a tie, and float error would decide
+each. A step this much longer sends neighbouring levels the same way, which layers notice less."""
 _LEVEL_SAMPLES = 8
+_MOST_SAMPLES = 32
+_WEIGHT_SHARES = np.concatenate([np.geomspace(1, 0.4, 16), np.geomspace(0.36, 0.02, 16)])
+"""The parts of the largest weight that are tried as the end of the range."""
+_PATIENCE = 4
+
+
+@dataclass(frozen=True)
+class Tail:
+    """A tensor's values as seen from one end: signed to grow outwards, the furthest first."""
+
+    values: Array
+    counts: Array
+    weight: float
+    """What a unit of squared error costs in one value on this side of zero."""
+
+    @property
+    def furthest(self) -> float:
+        return float(self.values[0])
+
+    @cached_property
+    def decay(self) -> float:
+        """The scale of the exponential. It is 0 where values pile up against a limit."""
+        ranks = np.cumsum(self.counts)
+        rank = min(_TAIL_VALUES, max(ranks[-1] // 3, 2), ranks[-1])
+        return (self.furthest - float(self.values[np.searchsorted(ranks, rank)])) / math.log1p(rank)
+
+    @property
+    def rounded(self) -> float:
+        """What a unit of rounding noise costs. Zero has a code of its own, and no such noise."""
+        return self.weight * float(self.counts[self.values > 0].sum())
+
+    def clipping(self, ends: Array, samples: int) -> Array:
+        """The cost of saturating at each of `ends`."""
+        cost = self._seen_beyond(ends)
+        if decay := self.decay:
+            # One sample in so many will be louder throughout than any seen.
+            cost += _LOUDER**2 * self._seen_beyond(ends / _LOUDER) / samples
+            short = np.maximum(self.furthest - ends, 0)
+            chance = np.exp(-np.maximum(ends - self.furthest, 0) / decay)
+            cost += chance * ((short + decay) ** 2 + decay**2)
+        return self.weight * cost
+
+    def _seen_beyond(self, ends: Array) -> Array:
+        beyond = np.searchsorted(-self.values, -ends)
+        count, total, squares = (
+            np.cumsum(np.append(0, self.counts * self.values**power))[beyond] for power in range(3)
+        )
+        return np.asarray(squares - 2 * ends * total + ends**2 * count)
+
+
+def range_with_headroom(below: Sequence[Tail], above: Sequence[Tail]) -> Interval:
+    def end(tails: Sequence[Tail]) -> float:
+        doubled = (_WIDE_HEADROOM * tail.furthest for tail in tails if tail.decay)
+        return max([_reach(tails, _MOST_DECAYS), *doubled])
+
+    return Interval(-end(below), end(above))
+
+
+def least_error_range(
+    below: Sequence[Tail],
+    above: Sequence[Tail],
+    storage: Candidate,
+    samples: int,
+    *,
+    may_clip: bool = True,
+    caution: float = 1.0,
+) -> Interval:
+    """`caution` weighs clipping against rounding. Unless it `may_clip`, all seen values fit."""
+    lows, highs = _trial_ends(below, may_clip), _trial_ends(above, may_clip)
+    if storage.scheme is not Scheme.ASYMMETRIC:
+        lows = highs = np.union1d(lows, highs)
+        if not may_clip:
+            lows = highs = lows[lows >= _reach([*below, *above], 0)]
+    scales, _ = storage.fit(*np.meshgrid(-lows, highs, indexing="ij"))
+    cost = sum(tail.rounded for tail in (*below, *above)) * scales**2 / 12
+    for tail in below:
+        cost += caution * tail.clipping(lows, samples)[:, None]
+    for tail in above:
+        cost += caution * tail.clipping(highs, samples)
+    low, high = np.unravel_index(cost.argmin(), cost.shape)
+    return Interval(-float(lows[low]), float(highs[high]))
+
+
+def _trial_ends(tails: Sequence[Tail], may_clip: bool) -> Array:
+    seen = _reach(tails, 0)
+    beyond = np.linspace(seen, max(_reach(tails, _MOST_DECAYS), _LOUDER * seen), 32)
+    return np.asarray(np.union1d(seen * _SHARES, beyond) if may_clip else np.unique(beyond))
+
+
+def _reach(tails: Sequence[Tail], decays: float) -> float:
+    return max(0, *(tail.furthest + decays * tail.decay for tail in tails))
+
+
+def range_for_levels(values: Array, seen: Interval, storage: Candidate) -> Interval | None:
+    """The range whose codes are as far apart as the levels of `values`, if they have levels.
+
+    Inputs that are quantized already, as pixels are, lose nothing on their own grid.
+    """
+    steps = storage.highest - storage.lowest
+    levels = np.unique(values.ravel()[:: values.size // _MOST_VALUES | 1]).astype(np.float64)
+    if storage.scheme is not Scheme.ASYMMETRIC or not 2 <= len(levels) <= steps + 1:
+        return None
+    offsets = levels - levels[0]
+    step = offsets[-1] / round(offsets[-1] / np.diff(levels).min())
+    low, high = min(seen.low, 0), max(seen.high, 0)
+    needed = (high - low) / step
+    # A few levels are no evidence of a limit, and much of the range would go unused.
+    if _off_whole(offsets / step).max() > _TOLERANCE or not steps / 2 < needed < steps + _TOLERANCE:
+        return None
+    if _off_whole(levels[0] / step) > 0.5 - _TOLERANCE:
+        step *= _TIE_BREAK
+    spare = steps * step - (high - low)
+    low -= spare / 2 if low < 0 else 0
+    return Interval(low, low + steps * step)
+
+
+def _off_whole(numbers: Array) -> Array:
+    return np.asarray(np.abs(numbers - np.rint(numbers)))
 
 
 def choose_ranges(
@@ -102,3 +239,59 @@ def _heed(reader: Node, sign: int) -> float:
             # Clipped values come in patches, so they average out more slowly than noise does.
             return float(math.prod(window.kernel) ** -0.5)
     return 1.0
+
+
+def clip_weights(trial: Trial, context: RefinementContext) -> Trial | None:
+    problem = trial.problem
+    layers = [node for node in context.free_layers(trial) if _is_coarse(trial.weights(node))]
+    if not layers:
+        return None
+    samples = context.samples.spread(_MOST_SAMPLES)
+    inputs = [node.input for node in layers]
+    seen = observe_channels(problem.graph, inputs, samples, problem.options.threads)
+    return trial.with_facts(
+        [_propose(node, trial.weights(node), seen[node.input.name]) for node in layers]
+    )
+
+
+def _is_per_tensor(weights: Cluster) -> bool:
+    return weights.quantization is not None and weights.quantization.axis is None
+
+
+def _is_coarse(weights: Cluster) -> bool:
+    return weights.candidate.dtype.bits < 8 or _is_per_tensor(weights)
+
+
+def _propose(node: Node[ops.Weighted], weights: Cluster, seen: ChannelStatistics) -> Range:
+    layer = Im2Col(node)
+    filters = layer.filters(node.inputs[1].array)
+    # The bias makes up for an input's mean, except at a padded border.
+    liveliness = 0.9 * seen.variance + 0.1 * seen.squares / seen.count
+    if layer.depth * layer.groups % len(liveliness):
+        liveliness = np.ones(layer.groups)
+    importance = np.broadcast_to(layer.columns(liveliness.astype(np.float32)), filters.shape)
+    rows = (1 if _is_per_tensor(weights) else layer.channels, -1)
+    ends = _least_error_ends(filters.reshape(rows), importance.reshape(rows), weights.candidate)
+    why = "clipping the largest weights leaves the least error"
+    if _is_per_tensor(weights):
+        return Range(operand_anchor(node, 1), -ends.item(), ends.item(), Salience.PROPOSED, why=why)
+    axis = node.op.channel_axis
+    return Range(operand_anchor(node, 1), -ends, ends, Salience.PROPOSED, axis, why=why)
+
+
+def _least_error_ends(rows: Array, importance: Array, storage: Candidate) -> Array:
+    """For each row, the magnitude to give the highest code."""
+    peaks = np.abs(rows).max(1).astype(np.float64)
+    ends, least = peaks.copy(), np.full(len(rows), np.inf)
+    idle = 0
+    for share in _WEIGHT_SHARES:
+        scales, _ = storage.fit(-peaks * share, peaks * share)
+        steps = scales[:, None].astype(np.float32)
+        errors = rows - np.rint(rows / steps).clip(storage.lowest, storage.highest) * steps
+        costs = np.einsum("ij,ij,ij->i", errors, errors, importance)
+        better = costs < least
+        ends[better], least[better] = peaks[better] * share, costs[better]
+        idle = 0 if better.any() else idle + 1
+        if idle == _PATIENCE:
+            break
+    return np.asarray(ends)

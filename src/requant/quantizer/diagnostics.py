@@ -7,7 +7,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Node, Quantization, is_a
 from requant.quantizer.assignment import IN_FLOAT, Assignment, assign_types
-from requant.quantizer.heads import warn_of_lost_parts
+from requant.quantizer.concatenations import warn_of_lost_parts
 from requant.quantizer.layers import layer_name, operand_anchor
 from requant.quantizer.problem import Problem
 from requant.quantizer.trained import span, trained_grid

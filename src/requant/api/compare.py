@@ -6,11 +6,16 @@ from pathlib import Path
 
 from requant.analysis.compare import Comparison, compare_models
 from requant.analysis.inventory import has_codes, signature_keys
-from requant.analysis.plausibility import check_samples
 from requant.analysis.report import render_report
-from requant.api.feeding import with_codes_decoded
-from requant.api.models import ModelLike, as_model, as_runtime
-from requant.api.paths import as_path, check_outputs
+from requant.analysis.sample_checks import check_samples
+from requant.api.arguments import (
+    ModelLike,
+    as_model,
+    as_path,
+    as_runtime,
+    check_outputs,
+    with_codes_decoded,
+)
 from requant.data import SamplesLike, open_samples
 from requant.ir import Graph, Model
 from requant.lowering import LITERT_REFERENCE

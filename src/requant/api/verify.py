@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from requant.api.feeding import noise_feed, samples_feed
-from requant.api.models import saved
-from requant.api.paths import as_path
+from requant.api.arguments import as_path, noise_feed, samples_feed, saved
 from requant.api.result import Result
 from requant.data import SamplesLike
 from requant.formats.foreign import is_hexagon_folder

@@ -10,8 +10,7 @@ import numpy as np
 from requant import ops
 from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
-from requant.quantizer.refine.draft import Trial, has_weights
-from requant.quantizer.refine.judge import Evaluator
+from requant.quantizer.refine.trial import Evaluator, Trial, has_weights
 from requant.runtime.floating import FloatRunner
 from requant.solver import Anchor, Cluster
 from requant.support.diagnostics import progress

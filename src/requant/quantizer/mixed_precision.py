@@ -1,7 +1,7 @@
-"""Widening as few layers as it takes to reach a given SQNR.
+"""Mixed precision: which layers need wider types than the rest, as a recipe's entries.
 
-Each rounding's noise is measured alone. That orders the steps, most noise removed per layer first;
-a bisection on whole, refined models then finds how many of them it takes.
+To reach an SQNR, each rounding's noise is measured alone. That orders the steps, most noise removed
+per layer first; a bisection on whole, refined models then finds how many of them it takes.
 """
 
 from bisect import bisect_left
@@ -9,19 +9,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
+from requant import ops
 from requant.data import Samples
-from requant.ir import DType, Node
+from requant.ir import DType, Graph, Node
 from requant.quantizer.layers import LayerTypes, layer_name
-from requant.quantizer.precision.sensitivity import (
+from requant.quantizer.problem import Problem
+from requant.quantizer.recipe import Entries, Entry
+from requant.quantizer.recipe.matching import follow_entries
+from requant.quantizer.refine.search import split_samples
+from requant.quantizer.refine.trial import Evaluator, Refined, Trial, has_weights, without_heads
+from requant.quantizer.sensitivity import (
     NoiseSource,
     activation_sources,
     measure_noises,
     weight_sources,
 )
-from requant.quantizer.recipe import Entries, Entry
-from requant.quantizer.refine import Refined, Trial
-from requant.quantizer.refine.judge import Evaluator
-from requant.quantizer.refine.search import split_samples
 from requant.support.diagnostics import note
 from requant.support.errors import ModelError
 
@@ -30,6 +32,13 @@ _WIDER_WEIGHTS = Entry((), weights=DType.INT8)
 _WIDER_ACTIVATIONS = Entry((), activations=DType.INT16)
 _FLOAT = Entry((), activations=DType.FLOAT32)
 _TITLES = {_WIDER_WEIGHTS: "int8 weights", _WIDER_ACTIVATIONS: "int16", _FLOAT: "float"}
+
+_ALLOWANCE = 0.1
+"""The share of the int4 weights that sensitive layers may take back."""
+_DISPROPORTION = 3
+"""A layer is very sensitive if its share of the noise is this many times its share of the size."""
+_LEAST_SHARE = 0.02
+"""Below this share of the noise, a layer is not worth naming, however small it is."""
 
 
 @dataclass(frozen=True)
@@ -151,3 +160,67 @@ def _account(goal: float, reached: float, entries: Entries) -> str:
     ]
     what = f"Widened {'; '.join(changes)}." if changes else "No layer had to be widened."
     return f"--min-sqnr {goal:g} is met with {reached:.1f} dB. {what}"
+
+
+def keep_in_int8(problem: Problem, samples: Samples | None, demanded: Entries) -> Entries:
+    """Entries for the layers that should not be int4."""
+    kept = {
+        kind: tuple(map(layer_name, nodes))
+        for kind, nodes in _unfit_for_int4(problem, samples).items()
+        if nodes
+    }
+    overruled = follow_entries(problem, [entry for entry in demanded if entry.weights]).types
+    for kind, names in kept.items():
+        if listed := ", ".join(name for name in names if name not in overruled):
+            note(f"These {kind} layers keep int8 weights: {listed}.")
+    return tuple(Entry(names, weights=DType.INT8) for names in kept.values())
+
+
+def _unfit_for_int4(problem: Problem, samples: Samples | None) -> dict[str, list[Node]]:
+    graph = problem.graph
+    layers = [n for n in graph.nodes if has_weights(n) and n.inputs[1].name not in problem.trained]
+    first = _first_layers(graph)
+    kept: dict[str, list[Node]] = {
+        "first": [node for node in layers if node in first],
+        "depthwise": [
+            n for n in layers if isinstance(n.op, ops.DepthwiseConv2D) and n not in first
+        ],
+    }
+    if samples is not None:
+        rest = set(layers).difference(*kept.values())
+        sources = [
+            each
+            for each in weight_sources(Trial(problem))
+            if each.bits < 8 and rest.issuperset(each.layers)
+        ]
+        noises = measure_noises(without_heads(graph), sources, samples, problem.options.threads)
+        kept["very sensitive"] = _very_sensitive(noises)
+    return kept
+
+
+def _first_layers(graph: Graph) -> set[Node]:
+    """The weighted layers that read an input with no others between."""
+    raw, first = set(graph.inputs.values()), set[Node]()
+    for node in graph.nodes:
+        if all(value in raw or value.is_constant for value in node.inputs):
+            if has_weights(node):
+                first.add(node)
+            else:
+                raw.update(node.outputs)
+    return first
+
+
+def _very_sensitive(noises: Sequence[tuple[NoiseSource, float]]) -> list[Node]:
+    def size(source: NoiseSource) -> int:
+        return sum(node.inputs[1].type.size for node in source.weights)
+
+    all_noise = sum(noise for _, noise in noises)
+    all_size = sum(size(source) for source, _ in noises)
+    allowance = _ALLOWANCE
+    chosen: list[Node] = []
+    for source, noise in sorted(noises, key=lambda pair: -pair[1] / size(pair[0])):
+        share = size(source) / all_size
+        if noise / all_noise >= max(_DISPROPORTION * share, _LEAST_SHARE) and share <= allowance:
+            allowance -= share
+            chosen += source.layers
+    return chosen

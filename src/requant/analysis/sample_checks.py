@@ -3,7 +3,6 @@
 import numpy as np
 
 from requant import ops
-from requant.analysis.filling import CURE
 from requant.data import Samples
 from requant.ir import Array, Batch, Graph, Node, is_a
 from requant.support.diagnostics import warn
@@ -11,6 +10,10 @@ from requant.support.diagnostics import warn
 _ALIKE = 1e-3
 _MOSTLY_SATURATED = 0.25
 _DROWNED = 0.02
+
+_MOSTLY_CLIPPED = 0.5
+_FEW_CODES = 4
+CURE = "Check --mean and --std against the preprocessing that the model was trained with."
 
 
 def check_samples(graph: Graph, samples: Samples) -> None:
@@ -60,3 +63,19 @@ def _check_first_layer(node: Node[ops.Conv2D], x: Array) -> None:
         warn(f"{span}, and saturate {saturated:.0%} of the first layer, {node.layer}. {CURE}")
     elif bias and 0 < products.std() < _DROWNED * np.median(np.abs(bias[0])):
         warn(f"{span}, and barely move the first layer, {node.layer}. {CURE}")
+
+
+def check_codes(samples: Samples) -> None:
+    for port, codes in samples.glimpse().items():
+        column = samples.columns[port]
+        if column.port.type.quantization and not column.holds_codes:
+            _check_codes(port, codes)
+
+
+def _check_codes(port: str, codes: Array) -> None:
+    # The lowest code is often plain zero, and so is not counted.
+    clipped = np.mean(codes == np.iinfo(codes.dtype).max)
+    if clipped > _MOSTLY_CLIPPED:
+        warn(f"{clipped:.0%} of the samples' values are beyond the range of {port}. {CURE}")
+    elif codes.size > 256 and 0 < int(codes.max()) - int(codes.min()) < _FEW_CODES:
+        warn(f"The samples span hardly any of the range of {port}. {CURE}")

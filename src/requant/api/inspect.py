@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from requant.analysis.fit import Fit, fit_to
 from requant.analysis.inventory import Inventory, inventories
-from requant.api.models import ModelLike, as_model, file_size
+from requant.api.arguments import ModelLike, as_model, file_size
 from requant.options import (
     InspectOptions,
 )

@@ -1,6 +1,12 @@
-"""Fitting one layer so that, from the quantized network's inputs, it gives the float outputs.
+"""Adaptive rounding: codes that turn the quantized network's inputs into the float outputs.
 
 All figures are in the layer's own units: inputs and weights in codes, outputs in steps of the bias.
+
+Filters are refitted by ridge regression, and rounded so that later weights make up for earlier.
+A filter's error e costs e' H e at the layer's output, where H is the covariance of its input.
+With H = L L', that is the sum over k of (L[k, k] e[k] + L[k+1:, k] . e[k+1:]) squared. Going from
+the last weight to the first, each is rounded to make its own term least. This is Babai's nearest
+plane algorithm, and gives the same codes as GPTQ without inverting H.
 """
 
 from dataclasses import dataclass
@@ -8,7 +14,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant.ir import Array
-from requant.quantizer.refine.feedback import round_with_feedback
 
 _RIDGES = (1.0, 0.1, 0.01, 0.001)
 _LEAST_DAMPING = 0.003
@@ -16,6 +21,8 @@ _DAMPING_PER_DEPTH = 0.3
 """The fewer rows there are for each input, the less their covariance is to be believed."""
 _WIDEST_BLOCK = 1536
 """Longer filters are fitted in blocks, since the work grows with the cube of the length."""
+
+_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -96,3 +103,26 @@ def _damped(covariance: Array, share: float | Array) -> Array:
     depth = covariance.shape[1]
     variance = np.maximum(np.trace(covariance, 0, 1, 2) / depth, 1)[:, None, None]
     return np.asarray(covariance + share * variance * np.eye(depth))
+
+
+def round_with_feedback(filters: Array, covariance: Array, lowest: int, highest: int) -> Array:
+    """Codes for `filters`, which are [groups, channels, depth] in steps of their scales.
+
+    `covariance` is [groups, depth, depth], and positive definite.
+    """
+    # The liveliest inputs are rounded first, while most others can still make up for them.
+    order = np.argsort(np.diagonal(covariance, 0, 1, 2), kind="stable")
+    groups = np.arange(len(order))[:, None]
+    lower = np.linalg.cholesky(covariance[groups[..., None], order[..., None], order[:, None]])
+    shares = (lower / np.diagonal(lower, 0, 1, 2)[:, None]).mT.astype(np.float32)
+    wanted = filters.mT[groups, order].astype(np.float32)
+    errors = np.zeros_like(wanted)
+    codes = np.empty_like(wanted)
+    for stop in range(order.shape[1], 0, -_BLOCK):
+        start = max(stop - _BLOCK, 0)
+        aims = wanted[:, start:stop] + shares[:, start:stop, stop:] @ errors[:, stop:]
+        for k in reversed(range(start, stop)):
+            aim = aims[:, k - start] + (shares[:, k, None, k:stop] @ errors[:, k:stop])[:, 0]
+            codes[:, k] = np.rint(aim).clip(lowest, highest)
+            errors[:, k] = wanted[:, k] - codes[:, k]
+    return np.asarray(codes[groups, np.argsort(order)].mT)

@@ -1,0 +1,195 @@
+"""Models, samples and paths, from whatever the caller has."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from requant.analysis.inventory import signature_keys
+from requant.api.result import Result
+from requant.data import Samples, SamplesLike, open_samples, read_source
+from requant.data.noise import noise
+from requant.formats.foreign import is_hexagon_folder
+from requant.formats.loading import load_model
+from requant.ir import Array, Batch, DType, Model, TensorType
+from requant.lowering import ARITHMETICS, LITERT_REFERENCE
+from requant.options import (
+    ReadOptions,
+    RuntimeOptions,
+    SampleOptions,
+)
+from requant.runtime.base import Ports, Runtime
+from requant.runtime.ports import feed, pair_ports
+from requant.runtime.runner import Runner
+from requant.support.diagnostics import note
+from requant.support.errors import OutputError, UsageError
+from requant.support.files import PathLike, check_writable, replacing
+from requant.targets.base import Feed
+from requant.targets.catalog import find_target, suffix_for
+from requant.targets.hexagon.simulator import Simulator
+
+ModelLike = PathLike | Model | Result
+_MOSTLY = 0.95
+
+
+def as_path(given: object) -> Path | None:
+    return Path(given) if isinstance(given, str | os.PathLike) else None
+
+
+def check_outputs(
+    outputs: Sequence[PathLike | None], inputs: Sequence[object], *, first_is_folder: bool = False
+) -> None:
+    """Refuse before the work starts. Whatever is no path is passed over."""
+    taken = {os.path.realpath(path): "an input" for path in map(as_path, inputs) if path}
+    for index, path in enumerate(map(as_path, outputs)):
+        if path is None:
+            continue
+        check_writable(path, folder=first_is_folder and index == 0)
+        place = os.path.realpath(path)
+        if place in taken and not path.is_char_device():
+            raise OutputError(f"{path}: it is also {taken[place]}. Choose another name.")
+        taken[place] = "another output"
+
+
+@contextmanager
+def also_writing(texts: Mapping[Path, str]) -> Iterator[None]:
+    """Write these files aside first, and put them in place once the block has written its own."""
+    with ExitStack() as pending:
+        for path, text in texts.items():
+            file = pending.enter_context(replacing(path))
+            file.write(text.encode())
+            file.flush()
+        yield
+
+
+def load(path: PathLike, **keywords: object) -> Model:
+    """Read a TFLite, ONNX, TOSA or frozen TensorFlow model.
+
+    `input_shape` fixes open dimensions, by input name. `inputs` and `outputs` cut the graph at
+    named tensors. Channels-first pictures become NHWC, unless `keep_layout`.
+    """
+    return as_model(path, ReadOptions.of(keywords))
+
+
+def as_model(model: ModelLike, options: ReadOptions) -> Model:
+    if path := as_path(model):
+        return load_model(path, options)
+    if not isinstance(model, Model | Result):
+        raise UsageError(
+            f"A model cannot be {type(model).__name__}. "
+            "Pass a path, or what requant.load or requant.quantize returned."
+        )
+    if key := _reshaping(options):
+        raise UsageError(f"{key} applies when a model is read. Pass it to requant.load.")
+    return model.model if isinstance(model, Result) else model
+
+
+def as_runtime(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str | None]:
+    """An entry point that is ready to run, and the key of its signature."""
+    like: str | None = options.like
+    signature = options.signature
+    if isinstance(model, Result):
+        target = find_target(model.summary.target)
+        if like is None and not target.is_exact:  # only its files tell what it computes
+            with saved(model) as written:
+                return as_runtime(written, options)
+        like = like or target.like
+    elif (folder := as_path(model)) and is_hexagon_folder(folder):
+        if key := "like" if like else _reshaping(options):
+            option = key.replace("_", "-")
+            raise UsageError(f"{folder} is simulated just as it is written. Leave --{option} out.")
+        return Simulator.open(folder), None
+    loaded = as_model(model, options)
+    arithmetic = ARITHMETICS[like] if like else LITERT_REFERENCE
+    runtime = Runner(loaded.graph(signature), arithmetic, threads=options.threads)
+    return runtime, signature or signature_keys(loaded)[0]
+
+
+def as_on_device(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str | None]:
+    """Ports keep their layout, since the outputs are to be those of the file's own runtime."""
+    return as_runtime(model, options.filled_from(ReadOptions.of({"keep_layout": True})))
+
+
+@contextmanager
+def saved(result: Result) -> Iterator[Path]:
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "model" + suffix_for(None, result.summary.target))
+        result.save(path)
+        yield path
+
+
+def file_size(model: ModelLike) -> int | None:
+    path = as_path(model)
+    return path.stat().st_size if path else None
+
+
+def _reshaping(options: ReadOptions) -> str | None:
+    """A keyword that is set, and that only a reader of graphs can carry out."""
+    return next(
+        (key for key in ("input_shape", "inputs", "outputs") if getattr(options, key)), None
+    )
+
+
+def samples_by_graph(model: Model, samples: SamplesLike, options: SampleOptions) -> list[Samples]:
+    """Signatures share samples by input name, unless a key is `signature/input` or a signature."""
+    keys = signature_keys(model)
+    if isinstance(samples, Mapping) and len(keys) > 1 and all(key in samples for key in keys):
+        sources = [read_source(samples[str(key)]) for key in keys]
+    else:
+        sources = [read_source(samples)] * len(keys)
+    return [
+        open_samples(source, graph.input_types, options, key)
+        for source, graph, key in zip(sources, model.graphs, keys, strict=True)
+    ]
+
+
+def noise_feed(count: int) -> Feed:
+    return lambda inputs, signature=None: noise(inputs, count)
+
+
+def samples_feed(samples: SamplesLike, options: SampleOptions, count: int) -> Feed:
+    """Some of the user's samples, read for whichever inputs are asked for."""
+    source = read_source(samples)
+
+    def some(inputs: Ports, signature: str | None = None) -> Batch:
+        return open_samples(source, inputs, options, signature).spread(count).read()
+
+    return some
+
+
+def calibration_feed(samples: Samples, count: int) -> Feed:
+    """Some of a float model's samples, for the inputs of a model that was made from it."""
+
+    def some(inputs: Ports, signature: str | None = None) -> Batch:
+        return feed(samples.spread(count).read(), samples.input_types, inputs)
+
+    return some
+
+
+def with_codes_decoded(samples: Samples, quantized: Ports) -> Samples:
+    """A float model's samples, where those that are codes of the quantized one are made real."""
+    some = samples.glimpse()
+    grids = {}
+    for port, twin in pair_ports(samples.input_types, quantized, "inputs").items():
+        column, type = samples.columns[twin], quantized[port]
+        is_its_type = column.stored_type.name == type.dtype.numpy.name
+        is_for_float = column.port.type.dtype.is_float and not column.options.normalizes
+        if not (type.quantization and is_its_type and is_for_float):
+            continue
+        if _are_measurements(some[twin], type):
+            note(f"The {type.dtype} samples fit the range of {port}, so are taken as real values.")
+        else:
+            note(f"The {type.dtype} samples are taken as codes of {port}. --std 1 makes them real.")
+            grids[twin] = type.quantization
+    return samples.decoding(grids)
+
+
+def _are_measurements(values: Array, type: TensorType) -> bool:
+    """Pixels come as uint8 and sound as int16, so for those the type alone does not tell."""
+    assert type.quantization
+    beyond = np.array([type.dtype.lowest - 1, type.dtype.highest + 1])
+    low, high = type.quantization.dequantize(beyond)
+    return type.dtype is not DType.INT8 and np.mean((low < values) & (values < high)) > _MOSTLY

@@ -1,0 +1,241 @@
+"""Making a model for a target: `quantize`, `convert` and `explain`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from requant.analysis.compare import compare_models
+from requant.analysis.explain import Explanation, explain_tensor
+from requant.analysis.inventory import inventories, signature_keys
+from requant.analysis.outputs import measure_outputs
+from requant.analysis.report import render_report
+from requant.analysis.sample_checks import check_samples
+from requant.api.arguments import (
+    ModelLike,
+    also_writing,
+    as_model,
+    as_path,
+    calibration_feed,
+    check_outputs,
+    file_size,
+    noise_feed,
+    samples_by_graph,
+)
+from requant.api.result import Measurement, Result, Summary, spelling
+from requant.data import Samples, SamplesLike
+from requant.ir import DType, Graph, Model
+from requant.lowering import ARITHMETICS
+from requant.ops import FakeQuant
+from requant.options import (
+    ConvertOptions,
+    ExplainOptions,
+    QuantizeCommandOptions,
+    QuantizeOptions,
+)
+from requant.passes import set_io_types, to_signed
+from requant.quantizer.pipeline import Quantized, quantize_model
+from requant.quantizer.recipe import Recipe, format_recipe, with_recipe
+from requant.runtime.base import Runtime
+from requant.runtime.floating import FloatRunner
+from requant.runtime.runner import Runner
+from requant.runtime.shards import on_cluster
+from requant.support.diagnostics import Remarks, collect_remarks, note
+from requant.support.errors import ModelError, UsageError
+from requant.support.files import PathLike, write_file
+from requant.targets.base import Artifact, Feed, Target, WriteOptions
+from requant.targets.catalog import check_source, find_target, suffix_for, target_for
+
+MEASURED_SAMPLES = 32
+
+
+def quantize(
+    model: ModelLike,
+    samples: SamplesLike | None = None,
+    output: PathLike | None = None,
+    **keywords: object,
+) -> Result:
+    """Turn a float or quantization-aware model into an integer one, and save it if `output`.
+
+    The options are those of `requant quantize`, and override a recipe's. A model whose every range
+    was trained needs no samples.
+    """
+    options = with_recipe(QuantizeCommandOptions.of(keywords))
+    report, save_recipe = options.report, options.save_recipe
+    destination, threads = Destination.of(output, options), options.threads
+    inputs = [model, samples, options.labels]
+    check_outputs([output, report, save_recipe], inputs, first_is_folder=destination.is_folder)
+    if report and samples is None:
+        raise UsageError("--report shows the error on samples. Pass --samples too.")
+
+    with collect_remarks() as remarks, on_cluster(options.scheduler):
+        quantized, opened = _quantize(model, samples, destination.target, options)
+        if opened:
+            destination = destination.fed_by(calibration_feed(opened[0], MEASURED_SAMPLES))
+        artifact = destination.write(quantized.model)
+        errors = measure_errors(quantized, opened, destination.target, threads)
+    result = destination.result(model, quantized.model, artifact, remarks, errors)
+
+    texts = {}
+    if report:
+        title = Path(output or report).name
+        texts[report] = report_on(quantized, opened[0], result.summary, title, threads)
+    if save_recipe:
+        texts[save_recipe] = format_recipe(Recipe(options, quantized.layers))
+    with also_writing(texts):
+        if output is not None:
+            result.save(output)
+    return result
+
+
+def convert(model: ModelLike, output: PathLike | None = None, **keywords: object) -> Result:
+    """Give a model another format or other I/O types, and save it if `output`. Scales stay."""
+    options = ConvertOptions.of(keywords)
+    destination = Destination.of(output, options)
+    check_outputs([output], [model], first_is_folder=destination.is_folder)
+    port_types = options.input_type, options.output_type
+    with collect_remarks() as remarks:
+        converted = as_model(model, options)
+        check_source(converted, destination.target.name)
+        if destination.options.suffix == ".tflite" or DType.INT8 in port_types:
+            converted = converted.map(to_signed)
+        converted = converted.map(lambda graph: set_io_types(graph, *port_types))
+        artifact = destination.write(converted)
+        if any(isinstance(n.op, FakeQuant) for graph in converted.graphs for n in graph.nodes):
+            note("The model has trained ranges, which `requant quantize` makes integer layers of.")
+    result = destination.result(model, converted, artifact, remarks)
+    if output is not None:
+        result.save(output)
+    return result
+
+
+def explain(
+    model: ModelLike,
+    tensor: str,
+    samples: SamplesLike | None = None,
+    **keywords: object,
+) -> Explanation:
+    """Why `quantize`, with these options, gives a tensor its type, scale and zero point."""
+    options = with_recipe(ExplainOptions.of(keywords))
+    check_outputs([options.graphviz], [model, samples, options.recipe])
+    target = find_target(target_for(None, options.target))
+    with collect_remarks(), on_cluster(options.scheduler):
+        quantized, _ = _quantize(model, samples, target, options)
+    explanation = explain_tensor(quantized, tensor)
+    if options.graphviz:
+        write_file(options.graphviz, explanation.graphviz.encode())
+    return explanation
+
+
+def _quantize(
+    model: ModelLike, samples: SamplesLike | None, target: Target, options: QuantizeOptions
+) -> tuple[Quantized, Sequence[Samples]]:
+    source = as_model(model, options)
+    check_source(source)
+    opened = [] if samples is None else samples_by_graph(source, samples, options)
+    quantized = quantize_model(source, opened or None, target.description, options)
+    for graph, own in zip(quantized.source.graphs, opened, strict=False):
+        check_samples(graph, own)
+    return quantized, opened
+
+
+@dataclass(frozen=True)
+class Destination:
+    target: Target
+    options: WriteOptions
+
+    @staticmethod
+    def of(output: PathLike | None, options: ConvertOptions) -> "Destination":
+        path = as_path(output)
+        name = target_for(path, options.target)
+        if options.single_rounding and name != "tosa":
+            raise UsageError(f"--single-rounding applies to the target tosa, not {name}.")
+        writing = WriteOptions(
+            spelling(suffix_for(path, name)),
+            options.keep_layout,
+            options.single_rounding,
+            options.input_type and str(options.input_type),
+            options.output_type and str(options.output_type),
+            noise_feed(MEASURED_SAMPLES),
+        )
+        return Destination(find_target(name), writing)
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.options.suffix
+
+    def fed_by(self, feed: Feed) -> Self:
+        return replace(self, options=replace(self.options, feed=feed))
+
+    def write(self, model: Model) -> Artifact:
+        return self.target.write(model, self.options)
+
+    def result(
+        self,
+        source: ModelLike,
+        model: Model,
+        artifact: Artifact,
+        remarks: Remarks,
+        errors: tuple[Measurement, ...] = (),
+    ) -> Result:
+        files = artifact.values() if isinstance(artifact, Mapping) else [artifact]
+        as_written = model.map(lambda graph: self.target.ports(graph, self.options))
+        summary = Summary(
+            target=self.target.name,
+            source_bytes=file_size(source),
+            bytes=sum(map(len, files)),
+            graphs=inventories(model, as_written),
+            errors=errors,
+            notes=tuple(remarks.notes),
+            warnings=tuple(remarks.warnings),
+        )
+        return Result(model, summary, artifact, self.options)
+
+
+def measure_errors(
+    quantized: Quantized, samples: Sequence[Samples], target: Target, threads: int | None
+) -> tuple[Measurement, ...]:
+    """One for each entry point that has samples."""
+    keys, measurements = signature_keys(quantized.model), []
+    for index, own in enumerate(samples):
+        source, graph = measurable(quantized, index)
+        if not graph.outputs:
+            continue
+        some = own.spread(min(MEASURED_SAMPLES, 2 * own.batch_size))  # fewer where they are large
+        runtime: Runtime
+        if _is_quick_in_litert(graph, target):
+            name, runtime = "LiteRT", FloatRunner(graph, threads)
+        else:
+            name, runtime = target.like, Runner(graph, ARITHMETICS[target.like], threads=threads)
+        errors, _ = measure_outputs(FloatRunner(source, threads), runtime, some, "Checking")
+        measurements.append(Measurement(keys[index], errors, len(some.rows), name))
+    return tuple(measurements)
+
+
+def measurable(quantized: Quantized, index: int) -> Iterator[Graph]:
+    """An entry point in float and in codes, without outputs whose shape depends on the data."""
+    for model in (quantized.source, quantized.model):
+        graph = model.graphs[index]
+        fixed = {port: y for port, y in graph.outputs.items() if y.dtype is not DType.FOREIGN}
+        yield graph.with_outputs(fixed)
+
+
+def _is_quick_in_litert(graph: Graph, target: Target) -> bool:
+    """LiteRT then spares us generating code. Its 16-bit kernels are slow."""
+    is_wide = any(value.dtype is DType.INT16 for value in graph.values())
+    return suffix_for(None, target.name) == ".tflite" and not is_wide
+
+
+def report_on(
+    quantized: Quantized, samples: Samples, summary: Summary, title: str, threads: int | None
+) -> str:
+    """The first entry point, layer by layer, with what was said in making it."""
+    source, graph = measurable(quantized, 0)
+    if not graph.outputs:
+        raise ModelError("No output has a fixed shape to measure. Leave --report out.")
+    arithmetic = ARITHMETICS[find_target(summary.target).like]
+    with collect_remarks():
+        runtime = Runner(graph, arithmetic, threads=threads)
+        comparison = compare_models(source, partial(FloatRunner, threads=threads), runtime, samples)
+    return render_report(replace(comparison, notes=summary.notes, warnings=summary.warnings), title)

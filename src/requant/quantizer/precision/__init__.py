@@ -1,1 +1,0 @@
-"""Mixed precision: which layers need wider types than the rest. Choices are a recipe's entries."""
