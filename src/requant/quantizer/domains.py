@@ -27,7 +27,9 @@ def domain_in_steps(problem: Problem, node: Node, index: int) -> ops.Clamp:
     return ops.Clamp(low=least) if seen.is_finite or index == 0 else ops.UNCLAMPED
 
 
-def measure(problem: Problem, samples: Samples, *, histograms: bool = False) -> Statistics:
+def calibrate_problem(
+    problem: Problem, samples: Samples, *, histograms: bool = False
+) -> Statistics:
     """Calibrate with each operand as far from zero as its integer form will be.
 
     Otherwise the rsqrt of an epsilon, which no code stands for, would set its result's range.

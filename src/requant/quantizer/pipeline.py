@@ -16,7 +16,7 @@ from requant.quantizer.casts import tabulate_casts
 from requant.quantizer.concatenations import split_outputs
 from requant.quantizer.description import Description
 from requant.quantizer.diagnostics import diagnose_solution
-from requant.quantizer.domains import measure
+from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.masks import tame_masks
 from requant.quantizer.mixed_precision import keep_in_int8, widen_to_reach
 from requant.quantizer.preparation import prepare
@@ -98,7 +98,7 @@ def _observe(
 ) -> Problem:
     graph = problem.graph
     if samples is not None:
-        statistics = measure(problem, samples)
+        statistics = calibrate_problem(problem, samples)
     elif assume:
         assumed = TensorStatistics(*assume, origin="assumed")
         statistics = {value.name: assumed for value in observed_values(graph)}

@@ -14,7 +14,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.ops.pointwise import activation_of
-from requant.quantizer.domains import measure
+from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.layers import layer_name
 from requant.quantizer.refine.channels import (
     PINNED,
@@ -194,7 +194,9 @@ def equalize(trial: Trial, context: RefinementContext, daring: float = 1.0) -> T
     by_number = balance(tensors, [_kernel(trial, node) for node in layers])
     gains = {value.name: by_number[numbers[value]] for value in watched if value in movable}
     problem = replace(problem, graph=scale_channels(problem.graph, gains))
-    return Trial(replace(problem, statistics=measure(problem, context.samples, histograms=True)))
+    return Trial(
+        replace(problem, statistics=calibrate_problem(problem, context.samples, histograms=True))
+    )
 
 
 def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:

@@ -9,7 +9,7 @@ import numpy as np
 
 from requant.data import Samples
 from requant.options import Effort
-from requant.quantizer.domains import measure
+from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.refine.equalization import equalize
 from requant.quantizer.refine.fitting import fit_layers
 from requant.quantizer.refine.ranges import choose_ranges, clip_weights
@@ -50,7 +50,7 @@ class TrialCache:
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
-        statistics = measure(minmax.problem, context.samples, histograms=True)
+        statistics = calibrate_problem(minmax.problem, context.samples, histograms=True)
         self._start = Trial(replace(minmax.problem, statistics=statistics))
         self._trials: dict[tuple[Trial, Refinement], Trial] = {}
 
