@@ -79,7 +79,7 @@ def fail(trial, context):
 
 
 def test_a_harmful_method_leaves_minmax(monkeypatch):
-    monkeypatch.setattr(search, "STAGES", [search.Stage(Refinement("harm", harm))])
+    monkeypatch.setattr(search, "STAGES", [search.SearchStage(Refinement("harm", harm))])
     graph = separable()
     outcome = refined(graph, pictures(graph))
     assert_is_minmax(outcome, graph, pictures(graph))
@@ -94,7 +94,7 @@ def test_a_gain_that_could_be_chance_leaves_minmax(monkeypatch):
 
 
 def test_only_methods_that_help_are_kept(monkeypatch):
-    others = map(search.Stage, (Refinement("harm", harm), Refinement("failure", fail)))
+    others = map(search.SearchStage, (Refinement("harm", harm), Refinement("failure", fail)))
     monkeypatch.setattr(search, "STAGES", [search.STAGES[0], *others])
     graph = separable(100)
     outcome = refined(graph, pictures(graph))

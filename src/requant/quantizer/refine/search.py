@@ -96,7 +96,7 @@ class TrialCache:
 
 
 @dataclass(frozen=True)
-class Stage:
+class SearchStage:
     method: Refinement
     fallback: Refinement = NOTHING
     """What takes the method's place where it does not help."""
@@ -111,15 +111,15 @@ class Stage:
 
 
 STAGES = (
-    Stage(Refinement("equalization", equalize), variants=[{"daring": 0.5}, {"daring": 1.25}]),
+    SearchStage(Refinement("equalization", equalize), variants=[{"daring": 0.5}, {"daring": 1.25}]),
     # Headroom is insurance against rare samples, which a few held-out ones cannot price.
-    Stage(
+    SearchStage(
         Refinement("activation ranges", choose_ranges),
         fallback=Refinement("headroom", partial(choose_ranges, only_headroom=True)),
         variants=[{"caution": 0.3}, {"caution": 3}],
     ),
-    Stage(Refinement("weight ranges", clip_weights)),
-    Stage(Refinement("layer fitting", fit_layers), variants=[{"thoroughness": 4}]),
+    SearchStage(Refinement("weight ranges", clip_weights)),
+    SearchStage(Refinement("layer fitting", fit_layers), variants=[{"thoroughness": 4}]),
 )
 
 
