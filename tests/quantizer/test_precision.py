@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -7,9 +5,9 @@ from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType
 from requant.options import Effort
+from requant.quantizer.description import Description
 from requant.quantizer.recipe import Recipe, format_recipe
 from requant.support.errors import ModelError, SamplesError
-from requant.targets.tflite import LITERT
 from tests.helpers.nets import pictures, separable
 from tests.helpers.quantizing import Net, noise, quantize
 
@@ -71,14 +69,15 @@ def test_float_is_the_last_resort():
     assert outcome.sqnr(graph, noise(graph)) >= 44
 
 
-def test_a_goal_out_of_reach_says_what_can_be_had():
+def test_a_goal_out_of_reach_says_what_can_be_had(monkeypatch):
     graph = with_a_bottleneck()
-    integer_only = replace(
-        LITERT.description,
-        declines=lambda node, types: "no float" if types.activations.is_float else None,
+    monkeypatch.setattr(
+        Description,
+        "declines",
+        lambda self, node, types: "no float" if types.activations.is_float else None,
     )
     with pytest.raises(ModelError, match=r"out of reach.* gives [34]\d\.\d dB"):
-        quantize(graph, noise(graph), integer_only, min_sqnr=50)
+        quantize(graph, noise(graph), min_sqnr=50)
 
 
 def test_a_goal_needs_samples():
