@@ -11,7 +11,7 @@ from requant.ir import Builder, DType, TensorType
 from requant.numerics.rounding import Rounding, to_multiplier
 from requant.numerics.windows import Window
 from requant.runtime.native import NativeRuntime
-from requant.runtime.plain import PlainRunner
+from requant.runtime.oracle import NumPyRuntime
 from tests.helpers.primitive_graphs import random_samples
 
 
@@ -31,7 +31,7 @@ def checked_plan(graph, batch=None, isa="avx2"):
     """The plan of `graph`, once its results have proved equal to NumPy's."""
     batch = random_samples(graph) if batch is None else batch
     runtime = NativeRuntime(graph, threads=1, isa=runnable(isa))
-    assert_same(runtime.run(batch), PlainRunner(graph, threads=1).run(batch))
+    assert_same(runtime.run(batch), NumPyRuntime(graph, threads=1).run(batch))
     return make_schedule(graph, runnable(isa))
 
 

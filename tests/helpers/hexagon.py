@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from requant.lowering import LITERT_REFERENCE
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.targets.hexagon import Simulator
 from requant.targets.hexagon.graph import Ref
 from requant.targets.hexagon.ranges import unsigned
@@ -17,7 +17,7 @@ def largest_gap(one, other):
 
 def distance_from_litert(graph, lowered, batch):
     """In codes, between the simulated Hexagon graph and the executor on its source."""
-    expected = Runner(graph, LITERT_REFERENCE, engine="numpy").run(batch)
+    expected = GraphRuntime(graph, LITERT_REFERENCE, engine="numpy").run(batch)
     found = Simulator(lowered).run({port: unsigned(codes) for port, codes in batch.items()})
     return max(largest_gap(found[port], unsigned(expected[port])) for port in expected)
 

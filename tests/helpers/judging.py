@@ -9,11 +9,11 @@ from numpy.testing import assert_array_equal
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, Model, Quantization, TensorType, verify
 from requant.lowering import lower
-from requant.runtime.runner import Runner
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
+from requant.runtime.graph import GraphRuntime
+from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY
 from tests.helpers.needs import need_package
 
-JUDGES = (LITERT_JUDGE, MICRO_JUDGE)
+JUDGES = (LITERT_LIBRARY, MICRO_LIBRARY)
 each_judge = pytest.mark.parametrize("judge", JUDGES, ids=lambda judge: judge.arithmetic.name)
 
 
@@ -39,14 +39,14 @@ def one_op(op, result, *operands):
 
 def predict(graph, batch, arithmetic):
     """By the primitives' plain meaning. The executor's own tests hold its code to that."""
-    return Runner(verify(lower(graph, arithmetic)), arithmetic, threads=1, engine="numpy").run(
-        batch
-    )
+    return GraphRuntime(
+        verify(lower(graph, arithmetic)), arithmetic, threads=1, engine="numpy"
+    ).run(batch)
 
 
 def observe(graph, batch, judge):
     need_package(judge.package)
-    return judge.run(write_tflite(Model((graph,))), graph, batch)
+    return judge.load(write_tflite(Model((graph,))), graph).run(batch)
 
 
 def assert_agrees(graph, batch, judge):

@@ -15,8 +15,8 @@ from requant.quantizer.pipeline import Quantized, quantize_model
 from requant.quantizer.statement import solve_problem
 from requant.support.diagnostics import Remarks, collect_remarks
 from requant.targets.base import WriteOptions
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.tflite import LITERT, MICRO
+from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY
 from tests.helpers.needs import need_package
 
 BOTH_WIDTHS = (DType.INT8, DType.INT16)
@@ -83,7 +83,7 @@ class Outcome:
             for port, each in inputs.items()
         }
         is_micro = self.quantized.problems[0].description.name == MICRO.name
-        target, judge = (MICRO, MICRO_JUDGE) if is_micro else (LITERT, LITERT_JUDGE)
+        target, judge = (MICRO, MICRO_LIBRARY) if is_micro else (LITERT, LITERT_LIBRARY)
         if is_micro:
             need_package("tflite_micro")
         results = judge.load(target.write(self.quantized.model, WriteOptions()), self.graph).run(

@@ -11,7 +11,7 @@ from requant.formats.tosa import read_tosa, to_flatbuffer
 from requant.ir import Builder, DType, TensorType, verify
 from requant.lowering import TOSA
 from requant.lowering.term import Term
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.verify import run_reference
 
@@ -31,7 +31,7 @@ def rescaled(x, rounding, to, multipliers, shifts, **zero_points):
 
 
 def compute(graph, batch, arithmetic=TOSA):
-    return Runner(graph, arithmetic, threads=1, engine="numpy").run(batch)
+    return GraphRuntime(graph, arithmetic, threads=1, engine="numpy").run(batch)
 
 
 def assert_same(ours, theirs):

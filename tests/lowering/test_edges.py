@@ -9,7 +9,7 @@ from requant import ops
 from requant.ir import Builder, DType, Quantization, TensorType
 from requant.numerics.tables import all_codes
 from requant.numerics.windows import Window
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
+from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY
 from tests.helpers.cases import BY_NAME
 from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
 from tests.helpers.judging import assert_agrees, coded, each_judge, one_op, plain
@@ -33,7 +33,7 @@ def sums_near_a_tie(op, dtype, weight_shape):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "judge"), [(INT8, LITERT_JUDGE), (UINT8, LITERT_JUDGE), (INT8, MICRO_JUDGE)]
+    ("dtype", "judge"), [(INT8, LITERT_LIBRARY), (UINT8, LITERT_LIBRARY), (INT8, MICRO_LIBRARY)]
 )
 @pytest.mark.parametrize(
     ("op", "weight_shape"),
@@ -96,9 +96,9 @@ def test_every_pair_of_int8_codes(op, judge):
 @pytest.mark.parametrize(
     ("source", "target", "judge"),
     [
-        *product((INT8, INT16, INT32), (INT8, INT16), (LITERT_JUDGE, MICRO_JUDGE)),
-        *product([UINT8], (INT8, UINT8, INT16), [LITERT_JUDGE]),
-        *product([INT8], [UINT8], (LITERT_JUDGE, MICRO_JUDGE)),
+        *product((INT8, INT16, INT32), (INT8, INT16), (LITERT_LIBRARY, MICRO_LIBRARY)),
+        *product([UINT8], (INT8, UINT8, INT16), [LITERT_LIBRARY]),
+        *product([INT8], [UINT8], (LITERT_LIBRARY, MICRO_LIBRARY)),
     ],
 )
 def test_requantizing(source, target, judge):
@@ -139,7 +139,7 @@ def test_long_flat_and_peaked_rows(op, result, scale, judge):
 
 def test_the_uint8_concatenation_rescales():
     parts = [(coded(UINT8, *each), all_codes(UINT8)) for each in [(0.1, 7), (0.3, 100), (0.2, 3)]]
-    assert_agrees(*one_op(ops.Concat(0), coded(UINT8, 0.2, 3), *parts), LITERT_JUDGE)
+    assert_agrees(*one_op(ops.Concat(0), coded(UINT8, 0.2, 3), *parts), LITERT_LIBRARY)
 
 
 @each_judge
@@ -173,7 +173,7 @@ def test_results_that_overflow_32_bits_wrap_as_on_the_device(name, dtype, judge)
 @pytest.mark.parametrize("operand", [coded(INT8, 0.3), coded(INT16, 0.003)], ids=str)
 def test_tables_that_overflow(op, result, operand):
     codes = np.arange(operand.dtype.highest + 1)
-    assert_agrees(*one_op(op, coded(operand.dtype, result), (operand, codes)), LITERT_JUDGE)
+    assert_agrees(*one_op(op, coded(operand.dtype, result), (operand, codes)), LITERT_LIBRARY)
 
 
 WHOLE = np.array([[-(2**20), -7, -1, 0], [1, 6, 7, 2**14]])
@@ -189,7 +189,7 @@ WHOLE = np.array([[-(2**20), -7, -1, 0], [1, 6, 7, 2**14]])
 )
 def test_functions_of_two_plain_integers(op):
     operands = (plain(INT32), WHOLE // 64), (plain(INT32), [-3, 1, 2, 7])
-    assert_agrees(*one_op(op, None, *operands), LITERT_JUDGE)
+    assert_agrees(*one_op(op, None, *operands), LITERT_LIBRARY)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_functions_of_two_plain_integers(op):
     ids=str,
 )
 def test_functions_of_one_plain_integer(op):
-    assert_agrees(*one_op(op, None, (plain(INT32), WHOLE)), LITERT_JUDGE)
+    assert_agrees(*one_op(op, None, (plain(INT32), WHOLE)), LITERT_LIBRARY)
 
 
 @pytest.mark.parametrize(
@@ -210,4 +210,4 @@ def test_functions_of_one_plain_integer(op):
 )
 def test_functions_of_truth_values(op):
     operands = [(plain(DType.BOOL), WHOLE > 0), (plain(DType.BOOL), WHOLE % 2)]
-    assert_agrees(*one_op(op, None, *operands[: 1 + isinstance(op, ops.Binary)]), LITERT_JUDGE)
+    assert_agrees(*one_op(op, None, *operands[: 1 + isinstance(op, ops.Binary)]), LITERT_LIBRARY)

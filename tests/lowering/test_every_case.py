@@ -11,7 +11,7 @@ from requant.ir import DType
 from requant.lowering import TFLITE_MICRO, TOSA, lower
 from requant.numerics.rounding import Rounding
 from requant.support.diagnostics import collect_remarks
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
+from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY
 from tests.helpers.cases import BY_NAME, WEIGHTED
 from tests.helpers.cases_integer import (
     TYPED_CASES,
@@ -37,14 +37,14 @@ TRANSPOSED = "transposed transposed_relu"
 BEYOND_MICRO = "relu_n1_to_1 gelu gelu_approximate exp log sqrt neg tile space_to_batch"
 
 NO_SOUND_KERNEL = {
-    LITERT_JUDGE: {
+    LITERT_LIBRARY: {
         "int16": "squared_difference relu_n1_to_1 space_to_depth depth_to_space",
         "int32-bias": DEPTHWISE,
         "int4": TRANSPOSED,
         "int4-per-tensor": TRANSPOSED,
         "int4-16x4": f"{DEPTHWISE} {TRANSPOSED}",
     },
-    MICRO_JUDGE: {
+    MICRO_LIBRARY: {
         "int8": f"{BEYOND_MICRO} arg_max_int64",
         "uint8": " ".join(BY_NAME.keys() - {"reshape"}),
         "int16": f"""{BEYOND_MICRO} div div_by_negative reduce_min reduce_max
@@ -120,6 +120,6 @@ def test_tosa_equals_micro_without_float(case, dtype):
     ],
 )
 def test_where_micro_has_no_kernel_litert_stands_in(name, scheme):
-    stand_in = replace(LITERT_JUDGE, arithmetic=TFLITE_MICRO)
+    stand_in = replace(LITERT_LIBRARY, arithmetic=TFLITE_MICRO)
     for seed, scales in enumerate(SCALES):
         assert_agrees(*graph_and_samples(BY_NAME[name], replace(scheme, **scales), seed), stand_in)

@@ -6,7 +6,7 @@ import pytest
 from requant import ops, prims
 from requant.ir import DType
 from requant.plan.planner import make_plan, simplify
-from requant.runtime.plain import PlainRunner
+from requant.runtime.oracle import NumPyRuntime
 from tests.helpers.engines import Layers, assert_same
 from tests.helpers.primitive_graphs import random_graph, random_samples
 
@@ -38,7 +38,7 @@ def interpret(plan, sample):
 
 def checked(graph):
     plan, sample = make_plan(simplify(graph)), random_samples(graph, count=1)
-    assert_same(interpret(plan, sample), PlainRunner(graph, threads=1).run(sample))
+    assert_same(interpret(plan, sample), NumPyRuntime(graph, threads=1).run(sample))
     return plan
 
 

@@ -8,8 +8,8 @@ from requant.ir import Builder, DType, Quantization, TensorType
 from requant.lowering import LITERT_REFERENCE, lower
 from requant.numerics.tables import all_codes
 from requant.plan.tabulation import weigh_sums
-from requant.runtime.runner import Runner
-from requant.targets.judges import LITERT_JUDGE
+from requant.runtime.graph import GraphRuntime
+from requant.targets.tflite.runtimes import LITERT_LIBRARY
 from tests.helpers.engines import assert_same
 from tests.helpers.judging import observe
 
@@ -40,7 +40,9 @@ def assert_exact_on_every_pair(graph):
     codes = all_codes(x.dtype)
     sides = {"x": np.broadcast_to(codes[:, None], x.shape), "y": np.broadcast_to(codes, y.shape)}
     batch = {port: np.ascontiguousarray(each[None]) for port, each in sides.items()}
-    assert_same(Runner(graph, LITERT_REFERENCE).run(batch), observe(graph, batch, LITERT_JUDGE))
+    assert_same(
+        GraphRuntime(graph, LITERT_REFERENCE).run(batch), observe(graph, batch, LITERT_LIBRARY)
+    )
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -12,11 +12,11 @@ from numpy.testing import assert_array_equal
 from requant import ops
 from requant.formats.tflite import read_tflite
 from requant.options import ReadOptions
-from requant.runtime.floating import FloatRunner
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
+from requant.runtime.litert import LiteRTRuntime
 from requant.targets.base import WriteOptions
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.tflite import LITERT, MICRO
+from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY
 from tests.helpers.needs import need_package
 from tests.helpers.quantizing import BOTH_WIDTHS, quantize
 from tests.helpers.random_graphs import random_graph
@@ -33,7 +33,7 @@ IN_FLOAT = {
 @pytest.mark.parametrize("seed", range(int(os.environ.get("REQUANT_RANDOM_GRAPHS", "30"))))
 def test_a_random_graph_runs_alike_everywhere(seed):
     chance = random.Random(seed)
-    target, judge = chance.choice([(LITERT, LITERT_JUDGE), (MICRO, MICRO_JUDGE)])
+    target, judge = chance.choice([(LITERT, LITERT_LIBRARY), (MICRO, MICRO_LIBRARY)])
     need_package(judge.package)
     options = {"activations": chance.choice(BOTH_WIDTHS)}
     options |= {flag: chance.random() < 0.2 for flag in FLAGS}
@@ -47,12 +47,12 @@ def test_a_random_graph_runs_alike_everywhere(seed):
     (x,) = graph.inputs.values()
     codes = {"x": x.quantization.quantize(batch["x"], x.dtype)}
 
-    plain = Runner(graph, judge.arithmetic, engine="numpy").run(codes)
-    fast = Runner(graph, judge.arithmetic, engine="native").run(codes)
-    real = judge.run(flatbuffer, graph, codes)
+    plain = GraphRuntime(graph, judge.arithmetic, engine="numpy").run(codes)
+    fast = GraphRuntime(graph, judge.arithmetic, engine="native").run(codes)
+    real = judge.load(flatbuffer, graph).run(codes)
     for port in graph.outputs:
         assert_array_equal(fast[port], plain[port])
         if outcome.is_wholly_integer:  # each runtime has a float arithmetic of its own
             assert_array_equal(plain[port], real[port])
     if target is LITERT:
-        assert FloatRunner(graph).run(codes).keys() == real.keys()  # its delegate takes it too
+        assert LiteRTRuntime(graph).run(codes).keys() == real.keys()  # its delegate takes it too

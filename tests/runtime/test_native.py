@@ -9,9 +9,9 @@ from requant.ir import DType, TensorType
 from requant.lowering import LITERT_REFERENCE
 from requant.numerics.rounding import Rounding
 from requant.plan.batching import gains_by_batching
+from requant.runtime.graph import GraphRuntime
 from requant.runtime.native import NativeRuntime
-from requant.runtime.plain import PlainRunner
-from requant.runtime.runner import Runner
+from requant.runtime.oracle import NumPyRuntime
 from requant.support.errors import SamplesError
 from tests.helpers.cases_integer import TYPED_CASES, Scheme, code_samples, integer_graph
 from tests.helpers.engines import Layers, assert_same, checked_plan, small_network
@@ -22,8 +22,8 @@ from tests.helpers.primitive_graphs import random_graph, random_samples
 def test_every_operator(case, dtype):
     graph = integer_graph(case, Scheme(dtype))
     batch = code_samples(case, graph, 3)
-    found = Runner(graph, LITERT_REFERENCE, threads=1).run(batch)
-    assert_same(found, Runner(graph, LITERT_REFERENCE, engine="numpy").run(batch))
+    found = GraphRuntime(graph, LITERT_REFERENCE, threads=1).run(batch)
+    assert_same(found, GraphRuntime(graph, LITERT_REFERENCE, engine="numpy").run(batch))
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -62,7 +62,7 @@ def test_dense_layers_take_samples_in_batches(count):
     graph = b.finish([hidden, b.add(prims.Reduce(prims.Fold.ARGMAX, 3), b.conv(hidden, 9))])
     batch = random_samples(graph, count)
     assert gains_by_batching(graph)
-    assert_same(NativeRuntime(graph, threads=2).run(batch), PlainRunner(graph).run(batch))
+    assert_same(NativeRuntime(graph, threads=2).run(batch), NumPyRuntime(graph).run(batch))
 
 
 def test_samples_that_would_mix_are_not_batched():
@@ -71,7 +71,7 @@ def test_samples_that_would_mix_are_not_batched():
     assert not gains_by_batching(b.finish([b.add(prims.Reduce(prims.Fold.MAX, 0), dense)]))
 
 
-@pytest.mark.parametrize("engine", [NativeRuntime, PlainRunner])
+@pytest.mark.parametrize("engine", [NativeRuntime, NumPyRuntime])
 @pytest.mark.parametrize("index", [-1, 7, 2**32])
 @pytest.mark.parametrize("axis", [1, 2])
 def test_a_bad_index_names_its_sample(engine, index, axis):

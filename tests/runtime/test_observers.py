@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from requant import ops
 from requant.data import open_samples
-from requant.runtime.floating import FloatRunner
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.observers import observe, reducing
 from tests.helpers.quantizing import Net, noise
 
@@ -68,7 +68,7 @@ def test_tensors_share_an_observer_within_a_partition_and_a_reducer(deep):
 @pytest.mark.parametrize("names", [["y1"], ["y1", "y0"]])
 def test_values_that_outlive_their_turn_stop_nothing(deep, names):
     tensors, batch, kept = [deep.by_name[name] for name in names], whole_numbers(deep), []
-    runner = FloatRunner(deep.with_outputs(dict(zip(names, tensors, strict=True))), threads=1)
-    runner.run_with_hook(batch, 0, lambda sample, read: kept.append(read(tensors)))
+    runtime = LiteRTRuntime(deep.with_outputs(dict(zip(names, tensors, strict=True))), threads=1)
+    runtime.run_with_hook(batch, 0, lambda sample, read: kept.append(read(tensors)))
     x = batch["x"][4, 0]
     assert_array_equal(kept[4], np.concatenate([3 * x, 2 * x])[: 3 * len(names)])

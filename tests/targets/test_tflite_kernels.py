@@ -10,9 +10,9 @@ from requant.ir import DType, Model, Quantization, TensorType, apply_rules, veri
 from requant.legalize.arithmetic import div_by_rsqrt
 from requant.ops import Span
 from requant.targets.base import WriteOptions
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE
 from requant.targets.tflite import LITERT, MICRO
 from requant.targets.tflite.limits import LITERT_LIMITS
+from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY
 from tests.helpers.cases import (
     BY_NAME,
     CASES,
@@ -35,7 +35,7 @@ from tests.helpers.tflite_files import RawFile, run
 INT8, INT16, FLOAT = DType.INT8, DType.INT16, DType.FLOAT32
 RUNTIMES = pytest.mark.parametrize(
     ("target", "judge"),
-    [(LITERT, LITERT_JUDGE), (MICRO, MICRO_JUDGE)],
+    [(LITERT, LITERT_LIBRARY), (MICRO, MICRO_LIBRARY)],
     ids=["litert", "micro"],
 )
 
@@ -138,8 +138,8 @@ def test_only_the_listed_are_refused_and_the_rest_run_right(target, judge, dtype
             refused.add(each.name)
             continue
         data = written(target, graph)
-        _check_meaning(graph, batch, judge.run(data, graph, batch), each.name)
-        if judge is LITERT_JUDGE:
+        _check_meaning(graph, batch, judge.load(data, graph).run(batch), each.name)
+        if judge is LITERT_LIBRARY:
             results = run(data, *(x[0] for x in batch.values()), delegate=True)
             found = {port: [y] for port, y in zip(graph.outputs, results, strict=True)}
             _check_meaning(graph, batch, found, each.name)
@@ -175,11 +175,11 @@ def _check_meaning(graph, batch, found, name):
 
 @pytest.mark.parametrize("name", ["relu6", "space_to_batch", "tile", "mirror_pad", "reduce_max"])
 def test_legalizing_for_micro_keeps_the_integers_that_litert_gives(name):
-    need_package(MICRO_JUDGE.package)
+    need_package(MICRO_LIBRARY.package)
     graph = integer_graph(BY_NAME[name], Scheme(INT16))
     batch = code_samples(BY_NAME[name], graph)
-    expected = LITERT_JUDGE.run(write_tflite(Model((graph,))), graph, batch)
-    found = MICRO_JUDGE.run(written(MICRO, graph), graph, batch)
+    expected = LITERT_LIBRARY.load(write_tflite(Model((graph,))), graph).run(batch)
+    found = MICRO_LIBRARY.load(written(MICRO, graph), graph).run(batch)
     assert_array_equal(found["y0"], expected["y0"])
 
 
@@ -209,11 +209,11 @@ def test_composing_keeps_the_batch_open():
 
 
 def test_micro_gets_stored_shapes_though_the_batch_was_open():
-    need_package(MICRO_JUDGE.package)
+    need_package(MICRO_LIBRARY.package)
     b = Net()
     y = b.add(ops.Tile((1, 2)), b.real("x", 1, 2), name="y")
     graph = b.finish([y], open_batch=["x"])
-    found = MICRO_JUDGE.run(written(MICRO, graph), graph, {"x": np.float32([[[1, 2]]])})
+    found = MICRO_LIBRARY.load(written(MICRO, graph), graph).run({"x": np.float32([[[1, 2]]])})
     assert_array_equal(found["y"], [[[1, 2, 1, 2]]])
 
 

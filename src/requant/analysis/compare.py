@@ -11,8 +11,8 @@ from requant.analysis.outputs import BY_CHANCE, Accuracy, OutputFigures, measure
 from requant.data import Samples
 from requant.ir import Graph
 from requant.runtime.base import Runtime, RuntimeFactory
+from requant.runtime.graph import GraphRuntime
 from requant.runtime.ports import pair_ports
-from requant.runtime.runner import Runner
 from requant.support.diagnostics import note
 
 Verdict = Literal["good", "fair", "poor"]
@@ -41,13 +41,13 @@ def compare_models(
     reference: Graph, load: RuntimeFactory, quantized: Runtime, samples: Samples
 ) -> Comparison:
     """`load` runs `reference`. Layers are compared too, where `quantized` runs a graph."""
-    if isinstance(quantized, Runner):
+    if isinstance(quantized, GraphRuntime):
         reference = _with_outputs_of(reference, quantized.graph)
     title = "Comparing outputs"
     outputs, top1 = measure_outputs(load(reference), quantized, samples, title, samples.labels)
     layers: tuple[LayerFigures, ...] = ()
     layer_samples = 0
-    if isinstance(quantized, Runner):
+    if isinstance(quantized, GraphRuntime):
         layers, layer_samples = measure_layers(reference, load, quantized, samples)
     if not layers:
         note("No inner layer could be paired with the float model's, so only outputs are shown.")

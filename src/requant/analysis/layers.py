@@ -23,9 +23,9 @@ from requant.ir import Array, Batch, Graph, Node, Op, Value
 from requant.quantizer.relevance import unsaturated
 from requant.runtime.base import RuntimeFactory
 from requant.runtime.fidelity import Energy, ModelPair
+from requant.runtime.graph import GraphRuntime
 from requant.runtime.observers import tap
 from requant.runtime.ports import laid_out, pair_ports, real, stored
-from requant.runtime.runner import Runner
 from requant.solver import Interval
 from requant.support.diagnostics import progress, warn
 
@@ -42,7 +42,7 @@ Gains = Mapping[Value, Array]
 
 
 def measure_layers(
-    reference: Graph, load: RuntimeFactory, quantized: Runner, samples: Samples
+    reference: Graph, load: RuntimeFactory, quantized: GraphRuntime, samples: Samples
 ) -> tuple[tuple[LayerFigures, ...], int]:
     """The figures of each layer that has a twin, and the number of samples behind them."""
     graph = quantized.graph
@@ -65,7 +65,7 @@ def measure_layers(
     twins |= {value: comparable[value] for value in results if value.producer}
 
     names = {value.name: twin.name for value, twin in twins.items()}
-    tapped = Runner(tap(graph, names), quantized.arithmetic, threads=quantized.threads)
+    tapped = GraphRuntime(tap(graph, names), quantized.arithmetic, threads=quantized.threads)
     pair = ModelPair(load(tap(reference, names.values())), tapped, names)
     per_sample = sum(value.type.size for value in twins)
     some = samples.spread(min(max(_VALUES_IN_ALL // per_sample, _FEWEST_SAMPLES), _MOST_SAMPLES))
@@ -125,7 +125,7 @@ class LayerObserver:
     """The running figures of one result of the quantized model."""
 
     def __init__(
-        self, value: Value, reference: Graph, quantized: Runner, twins: Twins, gains: Gains
+        self, value: Value, reference: Graph, quantized: GraphRuntime, twins: Twins, gains: Gains
     ) -> None:
         self.value, self._graph = value, quantized.graph
         self._twins, self._gains = twins, gains
@@ -137,7 +137,7 @@ class LayerObserver:
         self._layer = layer or Isolated((), (value.producer,) if value.producer else (), value)
         self._original = original.graph() if original else None
         if original:
-            self._runtime = Runner(self._layer.graph(), quantized.arithmetic, threads=1)
+            self._runtime = GraphRuntime(self._layer.graph(), quantized.arithmetic, threads=1)
 
     def add(self, wanted: Batch, found: Batch) -> None:
         """Each model's real values, by the names of the quantized one's tensors."""

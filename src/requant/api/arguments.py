@@ -22,8 +22,8 @@ from requant.options import (
     SampleOptions,
 )
 from requant.runtime.base import Ports, Runtime
+from requant.runtime.graph import GraphRuntime
 from requant.runtime.ports import feed, pair_ports
-from requant.runtime.runner import Runner
 from requant.support.diagnostics import note
 from requant.support.errors import OutputError, UsageError
 from requant.support.files import PathLike, check_writable, replacing
@@ -104,7 +104,7 @@ def as_runtime(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str 
         return Simulator.open(folder), None
     loaded = as_model(model, options)
     arithmetic = ARITHMETICS[like] if like else LITERT_REFERENCE
-    runtime = Runner(loaded.graph(signature), arithmetic, threads=options.threads)
+    runtime = GraphRuntime(loaded.graph(signature), arithmetic, threads=options.threads)
     return runtime, signature or signature_keys(loaded)[0]
 
 

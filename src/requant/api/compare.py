@@ -26,8 +26,8 @@ from requant.options import (
 from requant.passes import simplify
 from requant.quantizer.masks import tame_masks
 from requant.runtime.base import Runtime, RuntimeFactory
-from requant.runtime.floating import FloatRunner
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.shards import on_cluster
 from requant.support.diagnostics import collect_remarks, note, warn
 from requant.support.files import write_file
@@ -97,9 +97,9 @@ def _compare(
 def _reference_runtime(graph: Graph, quantized: Runtime, threads: int | None) -> RuntimeFactory:
     """Two integer models share an arithmetic, or its differences would pass for theirs."""
     if not has_codes(graph):
-        return partial(FloatRunner, threads=threads)
-    if not isinstance(quantized, Runner):
-        return partial(Runner, arithmetic=LITERT_REFERENCE, threads=threads)
+        return partial(LiteRTRuntime, threads=threads)
+    if not isinstance(quantized, GraphRuntime):
+        return partial(GraphRuntime, arithmetic=LITERT_REFERENCE, threads=threads)
     if not has_codes(quantized.graph):
         warn("The first model is quantized, and the second is not. Name the float one first.")
-    return partial(Runner, arithmetic=quantized.arithmetic, threads=threads)
+    return partial(GraphRuntime, arithmetic=quantized.arithmetic, threads=threads)

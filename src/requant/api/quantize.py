@@ -38,8 +38,8 @@ from requant.passes import set_io_types, to_signed
 from requant.quantizer.pipeline import Quantized, quantize_model
 from requant.quantizer.recipe import Recipe, format_recipe, with_recipe
 from requant.runtime.base import Runtime
-from requant.runtime.floating import FloatRunner
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.shards import on_cluster
 from requant.support.diagnostics import Remarks, collect_remarks, note
 from requant.support.errors import ModelError, UsageError
@@ -205,10 +205,13 @@ def measure_errors(
         some = own.spread(min(MEASURED_SAMPLES, 2 * own.batch_size))  # fewer where they are large
         runtime: Runtime
         if _is_quick_in_litert(graph, target):
-            name, runtime = "LiteRT", FloatRunner(graph, threads)
+            name, runtime = "LiteRT", LiteRTRuntime(graph, threads)
         else:
-            name, runtime = target.like, Runner(graph, ARITHMETICS[target.like], threads=threads)
-        errors, _ = measure_outputs(FloatRunner(source, threads), runtime, some, "Checking")
+            name, runtime = (
+                target.like,
+                GraphRuntime(graph, ARITHMETICS[target.like], threads=threads),
+            )
+        errors, _ = measure_outputs(LiteRTRuntime(source, threads), runtime, some, "Checking")
         measurements.append(Measurement(keys[index], errors, len(some.rows), name))
     return tuple(measurements)
 
@@ -236,6 +239,8 @@ def report_on(
         raise ModelError("No output has a fixed shape to measure. Leave --report out.")
     arithmetic = ARITHMETICS[find_target(summary.target).like]
     with collect_remarks():
-        runtime = Runner(graph, arithmetic, threads=threads)
-        comparison = compare_models(source, partial(FloatRunner, threads=threads), runtime, samples)
+        runtime = GraphRuntime(graph, arithmetic, threads=threads)
+        comparison = compare_models(
+            source, partial(LiteRTRuntime, threads=threads), runtime, samples
+        )
     return render_report(replace(comparison, notes=summary.notes, warnings=summary.warnings), title)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from requant.analysis.ports import Port, describe_ports
+from requant.analysis.inventory import Port, describe_ports
 from requant.analysis.sample_checks import check_codes
 from requant.api.arguments import ModelLike, as_on_device, check_outputs
 from requant.data import Samples, SamplesLike, open_samples

@@ -7,8 +7,7 @@ from requant import Comparison, Inspection, Verification
 from requant.analysis.diagnosis import worst_layers
 from requant.analysis.figures import LayerFigures
 from requant.analysis.fit import Fit
-from requant.analysis.inventory import Inventory
-from requant.analysis.ports import Port
+from requant.analysis.inventory import Inventory, Port
 from requant.api.result import Summary
 from requant.cli.terminal import table
 from requant.ir import Array

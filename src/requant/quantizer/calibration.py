@@ -12,8 +12,8 @@ from requant.data import Samples
 from requant.ir import Array, Graph, Value
 from requant.quantizer.statistics import Histogram, Statistics, TensorStatistics
 from requant.runtime.batches import thread_count
-from requant.runtime.floating import Read
 from requant.runtime.histogram import BitCounter
+from requant.runtime.litert import Read
 from requant.runtime.observers import Reducer, observe
 from requant.support.errors import SamplesError
 

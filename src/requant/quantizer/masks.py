@@ -11,7 +11,7 @@ import numpy as np
 from requant import ops
 from requant.data import Samples
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
-from requant.runtime.floating import FloatRunner
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.observers import Extremes, a_few, observe, reducing, tap
 from requant.support.diagnostics import note, warn
 
@@ -104,7 +104,7 @@ def _with_depth(
 def _agree(graph: Graph, tamed: Graph, softmaxes: list[Node], samples: Samples) -> bool:
     pairs = [(node.input.name, node.output.name) for node in softmaxes]
     names = [name for pair in pairs for name in pair]
-    runtimes = [FloatRunner(tap(each, names)) for each in (graph, tamed)]
+    runtimes = [LiteRTRuntime(tap(each, names)) for each in (graph, tamed)]
     runs = ([each.run(batch) for each in runtimes] for batch in a_few(samples).batches(1))
     return all(
         np.allclose(before[result][rows], after[result][rows], rtol=0, atol=_TOLERANCE)

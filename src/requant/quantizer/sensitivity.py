@@ -11,7 +11,7 @@ from requant import ops
 from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
 from requant.quantizer.refine.trial import Evaluator, Trial, has_weights
-from requant.runtime.floating import FloatRunner
+from requant.runtime.litert import LiteRTRuntime
 from requant.solver import Anchor, Cluster
 from requant.support.diagnostics import progress
 
@@ -77,7 +77,7 @@ def measure_noises(
         for start in range(0, len(sources), run_length or 1):
             run = sources[start : start + run_length]
             source = reduce(or_, run)
-            score = evaluator.score(FloatRunner(_with_only(source, graph), threads))
+            score = evaluator.score(LiteRTRuntime(_with_only(source, graph), threads))
             measured.append((source, score.noise))
             advance(len(run))
     return measured

@@ -1,23 +1,44 @@
-"""One LiteRT interpreter, on one thread."""
+"""Running graphs on LiteRT, which is how requant computes in float."""
 
 import os
+import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from enum import Enum
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 from ai_edge_litert import interpreter as litert
 from numpy.typing import DTypeLike
 
-from requant.ir import Array, Batch
+from requant import ops
+from requant.formats.tflite import write_tflite
+from requant.ir import Array, Batch, Graph, Model, Value, is_a
+from requant.runtime.batches import (
+    Spares,
+    by_port,
+    count_samples,
+    empty_batch,
+    refuse_foreign_ports,
+    spread,
+    thread_count,
+)
+from requant.support.errors import ModelError, RequantError, SamplesError
+from requant.support.processes import RuntimeFailedError, call_in_child
 
 FAILURES = (RuntimeError, ValueError)
 """What LiteRT raises."""
 
 _STDERR = 2
 _stderr_lock = threading.Lock()
+
+Read = Callable[[Sequence[Value]], Array]
+"""It gives tensors of one type that hold values, end to end. The result must not be kept."""
+Hook = Callable[[int, Read], None]
+"""It is called after each sample, with its place in the batch. Threads may call it at once."""
 
 
 class Resolver(Enum):
@@ -92,3 +113,109 @@ def _quiet() -> Iterator[None]:
         finally:
             os.dup2(saved, _STDERR)
             os.close(saved)
+
+
+class LiteRTRuntime:
+    """Runs a graph on LiteRT's fastest kernels, or with `reference` on its plain ones if it can.
+
+    Several threads may call it at once.
+    """
+
+    def __init__(self, graph: Graph, threads: int | None = None, *, reference: bool = False):
+        refuse_foreign_ports(graph)
+        self.inputs, self.outputs = graph.input_types, graph.output_types
+        self._remake = partial(LiteRTRuntime, graph, threads, reference=reference)
+        self.graph = graph
+        self._threads = thread_count(threads)
+        self._computed = {value.name: value for value in graph.outputs.values() if value.producer}
+        self._positions = {name: position for position, name in enumerate(self._computed)}
+        self._opaque = [node for node in graph.nodes if is_a(node, ops.Opaque)]
+        self._has_variables = any("VARIABLE" in node.op.kind.upper() for node in self._opaque)
+        # Some custom operators exist only in the delegate, but it mishandles resource variables.
+        fastest = Resolver.OPTIMIZED if self._has_variables else Resolver.DELEGATED
+        self._resolvers = [Resolver.REFERENCE, fastest] if reference else [fastest]
+        self._interpreters = Spares[Interpreter]()
+        self._is_trusted = not self._opaque
+        if self._computed:
+            written = replace(graph, outputs=self._computed, open_batch=frozenset())
+            self._flatbuffer = write_tflite(Model((written,)))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._remake, ()
+
+    def run(self, batch: Batch, first: int = 0) -> Batch:
+        count = count_samples(batch, self.graph.inputs)
+        known = empty_batch(self._computed, count)
+        self.run_with_hook(batch, first, partial(store, known, self._computed.values()))
+        known |= {value.name: batch[port] for port, value in self.graph.inputs.items()}
+        return by_port(self.graph, known, count)
+
+    def run_with_hook(self, batch: Batch, first: int, hook: Hook) -> None:
+        """Let `hook` read whichever computed outputs it likes, where LiteRT keeps them."""
+        count = count_samples(batch, self.graph.inputs)
+        inputs = [batch[port] for port in self.graph.inputs]
+        if count and self._computed:
+            self._rehearse(_sample(inputs, 0))
+            spread(partial(self._work, inputs, first, hook), count, self._threads)
+
+    def _rehearse(self, inputs: list[Array]) -> None:
+        """Nothing has checked the operands of opaque layers, and LiteRT may crash on bad ones."""
+        if not self._is_trusted:
+            try:
+                call_in_child(rehearse, self._flatbuffer, self._resolvers, inputs)
+            except RuntimeFailedError as failure:
+                raise self._explain(failure) from None
+            self._is_trusted = True
+
+    def _work(self, inputs: list[Array], first: int, hook: Hook, share: range) -> None:
+        with self._interpreters.borrow(self._load) as borrowed:
+            for sample in share:
+                interpreter = self._with_fresh_state(borrowed)
+                try:
+                    interpreter.invoke(_sample(inputs, sample))
+                    hook(sample, partial(self._read, interpreter))
+                except FAILURES as failure:
+                    raise self._explain(failure, first + sample) from None
+
+    def _with_fresh_state(self, interpreter: Interpreter) -> Interpreter:
+        if self._has_variables:
+            return self._load()
+        if self._opaque:
+            interpreter.reset()
+        return interpreter
+
+    def _read(self, interpreter: Interpreter, tensors: Sequence[Value]) -> Array:
+        flat = interpreter.read([self._positions[x.name] for x in tensors], tensors[0].dtype.numpy)
+        return flat.reshape(sum(x.type.size for x in tensors))
+
+    def _load(self) -> Interpreter:
+        try:
+            return first_to_load(self._flatbuffer, self._resolvers)
+        except FAILURES as failure:
+            raise self._explain(failure) from None
+
+    def _explain(self, failure: Exception, sample: int | None = None) -> RequantError:
+        cause = " ".join(re.sub(r"See instructions: \S+", "", str(failure)).split())
+        if sample is not None and "index out of bounds" in cause:
+            return SamplesError(
+                f"Sample {sample} makes the model gather at an index that is out of range. "
+                "Check the sample's values."
+            )
+        suspects = [node for node in self._opaque if node.op.kind in cause] or self._opaque[:5]
+        subject = " or ".join(f"{node.layer} ({node.op.kind})" for node in suspects) or "the model"
+        occasion = "" if sample is None else f" on sample {sample}"
+        return ModelError(
+            f"LiteRT cannot execute {subject}{occasion}: {cause}\n"
+            "Cut the graph before that layer with --outputs."
+        )
+
+
+def store(batch: Batch, tensors: Iterable[Value], sample: int, read: Read) -> None:
+    """The hook that copies tensors into `batch`."""
+    for value in tensors:
+        if value.type.size:
+            batch[value.name][sample] = read([value]).reshape(value.shape)
+
+
+def _sample(arrays: list[Array], number: int) -> list[Array]:
+    return [each[number, ...] for each in arrays]

@@ -166,6 +166,3 @@ def _make_arena(size: int) -> Array:
             f"The model needs {size / 2**30:,.1f} GB of working memory, which is more than there "
             "is. Use smaller inputs."
         ) from None
-
-
-NativeRunner = NativeRuntime  # until the runner uses the new name

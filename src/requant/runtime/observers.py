@@ -15,7 +15,7 @@ from requant import ops
 from requant.data import Samples
 from requant.ir import Array, Batch, Graph, Value
 from requant.runtime.batches import count_samples, empty_batch, spread, thread_count
-from requant.runtime.floating import FloatRunner, Hook, Read, store
+from requant.runtime.litert import Hook, LiteRTRuntime, Read, store
 from requant.runtime.partitions import cut
 from requant.runtime.shards import map_shards
 
@@ -122,7 +122,7 @@ class _ObservedGraph(Generic[SummaryT]):
         turns = {n: 0 if is_whole else i // _PARTITION_NODES for i, n in enumerate(graph.nodes)}
         self._reducers, self._threads = reducers, threads
         self._inputs = {port: Value(x.name, x.type) for port, x in graph.inputs.items()}
-        self._parts = [FloatRunner(part, threads) for part in cut(graph, turns).values()]
+        self._parts = [LiteRTRuntime(part, threads) for part in cut(graph, turns).values()]
         self._last_read = {name: i for i, part in enumerate(self._parts) for name in part.inputs}
 
     @property

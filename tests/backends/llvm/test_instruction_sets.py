@@ -14,7 +14,7 @@ from requant.backends.llvm.jit import (
     processor_for,
 )
 from requant.backends.llvm.pipeline import make_schedule
-from requant.runtime.plain import PlainRunner
+from requant.runtime.oracle import NumPyRuntime
 from requant.support.errors import UsageError
 from tests.helpers.emulators import ARM, X86, run_on_arm, run_on_bochs
 from tests.helpers.engines import Layers, assert_same, small_network
@@ -72,7 +72,7 @@ def sample_graph(seed):
 def test_arm_code_under_emulation(name, seed, tmp_path):
     graph, isa = sample_graph(seed), replace(INSTRUCTION_SETS[name], cpu="generic")
     batch = random_samples(graph)
-    assert_same(run_on_arm(graph, isa, batch, tmp_path), PlainRunner(graph).run(batch))
+    assert_same(run_on_arm(graph, isa, batch, tmp_path), NumPyRuntime(graph).run(batch))
 
 
 @pytest.mark.parametrize("name", ["avx512", "avx512-vnni"])
@@ -80,4 +80,4 @@ def test_arm_code_under_emulation(name, seed, tmp_path):
 def test_avx512_code_under_emulation(name, seed, tmp_path):
     graph, isa = sample_graph(seed), INSTRUCTION_SETS[name]
     batch = random_samples(graph)
-    assert_same(run_on_bochs(graph, isa, batch, tmp_path), PlainRunner(graph).run(batch))
+    assert_same(run_on_bochs(graph, isa, batch, tmp_path), NumPyRuntime(graph).run(batch))

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import requant
 from requant import ops
 from requant.analysis.inventory import computes_in_float
-from requant.targets.judges import LITERT_JUDGE
+from requant.targets.tflite.runtimes import LITERT_LIBRARY
 from tests.helpers.graphdefs import GraphDef
 from tests.helpers.needs import corpus
 
@@ -197,7 +197,7 @@ def test_a_trained_graph_needs_no_samples_and_follows_tensorflow(tmp_path, name)
 
     (x,), (y,) = graph.inputs.values(), graph.outputs.values()
     codes = x.quantization.quantize(recorded["x"][:, None], x.dtype)
-    (found,) = LITERT_JUDGE.run(path.read_bytes(), graph, {"x": codes}).values()
+    (found,) = LITERT_LIBRARY.load(path.read_bytes(), graph).run({"x": codes}).values()
     wanted = y.quantization.quantize(recorded["tensorflow_output"], y.dtype)
     assert np.abs(found[:, 0].astype(int) - wanted).max() <= 2
 

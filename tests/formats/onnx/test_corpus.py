@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import requant
-from requant.runtime.floating import FloatRunner
+from requant.runtime.litert import LiteRTRuntime
 from tests.helpers.needs import corpus
 from tests.helpers.onnx_models import kinds, run_onnxruntime
 from tests.helpers.quantizing import sqnr_db
@@ -31,6 +31,6 @@ def test_a_real_model_converts_to_float_tflite(name, tmp_path):
 
     ((port, value),) = graph.inputs.items()
     x = np.random.default_rng(0).uniform(0, reach, value.shape).astype(value.dtype.numpy)
-    found = FloatRunner(graph, threads=1).run({port: x[None]}).values()
+    found = LiteRTRuntime(graph, threads=1).run({port: x[None]}).values()
     for ours, theirs in zip(found, run_onnxruntime(source, {port: channels_first(x)}), strict=True):
         assert sqnr_db(theirs, channels_first(ours[0])) > 60

@@ -5,7 +5,7 @@ import pytest
 
 from requant.data.noise import noise
 from requant.formats.loading import load_model
-from requant.runtime.floating import FloatRunner
+from requant.runtime.litert import LiteRTRuntime
 from requant.support.diagnostics import collect_remarks
 from requant.targets.hexagon import Simulator, to_hexagon
 from requant.targets.hexagon.ranges import unsigned
@@ -17,7 +17,7 @@ def both_outputs(name, make_batch):
     with collect_remarks():
         simulator = Simulator(to_hexagon(graph))
     batch = make_batch(graph)
-    (expected,) = FloatRunner(graph, 1).run(batch).values()
+    (expected,) = LiteRTRuntime(graph, 1).run(batch).values()
     (found,) = simulator.run({port: unsigned(codes) for port, codes in batch.items()}).values()
     return found.astype(int), unsigned(expected).astype(int)
 

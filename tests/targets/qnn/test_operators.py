@@ -11,8 +11,8 @@ import pytest
 from requant import ops
 from requant.ir import Builder, DType, Model
 from requant.numerics.windows import Window
+from requant.support.processes import call_in_child
 from requant.targets.base import WriteOptions
-from requant.targets.judges import call_in_child
 from requant.targets.qnn import QNN
 from requant.targets.qnn.runtimes import evaluate_on_cpu, evaluate_on_htp
 from tests.helpers import needs

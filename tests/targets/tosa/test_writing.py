@@ -14,7 +14,7 @@ from requant.prims import Fold
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import UnsupportedError
 from requant.targets.base import WriteOptions
-from requant.targets.judges import MICRO_JUDGE
+from requant.targets.tflite.runtimes import MICRO_LIBRARY
 from requant.targets.tosa import TOSA
 from requant.targets.tosa.compiler import compile_graph
 from requant.targets.tosa.verify import run_reference
@@ -45,7 +45,7 @@ def assert_equals_micro(model, batch):
     need_package("tflite_micro")
     graph = model.graph()
     assert_valid_mlir(to_mlir(assert_exact_in_tosa(graph, batch)))
-    assert_same(compute(graph, batch), MICRO_JUDGE.run(write_tflite(model), graph, batch))
+    assert_same(compute(graph, batch), MICRO_LIBRARY.load(write_tflite(model), graph).run(batch))
 
 
 @pytest.mark.parametrize(

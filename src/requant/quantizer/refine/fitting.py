@@ -18,7 +18,7 @@ from requant.quantizer.refine.adaptive_rounding import Residuals, fit_filters
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.trial import RefinementContext, Trial
 from requant.runtime.base import RuntimeFactory
-from requant.runtime.floating import FloatRunner
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.ports import feed
 from requant.solver import Anchor, Candidate, Interval
 from requant.support.diagnostics import progress
@@ -38,7 +38,7 @@ def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) 
     count = np.clip(_CARRIED_BYTES // peak_bytes(graph), 4, thoroughness * _MOST_SAMPLES)
     samples = context.samples.spread(int(count))
     batch = samples.read()
-    floats = Cursor(graph, batch, partial(FloatRunner, threads=threads))
+    floats = Cursor(graph, batch, partial(LiteRTRuntime, threads=threads))
     encoded = feed(batch, graph.input_types, trial.integer.input_types)
     integers = Cursor(trial.integer, encoded, trial.runtime)
     twins = dict(zip(_weighted(graph), _weighted(trial.integer), strict=True))

@@ -22,10 +22,10 @@ from requant.quantizer.problem import Problem
 from requant.quantizer.statement import solve_problem
 from requant.runtime.base import Runtime
 from requant.runtime.fidelity import EXACT_DB, deviations
-from requant.runtime.floating import FloatRunner
+from requant.runtime.graph import GraphRuntime
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.observers import merged
 from requant.runtime.ports import run_real
-from requant.runtime.runner import Runner
 from requant.solver import Anchor, Cluster, Constraint, Salience, Solution
 
 _KEPT_BYTES = 2**26
@@ -73,10 +73,10 @@ class Trial:
     def weights(self, node: Node) -> Cluster:
         return self.solution[operand_anchor(node, 1)]
 
-    def runtime(self, graph: Graph) -> Runner:
+    def runtime(self, graph: Graph) -> GraphRuntime:
         """What computes `graph` as the target would."""
         arithmetic = ARITHMETICS[self.problem.description.like]
-        return Runner(graph, arithmetic, threads=self.problem.options.threads)
+        return GraphRuntime(graph, arithmetic, threads=self.problem.options.threads)
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class Evaluator:
         size = sum(value.type.nbytes for value in graph.outputs.values())
         self.samples = samples.spread(max(_KEPT_BYTES // max(size, 1), _FEWEST_SAMPLES))
         self._inputs = graph.input_types
-        self._expected = list(self._run(FloatRunner(graph, threads)))
+        self._expected = list(self._run(LiteRTRuntime(graph, threads)))
 
     def score(self, runtime: Runtime) -> Score:
         """`runtime` has the float graph's ports, in any types."""

@@ -30,7 +30,7 @@ from requant.numerics.tables import all_codes
 from requant.numerics.windows import Pair
 from requant.ops.pointwise import is_implied
 from requant.ops.shapes import with_length
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.support.errors import UnsupportedError
 from requant.targets.hexagon.emitter import Emitted, Emitter, Operand, extent
 from requant.targets.hexagon.graph import BOUND, RANK, HexagonGraph, PaddingMode, as_4d
@@ -366,9 +366,9 @@ def table_of(node: Node) -> Array:
     b.layer = node.layer
     result = b.add(node.op, b.input("x", replace(x.type, shape=codes.shape)), like=y.type)
     try:
-        runner = Runner(b.finish({"y": result}), LITERT_REFERENCE, threads=1, engine="numpy")
+        runtime = GraphRuntime(b.finish({"y": result}), LITERT_REFERENCE, threads=1, engine="numpy")
     except UnsupportedError:
         with np.errstate(all="ignore"):
             real = np.nan_to_num(node.op.evaluate(x.quantization.dequantize(codes)))
         return unsigned(y.quantization.quantize(real, y.dtype))
-    return unsigned(runner.run({"x": codes[None]})["y"][0])
+    return unsigned(runtime.run({"x": codes[None]})["y"][0])

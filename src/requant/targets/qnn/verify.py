@@ -17,7 +17,7 @@ from requant.ir import Array, Batch, Graph, Node, Rewriter, TensorType, Value, r
 from requant.lowering import LITERT_REFERENCE
 from requant.options import ReadOptions
 from requant.runtime.external import ExternalRuntime, Rows, with_version
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.support.diagnostics import collect_remarks
 from requant.support.extras import is_installed
 from requant.support.files import read_file
@@ -41,7 +41,7 @@ def verify_onnx(path: Path, feed: Feed) -> list[Check]:
         graph = load_model(path, ReadOptions(keep_layout=True)).graph()
     batch = feed(graph.input_types)
     variants = (graph, *(_dithered(graph, seed) for seed in range(_TRIALS)))
-    ours, *trials = (Runner(each, LITERT_REFERENCE).run(batch) for each in variants)
+    ours, *trials = (GraphRuntime(each, LITERT_REFERENCE).run(batch) for each in variants)
     allowed = {
         port: _MARGIN * max(_distance(ours[port], trial[port]) for trial in trials)
         + _last_rounding(value.type, ours[port])

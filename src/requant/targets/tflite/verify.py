@@ -9,11 +9,11 @@ from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Batch, DType, Graph, Model, Node
 from requant.lowering import is_left_to_litert
 from requant.options import ReadOptions
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.support.files import read_file
 from requant.support.processes import RuntimeFailedError
 from requant.targets.base import Check, Feed
-from requant.targets.judges import LITERT_JUDGE, MICRO_JUDGE, TFLiteLibrary
+from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY, TFLiteLibrary
 
 
 def verify_tflite(path: Path, feed: Feed) -> list[Check]:
@@ -24,7 +24,7 @@ def verify_tflite(path: Path, feed: Feed) -> list[Check]:
     checks = []
     for index, graph in enumerate(model.graphs):
         batch = feed(graph.input_types, keys.get(index))
-        for library in (LITERT_JUDGE, MICRO_JUDGE):
+        for library in (LITERT_LIBRARY, MICRO_LIBRARY):
             check = _check(library, data, graph, batch, keys.get(index) if index else None)
             if len(model.graphs) > 1:
                 check = replace(check, runtime=f"{check.runtime}, {keys.get(index, graph.name)}")
@@ -45,11 +45,13 @@ def _check(
         theirs = library.load(data, graph, signature).run(batch)
     except RuntimeFailedError as failure:
         return Check(library.name, "skipped", f"it cannot run the model: {failure}")
-    ours = Runner(graph, library.arithmetic).run(batch)
+    ours = GraphRuntime(graph, library.arithmetic).run(batch)
     check = Check.exact(library.name, ours, theirs)
     if check.status == "passed":
         return check
-    if library is not LITERT_JUDGE and any(each.dtype is DType.FOREIGN for each in graph.values()):
+    if library is not LITERT_LIBRARY and any(
+        each.dtype is DType.FOREIGN for each in graph.values()
+    ):
         detail = "requant leaves a model with variables or varying shapes to LiteRT"
         return replace(check, status="skipped", detail=detail)
     sample = min(_differing_samples(ours, theirs))
@@ -71,7 +73,7 @@ def _locate(check: Check, library: TFLiteLibrary, graph: Graph, batch: Batch, sa
         detail = "no layer differs once the file is written again: try `requant convert` on it"
         return replace(check, detail=f"sample {sample} differs, but {detail}")
     detail = f"sample {sample} first differs at {node.layer} ({node.op.name})"
-    if is_left_to_litert(node) and library is not LITERT_JUDGE:
+    if is_left_to_litert(node) and library is not LITERT_LIBRARY:
         return replace(check, status="skipped", detail=f"{detail}, which requant leaves to LiteRT")
     return replace(check, detail=detail)
 
@@ -81,6 +83,6 @@ def _first_difference(library: TFLiteLibrary, graph: Graph, batch: Batch) -> Nod
     taps = {each.name: each for each in results if each.dtype is not DType.FOREIGN}
     tapped = graph.with_outputs(taps)
     theirs = library.load(write_tflite(Model((tapped,))), tapped).run(batch)
-    ours = Runner(tapped, library.arithmetic).run(batch)
+    ours = GraphRuntime(tapped, library.arithmetic).run(batch)
     differing = (name for name in taps if not np.array_equal(ours[name], theirs[name]))
     return next((taps[name].producer for name in differing), None)

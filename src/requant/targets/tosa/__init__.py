@@ -9,7 +9,7 @@ from requant.ir import Batch, DType, Graph, Model
 from requant.legalize import close_batch
 from requant.lowering import TOSA as ARITHMETIC
 from requant.lowering import lower
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.support import diagnostics
 from requant.support.wording import counted
 from requant.targets.base import Target, WriteOptions
@@ -53,7 +53,7 @@ def _written_ports(graph: Graph, options: WriteOptions) -> Graph:
 def _report_movement(graph: Graph, batch: Batch) -> None:
     double = lower(graph, ARITHMETIC)
     before, after = (
-        Runner(each, ARITHMETIC).run(batch) for each in (double, rounding_once(double))
+        GraphRuntime(each, ARITHMETIC).run(batch) for each in (double, rounding_once(double))
     )
     for port in before:
         gaps = np.abs(after[port].astype(np.int64) - before[port])

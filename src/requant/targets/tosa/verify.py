@@ -10,7 +10,7 @@ from requant.lowering import TOSA
 from requant.runtime.base import Runtime
 from requant.runtime.batches import count_samples, empty_batch
 from requant.runtime.external import ExternalRuntime, Rows, with_version
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.support import diagnostics, extras
 from requant.support.files import read_file
 from requant.support.processes import RuntimeFailedError
@@ -30,7 +30,7 @@ def verify_tosa(path: Path, feed: Feed) -> list[Check]:
         theirs = run_reference(data, graph, batch)
     except RuntimeFailedError as failure:
         return [Check(name, "failed", f"it does not accept the graph: {failure}")]
-    return [Check.exact(name, Runner(graph, TOSA).run(batch), theirs)]
+    return [Check.exact(name, GraphRuntime(graph, TOSA).run(batch), theirs)]
 
 
 def load_reference(flatbuffer: bytes, graph: Graph) -> Runtime:

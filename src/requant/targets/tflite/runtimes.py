@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Batch, Graph
+from requant.ir import Array, Graph
 from requant.lowering import LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
 from requant.runtime.base import Runtime
 from requant.runtime.external import ExternalRuntime, Rows, with_version
@@ -55,9 +55,6 @@ class TFLiteLibrary:
         job = _Job(self.start, flatbuffer, signature, *ports, _arena_size(graph), has_opaque)
         return ExternalRuntime(_evaluate, job, graph.input_types, graph.output_types)
 
-    def run(self, flatbuffer: bytes, graph: Graph, batch: Batch) -> Batch:
-        return self.load(flatbuffer, graph).run(batch)
-
 
 def _arena_size(graph: Graph) -> int:
     """Room for every tensor with a 64-bit scratch copy. Pages that stay untouched cost nothing."""
@@ -100,9 +97,9 @@ def _start_micro(job: _Job) -> _Invoke:
     return invoke
 
 
-LITERT_JUDGE = TFLiteLibrary(
+LITERT_LIBRARY = TFLiteLibrary(
     "LiteRT reference", "ai_edge_litert", LITERT_REFERENCE, _start_litert, has_signatures=True
 )
-MICRO_JUDGE = TFLiteLibrary(
+MICRO_LIBRARY = TFLiteLibrary(
     "TFLite Micro", "tflite_micro", TFLITE_MICRO, _start_micro, has_signatures=False
 )

@@ -9,7 +9,7 @@ from requant.ir import Array, Batch, Graph, Node, Value
 from requant.runtime.batches import bad_index, count_samples, empty_batch, spread, thread_count
 
 
-class PlainRunner:
+class NumPyRuntime:
     def __init__(self, graph: Graph, threads: int | None = None) -> None:
         self.inputs, self.outputs = graph.input_types, graph.output_types
         self._graph = graph

@@ -10,8 +10,8 @@ from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, Signature
 from requant.lowering import LITERT_REFERENCE
 from requant.support.diagnostics import collect_remarks
-from requant.targets.judges import MICRO_JUDGE
 from requant.targets.tflite import verify
+from requant.targets.tflite.runtimes import MICRO_LIBRARY
 from tests.helpers.cases import BY_NAME, float_graph
 from tests.helpers.cases_integer import Scheme, integer_graph
 from tests.helpers.judging import coded
@@ -48,7 +48,9 @@ def test_every_signature_is_checked_on_both_runtimes(check):
 
 
 def test_the_first_layer_that_differs_is_named(check, monkeypatch):
-    monkeypatch.setattr(verify, "MICRO_JUDGE", replace(MICRO_JUDGE, arithmetic=LITERT_REFERENCE))
+    monkeypatch.setattr(
+        verify, "MICRO_LIBRARY", replace(MICRO_LIBRARY, arithmetic=LITERT_REFERENCE)
+    )
     b = Builder()
     x = b.input("x", replace(coded(DType.INT8, 0.1), shape=(50,)))
     x = b.add(ops.Abs(), x, name="sound")
@@ -67,7 +69,7 @@ def test_a_runtime_that_cannot_run_the_model_is_skipped_with_its_words(check):
 
 
 def test_an_absent_runtime_is_skipped(check, monkeypatch):
-    monkeypatch.setattr(verify, "MICRO_JUDGE", replace(MICRO_JUDGE, package="absent_package"))
+    monkeypatch.setattr(verify, "MICRO_LIBRARY", replace(MICRO_LIBRARY, package="absent_package"))
     _, micro = check(integer_graph(BY_NAME["add"]))
     assert (micro.status, micro.runtime) == ("skipped", "TFLite Micro")
     assert "not installed" in micro.detail

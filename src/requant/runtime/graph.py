@@ -7,16 +7,16 @@ from requant.ir import Batch, DType, Graph
 from requant.lowering import LITERT_REFERENCE, Arithmetic, lower
 from requant.runtime.base import Runtime
 from requant.runtime.batches import by_port, count_samples, refuse_foreign_ports, thread_count
-from requant.runtime.floating import FloatRunner
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.native import NativeRuntime
+from requant.runtime.oracle import NumPyRuntime
 from requant.runtime.partitions import GraphPartition, detached, partition
-from requant.runtime.plain import PlainRunner
 from requant.support import diagnostics
 
 Engine = Literal["native", "numpy"]
 
 
-class Runner:
+class GraphRuntime:
     """Runs a graph of operators or primitives. Several threads may call it at once.
 
     Integer layers are lowered for `arithmetic`. Float and opaque layers go to LiteRT: to its
@@ -43,7 +43,7 @@ class Runner:
         self._runtimes = [self._runtime_for(each, count) for each in parts]
 
     def __reduce__(self) -> tuple[object, ...]:
-        remake = partial(Runner, threads=self.threads, engine=self._engine)
+        remake = partial(GraphRuntime, threads=self.threads, engine=self._engine)
         return remake, (self.graph, self.arithmetic)
 
     def run(self, batch: Batch, first: int = 0) -> Batch:
@@ -55,9 +55,9 @@ class Runner:
 
     def _runtime_for(self, part: GraphPartition, threads: int) -> Runtime:
         if not part.is_primitive:
-            return FloatRunner(part.graph, threads, reference=self._has_codes)
+            return LiteRTRuntime(part.graph, threads, reference=self._has_codes)
         if self._engine == "numpy":
-            return PlainRunner(part.graph, threads)
+            return NumPyRuntime(part.graph, threads)
         return NativeRuntime(part.graph, threads)
 
 

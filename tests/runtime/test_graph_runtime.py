@@ -13,13 +13,13 @@ from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Builder, DType, Model, Quantization, TensorType
 from requant.lowering import LITERT_REFERENCE, TFLITE_MICRO, lower
-from requant.runtime import floating
-from requant.runtime.floating import FloatRunner
+from requant.runtime import litert
+from requant.runtime.graph import GraphRuntime
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.partitions import partition
-from requant.runtime.runner import Runner
 from requant.support.errors import ModelError, SamplesError, UsageError
 from requant.support.processes import call_in_child
-from requant.targets.judges import LITERT_JUDGE
+from requant.targets.tflite.runtimes import LITERT_LIBRARY
 from tests.helpers.engines import assert_same, small_network
 from tests.helpers.needs import corpus
 from tests.helpers.primitive_graphs import random_samples
@@ -48,8 +48,8 @@ def test_float_layers_share_one_partition():
 def test_a_mixed_graph_equals_litert(engine):
     graph = mixed_graph()
     batch = random_samples(graph, 8)
-    expected = LITERT_JUDGE.run(write_tflite(Model((graph,))), graph, batch)
-    assert_same(Runner(graph, LITERT_REFERENCE, engine=engine).run(batch), expected)
+    expected = LITERT_LIBRARY.load(write_tflite(Model((graph,))), graph).run(batch)
+    assert_same(GraphRuntime(graph, LITERT_REFERENCE, engine=engine).run(batch), expected)
 
 
 @pytest.mark.parametrize("type", [CODES, FLOATS])
@@ -61,22 +61,22 @@ def test_outputs_may_be_inputs_constants_or_twins(type):
     samples = np.arange(36, dtype=type.dtype.numpy).reshape(3, 1, 12)
     flat = samples[:, 0]
     expected = {"same": samples, "seven": np.full((3, 1), 7, np.int32), "y": flat, "twin": flat}
-    assert_same(Runner(graph, TFLITE_MICRO).run({"x": samples}), expected)
+    assert_same(GraphRuntime(graph, TFLITE_MICRO).run({"x": samples}), expected)
 
 
-def test_one_runner_serves_many_threads():
+def test_one_runtime_serves_many_threads():
     graph = small_network()
-    runner, batches = (
-        Runner(graph, TFLITE_MICRO, threads=2),
+    runtime, batches = (
+        GraphRuntime(graph, TFLITE_MICRO, threads=2),
         [random_samples(graph, 5, seed) for seed in range(8)],
     )
-    expected = list(map(runner.run, batches))
+    expected = list(map(runtime.run, batches))
     with ThreadPoolExecutor(4) as pool:
-        for found, alone in zip(pool.map(runner.run, batches * 10), expected * 10, strict=True):
+        for found, alone in zip(pool.map(runtime.run, batches * 10), expected * 10, strict=True):
             assert_same(found, alone)
 
 
-@pytest.mark.parametrize("load", [FloatRunner, partial(Runner, arithmetic=TFLITE_MICRO)])
+@pytest.mark.parametrize("load", [LiteRTRuntime, partial(GraphRuntime, arithmetic=TFLITE_MICRO)])
 def test_a_runtime_is_made_again_from_its_pickle(load):
     runtime, batch = load(mixed_graph()), random_samples(mixed_graph(), 3)
     expected = runtime.run(batch)
@@ -85,8 +85,8 @@ def test_a_runtime_is_made_again_from_its_pickle(load):
 
 def test_samples_need_not_be_dense():
     graph = small_network()
-    runner, x = Runner(graph, TFLITE_MICRO), random_samples(graph, 6)["x"][::-2, :, ::-1]
-    assert_same(runner.run({"x": x}), runner.run({"x": x.copy()}))
+    runtime, x = GraphRuntime(graph, TFLITE_MICRO), random_samples(graph, 6)["x"][::-2, :, ::-1]
+    assert_same(runtime.run({"x": x}), runtime.run({"x": x.copy()}))
 
 
 @pytest.mark.parametrize(
@@ -94,19 +94,19 @@ def test_samples_need_not_be_dense():
 )
 def test_a_batch_that_does_not_fit_is_refused(batch):
     with pytest.raises(SamplesError, match="The input x needs int8"):
-        Runner(mixed_graph(), TFLITE_MICRO).run(batch)
+        GraphRuntime(mixed_graph(), TFLITE_MICRO).run(batch)
 
 
 def test_threads_must_be_positive():
     with pytest.raises(UsageError, match="threads"):
-        Runner(mixed_graph(), TFLITE_MICRO, threads=0)
+        GraphRuntime(mixed_graph(), TFLITE_MICRO, threads=0)
 
 
 def test_float_graphs_run_without_a_word_on_standard_error(capfd):
     b = Builder()
     graph = b.finish({"y": b.add(ops.Tanh(), b.input("x", FLOATS))})
     x = np.linspace(-2, 2, 60, dtype=np.float32).reshape(5, 1, 12)
-    assert_allclose(FloatRunner(graph, threads=2).run({"x": x})["y"], np.tanh(x), atol=1e-6)
+    assert_allclose(LiteRTRuntime(graph, threads=2).run({"x": x})["y"], np.tanh(x), atol=1e-6)
     assert capfd.readouterr().err == ""
 
 
@@ -114,21 +114,21 @@ def test_each_sample_starts_from_a_fresh_state():
     graph = read_tflite(corpus("models/mnist_lstm.tflite").read_bytes()).graph()
     ((port, value),) = graph.inputs.items()
     twice = np.random.default_rng(0).random((1, *value.shape), np.float32).repeat(2, axis=0)
-    ((first, second),) = FloatRunner(graph, threads=1).run({port: twice}).values()
+    ((first, second),) = LiteRTRuntime(graph, threads=1).run({port: twice}).values()
     assert_array_equal(first, second)
 
 
 def test_a_variable_starts_afresh_for_each_sample():
-    runner = FloatRunner(read_tflite(running_total("float32")).graph(), threads=1)
-    (results,) = runner.run({"x": np.float32([[1], [2], [3]])}).values()
+    runtime = LiteRTRuntime(read_tflite(running_total("float32")).graph(), threads=1)
+    (results,) = runtime.run({"x": np.float32([[1], [2], [3]])}).values()
     assert results.tolist() == [[-11], [-12], [-13]]
 
 
 def test_a_layer_that_crashes_litert_is_named(monkeypatch):
-    monkeypatch.setattr(floating, "call_in_child", lambda *_: call_in_child(os.abort))
-    runner = FloatRunner(read_tflite(running_total("float32")).graph())
+    monkeypatch.setattr(litert, "call_in_child", lambda *_: call_in_child(os.abort))
+    runtime = LiteRTRuntime(read_tflite(running_total("float32")).graph())
     with pytest.raises(ModelError, match=r"(?s)cannot execute .*CALL_ONCE.*Aborted.*--outputs"):
-        runner.run({"x": np.float32([[1]])})
+        runtime.run({"x": np.float32([[1]])})
 
 
 def test_a_layer_that_litert_lacks_is_named():
@@ -136,4 +136,4 @@ def test_a_layer_that_litert_lacks_is_named():
     graph = read_tflite(data.replace(b"2DTransposeBias", b"2DUnheardOfKind")).graph()
     batch = {port: np.zeros((1, *x.shape), np.float32) for port, x in graph.inputs.items()}
     with pytest.raises(ModelError, match=r"(?s)cannot execute .*UnheardOfKind.*--outputs"):
-        FloatRunner(graph).run(batch)
+        LiteRTRuntime(graph).run(batch)
