@@ -13,7 +13,7 @@ import numpy as np
 
 import requant
 from requant.runtime.external import ExternalRuntime
-from requant.targets.qnn.runtimes import evaluate_on_cpu, evaluate_on_htp
+from requant.targets.qnn.verify import evaluate_on_cpu, evaluate_on_htp
 
 CORPUS = Path(os.environ.get("REQUANT_CORPUS", "."))
 

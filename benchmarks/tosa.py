@@ -15,7 +15,7 @@ import numpy as np
 from executor import INT8_MODELS, OTHER_MODELS, least_times
 
 import requant
-from requant.data.noise import noise
+from requant.data.samples import noise
 from requant.targets.tosa.verify import run_reference
 
 MODELS = ("ResNet-8", "ResNet-8, 16x8", "KWS", "VWW")

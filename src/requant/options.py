@@ -111,8 +111,9 @@ class Options:
 
     def filled_from(self, defaults: "Options") -> Self:
         """With what `defaults` was given, where this was not."""
-        values = {key: getattr(defaults, key) for key in defaults.given - self.given}
-        return replace(self, given=self.given | defaults.given, **values)
+        keywords = (defaults.given - self.given).intersection(declarations(type(self)))
+        values = {key: getattr(defaults, key) for key in keywords}
+        return replace(self, given=self.given | keywords, **values)
 
 
 @dataclass(frozen=True, kw_only=True)

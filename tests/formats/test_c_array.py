@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from requant import ops
-from requant.formats.c_array import write_c_array
+from requant.formats.c_source import write_c_array
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, Quantization, TensorType
 from tests.helpers.needs import missing

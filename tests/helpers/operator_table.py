@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from requant import ops
 from requant.ir import DType
-from requant.quantizer.layers import LayerTypes
+from requant.quantizer.rules import LayerTypes
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import UnsupportedError
 from requant.targets.base import WriteOptions
@@ -62,7 +62,9 @@ def verdict_on(case, target_name, activations):
     try:
         outcome = quantize(graph, batch, target.description, activations=activations)
         with collect_remarks():
-            target.write(outcome.quantized.model, WriteOptions(suffix_for(None, target_name)))
+            target.write(
+                outcome.quantized.model, WriteOptions(suffix=suffix_for(None, target_name))
+            )
     except UnsupportedError as error:
         return Verdict("no", tuple(refusal.reason for refusal in error.refusals))
     nodes = outcome.quantized.problems[0].graph.nodes

@@ -5,7 +5,7 @@ from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType
 from requant.options import Effort
-from requant.quantizer.description import Description
+from requant.quantizer.problem import Description
 from requant.quantizer.recipe import Recipe, format_recipe
 from requant.support.errors import ModelError, SamplesError
 from tests.helpers.nets import pictures, separable

@@ -12,8 +12,8 @@ from requant.ir import DType, Model, Quantization, TensorType
 from requant.legalize import Limit, Limits
 from requant.options import Effort, QuantizeOptions
 from requant.quantizer.application import apply_solution
-from requant.quantizer.layers import LayerTypes, operand_anchor
 from requant.quantizer.pipeline import quantize_model
+from requant.quantizer.rules import LayerTypes, operand_anchor
 from requant.solver import Anchor, Fixed, Range, Salience
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import ModelError, UnsupportedError, UsageError

@@ -12,16 +12,16 @@ from requant.solver import (
     Anchor,
     Candidate,
     Cap,
+    ChannelRatio,
     ConflictError,
     Couple,
     Fixed,
     Floor,
     Link,
-    Product,
     Range,
     Salience,
+    ScaleProduct,
     Scheme,
-    Spread,
     UnknownRangeError,
     solve,
 )
@@ -172,7 +172,11 @@ def test_every_tensor_without_a_finite_range_is_listed():
 def test_a_bias_takes_the_product_of_scales_after_floors_raised_them():
     fits = Floor(B, np.array([0, 0.25]), over=(A,), why="the bias must fit")
     solution = solved(
-        only(C, BIAS), Product(C, (A, B), why="bias"), fits, seen(A, 0, 127.5), *channels(B, 127, 1)
+        only(C, BIAS),
+        ScaleProduct(C, (A, B), why="bias"),
+        fits,
+        seen(A, 0, 127.5),
+        *channels(B, 127, 1),
     )
     assert solution[B].quantization == Quantization.per_channel([1, 0.5], 0)
     assert solution[B].raised_by == (fits,)
@@ -180,7 +184,7 @@ def test_a_bias_takes_the_product_of_scales_after_floors_raised_them():
 
 
 def test_a_spread_lifts_only_the_small_channels():
-    solution = solved(*channels(A, 127, 63.5, 1e-6), Spread(A, 1 / 1024, why="floor"))
+    solution = solved(*channels(A, 127, 63.5, 1e-6), ChannelRatio(A, 1 / 1024, why="floor"))
     assert solution[A].quantization.scales == (1, 0.5, 1 / 1024)
 
 

@@ -17,9 +17,9 @@ from requant.solver import (
     Floor,
     Interval,
     Link,
-    Product,
     Range,
     Salience,
+    ScaleProduct,
     Scheme,
     solve,
 )
@@ -63,7 +63,7 @@ def random_constraints(rng):
         *(Range(each, *ends(), why="") for each in anchors),
         *(rng.choice(makers)() for _ in range(rng.randint(0, 2 * len(anchors)))),
         Allow(bias, frozenset([BIAS]), why=""),
-        Product(bias, (anchor(), anchor()), why=""),
+        ScaleProduct(bias, (anchor(), anchor()), why=""),
     ]
 
 
@@ -112,7 +112,7 @@ def holds(constraint, solution):
             return others == [cluster]
         case Link():
             return (others == [cluster]) != (constraint in solution.conversions)
-        case Product():
+        case ScaleProduct():
             return scale == pytest.approx(of_others, rel=1e-6)
         case Floor():
             return scale >= constraint.least * of_others * (1 - 1e-6)

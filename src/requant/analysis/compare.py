@@ -10,9 +10,8 @@ from requant.analysis.matching import match_values
 from requant.analysis.outputs import BY_CHANCE, Accuracy, OutputFigures, measure_outputs
 from requant.data import Samples
 from requant.ir import Graph
-from requant.runtime.base import Runtime, RuntimeFactory
+from requant.runtime.base import Runtime, RuntimeFactory, pair_ports
 from requant.runtime.graph import GraphRuntime
-from requant.runtime.ports import pair_ports
 from requant.support.diagnostics import note
 
 Verdict = Literal["good", "fair", "poor"]

@@ -14,8 +14,8 @@ from requant.solver import (
     Couple,
     Fixed,
     Link,
-    Product,
     Range,
+    ScaleProduct,
     Solution,
 )
 from requant.support.errors import UsageError, suggest
@@ -116,7 +116,7 @@ def _deciding(solution: Solution, cluster: Cluster) -> Iterator[str]:
         lead = "The widest range is that of" if len(ranges) > 1 else "The range is that of"
         yield f"{lead} {each.anchor.tensor}, {each.ends}: {each.why}."
     for other in cluster.constraints:
-        if isinstance(other, Product):
+        if isinstance(other, ScaleProduct):
             yield f"Its scale is {other.claim}: {other.why}."
         elif isinstance(other, Link) and other in solution.conversions and not fixed:
             yield f"It must hold {other.claim}, {solution.needs[other.source]}."

@@ -21,11 +21,10 @@ from requant.analysis.weights import (
 from requant.data import Samples
 from requant.ir import Array, Batch, Graph, Node, Op, Value
 from requant.quantizer.relevance import unsaturated
-from requant.runtime.base import RuntimeFactory
+from requant.runtime.base import RuntimeFactory, laid_out, pair_ports, real, stored
 from requant.runtime.fidelity import Energy, ModelPair
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.observers import tap
-from requant.runtime.ports import laid_out, pair_ports, real, stored
 from requant.solver import Interval
 from requant.support.diagnostics import progress, warn
 

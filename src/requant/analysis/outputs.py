@@ -8,10 +8,9 @@ import numpy as np
 
 from requant.data import Samples
 from requant.ir import Array, Batch, TensorType
-from requant.runtime.base import Ports, Runtime
+from requant.runtime.base import Ports, Runtime, pair_ports
 from requant.runtime.fidelity import Deviation, ModelPair, deviations
 from requant.runtime.observers import merged
-from requant.runtime.ports import pair_ports
 from requant.runtime.shards import map_shards
 from requant.support.diagnostics import note, warn
 

@@ -11,9 +11,8 @@ import numpy as np
 from requant.analysis.inventory import signature_keys
 from requant.api.result import Result
 from requant.data import Samples, SamplesLike, open_samples, read_source
-from requant.data.noise import noise
-from requant.formats.foreign import is_hexagon_folder
-from requant.formats.loading import load_model
+from requant.data.samples import noise
+from requant.formats.loading import is_hexagon_folder, load_model
 from requant.ir import Array, Batch, DType, Model, TensorType
 from requant.lowering import ARITHMETICS, LITERT_REFERENCE
 from requant.options import (
@@ -21,9 +20,8 @@ from requant.options import (
     RuntimeOptions,
     SampleOptions,
 )
-from requant.runtime.base import Ports, Runtime
+from requant.runtime.base import Ports, Runtime, feed, pair_ports
 from requant.runtime.graph import GraphRuntime
-from requant.runtime.ports import feed, pair_ports
 from requant.support.diagnostics import note
 from requant.support.errors import OutputError, UsageError
 from requant.support.files import PathLike, check_writable, replacing

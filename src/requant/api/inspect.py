@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from requant.analysis.fit import Fit, fit_to
 from requant.analysis.inventory import Inventory, inventories
+from requant.analysis.support import Support, support_on
 from requant.api.arguments import ModelLike, as_model, file_size
 from requant.options import (
     InspectOptions,
@@ -19,7 +19,7 @@ class Inspection:
     graphs: tuple[Inventory, ...]
     metadata: tuple[str, ...]
     attachments: tuple[str, ...]
-    targets: tuple[Fit, ...]
+    targets: tuple[Support, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
@@ -36,7 +36,7 @@ def inspect(model: ModelLike, **keywords: object) -> Inspection:
         graphs=inventories(loaded),
         metadata=tuple(loaded.metadata),
         attachments=tuple(loaded.attachments),
-        targets=tuple(fit_to(loaded, each) for each in targets),
+        targets=tuple(support_on(loaded, each) for each in targets),
         notes=tuple(remarks.notes),
         warnings=tuple(remarks.warnings),
     )

@@ -23,7 +23,7 @@ from requant.api.arguments import (
     noise_feed,
     samples_by_graph,
 )
-from requant.api.result import Measurement, Result, Summary, spelling
+from requant.api.result import Measurement, Result, Summary, container_suffix
 from requant.data import Samples, SamplesLike
 from requant.ir import DType, Graph, Model
 from requant.lowering import ARITHMETICS
@@ -151,15 +151,9 @@ class Destination:
         name = target_for(path, options.target)
         if options.single_rounding and name != "tosa":
             raise UsageError(f"--single-rounding applies to the target tosa, not {name}.")
-        writing = WriteOptions(
-            spelling(suffix_for(path, name)),
-            options.keep_layout,
-            options.single_rounding,
-            options.input_type and str(options.input_type),
-            options.output_type and str(options.output_type),
-            noise_feed(MEASURED_SAMPLES),
-        )
-        return Destination(find_target(name), writing)
+        suffix = container_suffix(suffix_for(path, name))
+        writing = WriteOptions(suffix=suffix, feed=noise_feed(MEASURED_SAMPLES))
+        return Destination(find_target(name), writing.filled_from(options))
 
     @property
     def is_folder(self) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from requant.analysis.inventory import Inventory
 from requant.analysis.outputs import OutputFigures
-from requant.formats.c_array import write_c_array
+from requant.formats.c_source import write_c_array
 from requant.ir import Model
 from requant.support.files import PathLike, write_file, write_folder
 from requant.targets.base import Artifact, WriteOptions
@@ -47,8 +47,8 @@ class Result:
         """Write it, whole or not at all. The suffix chooses among the target's spellings."""
         output, name = Path(path), self.summary.target
         suffix, artifact = suffix_for(output, name), self._artifact
-        if spelling(suffix) != self._written_with.suffix:
-            options = replace(self._written_with, suffix=spelling(suffix))
+        if container_suffix(suffix) != self._written_with.suffix:
+            options = replace(self._written_with, suffix=container_suffix(suffix))
             artifact = find_target(name).write(self.model, options)
         if isinstance(artifact, Mapping):
             write_folder(output, artifact)
@@ -58,6 +58,6 @@ class Result:
             write_file(output, artifact)
 
 
-def spelling(suffix: str) -> str:
+def container_suffix(suffix: str) -> str:
     """What the target is asked to write: a C array holds an ordinary TFLite file."""
     return ".tflite" if suffix in C_SUFFIXES else suffix

@@ -19,8 +19,7 @@ from requant.options import (
     RuntimeOptions,
     SampleOptions,
 )
-from requant.runtime.base import Runtime
-from requant.runtime.ports import real
+from requant.runtime.base import Runtime, real
 from requant.runtime.shards import map_shards, on_cluster
 from requant.support.files import PathLike
 

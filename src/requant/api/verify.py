@@ -6,8 +6,7 @@ from pathlib import Path
 from requant.api.arguments import as_path, noise_feed, samples_feed, saved
 from requant.api.result import Result
 from requant.data import SamplesLike
-from requant.formats.foreign import is_hexagon_folder
-from requant.formats.loading import Format, identify
+from requant.formats.loading import Format, identify, is_hexagon_folder
 from requant.options import (
     VerifyOptions,
 )

@@ -6,8 +6,8 @@ from pathlib import Path
 from requant import Comparison, Inspection, Verification
 from requant.analysis.diagnosis import worst_layers
 from requant.analysis.figures import LayerFigures
-from requant.analysis.fit import Fit
 from requant.analysis.inventory import Inventory, Port
+from requant.analysis.support import Support
 from requant.api.result import Summary
 from requant.cli.terminal import table
 from requant.ir import Array
@@ -116,7 +116,7 @@ def inspection(inspection: Inspection) -> Iterator[str]:
     yield from _notes(inspection.notes)
 
 
-def _fit(fit: Fit, most: int | None) -> Iterator[str]:
+def _fit(fit: Support, most: int | None) -> Iterator[str]:
     first, *rest = fit.verdict.splitlines()
     yield f"  {fit.target:<14}{first}"
     yield from (f"    {line}" for line in (*rest, *fit.refusals[:most]))

@@ -1,4 +1,4 @@
-"""Samples that fit a graph, read a few runs of the model at a time."""
+"""Samples that fit a graph, read a few runs of the model at a time; or seeded noise."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -193,3 +193,17 @@ class Samples:
     def batch_size(self) -> int:
         values = sum(type.size for type in self.input_types.values())
         return min(max(_BATCH_VALUES // max(values, 1), 4), _MOST_IN_A_BATCH)
+
+
+def noise(inputs: Mapping[str, TensorType], count: int, seed: int = 0) -> Batch:
+    rng = np.random.default_rng(seed)
+    return {port: _noise(rng, type, count) for port, type in inputs.items()}
+
+
+def _noise(rng: np.random.Generator, type: TensorType, count: int) -> Array:
+    shape, dtype = (count, *type.shape), type.dtype
+    if dtype.is_float:
+        return rng.uniform(-1, 1, shape).astype(dtype.numpy)
+    # Plain integers are often indices, and 0 and 1 lie within any table.
+    low, high = (dtype.lowest, dtype.highest) if type.quantization else (0, 1)
+    return rng.integers(low, high, shape, endpoint=True).astype(dtype.numpy)

@@ -6,7 +6,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, apply_rules, rewrite
-from requant.passes.patterns import SPELLED_RULES
+from requant.passes.patterns import PATTERN_RULES
 
 # erf(x) = tanh(x * p(x^2)) within 3e-6 up to the limit, beyond which both are 1 in float32.
 _ERF_LIMIT = 4.0
@@ -20,7 +20,7 @@ class Erf(ops.Pointwise):
 
 def recover_operators(graph: Graph) -> Graph:
     """Find the operators that an exporter spelled out, and compose each Erf that is left."""
-    return apply_rules(apply_rules(graph, SPELLED_RULES), [_compose_erf])
+    return apply_rules(apply_rules(graph, PATTERN_RULES), [_compose_erf])
 
 
 @rewrite(Erf)

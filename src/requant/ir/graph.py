@@ -13,7 +13,7 @@ from requant.numerics.dtypes import Array, DType, Shape
 from requant.numerics.quantization import Quantization
 from requant.support.errors import UsageError, suggest
 
-OpT = TypeVar("OpT", bound=Op, default=Any, covariant=True)
+OpT = TypeVar("OpT", bound=Op, default=Op, covariant=True)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

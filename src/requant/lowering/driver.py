@@ -15,7 +15,6 @@ from requant.lowering import (  # noqa: F401
     movement,
     pointwise,
     reduction,
-    resize,
     scaling,
 )
 from requant.lowering.arithmetic import Arithmetic

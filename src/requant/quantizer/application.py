@@ -18,8 +18,8 @@ from requant.ir import (
 )
 from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import domain_in_steps
-from requant.quantizer.layers import operand_anchor, port_anchor
 from requant.quantizer.problem import Problem
+from requant.quantizer.rules import operand_anchor, port_anchor
 from requant.quantizer.trained import span, trained_grid
 from requant.quantizer.weights import bias_room
 from requant.solver import FLOAT, Anchor, Solution

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from requant import ops
 from requant.ir import DType, Node
 from requant.legalize import has_computed_parameters
-from requant.quantizer.layers import Layer, LayerTypes, layer_name
 from requant.quantizer.problem import Problem
+from requant.quantizer.rules import Layer, LayerTypes, layer_name
 from requant.quantizer.trained import storage_for_weights, trained_grid
 from requant.solver import FLOAT, Candidate, Interval
 from requant.support.errors import Refusal, UnsupportedError

@@ -9,7 +9,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Graph, Node, Value
-from requant.quantizer.statistics import Statistics, TensorStatistics
+from requant.quantizer.calibration import Statistics, TensorStatistics
 from requant.quantizer.trained import span, trained_grid
 from requant.solver import Interval
 

@@ -11,8 +11,8 @@ from requant import ops
 from requant.data import Samples
 from requant.ir import Builder, DType, Graph, Node, Rewriter, Value, apply_rules, rewrite
 from requant.quantizer.calibration import calibrate
-from requant.quantizer.layers import LayerTypes
 from requant.quantizer.problem import Problem
+from requant.quantizer.rules import LayerTypes
 
 _LONGEST_TABLE = 256
 _WHOLE_SPANS = {DType.BOOL: range(2), DType.UINT8: range(256), DType.INT8: range(-128, 128)}

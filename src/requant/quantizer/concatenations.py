@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from requant import ops
 from requant.ir import DType, Node, Value
-from requant.quantizer.layers import layer_name
 from requant.quantizer.problem import Problem
+from requant.quantizer.rules import layer_name
 from requant.solver import Anchor, Solution
 from requant.support.diagnostics import note, warn
 

@@ -8,8 +8,8 @@ from requant import ops
 from requant.ir import Node, Quantization, is_a
 from requant.quantizer.assignment import IN_FLOAT, Assignment, assign_types
 from requant.quantizer.concatenations import warn_of_lost_parts
-from requant.quantizer.layers import layer_name, operand_anchor
 from requant.quantizer.problem import Problem
+from requant.quantizer.rules import layer_name, operand_anchor
 from requant.quantizer.trained import span, trained_grid
 from requant.quantizer.weights import bias_room
 from requant.solver import FLOAT, Anchor, Cluster, Fixed, Interval, Range, Salience, Solution

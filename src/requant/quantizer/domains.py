@@ -7,10 +7,9 @@ import numpy as np
 from requant import ops
 from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
-from requant.quantizer.calibration import calibrate
-from requant.quantizer.layers import layer_name
+from requant.quantizer.calibration import Statistics, calibrate
 from requant.quantizer.problem import Problem
-from requant.quantizer.statistics import Statistics
+from requant.quantizer.rules import layer_name
 
 _LEAST_STEPS = {(ops.Sqrt, 0): 0, (ops.Rsqrt, 0): 1, (ops.Log, 0): 1, (ops.Div, 1): 1}
 """By operator and operand."""

@@ -12,12 +12,12 @@ from functools import cache, lru_cache
 from requant import ops
 from requant.data import Samples
 from requant.ir import DType, Graph, Node
-from requant.quantizer.layers import LayerTypes, layer_name
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Entry
 from requant.quantizer.recipe.matching import follow_entries
 from requant.quantizer.refine.search import split_samples
 from requant.quantizer.refine.trial import Evaluator, Refined, Trial, has_weights, without_heads
+from requant.quantizer.rules import LayerTypes, layer_name
 from requant.quantizer.sensitivity import (
     NoiseSource,
     activation_sources,

@@ -8,23 +8,21 @@ from itertools import chain
 from requant.data import Samples
 from requant.ir import DType, Graph, Model, Signature
 from requant.options import QuantizeOptions
-from requant.passes.constants import widen_halves
+from requant.passes.simplification import widen_halves
 from requant.quantizer.assignment import assign_types
 from requant.quantizer.bounds import derive_ranges
-from requant.quantizer.calibration import observed_values
+from requant.quantizer.calibration import TensorStatistics, observed_values
 from requant.quantizer.casts import tabulate_casts
 from requant.quantizer.concatenations import split_outputs
-from requant.quantizer.description import Description
 from requant.quantizer.diagnostics import diagnose_solution
 from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.masks import tame_masks
 from requant.quantizer.mixed_precision import keep_in_int8, widen_to_reach
 from requant.quantizer.preparation import prepare
-from requant.quantizer.problem import Problem
+from requant.quantizer.problem import Description, Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe
 from requant.quantizer.recipe.matching import check_patterns, follow_entries
 from requant.quantizer.refine import Refined, Trial, refine, shared_layers
-from requant.quantizer.statistics import TensorStatistics
 from requant.quantizer.trained import trained_grid
 from requant.quantizer.variances import steady_variances
 from requant.solver import Solution, UnknownRangeError

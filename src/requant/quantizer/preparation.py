@@ -8,8 +8,7 @@ from requant import ops
 from requant.ir import DType, Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
 from requant.options import QuantizeOptions
 from requant.passes import simplify
-from requant.quantizer.description import Description
-from requant.quantizer.problem import Problem
+from requant.quantizer.problem import Description, Problem
 from requant.quantizer.trained import bits, snap_constants
 from requant.support.diagnostics import note
 from requant.support.errors import ModelError, UsageError

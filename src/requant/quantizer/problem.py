@@ -1,17 +1,61 @@
-"""Everything that decides how one graph is quantized."""
+"""Everything that decides how one graph is quantized: target, options and statistics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from requant import ops
-from requant.ir import DType, Graph, Node, Value
+from requant.ir import DType, Graph, Node, Registry, Value
+from requant.legalize import Limits
 from requant.options import QuantizeOptions
-from requant.quantizer.description import Description
-from requant.quantizer.layers import LayerTypes
-from requant.quantizer.rules import share_scale
-from requant.quantizer.statistics import Statistics
+from requant.quantizer.calibration import Statistics
+from requant.quantizer.rules import LayerTypes, ScaleRule, share_scale
 from requant.solver import Anchor, Candidate, Constraint, Interval, Range, Scheme
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a target holds the layers of one activation type."""
+
+    activations: Candidate
+    bias: DType = DType.INT32
+    accumulator_bits: int = 32
+
+
+INT8_STORAGE = Storage(Candidate(DType.INT8, Scheme.ASYMMETRIC))
+INT16_STORAGE = Storage(Candidate(DType.INT16, Scheme.SYMMETRIC), DType.INT64, 48)
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+
+    like: str
+    """The arithmetic that the executor uses to stand in for the target."""
+
+    limits: Limits
+
+    rules: Registry[ScaleRule]
+
+    storage: Mapping[DType, Storage] = field(
+        default_factory=lambda: {DType.INT8: INT8_STORAGE, DType.INT16: INT16_STORAGE}
+    )
+    """By the activation types that a user can ask for."""
+
+    weights: tuple[DType, ...] = (DType.INT8,)
+
+    min_channel_ratio: float = 0.0
+    """The least that a channel's weight scale may be, as a share of the layer's largest."""
+
+    fuses_casts: bool = False
+    """Whether it joins a cast of plain integers to the quantize after it, needing no table."""
+
+    def declines(self, node: Node, types: LayerTypes) -> str | None:
+        """Why a float node has no kernel at these types, which may be float; None if it has one."""
+        if isinstance(node.op, ops.Opaque) and not types.activations.is_float:
+            return "requant has no integer form of it"
+        return self.limits.declines(node, *types)
+
 
 _HUGE_SCALE = 2.0**100
 

@@ -11,8 +11,8 @@ from requant import ops
 from requant.ir import DType, Node, Op, Value
 from requant.options import Effort
 from requant.passes.matching import made_by
-from requant.quantizer.layers import Layer
 from requant.quantizer.problem import Problem
+from requant.quantizer.rules import Layer
 from requant.quantizer.trained import span, trained_grid
 from requant.solver import Anchor, Cap, Interval, Range, Salience
 

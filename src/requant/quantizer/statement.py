@@ -8,10 +8,9 @@ from requant.ir import DType, Value
 from requant.legalize import operand_type
 from requant.ops.pointwise import activation_of
 from requant.quantizer.assignment import Assignment, assign_types
-from requant.quantizer.layers import Layer, port_anchor
 from requant.quantizer.problem import Problem
 from requant.quantizer.relevance import relevance_caps
-from requant.quantizer.rules import couple_all, independent
+from requant.quantizer.rules import Layer, couple_all, independent, port_anchor
 from requant.quantizer.trained import TRAINED_REASON, span, store, trained_grid
 from requant.quantizer.weights import weight_constraints
 from requant.solver import (

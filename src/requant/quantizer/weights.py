@@ -7,21 +7,20 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, DType, Quantization, Value
-from requant.quantizer.layers import Layer
 from requant.quantizer.problem import Problem
-from requant.quantizer.rules import MAX_GAIN, gain_limit
+from requant.quantizer.rules import MAX_GAIN, Layer, gain_limit
 from requant.quantizer.trained import TRAINED_REASON, is_power_of_two, steps
 from requant.solver import (
     Allow,
     Candidate,
+    ChannelRatio,
     Constraint,
     Fixed,
     Floor,
-    Product,
     Range,
     Salience,
+    ScaleProduct,
     Scheme,
-    Spread,
 )
 
 _LEAST_GAIN = 2.0**-30
@@ -44,7 +43,7 @@ def weight_constraints(problem: Problem, layer: Layer) -> Iterator[Constraint]:
     if trained:
         yield from _keep_trained(layer, trained, weights, candidate)
     if ratio := problem.description.min_channel_ratio:
-        yield Spread(anchor, ratio, why=f"{problem.description.name} takes no wider spread")
+        yield ChannelRatio(anchor, ratio, why=f"{problem.description.name} takes no wider spread")
 
     largest_scale = max(-float(lows.min()), float(highs.max())) / candidate.highest
     yield Floor(layer.result, largest_scale / MAX_GAIN, (layer.operand(0),), why=gain_limit(layer))
@@ -125,7 +124,7 @@ def _accumulator_constraints(
     data, weights, bias = map(layer.operand, range(3))
     candidate = Candidate(storage.bias, Scheme.EXPLICIT, per_channel=True)
     yield Allow(bias, frozenset([candidate]), why=f"this is the bias of {layer.title}")
-    yield Product(bias, (data, weights), why="a bias is added to products")
+    yield ScaleProduct(bias, (data, weights), why="a bias is added to products")
 
     limit = _accumulator_limit(problem, layer.types.activations)
     largest_sums = np.abs(rows).sum(axis=1, dtype=np.float64) * 2**layer.candidate.dtype.bits

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant.ir import Array, Batch
-from requant.runtime.base import Runtime
-from requant.runtime.ports import laid_out, run_real
+from requant.runtime.base import Runtime, laid_out, run_real
 
 EXACT_DB = 200.0
 """What no error at all is reported as, since JSON has no infinity."""

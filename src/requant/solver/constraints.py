@@ -152,7 +152,7 @@ class Link(Constraint):
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Constraint):
+class ScaleProduct(Constraint):
     """The anchor's scale is the product of the solved scales of `factors`, channel by channel."""
 
     factors: tuple[Anchor, ...]
@@ -187,7 +187,7 @@ class Floor(Constraint):
 
 
 @dataclass(frozen=True, eq=False)
-class Spread(Constraint):
+class ChannelRatio(Constraint):
     """No channel's scale is under `ratio` times the largest."""
 
     ratio: float

@@ -11,15 +11,15 @@ from requant.numerics.quantization import Quantization
 from requant.solver.candidates import Candidate, Interval, Scheme
 from requant.solver.constraints import (
     Anchor,
+    ChannelRatio,
     ConflictError,
     Constraint,
     Fixed,
     Floor,
     Link,
-    Product,
     Range,
     Salience,
-    Spread,
+    ScaleProduct,
     UnknownRangeError,
 )
 from requant.solver.groups import (
@@ -41,9 +41,9 @@ class Scaling:
     def __init__(self, share: Share) -> None:
         self.candidate = share.candidates[0]
         self.constraints = [each for group in share.groups for each in group.constraints]
-        self.products = of_kind(self.constraints, Product)
+        self.products = of_kind(self.constraints, ScaleProduct)
         self.floors = of_kind(self.constraints, Floor)
-        self.spreads = of_kind(self.constraints, Spread)
+        self.spreads = of_kind(self.constraints, ChannelRatio)
         self.raised_by: list[Constraint] = []
         self.axis: int | None = None
 

@@ -8,7 +8,8 @@ from typing import Literal, Protocol, Self
 import numpy as np
 
 from requant.ir import Batch, Graph, Model, TensorType
-from requant.quantizer.description import Description
+from requant.options import ConvertOptions
+from requant.quantizer.problem import Description
 from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError
 
@@ -21,15 +22,10 @@ class Feed(Protocol):
         """A few samples for the inputs of an entry point: the user's, or seeded noise."""
 
 
-@dataclass(frozen=True)
-class WriteOptions:
+@dataclass(frozen=True, kw_only=True)
+class WriteOptions(ConvertOptions):
     suffix: str = ""
     """The output's suffix, in lower case, for a target with several formats."""
-    keep_layout: bool = False
-    single_rounding: bool = False
-    input_type: str | None = None
-    """What the user asked for, if anything. So too for `output_type`."""
-    output_type: str | None = None
     feed: Feed | None = None
     """Samples on which to measure what legalizing the model changed."""
 

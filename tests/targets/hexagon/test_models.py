@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from requant.data.noise import noise
+from requant.data.samples import noise
 from requant.formats.loading import load_model
 from requant.runtime.litert import LiteRTRuntime
 from requant.support.diagnostics import collect_remarks

@@ -14,7 +14,7 @@ from requant.numerics.windows import Window
 from requant.support.processes import call_in_child
 from requant.targets.base import WriteOptions
 from requant.targets.qnn import QNN
-from requant.targets.qnn.runtimes import evaluate_on_cpu, evaluate_on_htp
+from requant.targets.qnn.verify import evaluate_on_cpu, evaluate_on_htp
 from tests.helpers import needs
 from tests.helpers.cases import CASES, case, constant, data
 from tests.helpers.cases_integer import Scheme, code_samples, integer_graph

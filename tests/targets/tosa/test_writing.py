@@ -143,7 +143,9 @@ def test_mlir_and_flatbuffer_are_the_same_graph(tmp_path):
     ],
 )
 def test_only_the_extensions_used_are_declared(model, extensions):
-    assert f"extensions = [{extensions}]".encode() in TOSA.write(model, WriteOptions(".mlir"))
+    assert f"extensions = [{extensions}]".encode() in TOSA.write(
+        model, WriteOptions(suffix=".mlir")
+    )
 
 
 def test_the_same_model_gives_the_same_bytes():

@@ -15,7 +15,7 @@ from requant.formats.importer import Call, DeclinedError, OperatorTable, Results
 from requant.ir import DType, Op, Value, expect
 from requant.numerics.quantization import nudged_grid
 from requant.ops.shapes import broadcast
-from requant.passes.activations import softplus
+from requant.passes.patterns import softplus
 from requant.support.limits import MAX_NODES
 
 

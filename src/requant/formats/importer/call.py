@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from requant.ir import Array, Builder, DType, Node, Op, Shape, TensorType, Value, expect
 from requant.numerics.windows import Pair
-from requant.passes.constants import fold
+from requant.passes.simplification import fold
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_FILE_BYTES
 

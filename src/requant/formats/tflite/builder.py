@@ -7,8 +7,7 @@ from itertools import count
 import numpy as np
 
 from requant.formats.tflite.carried import body_fields
-from requant.formats.tflite.container import AlignedBuffer
-from requant.formats.tflite.metadata import MIN_RUNTIME_VERSION, stored_metadata
+from requant.formats.tflite.container import MIN_RUNTIME_VERSION, AlignedBuffer, stored_metadata
 from requant.formats.tflite.schema import ABSENT, Table, builtin_code, listed, tfl
 from requant.formats.tflite.tensors import stored_bytes, write_contents, write_tensor
 from requant.formats.tflite.versions import FIRST_RUNTIME, lowest_version

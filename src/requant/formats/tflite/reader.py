@@ -23,8 +23,7 @@ from requant.formats.importer import (
 )
 from requant.formats.tflite.call import TfliteCall
 from requant.formats.tflite.carried import Carried, reachable_bodies, result_types
-from requant.formats.tflite.container import read_attachments, unpack
-from requant.formats.tflite.metadata import read_metadata
+from requant.formats.tflite.container import read_attachments, read_metadata, unpack
 from requant.formats.tflite.read_operators import READERS
 from requant.formats.tflite.schema import (
     ABSENT,

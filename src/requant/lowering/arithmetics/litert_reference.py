@@ -4,8 +4,8 @@ from requant import ops, prims
 from requant.ir import DType, Node, Registry
 from requant.lowering.arithmetic import Arithmetic, Fault
 from requant.lowering.linear import SAFE_IN_INT32, rescale_in_fixed_point, sum_ratio
+from requant.lowering.movement import overrun_fault
 from requant.lowering.pointwise import tabulate_every_code
-from requant.lowering.resize import overrun_fault
 from requant.lowering.scaling import rescale, to_codes
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding, to_significand

@@ -10,10 +10,10 @@ from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic, Fault, Override
 from requant.lowering.arithmetics.litert_reference import LITERT_REFERENCE
 from requant.lowering.linear import rescale_in_fixed_point
+from requant.lowering.movement import overrun_fault
 from requant.lowering.pointwise import gated_product, rsqrt_by_newton, tabulate_every_code
 from requant.lowering.reduction import softmax_int16
 from requant.lowering.registry import EIGHT_BITS, require, require_codes, require_fixed_output
-from requant.lowering.resize import overrun_fault
 from requant.lowering.scaling import activate
 from requant.lowering.term import Term
 from requant.numerics import tables

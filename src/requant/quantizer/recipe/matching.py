@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 
 from requant import ops
 from requant.ir import Graph, Node, Quantization, Value
-from requant.quantizer.layers import LayerTypes, layer_name
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe.document import Entry, Recipe
+from requant.quantizer.rules import LayerTypes, layer_name
 from requant.solver import Anchor, Constraint, Fixed, Range, Salience
 from requant.support.errors import UsageError, suggest
 

@@ -15,7 +15,6 @@ from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import calibrate_problem
-from requant.quantizer.layers import layer_name
 from requant.quantizer.refine.channels import (
     PINNED,
     ChannelStatistics,
@@ -24,6 +23,7 @@ from requant.quantizer.refine.channels import (
 )
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open
+from requant.quantizer.rules import layer_name
 from requant.solver import FLOAT, Anchor, Candidate, Scheme
 
 _ROUNDS = 8

@@ -13,13 +13,12 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Batch, Builder, Graph, Node, Value, is_a
-from requant.quantizer.layers import operand_anchor
 from requant.quantizer.refine.adaptive_rounding import Residuals, fit_filters
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.trial import RefinementContext, Trial
-from requant.runtime.base import RuntimeFactory
+from requant.quantizer.rules import operand_anchor
+from requant.runtime.base import RuntimeFactory, feed
 from requant.runtime.litert import LiteRTRuntime
-from requant.runtime.ports import feed
 from requant.solver import Anchor, Candidate, Interval
 from requant.support.diagnostics import progress
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, Node, Value
-from requant.quantizer.layers import operand_anchor
 from requant.quantizer.refine.channels import ChannelStatistics, observe_channels
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open, without_heads
+from requant.quantizer.rules import operand_anchor
 from requant.solver import Anchor, Candidate, Cluster, Interval, Range, Salience, Scheme
 
 _SHARES = np.geomspace(1 / 16, 1, 64, endpoint=False)

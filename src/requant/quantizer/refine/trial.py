@@ -17,15 +17,14 @@ from requant.lowering import ARITHMETICS
 from requant.options import QuantizeOptions
 from requant.passes import set_io_types
 from requant.quantizer.application import apply_solution
-from requant.quantizer.layers import layer_name, operand_anchor
 from requant.quantizer.problem import Problem
+from requant.quantizer.rules import layer_name, operand_anchor
 from requant.quantizer.statement import solve_problem
-from requant.runtime.base import Runtime
+from requant.runtime.base import Runtime, run_real
 from requant.runtime.fidelity import EXACT_DB, deviations
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.observers import merged
-from requant.runtime.ports import run_real
 from requant.solver import Anchor, Cluster, Constraint, Salience, Solution
 
 _KEPT_BYTES = 2**26

@@ -6,7 +6,7 @@ from requant.formats.tflite.limits import FORMAT_LIMITS, with_own_outputs
 from requant.ir import DType, Graph
 from requant.legalize import close_batch
 from requant.passes import to_signed
-from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE, Description
+from requant.quantizer.problem import INT8_STORAGE, INT16_STORAGE, Description
 from requant.support import diagnostics
 from requant.support.errors import Refusal
 from requant.targets.base import WriteOptions, refuse

@@ -3,7 +3,7 @@
 from requant.ir import DType, Graph, Model
 from requant.legalize import close_batch
 from requant.passes import set_io_types
-from requant.quantizer.description import INT8_STORAGE, Description
+from requant.quantizer.problem import INT8_STORAGE, Description
 from requant.support import diagnostics
 from requant.support.errors import ModelError, Refusal, UsageError
 from requant.targets.base import Target, WriteOptions, refuse
@@ -34,7 +34,7 @@ def to_hexagon(graph: Graph) -> HexagonGraph:
 def _legalize(graph: Graph, options: WriteOptions) -> Graph:
     port_types = {"--input-type": options.input_type, "--output-type": options.output_type}
     for option, asked in port_types.items():
-        if asked not in (None, "uint8"):
+        if asked not in (None, DType.UINT8):
             raise UsageError(f"hexagon-nn cannot take {option} {asked}. Its ports are uint8.")
     if any(x.dtype is DType.INT8 for x in (*graph.inputs.values(), *graph.outputs.values())):
         diagnostics.note("Hexagon NN's ports are uint8: each code is the int8 one plus 128.")

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from requant.formats.c_text import c_bytes, c_string
+from requant.formats.c_source import c_bytes, c_string
 from requant.ir import Array, DType, Quantization, ShapeError, TensorType, expect
 from requant.support.errors import ModelError
 from requant.support.files import read_file

@@ -9,7 +9,7 @@ from dataclasses import replace
 from requant.ir import DType, Graph, Model, apply_rules
 from requant.legalize.ranks import RANK_RULES
 from requant.passes.movement import merge_reshapes
-from requant.quantizer.description import INT8_STORAGE, INT16_STORAGE
+from requant.quantizer.problem import INT8_STORAGE, INT16_STORAGE
 from requant.support import extras
 from requant.support.errors import Refusal
 from requant.targets.base import Target, WriteOptions, refuse
@@ -25,7 +25,7 @@ from requant.targets.qnn.verify import verify_onnx
 from requant.targets.tflite import LITERT
 
 _MAX_RANK = 5  # Between the ports, axes are merged.
-_SIGNED = ("int8", "int16")
+_SIGNED = (DType.INT8, DType.INT16)
 
 _DESCRIPTION = replace(
     LITERT.description,

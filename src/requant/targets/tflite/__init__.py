@@ -9,9 +9,8 @@ from requant.formats.tflite.limits import with_own_outputs
 from requant.ir import DType, Graph, Registry, is_a
 from requant.legalize import close_batch
 from requant.passes import to_signed
-from requant.quantizer.description import Description
-from requant.quantizer.layers import Layer
-from requant.quantizer.rules import RULES, ScaleRule, fixed_result
+from requant.quantizer.problem import Description
+from requant.quantizer.rules import RULES, Layer, ScaleRule, fixed_result
 from requant.solver import Constraint, Floor
 from requant.support.diagnostics import note
 from requant.targets.base import Target, WriteOptions, refuse

@@ -15,11 +15,11 @@ from requant.legalize.elementwise import clamp_by_extremes
 from requant.legalize.movement import MOVEMENT_RULES, concat_in_groups
 from requant.legalize.ranks import RANK_RULES
 from requant.legalize.windows import has_odd_padding, pad_before_average_pool
-from requant.lowering.resize import reads_past_the_edge
-from requant.passes.constants import fold_constants, widen_hybrid_weights
+from requant.lowering.movement import reads_past_the_edge
 from requant.passes.io_types import narrow_indices
 from requant.passes.layout.permutations import stored_weights
 from requant.passes.movement import drop_if_type_stays, merge_reshapes
+from requant.passes.simplification import fold_constants, widen_hybrid_weights
 
 FLOAT, INT8, UINT8, INT16, INT32, INT64, BOOL = (
     frozenset({DType(name)})

@@ -15,13 +15,13 @@ from requant.targets.catalog import check_source
 
 
 @dataclass(frozen=True)
-class Fit:
+class Support:
     target: str
     verdict: str
     refusals: tuple[Refusal, ...] = ()
 
 
-def fit_to(model: Model, target: Target) -> Fit:
+def support_on(model: Model, target: Target) -> Support:
     """A float model is judged by what `quantize` would make of it in int8."""
     try:
         check_source(model, target.name)
@@ -30,11 +30,11 @@ def fit_to(model: Model, target: Target) -> Fit:
             for graph in integer.graphs:
                 target.legalize(graph, WriteOptions())
     except UnsupportedError as error:
-        return Fit(target.name, f"declines {_layers(error.refusals)}:", error.refusals)
+        return Support(target.name, f"declines {_layers(error.refusals)}:", error.refusals)
     except RequantError as error:
-        return Fit(target.name, f"declines the model: {error}")
+        return Support(target.name, f"declines the model: {error}")
     if left := tuple(each for graph in integer.graphs for each in target.cpu_layers(graph)):
-        return Fit(target.name, f"leaves to the CPU {_layers(left)}:", left)
+        return Support(target.name, f"leaves to the CPU {_layers(left)}:", left)
     floats = tuple(
         Refusal(node.layer, node.op.name, "it stays in float")
         for graph in integer.graphs
@@ -42,7 +42,7 @@ def fit_to(model: Model, target: Target) -> Fit:
         if computes_in_float(node)
     )
     verdict = f"takes it, with {_layers(floats)} in float:" if floats else "takes every layer"
-    return Fit(target.name, verdict, floats)
+    return Support(target.name, verdict, floats)
 
 
 def _is_quantized(model: Model) -> bool:

@@ -1,13 +1,37 @@
-"""A TFLite model as source for firmware, with what a program needs to run it on TFLite Micro."""
+"""Names and bytes as C source, and a TFLite model as an array for firmware."""
 
+import re
+import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from requant.formats.c_text import c_bytes, c_identifier, c_string
 from requant.formats.tflite import operator_names, read_tflite
 from requant.formats.tflite.micro import MICRO_OPERATORS
 from requant.ir import Graph
 from requant.support.diagnostics import collect_remarks
+
+# Without * and ?, a name can neither open or close a comment nor spell a trigraph.
+_HARMLESS = frozenset((string.ascii_letters + string.digits + " _-+.,:;/()[]").encode())
+_DECIMALS = [f"{byte}," for byte in range(256)]
+_BYTES_PER_LINE = 24
+
+
+def c_string(text: str) -> str:
+    """A string literal, safe inside a comment too, whatever a model calls its layers."""
+    encoded = text.encode(errors="replace")
+    return '"' + "".join(chr(c) if c in _HARMLESS else f"\\{c:03o}" for c in encoded) + '"'
+
+
+def c_identifier(text: str) -> str:
+    name = "_".join(re.findall("[A-Za-z0-9]+", text))
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+
+
+def c_bytes(data: bytes) -> str:
+    """The lines of an array's initializer."""
+    rows = (data[at : at + _BYTES_PER_LINE] for at in range(0, len(data), _BYTES_PER_LINE))
+    return "\n".join("    " + "".join(map(_DECIMALS.__getitem__, row)) for row in rows)
+
 
 _HEADER = """\
 /* A TFLite model, written by requant. The array is static: include this in one source file.
