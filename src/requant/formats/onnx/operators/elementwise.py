@@ -11,7 +11,7 @@ from requant.formats.importer import DeclinedError
 from requant.formats.onnx.call import ANY_TYPE, NUMBERS, OnnxCall, known_number, reads
 from requant.formats.onnx.tensors import element
 from requant.ir import DType, Value, expect
-from requant.passes import activations as exponentials
+from requant.passes import patterns
 
 _PLAIN = {
     "Exp": ops.Exp(),
@@ -130,7 +130,7 @@ def swish(n: OnnxCall) -> Value:
 
 @reads("Softplus")
 def softplus(n: OnnxCall) -> Value:
-    return exponentials.softplus(n.b, n.x)
+    return patterns.softplus(n.b, n.x)
 
 
 @reads("Mish")
