@@ -80,6 +80,16 @@ def test_subfolders_are_classes_and_strays_are_passed_over(tmp_path):
 def test_numbered_subfolders_are_their_numbers(tmp_path):
     make_classes(tmp_path, "10/a.png", "2/a.png")
     assert_array_equal(opened(tmp_path).labels, [10, 2])
+    assert_array_equal(opened(tmp_path).labels_in_text_order, [0, 1])
+
+
+def test_real_labels_are_the_targets_of_a_regression(tmp_path):
+    np.savez(tmp_path / "a.npz", x=[RGB, RGB], y=[[1.5, 2], [-3, 4]])
+    (tmp_path / "y.txt").write_text("0.25\n-7")
+    assert opened(tmp_path / "a.npz").labels is None
+    assert_array_equal(opened(tmp_path / "a.npz")[1:].targets, [[-3, 4]])
+    given = opened(tmp_path / "a.npz", labels=tmp_path / "y.txt")
+    assert_array_equal(given.targets, [[0.25], [-7]])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +115,7 @@ def test_labels_from_a_file(tmp_path, text):
         ("7\n3\n1", "3 labels for 2 samples"),
         ("a.png,1\nc.png,2", "no row for"),
         ("7\ncat", "line 2"),
-        ("1.5\n2", "class numbers"),
+        ("nan\n2", "finite numbers"),
         ("a.png\nb.png", "which column"),
     ],
 )

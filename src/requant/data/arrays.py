@@ -17,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from requant.data.labels import Labels
 from requant.ir import Array, Shape
 from requant.support.errors import SamplesError
 from requant.support.limits import MAX_DECOMPRESSED_BYTES
@@ -55,7 +56,7 @@ class Source:
     origin: str
     columns: Mapping[str, Sequence[Part]]
     """The parts under each key, in order."""
-    labels: Array | None = None
+    labels: Labels = field(default_factory=Labels)
     files: Sequence[Path] = field(default=(), repr=False)
     """For a folder, the file behind each part."""
 

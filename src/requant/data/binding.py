@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from requant.data.arrays import Piece, Source
-from requant.data.labels import as_classes, read_labels
+from requant.data.arrays import Piece, Source, read_npy
+from requant.data.labels import Labels, read_labels
 from requant.data.samples import Column, Samples
 from requant.data.sources import SamplesLike, position_key, read_source
-from requant.ir import Array, TensorType
+from requant.ir import TensorType
 from requant.options import SampleOptions
 from requant.support.diagnostics import warn
 from requant.support.errors import SamplesError
@@ -80,35 +80,33 @@ def _no_samples(source: Source) -> SamplesError:
 
 def _labels(
     source: Source, spare: Sequence[str], columns: Mapping[str, Column], options: SampleOptions
-) -> Array | None:
+) -> Labels:
     first = next(iter(columns.values()))
     if options.labels is not None:
-        return _given_labels(source, first.rows, options)
-    found = first.labels if source.labels is None else source.labels
+        return _given_labels(source, first.rows, options.labels)
+    found = source.labels or first.labels
     if spare:
         pieces = [part for part in source.columns[spare[0]] if isinstance(part, Piece)]
-        found = np.concatenate([np.atleast_1d(piece.load()) for piece in pieces])
-    # What stands beside the samples may be a regression's targets, which are no use here.
-    classes = None if found is None else as_classes(found)
-    if classes is not None and len(classes) != first.rows:
-        warn(
-            f"{source.origin}: left out its {len(classes)} labels, as it has {first.rows} samples."
-        )
-        return None
-    return classes
+        arrays = [np.atleast_1d(piece.load()) for piece in pieces]
+        found = Labels.of_array(arrays[0] if len(arrays) == 1 else np.concatenate(arrays))
+    if found and len(found) != first.rows:
+        warn(f"{source.origin}: left out its {len(found)} labels, as it has {first.rows} samples.")
+        return Labels()
+    return found
 
 
-def _given_labels(source: Source, count: int, options: SampleOptions) -> Array:
-    given = options.labels
-    if isinstance(given, Path):
-        origin, found = str(given), read_labels(given, source.files, count)
+def _given_labels(source: Source, count: int, given: Path | Sequence[object]) -> Labels:
+    origin = str(given) if isinstance(given, Path) else "labels"
+    if not isinstance(given, Path):
+        found = Labels.of_array(np.asarray(given))
+    elif given.suffix.lower() == ".npy":
+        found = Labels.of_array(read_npy(given).load())
     else:
-        origin, found = "labels", np.asarray(given)
-    classes = as_classes(found)
-    if classes is None:
-        raise SamplesError(f"{origin}: labels must be class numbers from 0. Give one per sample.")
-    if len(classes) != count:
+        found = read_labels(given, source.files, count)
+    if not found:
+        raise SamplesError(f"{origin}: labels must be finite numbers. Give one per sample.")
+    if len(found) != count:
         raise SamplesError(
-            f"{origin}: there are {len(classes)} labels for {count} samples. Give one per sample."
+            f"{origin}: there are {len(found)} labels for {count} samples. Give one per sample."
         )
-    return classes
+    return found

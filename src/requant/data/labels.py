@@ -1,37 +1,73 @@
-"""The class of each sample: from an array, from folder names, or from a text or CSV file."""
+"""What each sample should give: from an array, from folder names, or from a text or CSV file."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from requant.data.arrays import read_npy
 from requant.data.spreadsheets import Row, is_number, parse_number, read_rows
 from requant.ir import Array
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
+from requant.support.wording import some
 
 LABEL_HEADINGS = frozenset({"category", "class", "label", "labels", "target", "y"})
 
 
-def class_numbers(origin: str, names: Sequence[str]) -> Array:
-    """Numbers stand for themselves. Words are numbered in sorted order, as training tools do."""
-    for decimal_mark in ".,":
-        numbers = [parse_number(name, decimal_mark) for name in names]
-        if None not in numbers:
-            return np.array(numbers)
-    classes = {name: number for number, name in enumerate(sorted(set(names)))}
-    shown = ", ".join(f"{number} {name}" for name, number in list(classes.items())[:3])
-    more = ", ..." if len(classes) > 3 else ""
-    note(f"The classes in {origin} were numbered in sorted order: {shown}{more}.")
-    return np.array([classes[name] for name in names])
+@dataclass(frozen=True)
+class Labels:
+    """Whole numbers may be classes or a regression's targets, and only the model tells which."""
+
+    classes: Array | None = None
+    targets: Array | None = None
+    """As [samples, values]."""
+    names: Sequence[str] = ()
+    """Of each class number, where the classes came as words."""
+    text_order: Array | None = None
+    """The classes if folders named 0, 1, 10, 2 are numbered in that order, where that differs."""
+
+    @staticmethod
+    def of_array(values: Array) -> "Labels":
+        """A column of class numbers, one-hot rows, or any finite numbers."""
+        if values.dtype.kind not in "biuf" or values.ndim == 0 or not values.size:
+            return Labels()
+        rows = values.reshape(len(values), -1)
+        return Labels(_as_classes(rows), rows if np.isfinite(rows).all() else None)
+
+    @staticmethod
+    def of_texts(origin: str, texts: Sequence[str]) -> "Labels":
+        """Numbers stand for themselves. Words are numbered in sorted order, as in training."""
+        for decimal_mark in ".,":
+            numbers = [parse_number(text, decimal_mark) for text in texts]
+            if None not in numbers:
+                return Labels.of_array(np.array(numbers))
+        return Labels._of_words(origin, texts)
+
+    @staticmethod
+    def of_folders(origin: str, names: Sequence[str]) -> "Labels":
+        if not all(name.isdecimal() and len(name) < 10 for name in names):
+            return Labels._of_words(origin, names)
+        numbers, (_, ranks) = np.array(list(map(int, names))), _ranked(names)
+        return Labels(numbers, text_order=None if np.array_equal(numbers, ranks) else ranks)
+
+    @staticmethod
+    def _of_words(origin: str, words: Sequence[str]) -> "Labels":
+        names, classes = _ranked(words)
+        shown = some((f"{number} {name}" for number, name in enumerate(names)), most=3)
+        note(f"The classes in {origin} were numbered in sorted order: {shown}.")
+        return Labels(classes, names=names)
+
+    def __len__(self) -> int:
+        return next((len(each) for each in (self.classes, self.targets) if each is not None), 0)
 
 
-def as_classes(labels: Array) -> Array | None:
-    """Class numbers from a column of them or from one-hot rows; None if these are neither."""
-    if labels.dtype.kind not in "biuf" or labels.ndim == 0 or not labels.size:
-        return None
-    rows = labels.reshape(len(labels), -1)
+def _ranked(words: Sequence[str]) -> tuple[list[str], Array]:
+    numbers = {name: number for number, name in enumerate(sorted(set(words)))}
+    return list(numbers), np.array([numbers[word] for word in words])
+
+
+def _as_classes(rows: Array) -> Array | None:
     if rows.shape[1] > 1:
         is_one_hot = np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()
         return rows.argmax(axis=1) if is_one_hot else None
@@ -40,13 +76,11 @@ def as_classes(labels: Array) -> Array | None:
     return column.astype(np.int64) if are_classes else None
 
 
-def read_labels(path: Path, files: Sequence[Path], count: int) -> Array:
+def read_labels(path: Path, files: Sequence[Path], count: int) -> Labels:
     """One label a line, in order; or rows that pair a file's name with its label."""
-    if path.suffix.lower() == ".npy":
-        return np.array(read_npy(path).load())
     rows = read_rows(path)
     if len(rows) == 1 and len(rows[0].cells) == count:
-        return class_numbers(str(path), rows[0].cells)
+        return Labels.of_texts(str(path), rows[0].cells)
     header, rows = _split_header(rows, count)
     names = _name_column(rows, files)
     column = _label_column(path, header, rows, names)
@@ -56,7 +90,7 @@ def read_labels(path: Path, files: Sequence[Path], count: int) -> Array:
         if column >= len(row.cells) or not row.cells[column]:
             raise SamplesError(f"{path}, line {row.line}: it has no label. Add one.")
     _refuse_mixed(path, rows, column)
-    return class_numbers(str(path), [row.cells[column] for row in rows])
+    return Labels.of_texts(str(path), [row.cells[column] for row in rows])
 
 
 def _split_header(rows: list[Row], count: int) -> tuple[list[str], list[Row]]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from requant.data.arrays import Part, Piece, TableFile
+from requant.data.labels import Labels
 from requant.data.preprocessing import (
     Fitted,
     InputPort,
@@ -32,7 +33,7 @@ class Column:
     parts: Sequence[Fitted]
     starts: Sequence[int]
     """The number of each part's first sample, and last of all the number of samples."""
-    labels: Array | None = None
+    labels: Labels
     grid: Quantization | None = None
     """What turns the stored values into real ones, if they are another model's codes."""
 
@@ -40,7 +41,7 @@ class Column:
     def of(name: str, type: TensorType, parts: Sequence[Part], options: SampleOptions) -> "Column":
         first = parts[0]
         port = choose_port(name, type, first.shape if isinstance(first, Piece) else ())
-        fitted, labels = [], None
+        fitted, labels = [], Labels()
         for part in parts:
             if isinstance(part, TableFile):
                 piece, labels = _read_table(part.path, port)
@@ -89,7 +90,7 @@ class Column:
             start = end
 
 
-def _read_table(path: Path, port: InputPort) -> tuple[Piece, Array | None]:
+def _read_table(path: Path, port: InputPort) -> tuple[Piece, Labels]:
     values, labels = read_table(path, port.type.size // port.rows_per_run)
     return Piece.of(str(path), values.reshape(len(values), *port.row)), labels
 
@@ -120,7 +121,7 @@ class Samples:
     origin: str
     columns: Mapping[str, Column]
     indices: Sequence[int]
-    all_labels: Array | None = None
+    all_labels: Labels = field(default_factory=Labels)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -168,7 +169,21 @@ class Samples:
 
     @property
     def labels(self) -> Array | None:
-        return None if self.all_labels is None else self.all_labels[self.rows]
+        """The class of each sample, if the labels can be classes."""
+        return self._of_rows(self.all_labels.classes)
+
+    @property
+    def targets(self) -> Array | None:
+        """What a regression should give, as [samples, values], if the labels are numbers."""
+        return self._of_rows(self.all_labels.targets)
+
+    @property
+    def labels_in_text_order(self) -> Array | None:
+        """For numbered folders, the other `labels` that a training tool may have given them."""
+        return self._of_rows(self.all_labels.text_order)
+
+    def _of_rows(self, values: Array | None) -> Array | None:
+        return None if values is None else values[self.rows]
 
     def read(self, start: int = 0, stop: int | None = None) -> Batch:
         """Arrays of [runs, *the input's shape], each in the input's own type."""

@@ -19,7 +19,7 @@ from requant.data.arrays import (
     read_npy,
     read_npz,
 )
-from requant.data.labels import class_numbers
+from requant.data.labels import Labels
 from requant.ir import Array
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
@@ -129,7 +129,7 @@ def _read_folder(folder: Path) -> Source:
     places = [file.relative_to(folder).parts for file in files]
     classes = [parts[0] for parts in places]
     is_classed = min(map(len, places)) > 1 and (len(set(classes)) > 1 or classes[0].isdecimal())
-    labels = class_numbers(str(folder), classes) if is_classed else None
+    labels = Labels.of_folders(str(folder), classes) if is_classed else Labels()
     parts: list[Part] = [file if files is shots else read_npy(file) for file in files]
     return Source(str(folder), {UNNAMED: parts}, labels, files)
 

@@ -6,7 +6,7 @@ from string import digits
 
 import numpy as np
 
-from requant.data.labels import LABEL_HEADINGS, class_numbers
+from requant.data.labels import LABEL_HEADINGS, Labels
 from requant.data.spreadsheets import (
     Row,
     decimal_mark,
@@ -21,7 +21,7 @@ from requant.support.errors import SamplesError
 _INDEX_HEADINGS = frozenset({"", "#", "id", "index", "sample", "file", "filename", "unnamed: 0"})
 
 
-def read_table(path: Path, size: int) -> tuple[Array, Array | None]:
+def read_table(path: Path, size: int) -> tuple[Array, Labels]:
     """The samples, as rows of `size` values, and the labels if there are any."""
     header, rows = _split_header(path, read_rows(path), size)
     width = len(rows[0].cells)
@@ -35,8 +35,8 @@ def read_table(path: Path, size: int) -> tuple[Array, Array | None]:
     mark = decimal_mark(path, (Row(row.line, [row.cells[i] for i in columns]) for row in rows))
     values = np.array([[_number(path, row, i, mark) for i in columns] for row in rows])
     if label is None:
-        return values, None
-    return values, class_numbers(str(path), [row.cells[label] for row in rows])
+        return values, Labels()
+    return values, Labels.of_texts(str(path), [row.cells[label] for row in rows])
 
 
 def _split_header(path: Path, rows: list[Row], size: int) -> tuple[list[str], list[Row]]:
