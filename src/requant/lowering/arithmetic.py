@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 
-from requant.ir import Node, Registry
+from requant import ops
+from requant.ir import Node, Registry, Value
 from requant.lowering.term import Term
 from requant.numerics.tables import RealFunction
 
 RescalePolicy = Callable[[Node, Term, float], Term]
 """From a convolution's or a matrix product's sums, and a bound on their size, to its codes."""
+
+ActivationPolicy = Callable[[Term, ops.Clamp, Value], Term]
+"""From codes, and the fused activation of the layer whose result they are, to clamped codes."""
 
 TablePolicy = Callable[[Node, Term, RealFunction], Term]
 """From a pointwise operator's operand, and its function in float32, to its codes."""
@@ -24,6 +29,18 @@ layer means, and the user is warned.
 """
 
 
+class Machine(Enum):
+    """What a runtime's kernels were compiled for."""
+
+    X86_64 = "x86-64"
+    ARM64 = "arm64"
+
+    @property
+    def fuses(self) -> bool:
+        """Whether the compiler makes one instruction of a float `a * b + c`, which rounds once."""
+        return self is Machine.ARM64
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """Whose integers a lowering reproduces: how that runtime departs from the common lowerings.
@@ -34,15 +51,27 @@ class Arithmetic:
     name: str
     rescale: RescalePolicy = field(compare=False, repr=False)
     tabulate: TablePolicy = field(compare=False, repr=False)
+    activate: ActivationPolicy = field(compare=False, repr=False)
     overrides: Sequence[Registry[Override]] = field(default=(), compare=False, repr=False)
     """Tried in order before the common lowering, on Quantize and on nodes that read codes."""
     faults: Registry[Fault] = field(default_factory=Registry, compare=False, repr=False)
-    fallback: Callable[[Node], "Arithmetic | None"] | None = field(
+    fallback: Callable[[Node, bool], "Arithmetic | None"] | None = field(
         default=None, compare=False, repr=False
     )
-    """For a node that this runtime declines, the arithmetic of the kernels that take it."""
+    """For a node that this runtime declines, the arithmetic of the kernels that take it.
 
-    def for_node(self, node: Node) -> "Arithmetic":
+    It is also told whether the graph's batch is open.
+    """
+    approximations: Registry[Fault] = field(default_factory=Registry, compare=False, repr=False)
+    """For a node whose kernel is sound but is not reproduced exactly: how far off that is."""
+    machine: Machine = Machine.X86_64
+
+    def for_node(self, node: Node, open_batch: bool = False) -> "Arithmetic":
         """The arithmetic that computes `node`: this one, or one that it falls back on."""
-        other = self.fallback(node) if self.fallback else None
-        return other.for_node(node) if other else self
+        other = self.fallback(node, open_batch) if self.fallback else None
+        return other.for_node(node, open_batch) if other else self
+
+    def distance(self, node: Node) -> str | None:
+        """How far the lowering of `node` may be from the kernel; None if it is exact."""
+        approximation = self.for_node(node).approximations.find(node.op)
+        return approximation(node) if approximation else None

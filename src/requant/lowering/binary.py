@@ -13,8 +13,11 @@ from requant.numerics.rounding import Multiplier
 
 @on_codes.register(ops.Add, ops.Sub)
 def add_or_subtract(node: Node[ops.Add | ops.Sub], _: Arithmetic, a: Term, b: Term) -> Term:
-    total, by = aligned_sum(node, a, b)
-    finest = f"2**-{_headroom(a) - 1}"
+    return rescaled_sum(node, *aligned_sum(node, a, b))
+
+
+def rescaled_sum(node: Node[ops.Add | ops.Sub], total: Term, by: Multiplier) -> Term:
+    finest = f"2**-{sum_headroom(node) - 1}"
     require(by.shift >= 31, f"its output's scale must be over {finest} of its operands'")
     return activate(scale(total, by, node.output), node.op.activation, node.output)
 
@@ -22,12 +25,12 @@ def add_or_subtract(node: Node[ops.Add | ops.Sub], _: Arithmetic, a: Term, b: Te
 def aligned_sum(node: Node, a: Term, b: Term) -> tuple[Term, Multiplier]:
     """The sum or difference in a fine unit, and what takes that to the output's scale."""
     require_codes(*node.inputs, node.output)
-    a, b, unit = _align(node, a, b, _headroom(a))
+    a, b, unit = _align(node, a, b, sum_headroom(node))
     return a - b if isinstance(node.op, ops.Sub) else a + b, multiplier(unit, node.output.scale)
 
 
-def _headroom(codes: Term) -> int:
-    return 15 if codes.dtype is DType.INT16 else 20
+def sum_headroom(node: Node) -> int:
+    return 15 if node.input.dtype is DType.INT16 else 20
 
 
 @on_codes.register(ops.SquaredDifference)

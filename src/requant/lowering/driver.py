@@ -35,7 +35,7 @@ def lower(graph: Graph, arithmetic: Arithmetic) -> Graph:
         if not is_left_to_litert(source) and not _is_only_a_primitive(source.op):
             node = Node(source.op, tuple(map(b.mapped, source.inputs)), source.outputs, b.layer)
             try:
-                return _lower_node(node, b, arithmetic)
+                return _lower_node(node, b, arithmetic, bool(graph.open_batch))
             except NoMeaningError as error:
                 refusals.append(Refusal(node.layer, node.op.name, str(error)))
         return b.reconnect(source).outputs
@@ -62,10 +62,11 @@ def is_left_to_litert(node: Node) -> bool:
     return all(floats) if isinstance(node.op, ops.Quantize | ops.Dequantize) else any(floats)
 
 
-def _lower_node(node: Node, b: Rewriter, arithmetic: Arithmetic) -> list[Value]:
+def _lower_node(node: Node, b: Rewriter, arithmetic: Arithmetic, open_batch: bool) -> list[Value]:
     operands = [_term(value, b) for value in node.inputs]
-    found = _formula(node, arithmetic.for_node(node), operands)
-    _warn_of_fault(node, arithmetic)
+    chosen = arithmetic.for_node(node, open_batch)
+    found = _formula(node, chosen, operands)
+    _warn_of_fault(node, chosen)
     terms = [found] if isinstance(found, Term) else found
     return [_result(term, old, b) for term, old in zip(terms, node.outputs, strict=True)]
 

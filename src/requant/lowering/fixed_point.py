@@ -1,11 +1,13 @@
 """The fixed-point functions of gemmlowp and TFLite, step for step.
 
 Numbers are int32. "Qn" has n integer bits and 31 - n fraction bits, so `times_fraction` takes Qm
-and Qn to Q(m + n). Q0 cannot hold 1, and uses its highest value instead.
+and Qn to Q(m + n). Q0 cannot hold 1, and uses its highest value instead. The
+exponential, logistic and tanh also take int16, with 15 - n fraction bits.
 """
 
 import math
 
+from requant.ir import DType
 from requant.lowering.term import Term
 
 HIGHEST = 2**31 - 1
@@ -15,17 +17,21 @@ def fixed(real: float, integer_bits: int = 0) -> int:
     return round(math.ldexp(real, 31 - integer_bits))
 
 
+def _fixed_like(x: Term, real: float, integer_bits: int = 0) -> int:
+    return round(math.ldexp(real, x.dtype.bits - 1 - integer_bits))
+
+
 def shift_ties_away(x: Term, amount: Term | int) -> Term:
     """x / 2**amount, for amounts in 0..31. One less makes a negative tie go down."""
     if isinstance(amount, Term):
         return (x - ((x >> 31) & amount.minimum(1))).shift_ties_up(amount)
-    return (x + (x >> 31)).shift_ties_up(amount) if amount else x
+    return (x + (x >> (x.dtype.bits - 1))).shift_ties_up(amount) if amount else x
 
 
 def saturating_shift(x: Term, amount: int) -> Term:
     """x * 2**amount."""
-    limit = 2 ** (31 - amount)
-    return (x.maximum(-limit) << amount).unless(x >= limit, HIGHEST)
+    limit = 2 ** (x.dtype.bits - 1 - amount)
+    return (x.maximum(-limit) << amount).unless(x >= limit, x.dtype.highest)
 
 
 def exp_of_negative(x: Term, integer_bits: int) -> Term:
@@ -33,34 +39,35 @@ def exp_of_negative(x: Term, integer_bits: int) -> Term:
 
     A series covers the last quarter before 0, and each higher bit of x contributes its own factor.
     """
-    quarter = fixed(1 / 4, integer_bits)
+    quarter = _fixed_like(x, 1 / 4, integer_bits)
     near = (x & (quarter - 1)) - quarter
     rest = near - x
     result = _exp_near_zero(near << integer_bits)
     for exponent in range(-2, integer_bits):
-        bit = fixed(2.0**exponent, integer_bits)
-        factor = fixed(math.exp(-(2.0**exponent)))
+        bit = _fixed_like(x, 2.0**exponent, integer_bits)
+        factor = _fixed_like(x, math.exp(-(2.0**exponent)))
         result = result.times_fraction(factor).where((rest & bit) > 0, result)
-    return result.unless(x.equals(0), HIGHEST)
+    return result.unless(x.equals(0), x.dtype.highest)
 
 
 def _exp_near_zero(x: Term) -> Term:
     """exp(x) for x in [-1/4, 0), both in Q0: Taylor's series to the fourth power around -1/8."""
-    x = x + fixed(1 / 8)
+    x = x + _fixed_like(x, 1 / 8)
     square = x.times_fraction(x)
     cube, fourth = square.times_fraction(x), square.times_fraction(square)
-    thirds = (shift_ties_away(fourth, 2) + cube).times_fraction(fixed(1 / 3))
+    thirds = (shift_ties_away(fourth, 2) + cube).times_fraction(_fixed_like(x, 1 / 3))
     series = x + shift_ties_away(thirds + square, 1)
-    centre = fixed(math.exp(-1 / 8))
-    return series.times_fraction(centre) + centre
+    centre = _fixed_like(x, math.exp(-1 / 8))
+    rest = series.times_fraction(centre)
+    return (rest.minimum(x.dtype.highest - centre) if x.dtype is DType.INT16 else rest) + centre
 
 
 def _two_over_one_plus(x: Term) -> Term:
     """2 / (1 + x) in Q2, for x in [0, 1] in Q0: three of Newton's steps from the best line."""
-    half = (x >> 1) + fixed(1 / 2)
-    guess = half.times_fraction(fixed(-32 / 17, 2)) + fixed(48 / 17, 2)
+    half = (x >> 1) + _fixed_like(x, 1 / 2)
+    guess = half.times_fraction(_fixed_like(x, -32 / 17, 2)) + _fixed_like(x, 48 / 17, 2)
     for _ in range(3):
-        error = fixed(1, 2) - half.times_fraction(guess)
+        error = _fixed_like(x, 1, 2) - half.times_fraction(guess)
         guess = guess + (guess.times_fraction(error) << 2)
     return guess
 
@@ -75,16 +82,18 @@ def reciprocal(x: Term) -> tuple[Term, Term]:
     return _one_over_one_plus((x << zeros) & HIGHEST), zeros
 
 
-def logistic(x: Term) -> Term:
-    """From Q4 to Q0."""
-    positive = _one_over_one_plus(exp_of_negative(-abs(x), 4))
-    return positive.where(x > 0, HIGHEST - positive).unless(x.equals(0), fixed(1 / 2))
+def logistic(x: Term, integer_bits: int = 4) -> Term:
+    """To Q0."""
+    positive = _one_over_one_plus(exp_of_negative(-abs(x), integer_bits))
+    return positive.where(x > 0, x.dtype.highest - positive).unless(
+        x.equals(0), _fixed_like(x, 1 / 2)
+    )
 
 
-def tanh(x: Term) -> Term:
-    """From Q4 to Q0. Read as Q5, the same bits are twice the value."""
-    power = exp_of_negative(-abs(x), 5)
-    positive = saturating_shift(_two_over_one_plus(power) - fixed(1, 2), 2)
+def tanh(x: Term, integer_bits: int = 4) -> Term:
+    """To Q0. Read with one more integer bit, the same bits are twice the value."""
+    power = exp_of_negative(-abs(x), integer_bits + 1)
+    positive = saturating_shift(_two_over_one_plus(power) - _fixed_like(x, 1, 2), 2)
     return positive.where(x > 0, -positive).unless(x.equals(0), 0)
 
 

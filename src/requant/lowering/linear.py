@@ -9,7 +9,7 @@ from requant import ops, prims
 from requant.ir import Array, DType, Node, Shape, Value
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.registry import on_codes, require, require_codes, require_one_scale
-from requant.lowering.scaling import activate, checked, multiplier, rescale, scale, to_codes
+from requant.lowering.scaling import checked, multiplier, rescale, scale, to_codes
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding, to_short_multiplier
 from requant.numerics.windows import Window
@@ -38,7 +38,7 @@ def convolution(
     product = _with_operands(_convolution_primitive(node.op), node, weight_zero, bias.dtype)
     total = x.apply(product, weights, bias)
     codes = arithmetic.rescale(node, total, _reach(node, bias))
-    return activate(codes, node.op.activation, node.output)
+    return arithmetic.activate(codes, node.op.activation, node.output)
 
 
 @on_codes.register(ops.FullyConnected)
@@ -52,7 +52,7 @@ def fully_connected(
     bias = _checked_bias(node, x, bias)
     total = _dense_sums(node, x, weights, bias)
     codes = arithmetic.rescale(node, total, _reach(node, bias))
-    return activate(codes, node.op.activation, node.output).reshape(node.output.shape)
+    return arithmetic.activate(codes, node.op.activation, node.output).reshape(node.output.shape)
 
 
 @on_codes.register(ops.BatchMatMul)

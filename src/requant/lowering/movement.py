@@ -144,11 +144,11 @@ class Blend(NamedTuple):
         share = self.share.reshape(-1, *[1] * (3 - self.axis))
         return [(self.before, whole - share), (self.after, share)]
 
-    def apply(self, x: Term) -> Term:
-        """The result has ten more fraction bits."""
+    def apply(self, x: Term, whole: int = _ONE) -> Term:
+        """The result is in the unit of the shares, of which `whole` make one."""
         first, second = (
             x.take(indices, self.axis).to(DType.INT32) * weights
-            for indices, weights in self.shares(_ONE)
+            for indices, weights in self.shares(whole)
         )
         return first + second
 

@@ -22,6 +22,7 @@ from requant.lowering.term import Term
 from requant.numerics import tables
 from requant.numerics.rounding import (
     Multiplier,
+    multiply_add,
     round_half_away,
     to_short_multiplier,
 )
@@ -45,7 +46,7 @@ on_codes.register(ops.Square)(refuse)
 def sqrt(node: Node, _: Arithmetic, x: Term) -> Term:
     """The kernel works in float32 and truncates. It stops at a negative value; this gives 0."""
     require_codes(node.input, node.output)
-    roots = np.sqrt(np.maximum(_real_values(node.input), 0))
+    roots = np.sqrt(np.maximum(real_values(node.input), 0))
     steps = tables.truncate(roots / _output_scale(node))
     return x.apply(prims.Lookup(), to_codes(x.constant(steps, DType.INT32), node.output))
 
@@ -58,7 +59,7 @@ def exp(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
 @on_codes.register(ops.Log)
 def log(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     require_codes(node.input, node.output)
-    lowest = _real_values(node.output)[0]
+    lowest = real_values(node.output)[0]
     return arithmetic.tabulate(node, x, lambda v: np.where(v > 0, tables.log(v), lowest))
 
 
@@ -72,7 +73,8 @@ def elu(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
 def gelu(node: Node[ops.Gelu], arithmetic: Arithmetic, x: Term) -> Term:
     def function(v: Array) -> Array:
         if node.op.approximate:
-            gate = 1 + tables.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))
+            cubic = multiply_add(0.044715 * v * v, v, v, fused=arithmetic.machine.fuses)
+            gate = 1 + tables.tanh(math.sqrt(2 / math.pi) * cubic)
         else:
             gate = tables.erfc(v * -math.sqrt(1 / 2))
         return np.asarray(0.5 * v * gate)
@@ -80,21 +82,25 @@ def gelu(node: Node[ops.Gelu], arithmetic: Arithmetic, x: Term) -> Term:
     return arithmetic.tabulate(node, x, function)
 
 
-def tabulate_every_code(node: Node, x: Term, function: tables.RealFunction) -> Term:
+def tabulate_every_code(
+    node: Node, x: Term, function: tables.RealFunction, *, fused: bool = False
+) -> Term:
     """TFLite's policy: `function` at each 8-bit code, or between 513 of the 16-bit ones."""
     if x.dtype is DType.INT16:
-        return x.look_up(tables.expand(int16_table(node, function)))
+        return x.look_up(tables.expand(int16_table(node, function, fused=fused)))
     require_codes(node.input, node.output)
-    steps = round_half_away(function(_real_values(node.input)) * (1 / _output_scale(node)))
+    steps = round_half_away(function(real_values(node.input)) * (1 / _output_scale(node)))
     codes = np.clip(steps + node.output.zero_point, x.dtype.lowest, x.dtype.highest)
     return x.look_up(codes.astype(x.dtype.numpy))
 
 
-def int16_table(node: Node, function: tables.RealFunction) -> Array:
+def int16_table(node: Node, function: tables.RealFunction, *, fused: bool = False) -> Array:
     """The 513 samples of `function` between which the int16 kernels interpolate."""
     require_codes(node.input, node.output)
-    reals = _real_values(node.input)
-    return tables.interpolated_table(function, reals[0], reals[-1], _output_scale(node))
+    reals = real_values(node.input)
+    return tables.interpolated_table(
+        function, reals[0], reals[-1], _output_scale(node), fused=fused
+    )
 
 
 def interpolate(x: Term, table: Array) -> Term:
@@ -102,7 +108,7 @@ def interpolate(x: Term, table: Array) -> Term:
     return x.apply(prims.Interpolate(), x.like(table)).shift_ties_up(7)
 
 
-def _real_values(value: Value) -> Array:
+def real_values(value: Value) -> Array:
     """What each code means."""
     return value.quantization.dequantize(tables.all_codes(value.dtype))
 
@@ -136,14 +142,19 @@ def clamp(node: Node[ops.Clamp], _: Arithmetic, x: Term) -> Term:
 
 
 @on_codes.register(ops.LeakyRelu)
-def leaky_relu(node: Node[ops.LeakyRelu], _: Arithmetic, x: Term) -> Term:
+def leaky_relu(
+    node: Node[ops.LeakyRelu], _: Arithmetic, x: Term, *, negates_first: bool = False
+) -> Term:
+    """A negative slope's sign comes before or after the rescale, which moves its ties."""
     require_codes(node.input, node.output)
     reach, slope = 2.0**x.dtype.bits, node.op.slope
 
     def formula(steps: Term) -> Term:
         kept = scale(steps, _ratio(node), reach=reach)
-        leaked = scale(steps, _ratio(node, abs(slope)), reach=reach)
-        return to_codes(kept.where(steps >= 0, -leaked if slope < 0 else leaked), node.output)
+        leak = steps if slope >= 0 or not negates_first else -steps
+        leaked = scale(leak, _ratio(node, abs(slope)), reach=reach)
+        leaked = leaked if slope >= 0 or negates_first else -leaked
+        return to_codes(kept.where(steps >= 0, leaked), node.output)
 
     return _of_steps(node, x, formula)
 
@@ -160,31 +171,35 @@ def hard_swish(node: Node, _: Arithmetic, x: Term) -> Term:
     return gated_product(node, x, np.float32)
 
 
-def gated_product(node: Node, x: Term, precision: tables.Precision) -> Term:
+def gated_product(
+    node: Node, x: Term, precision: tables.Precision, *, on_neon: bool = False
+) -> Term:
     """x times a gate that rises from 0 at -3 to 1 at 3, in 16-bit fixed point.
 
-    The ratios of scales are worked out in `precision`.
+    The ratios of scales are worked out in `precision`. NEON rounds ties up, and truncates down.
     """
     require_codes(node.input, node.output, types=EIGHT_BITS)
     fine_scale = precision(node.input.scale) / 128
     to_output = to_short_multiplier(checked(fine_scale / node.output.scale, limit=1))
     to_gate = to_short_multiplier(checked(fine_scale / (3 / 32768), limit=2**15))
     require(15 <= to_output.shift <= 30, "its output's scale is too far from its input's")
+    shift = Term.shift_ties_up if on_neon else shift_ties_away
 
     def formula(steps: Term) -> Term:
         fine = steps << 7
-        gate = (_scale_int16(fine, to_gate) + 2**15) >> 1
-        product = (gate * (fine * to_output.factor).shift_ties_up(15)).divide(2**15)
-        return to_codes(shift_ties_away(product, int(to_output.shift) - 15), node.output)
+        gate = (_scale_int16(fine, to_gate, shift) + 2**15) >> 1
+        product = gate * (fine * to_output.factor).shift_ties_up(15)
+        product = product >> 15 if on_neon else product.divide(2**15)
+        return to_codes(shift(product, int(to_output.shift) - 15), node.output)
 
     return _of_steps(node, x, formula)
 
 
-def _scale_int16(x: Term, by: Multiplier) -> Term:
+def _scale_int16(x: Term, by: Multiplier, shift: Callable[[Term, int], Term]) -> Term:
     """A product that saturates to int16. One bit of a left shift waits until after it."""
     left = 15 - int(by.shift)
     if left <= 0:
-        return shift_ties_away((x * by.factor).shift_ties_up(15), -left)
+        return shift((x * by.factor).shift_ties_up(15), -left)
     x = (x << (left - 1)).clip(-32768, 32767)
     return ((x * by.factor).shift_ties_up(15) << 1).clip(-32768, 32767)
 
@@ -226,7 +241,7 @@ def sigmoid(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
 
 def sigmoid_int16(node: Node, codes: Term) -> Term:
     require_codes(node.input, node.output)
-    require(_exponent_of(node.output.scale) == -15, "its output's scale must be 1/32768")
+    require(exponent_of(node.output.scale) == -15, "its output's scale must be 1/32768")
     formula = _tanh_int16 if isinstance(node.op, ops.Tanh) else _logistic_int16
     return formula(codes, node.input.scale)
 
@@ -244,7 +259,7 @@ def _tanh_int16(codes: Term, scale: float) -> Term:
     return upper.where(x >= 0, -1 - upper).shift_ties_up(8).to(DType.INT16)
 
 
-def _exponent_of(scale: float) -> int | None:
+def exponent_of(scale: float) -> int | None:
     """The kernels take a scale for a power of two if its logarithm is within a thousandth."""
     logarithm = tables.log(np.array(scale, np.float32)) * (1 / np.float32(math.log(2)))
     nearest = np.round(logarithm)
@@ -253,7 +268,7 @@ def _exponent_of(scale: float) -> int | None:
 
 def _in_table_steps(codes: Term, scale: float, exact_exponents: tuple[int, ...]) -> Term:
     """Real values times 3 * 4096, by a 15-bit factor that is rounded down."""
-    exponent = _exponent_of(scale)
+    exponent = exponent_of(scale)
     if exponent is not None and exponent in exact_exponents:
         return codes.to(DType.INT32) * (3 << (exponent + 12))
     factor, shift = scale * 3 * 4096, 0

@@ -21,7 +21,7 @@ from requant.lowering.registry import (
     require_fixed_output,
     require_same_scale,
 )
-from requant.lowering.scaling import activate, multiplier, scale
+from requant.lowering.scaling import multiplier, scale
 from requant.lowering.term import Term
 from requant.numerics import tables
 from requant.numerics.rounding import Multiplier, to_multiplier
@@ -30,11 +30,12 @@ from requant.prims import Fold
 
 
 @on_codes.register(ops.Pool)
-def pool(node: Node[ops.Pool], _: Arithmetic, x: Term) -> Term:
+def pool(node: Node[ops.Pool], arithmetic: Arithmetic, x: Term) -> Term:
     """The kernels work on the codes, whatever the scales and zero points."""
     require_codes(node.input, node.output)
     primitive = prims.WindowMax if isinstance(node.op, ops.MaxPool) else prims.WindowAverage
-    return activate(x.apply(primitive(node.op.window)), node.op.activation, node.output)
+    codes = x.apply(primitive(node.op.window))
+    return arithmetic.activate(codes, node.op.activation, node.output)
 
 
 def _fold(x: Term, fold: Fold, axes: tuple[int, ...]) -> Term:
@@ -45,16 +46,20 @@ def _fold(x: Term, fold: Fold, axes: tuple[int, ...]) -> Term:
     return x
 
 
-def _count(node: Node[ops.Reduction]) -> int:
+def reduced_count(node: Node[ops.Reduction]) -> int:
     return math.prod(node.input.shape[axis] for axis in node.op.axes)
+
+
+def sum_of_codes(node: Node[ops.Reduction], x: Term) -> Term:
+    require_codes(node.input, node.output)
+    return _fold(x.to(DType.INT32), Fold.SUM, node.op.axes)
 
 
 @on_codes.register(ops.Sum, ops.Mean)
 def sum_or_mean(node: Node[ops.Sum | ops.Mean], _: Arithmetic, x: Term) -> Term:
     source, output = node.input, node.output
-    require_codes(source, output)
-    count = _count(node)
-    total = _fold(x.to(DType.INT32), Fold.SUM, node.op.axes).offset(-count * source.zero_point)
+    count = reduced_count(node)
+    total = sum_of_codes(node, x).offset(-count * source.zero_point)
     by = multiplier(source.scale, output.scale)
     if isinstance(node.op, ops.Mean):
         # The division goes into the multiplier, which is rounded down for it.
@@ -69,7 +74,7 @@ def plain_sum_or_mean(node: Node[ops.Sum | ops.Mean], _: Arithmetic, x: Term) ->
     if isinstance(node.op, ops.Sum):
         return _fold(x, Fold.SUM, node.op.axes).reshape(node.output.shape)
     total = _fold(x.to(DType.INT64), Fold.SUM, node.op.axes)
-    return total.divide(_count(node)).to(x.dtype).reshape(node.output.shape)
+    return total.divide(reduced_count(node)).to(x.dtype).reshape(node.output.shape)
 
 
 @on_anything.register(ops.ReduceMin, ops.ReduceMax)
@@ -87,7 +92,7 @@ def index_of_extreme(node: Node[ops.ArgExtreme], _: Arithmetic, x: Term) -> Term
     return x.reduce(Fold.ARGMAX, node.op.axis).to(node.op.index_type).reshape(node.output.shape)
 
 
-def _below_maximum(x: Term) -> Term:
+def below_maximum(x: Term) -> Term:
     return x.to(DType.INT32) - x.reduce(Fold.MAX).to(DType.INT32)
 
 
@@ -130,9 +135,9 @@ def _sum_in_q12(powers: Term) -> Term:
 def softmax(node: Node[ops.Softmax], _: Arithmetic, x: Term) -> Term:
     if x.dtype is DType.INT16:
         return softmax_int16(node, x, np.float64)
-    real_step, to = _softmax_step(node), node.output.dtype
+    real_step, to = softmax_step(node), node.output.dtype
     require_fixed_output(node.output, 2**to.bits, to.lowest)
-    powers = Exponents.of(real_step).powers(_below_maximum(x))
+    powers = Exponents.of(real_step).powers(below_maximum(x))
     inverse, zeros = fixed_point.reciprocal(_sum_in_q12(powers))
     shift = 12 + 31 - to.bits - zeros
     # The kernels stop at a shift over 31. Every probability of such a row rounds to 0.
@@ -140,7 +145,7 @@ def softmax(node: Node[ops.Softmax], _: Arithmetic, x: Term) -> Term:
     return shares.offset(to.lowest).saturate(to)
 
 
-def _softmax_step(node: Node[ops.Softmax]) -> float:
+def softmax_step(node: Node[ops.Softmax]) -> float:
     """What one code adds to an exponent, once the types have proved to fit."""
     require_codes(node.input)
     source, to = node.input.dtype, node.output.dtype
@@ -150,11 +155,11 @@ def _softmax_step(node: Node[ops.Softmax]) -> float:
 
 def softmax_int16(node: Node[ops.Softmax], x: Term, precision: Precision) -> Term:
     """By two interpolated tables, which are filled in `precision`."""
-    real_step = _softmax_step(node)
+    real_step = softmax_step(node)
     require_fixed_output(node.output, 2**15, 0)
     exponentials, reciprocals = _softmax_tables(precision)
     by = multiplier(real_step, 10 / 65535)
-    exponents = scale(_below_maximum(x), by, reach=65535) + 32767
+    exponents = scale(below_maximum(x), by, reach=65535) + 32767
     powers = interpolate(exponents.saturate(DType.INT16), exponentials)
     total = powers.reduce(Fold.SUM)
     zeros = total.leading_zeros()
@@ -178,7 +183,7 @@ def log_softmax(node: Node, _: Arithmetic, x: Term) -> Term:
     require_codes(node.input, node.output, types=EIGHT_BITS)
     require_fixed_output(node.output, 16, 127)
     exponents = Exponents.of(node.input.scale)
-    steps = _below_maximum(x)
+    steps = below_maximum(x)
     logarithm = fixed_point.log(_sum_in_q12(exponents.powers(steps)))
     # The difference is under -16, and so the lowest code, long before it could overflow Q5.
     difference = exponents.scaled(steps).maximum(fixed_point.fixed(-17, 5)) - logarithm

@@ -12,12 +12,6 @@ from requant.numerics.rounding import Multiplier, Rounding, round_half_away, to_
 
 _LARGEST_RATIO = 2**30 - 1
 
-_FACTOR_TYPES = {
-    Rounding.SINGLE: DType.INT16,
-    Rounding.DOUBLE: DType.INT32,
-    Rounding.FLOAT64: DType.INT64,
-}
-
 
 def checked(ratio: npt.ArrayLike, limit: float = _LARGEST_RATIO) -> Array:
     """Ratios of scales in float64, if a kernel can hold them."""
@@ -34,7 +28,8 @@ def multiplier(source: npt.ArrayLike, target: float = 1) -> Multiplier:
 
 
 def rescale(x: Term, by: Multiplier, step: prims.Rescale) -> Term:
-    factors = x.constant(by.factor, _FACTOR_TYPES[step.rounding])
+    integral = DType.INT16 if x.dtype is DType.INT64 else DType.INT32
+    factors = x.constant(by.factor, DType.INT64 if step.rounding.is_float else integral)
     return x.apply(step, factors, x.constant(by.shift, DType.INT32))
 
 
@@ -45,6 +40,7 @@ def scale(
     *,
     x_zero: int = 0,
     reach: float | Array | None = None,
+    rounding: Rounding = Rounding.DOUBLE,
 ) -> Term:
     """TFLite's MultiplyByQuantizedMultiplier of `x - x_zero`, as int32 or as codes of `output`.
 
@@ -57,7 +53,7 @@ def scale(
         x, x_zero = x.centred(x_zero) << left, 0
         by = Multiplier(by.factor, by.shift + left)
     to, zero = (output.dtype, output.zero_point) if output else (DType.INT32, 0)
-    return rescale(x, by, prims.Rescale(Rounding.DOUBLE, to, x_zero, zero))
+    return rescale(x, by, prims.Rescale(rounding, to, x_zero, zero))
 
 
 def to_codes(steps: Term, output: Value) -> Term:
@@ -84,7 +80,7 @@ _REQUANTIZABLE = (*_PORT_TYPES, DType.INT32)
 def quantize(node: Node, _: Arithmetic, x: Term) -> Term:
     source, output = node.input, node.output
     if x.dtype is DType.FLOAT32:
-        return _from_float(x, output)
+        return from_float(x, output)
     fits = source.dtype in _REQUANTIZABLE and output.dtype in _REQUANTIZABLE
     require(fits, f"no runtime has a kernel from {source.dtype} to {output.dtype}")
     require_one_scale(source, output)
@@ -92,17 +88,32 @@ def quantize(node: Node, _: Arithmetic, x: Term) -> Term:
     return scale(x, by, output, x_zero=source.zero_point)
 
 
-def _from_float(x: Term, output: Value) -> Term:
-    """A float32 division, then ties away."""
+def from_float(x: Term, output: Value, *, exactly: bool = False) -> Term:
+    """A float32 division, then ties away. `exactly`, it is as if the division were in float64."""
     fits = output.is_quantized and output.dtype in _PORT_TYPES
     require(fits, f"no runtime has a kernel from float32 to {output.type}")
     scales, zero_points = output.quantization.broadcast(output.rank)
     require(scales.all(), "its output has a scale of zero")
     steps = x.divide(scales)
+    if exactly:
+        # A quotient that was rounded away from zero steps back, in case that made it a tie.
+        excess = steps.multiply_add(scales, x * -1, fused=True)
+        steps = (steps * (1 - 2**-24)).where(excess * steps > 0, steps)
     if not zero_points.any():
         return steps.to(output.dtype)
-    # Bounded first, so that adding the zero point cannot wrap.
-    return (steps.to(DType.INT32).clip(-(2**16), 2**16) + zero_points).saturate(output.dtype)
+    return _moved_to_codes(steps.to(DType.INT32), zero_points, output.dtype)
+
+
+def quantize_by_product(x: Term, output: Value) -> Term:
+    """A float32 product with the scale's reciprocal, then ties to even."""
+    inverse = 1 / np.float32(output.scale)
+    require(np.isfinite(inverse), "its output has a scale of zero")
+    return _moved_to_codes((x * float(inverse)).round_to_even(), output.zero_point, output.dtype)
+
+
+def _moved_to_codes(steps: Term, zero_points: int | Array, dtype: DType) -> Term:
+    """Bounded first, so that adding the zero point cannot wrap."""
+    return (steps.clip(-(2**16), 2**16) + zero_points).saturate(dtype)
 
 
 @on_anything.register(ops.Dequantize)

@@ -11,6 +11,7 @@ import numpy as np
 
 from requant import ops, prims
 from requant.ir import Array, Builder, DType, Op, Shape, TensorType, Value
+from requant.numerics.rounding import ROUNDING_BIAS
 from requant.numerics.tables import all_codes
 from requant.prims import Function
 
@@ -77,7 +78,13 @@ class Term:
     minimum = _combining(Function.MINIMUM)
     maximum = _combining(Function.MAXIMUM)
     shift_ties_up = _combining(Function.ROUNDING_SHIFT_RIGHT)
-    times_fraction = _combining(Function.HIGH_MULTIPLY)
+
+    def times_fraction(self, other: "Operand") -> "Term":
+        """The product of two int32 or int16 fractions, ties up."""
+        if self.dtype is DType.INT16:
+            product = self.to(DType.INT32) * self.like(other).to(DType.INT32)
+            return product.shift_ties_up(15).saturate(DType.INT16)
+        return self.apply(prims.Combine(Function.HIGH_MULTIPLY), self.like(other))
 
     def __rsub__(self, other: int) -> "Term":
         return self.like(other) - self
@@ -111,6 +118,15 @@ class Term:
 
     def saturate(self, dtype: DType) -> "Term":
         return self.clip(dtype.lowest, dtype.highest).to(dtype)
+
+    def multiply_add(self, factor: "Operand", addend: "Operand", *, fused: bool) -> "Term":
+        if fused:
+            return self.apply(prims.MultiplyAdd(), self.like(factor), self.like(addend))
+        return self * factor + addend
+
+    def round_to_even(self) -> "Term":
+        """float32 to int32. From 2**22 in size it may be a few units off."""
+        return (self + ROUNDING_BIAS - ROUNDING_BIAS).to(DType.INT32)
 
     def leading_zeros(self) -> "Term":
         return self.apply(prims.LeadingZeros())

@@ -21,8 +21,19 @@ class Rounding(Enum):
     gemmlowp's doubling high multiply and rounding divide; TOSA's DOUBLE_ROUND.
     """
 
+    DOUBLE_UP = "double, ties up"
+    """The same two steps, with ties up in both. NEON's rounding multiply and rounding shift."""
+
+    FLOAT32 = "float32"
+    """A float32 product, then ties to even, as in XNNPACK. The ratio must be a float32."""
+
     FLOAT64 = "float64"
-    """A float64 product, then ties away. The multiplier is the ratio's 53-bit significand."""
+    """A float64 product, then ties away."""
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the multiplier is the ratio's 53-bit significand."""
+        return self in (Rounding.FLOAT32, Rounding.FLOAT64)
 
 
 def round_half_away(x: Array) -> Array:
@@ -32,6 +43,19 @@ def round_half_away(x: Array) -> Array:
         nudged = np.asarray(x + np.copysign(np.nextafter(half, 0), x))
         np.trunc(nudged, out=nudged)
     return nudged
+
+
+ROUNDING_BIAS = 1.5 * 2**23
+"""Adding this to a float32 under 2**22 in size rounds it to an integer, ties to even."""
+
+
+def multiply_add(a: npt.ArrayLike, b: npt.ArrayLike, c: npt.ArrayLike, *, fused: bool) -> Array:
+    """a * b + c. Fused, the product of two float32s is not rounded, as float64 holds it.
+
+    The sum is then rounded twice, which differs from a fused instruction once in 2**29 times.
+    """
+    a, b, c = map(np.asarray, (a, b, c))
+    return np.asarray(a.astype(np.float64) * b + c if fused else a * b + c, a.dtype)
 
 
 class Multiplier(NamedTuple):
@@ -61,7 +85,7 @@ def to_short_multiplier(ratio: npt.ArrayLike) -> Multiplier:
 
 
 def to_significand(ratio: npt.ArrayLike) -> Multiplier:
-    """Ratios exactly, as `Rounding.FLOAT64` takes them."""
+    """Ratios exactly, as the float roundings take them."""
     fraction, exponent = np.frexp(np.asarray(ratio, np.float64))
     return Multiplier(np.ldexp(fraction, 53).astype(np.int64), 53 - exponent.astype(np.int64))
 
@@ -72,13 +96,18 @@ def rescale(x: Array, multiplier: Array, shift: Array, rounding: Rounding) -> Ar
     Double rounding folds into one addition. The first step adds 2**30 and the second half of the
     whole divisor, less one unit of the first step (2**31) where a negative tie must go down.
     """
-    if rounding is Rounding.FLOAT64:
+    if rounding.is_float:
         ratio = np.ldexp(multiplier.astype(np.float64), -shift.astype(np.int32))
-        rounded = round_half_away(x.astype(np.float64) * ratio)
+        if rounding is Rounding.FLOAT32:
+            rounded = np.rint(x.astype(np.float32) * ratio.astype(np.float32))
+        else:
+            rounded = round_half_away(x.astype(np.float64) * ratio)
         return np.asarray(np.clip(rounded, -(2.0**62), 2.0**62)).astype(np.int64)
     shift = shift.astype(np.int64)
     product = x.astype(np.int64) * multiplier.astype(np.int64)
     nudge = np.int64(1) << (shift - 1)
     if rounding is Rounding.DOUBLE:
         nudge = nudge + np.where(shift > 31, np.where(product < 0, -(2**30), 2**30), 0)
+    elif rounding is Rounding.DOUBLE_UP:
+        nudge = nudge + np.where(shift > 31, 2**30, 0)
     return np.asarray((product + nudge) >> shift)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from requant.numerics.dtypes import Array, DType
-from requant.numerics.rounding import round_half_away
+from requant.numerics.rounding import multiply_add, round_half_away
 
 
 @cache
@@ -57,19 +57,19 @@ def truncate(x: Array) -> Array:
 
 
 def interpolated_table(
-    function: RealFunction, first: Real, last: Real, output_scale: Real
+    function: RealFunction, first: Real, last: Real, output_scale: Real, *, fused: bool = False
 ) -> Array:
     """513 int16 samples from `first` to `last`, computed in the precision of those three.
 
     Each is moved against half of the error that interpolation makes in the middle of its step.
-    TFLite's LUTPopulate for int16.
+    TFLite's LUTPopulate for int16; `fused` is as compiled for a processor with multiply-add.
     """
     step = (last - first) / STEPS
     gain = 2**16 / (output_scale * 32767 + output_scale * 32768)
-    starts = first + np.arange(STEPS + 1).astype(step.dtype) * step
-    samples = function(starts) * gain
-    entries = round_half_away(samples[:-1])
-    interpolated = round_half_away((samples[1:] + entries) / 2)
+    starts = multiply_add(np.arange(STEPS + 1).astype(step.dtype), step, first, fused=fused)
+    samples = function(starts)
+    entries = round_half_away(samples[:-1] * gain)
+    interpolated = round_half_away(multiply_add(samples[1:], gain, entries, fused=fused) / 2)
     middles = round_half_away(function(starts[:-1] + step / 2) * gain)
     entries -= round_half_away((interpolated - middles) / 2)
     table = np.append(entries, round_half_away(function(np.array([last])) * gain))

@@ -28,6 +28,7 @@ from requant.prims.elementwise import (
     Interpolate,
     LeadingZeros,
     Lookup,
+    MultiplyAdd,
     Rescale,
 )
 
@@ -63,6 +64,7 @@ __all__ = [
     "LeadingZeros",
     "Lookup",
     "MatMul",
+    "MultiplyAdd",
     "Product",
     "Reduce",
     "Rescale",

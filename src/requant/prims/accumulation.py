@@ -117,7 +117,7 @@ class Fold(Enum):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """It leaves `axis` with length 1."""
+    """It leaves `axis` with length 1. A sum of float32 goes from the first value to the last."""
 
     fold: Fold
     axis: int
@@ -128,9 +128,12 @@ class Reduce(Op):
         return shapes.with_length(x, self.axis, 1)
 
     def dtype(self, *operands: DType) -> DType:
-        expect(operands[0].is_integer, "the operand must be an integer")
+        sums_floats = (self.fold, operands[0]) == (Fold.SUM, DType.FLOAT32)
+        expect(operands[0].is_integer or sums_floats, "the operand must be an integer")
         return DType.INT32 if self.fold is Fold.ARGMAX else operands[0]
 
     def evaluate(self, x: Array) -> Array:
+        if x.dtype.kind == "f":
+            return x.cumsum(self.axis).take([-1], self.axis)
         folded = getattr(x, self.fold.value)(self.axis, keepdims=True)
         return np.asarray(folded.astype(self.dtype(DType.of(x)).numpy))

@@ -143,9 +143,12 @@ def _rescale(node: Node[prims.Rescale], x: Interval, *_: Interval) -> Interval:
         for end in x
     ]
     # The ends are in halves, rounded down. Roundings but the single one may add or take a half.
-    slack = int(op.rounding is not Rounding.SINGLE)
     low, high = min(ends), max(ends)
-    low, high = low - slack * (low < 0), high + slack * (high > 0)
+    if op.rounding in (Rounding.DOUBLE, Rounding.FLOAT64):  # only away from zero
+        low, high = low - (low < 0), high + (high > 0)
+    elif op.rounding is not Rounding.SINGLE:
+        slack = 1 + (max(-low, high) >> 22)  # float32 holds large results less exactly
+        low, high = low - slack, high + slack
     return Interval((low + 1) >> 1, (high + 1) >> 1).moved(op.zero)
 
 

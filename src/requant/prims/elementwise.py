@@ -10,7 +10,7 @@ from enum import Enum, auto
 import numpy as np
 
 from requant.ir import Array, DType, Op, Shape, expect
-from requant.numerics.rounding import Rounding, rescale, round_half_away
+from requant.numerics.rounding import Rounding, multiply_add, rescale, round_half_away
 from requant.ops.shapes import broadcast
 
 
@@ -24,7 +24,7 @@ class Rescale(Elementwise):
     """round((x - x_zero) * multiplier / 2**shift) + zero, saturated to the type `to`.
 
     The operands after x are the constant multipliers and shifts, one of each or one per channel of
-    the last axis. Multipliers are int32; int16 where x is int64; int64 for `Rounding.FLOAT64`.
+    the last axis. Multipliers are int32; int16 where x is int64; int64 for the float roundings.
     """
 
     rounding: Rounding
@@ -40,6 +40,7 @@ class Rescale(Elementwise):
 
     def dtype(self, *operands: DType) -> DType:
         expect(all(each.is_integer for each in operands), "the operands must be integers")
+        expect(self.rounding is not Rounding.FLOAT32 or self.to.bits <= 16, "float32 gives codes")
         return self.to
 
     def evaluate(self, x: Array, multipliers: Array, shifts: Array) -> Array:
@@ -176,6 +177,18 @@ class Combine(Elementwise):
         with np.errstate(all="ignore"):
             result = np.asarray(_FUNCTIONS[self.function](a, b))
         return result if self.function.is_comparison else result.astype(a.dtype)
+
+
+class MultiplyAdd(Elementwise):
+    """a * b + c on float32, without rounding the product."""
+
+    def dtype(self, *operands: DType) -> DType:
+        expect(operands == (DType.FLOAT32,) * 3, "the three operands must be float32")
+        return DType.FLOAT32
+
+    def evaluate(self, a: Array, b: Array, c: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return multiply_add(a, b, c, fused=True)
 
 
 class LeadingZeros(Elementwise):

@@ -36,6 +36,7 @@ from requant.backends.llvm.kernels import (
     Tap,
     interleaving,
 )
+from requant.numerics.rounding import ROUNDING_BIAS
 from requant.plan.views import Axis
 from requant.prims import Fold
 
@@ -354,6 +355,12 @@ def _round(x: Vector) -> Vector:
     return x + x.like(_UNDER_A_HALF).call("llvm.copysign", x.value)
 
 
+def _round_to_even(x: Vector) -> Vector:
+    """The addition leaves the integer in the low bits. Unlike a conversion, every CPU has it."""
+    bias = x.like(ROUNDING_BIAS)
+    return (x + bias).bits_as(I32) - bias.bits_as(I32)
+
+
 def _divide(a: Vector, b: Vector) -> Vector:
     if a.is_float:
         return a / b
@@ -368,6 +375,7 @@ def _divide(a: Vector, b: Vector) -> Vector:
 _ARITHMETIC: dict[Opcode, Callable[..., Vector]] = {
     Opcode.CONVERT: lambda x: x,
     Opcode.ROUND: _round,
+    Opcode.ROUND_TO_EVEN: _round_to_even,
     Opcode.MULTIPLY_HIGH: _multiply_high,
     Opcode.ADD: operator.add,
     Opcode.SUBTRACT: operator.sub,

@@ -104,6 +104,14 @@ def _leading_zeros(node: Node, epilogue: Epilogue) -> Expr:
     return epilogue.result(node, epilogue.kernel.step(Opcode.LEADING_ZEROS, I32, x))
 
 
+@_RULES.register(prims.MultiplyAdd)
+def _multiply_add(node: Node, epilogue: Epilogue) -> Expr:
+    kernel = epilogue.kernel
+    a, b, c = (convert(kernel, epilogue.expr(value).step, F64) for value in node.inputs)
+    total = kernel.step(Opcode.ADD, F64, kernel.step(Opcode.MULTIPLY, F64, a, b), c)
+    return epilogue.result(node, convert(kernel, total, F32))
+
+
 @_RULES.register(ops.Select)
 def _select(node: Node, epilogue: Epilogue) -> Expr:
     kernel, (*choices, condition) = epilogue.kernel, map(epilogue.expr, node.inputs)
@@ -205,10 +213,11 @@ def _compute(node: Node[prims.Combine], epilogue: Epilogue, bounds: Interval) ->
 
 
 _FLOAT_LIMIT = 2**62
+_ROUNDABLE = 2**22
 
 
 def _requantize(kernel: KernelBuilder, node: Node[prims.Rescale], x: Expr, floor: int) -> Expr:
-    """The cheapest of four forms that the constants and bounds allow.
+    """The cheapest form that the constants and bounds allow.
 
     `floor` is the least code that matters: a clamp raises all those below it.
     """
@@ -216,20 +225,36 @@ def _requantize(kernel: KernelBuilder, node: Node[prims.Rescale], x: Expr, floor
     multipliers, shifts = (operand.array.astype(np.int64) for operand in node.inputs[1:])
     x = x.plus(-op.x_zero)
     limits = Interval.of_type(op.to)
-    if op.rounding is Rounding.FLOAT64:
+    if op.rounding.is_float:
         ratios = np.ldexp(multipliers.astype(np.float64), -shifts.astype(np.int32))
-        real = convert(kernel, materialize(kernel, x), F64)
-        scaled = apply(kernel, Opcode.MULTIPLY, real, ratios)
-        return _round_to(kernel, scaled, limits.moved(-op.zero)).plus(op.zero)
-    twice = (shifts > 31) & (op.rounding is Rounding.DOUBLE)
-    # The two roundings differ from one only below zero, where a ReLU hides it.
-    leans = twice & (floor < op.zero) & (x.bounds.low < 0)
+        in_float = _in_float32 if op.rounding is Rounding.FLOAT32 else _in_float64
+        return in_float(kernel, x, ratios, limits.moved(-op.zero)).plus(op.zero)
+    twice = (shifts > 31) & (op.rounding is not Rounding.SINGLE)
+    # Ties away differ from ties up only below zero, where a ReLU hides it.
+    leans = twice & (op.rounding is Rounding.DOUBLE and floor < op.zero and x.bounds.low < 0)
     result = (
         _exactly(x, multipliers, shifts)
         or _in_high_halves(kernel, x, multipliers, shifts, twice, leans)
-        or _in_full(kernel, x, multipliers, shifts, twice)
+        or _in_full(kernel, x, multipliers, shifts, twice, leans)
     )
     return clamped(kernel, result.plus(op.zero), limits)
+
+
+def _in_float32(kernel: KernelBuilder, x: Expr, ratios: Array, limits: Interval) -> Expr:
+    assert limits.magnitude < _ROUNDABLE
+    scaled = apply(kernel, Opcode.MULTIPLY, convert(kernel, materialize(kernel, x), F32), ratios)
+    most = int(x.bounds.magnitude * np.abs(ratios).max()) + 2
+    if most >= _ROUNDABLE:
+        most = limits.magnitude
+        scaled = apply(kernel, Opcode.MAXIMUM, scaled, float(-most))
+        scaled = apply(kernel, Opcode.MINIMUM, scaled, float(most))
+    rounded = Expr(kernel.step(Opcode.ROUND_TO_EVEN, I32, scaled), Interval(-most, most))
+    return clamped(kernel, rounded, limits)
+
+
+def _in_float64(kernel: KernelBuilder, x: Expr, ratios: Array, limits: Interval) -> Expr:
+    real = convert(kernel, materialize(kernel, x), F64)
+    return _round_to(kernel, apply(kernel, Opcode.MULTIPLY, real, ratios), limits)
 
 
 def _round_to(kernel: KernelBuilder, step: int, limits: Interval) -> Expr:
@@ -280,15 +305,15 @@ def _in_high_halves(
 
 
 def _in_full(
-    kernel: KernelBuilder, x: Expr, multipliers: Array, shifts: Array, twice: Array
+    kernel: KernelBuilder, x: Expr, multipliers: Array, shifts: Array, twice: Array, leans: Array
 ) -> Expr:
     """`numerics.rounding.rescale`, step for step."""
     wide = convert(kernel, materialize(kernel, x), I64)
     product = apply(kernel, Opcode.MULTIPLY, wide, multipliers)
     total = apply(kernel, Opcode.ADD, product, _nudges(shifts, twice))
-    if twice.any():
+    if leans.any():
         signs = apply(kernel, Opcode.SHIFT_RIGHT, product, 63)
-        lean = apply(kernel, Opcode.AND, signs, twice * 2**31)
+        lean = apply(kernel, Opcode.AND, signs, leans * 2**31)
         total = kernel.step(Opcode.SUBTRACT, I64, total, lean)
     wraps = x.bounds.magnitude * int(np.abs(multipliers).max()) >= 2**62
     limit = 2 ** (63 - int(shifts.min()))

@@ -58,6 +58,8 @@ class Opcode(Enum):
     """From int32 to 16 bits, saturating. The result's lanes are always in channel order."""
     ROUND = auto()
     """From a float64 that is in range to an integer, ties away."""
+    ROUND_TO_EVEN = auto()
+    """From a float32 under 2**22 in size to an int32, ties to even."""
     MULTIPLY_HIGH = auto()
     """(x * multiplier + nudge) >> 32, less `lean & 2**31` inside the bracket where x is negative.
 

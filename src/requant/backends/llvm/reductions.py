@@ -95,7 +95,7 @@ def _reduce(node: Node[prims.Reduce], scheduler: Scheduler) -> Iterator[Piece]:
     step = _reduce_loop(kernel, op.fold, first, (axis,), lanes_of(x.layout.element))
     zeros = {Fold.SUM: axis.length, Fold.ARGMAX: 0}.get(op.fold, 1)
     expr = Expr(step, bounds, offset=x.layout.zero * zeros)
-    if op.fold is Fold.SUM:
+    if op.fold is Fold.SUM and node.output.dtype.is_integer:
         lanes = kernel.element(step)
         step, unwrapped = materialize(kernel, expr, lanes), unwrapped_bounds(node, scheduler.bounds)
         expr = Expr(step, bounds) if unwrapped == bounds else wrap(kernel, step, node.output.dtype)

@@ -6,7 +6,7 @@ from requant.lowering.arithmetic import Arithmetic, Fault
 from requant.lowering.linear import SAFE_IN_INT32, rescale_in_fixed_point, sum_ratio
 from requant.lowering.movement import overrun_fault
 from requant.lowering.pointwise import tabulate_every_code
-from requant.lowering.scaling import rescale, to_codes
+from requant.lowering.scaling import activate, rescale, to_codes
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding, to_significand
 
@@ -36,4 +36,6 @@ def _misread_weights(node: Node) -> str | None:
     return None
 
 
-LITERT_REFERENCE = Arithmetic("litert-reference", _rescale, tabulate_every_code, faults=_faults)
+LITERT_REFERENCE = Arithmetic(
+    "litert-reference", _rescale, tabulate_every_code, activate, faults=_faults
+)

@@ -115,7 +115,7 @@ def _skipped_activation(node: Node[ops.Add]) -> str | None:
     return None
 
 
-def _fallback(node: Node) -> Arithmetic | None:
+def _fallback(node: Node, _: bool) -> Arithmetic | None:
     """Of the kernels that Micro lacks, only these would be affected by anything above."""
     lacking = node.input.dtype is DType.UINT8
     if isinstance(node.op, ops.FullyConnected) and node.inputs[1].dtype is DType.INT4:
@@ -129,6 +129,7 @@ TFLITE_MICRO = Arithmetic(
     "tflite-micro",
     rescale_in_fixed_point,
     tabulate_every_code,
+    activate,
     overrides=(_overrides,),
     faults=_faults,
     fallback=_fallback,

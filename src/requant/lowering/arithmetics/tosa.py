@@ -49,10 +49,10 @@ def _sigmoid(node: Node, _: Arithmetic, x: Term) -> Term | None:
     return sigmoid_int16(node, x) if x.dtype is DType.INT16 else None
 
 
-_LIKE_LITERT = Arithmetic("tosa", _rescale, _tabulate, overrides=(_overrides,))
+_LIKE_LITERT = Arithmetic("tosa", _rescale, _tabulate, activate, overrides=(_overrides,))
 
 
-def _fallback(node: Node) -> Arithmetic | None:
+def _fallback(node: Node, _: bool) -> Arithmetic | None:
     return None if TFLITE_MICRO.for_node(node) is TFLITE_MICRO else _LIKE_LITERT
 
 

@@ -1,0 +1,28 @@
+"""LiteRT as it comes: XNNPACK, and the optimized builtin kernels for what that leaves."""
+
+import platform
+from dataclasses import replace
+from functools import partial
+
+from requant.ir import Node
+from requant.lowering.arithmetic import Arithmetic, Machine
+from requant.lowering.arithmetics.litert_optimized import optimized_kernels
+from requant.lowering.arithmetics.xnnpack import xnnpack_kernels
+from requant.lowering.arithmetics.xnnpack_limits import why_not_xnnpack
+
+
+def _fallback(builtin: Arithmetic, node: Node, open_batch: bool) -> Arithmetic | None:
+    return builtin if why_not_xnnpack(node, open_batch) else None
+
+
+def _litert(machine: Machine) -> Arithmetic:
+    fallback = partial(_fallback, optimized_kernels(machine))
+    return replace(xnnpack_kernels(machine), name=f"litert-{machine.value}", fallback=fallback)
+
+
+LITERT_BY_MACHINE = {machine: _litert(machine) for machine in Machine}
+
+_HOST = Machine.ARM64 if platform.machine().lower() in ("aarch64", "arm64") else Machine.X86_64
+
+LITERT = replace(LITERT_BY_MACHINE[_HOST], name="litert")
+"""As it runs on this machine."""
