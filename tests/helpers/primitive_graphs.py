@@ -150,12 +150,13 @@ def matmul(m, x):
 def rescale(m, x):
     x, rounding = m.typed(x, INTEGERS), m.pick(list(Rounding))
     shape = m.pick([(), x.shape[-1:]])
-    bits = 53 if rounding is Rounding.FLOAT64 else 15 if x.dtype is DType.INT64 else 31
+    usual = 15 if x.dtype is DType.INT64 else 31
+    bits = {Rounding.FLOAT64: 53, Rounding.FLOAT32: 24}.get(rounding, usual)
     multipliers = m.rng.integers(2 ** (bits - 1), 2**bits, shape)
     multipliers = np.where(m.rng.random(shape) < 0.3, 2 ** (bits - 1), multipliers)
     least = bits + m.pick([-8, -1, 1, 1, 3, 8, 8, 16])
     shifts = m.rng.integers(least, least + m.pick([1, 3, 15]), shape)
-    to = m.pick(CODES[:1] * 3 + INTEGERS[:-1])
+    to = m.pick(CODES[:1] * 3 + (CODES if rounding is Rounding.FLOAT32 else INTEGERS[:-1]))
     x_zero = m.code(x.dtype) if x.dtype in CODES else 0
     op = prims.Rescale(rounding, to, x_zero, m.pick([m.code(to), to.lowest]) if to in CODES else 0)
     signed = multipliers * m.pick([1] * 9 + [-1])
@@ -178,7 +179,7 @@ def combine(m, x):
 
 
 def unary(m, x):
-    match m.between(0, 4):
+    match m.between(0, 5):
         case 0:
             x = m.typed(x, CODES)
             return m.b.add(prims.Lookup(), x, m.constant(m.pick(INTEGERS), [2**x.dtype.bits]))
@@ -190,6 +191,9 @@ def unary(m, x):
         case 3:
             others = m.operand(x.dtype, x.shape), m.operand(DType.BOOL, x.shape)
             return m.b.add(ops.Select(), x, *others)
+        case 4:
+            x = m.typed(x, [DType.FLOAT32])
+            return m.b.add(prims.MultiplyAdd(), x, *(m.operand(x.dtype, x.shape) for _ in "bc"))
     return m.b.add(prims.Convert(m.pick([*INTEGERS, DType.BOOL, DType.FLOAT32])), x)
 
 
@@ -197,7 +201,9 @@ def fold(m, x):
     if m.chance():
         pool = m.pick([prims.WindowMax, prims.WindowAverage])
         return m.b.add(pool(m.window(dilate=False)), m.picture(x))
-    return m.b.add(prims.Reduce(m.pick(list(Fold)), m.between(0, x.rank - 1)), m.typed(x, INTEGERS))
+    kind = Fold.SUM if x.dtype.is_float else m.pick(list(Fold))
+    x = x if x.dtype.is_float else m.typed(x, INTEGERS)
+    return m.b.add(prims.Reduce(kind, m.between(0, x.rank - 1)), x)
 
 
 def move(m, x):

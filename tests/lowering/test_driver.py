@@ -8,7 +8,6 @@ import pytest
 from requant import ops, prims
 from requant.ir import Builder, DType, Quantization, TensorType, format_graph, verify
 from requant.lowering import ARITHMETICS, LITERT_REFERENCE, TFLITE_MICRO, TOSA, lower
-from requant.numerics.rounding import Rounding
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import UnsupportedError
 from tests.helpers.cases import BY_NAME, CASES, CONVERSIONS, float_graph
@@ -146,7 +145,7 @@ def test_hostile_types_are_refused_or_give_shifts_in_range(arithmetic):
             with suppress(UnsupportedError), collect_remarks():
                 lowered = verify(lower(with_hostile_types(graph, rng), arithmetic))
                 rescales += [node for node in lowered.nodes if isinstance(node.op, prims.Rescale)]
-    integer = [node for node in rescales if node.op.rounding is not Rounding.FLOAT64]
+    integer = [node for node in rescales if not node.op.rounding.is_float]
     shifts = np.concatenate([node.inputs[2].array.ravel() for node in integer])
     assert 1 <= shifts.min() <= shifts.max() <= 62
 

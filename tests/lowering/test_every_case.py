@@ -83,11 +83,13 @@ def graph_and_samples(case, scheme, seed):
     }
 
 
-@pytest.mark.parametrize(
-    ("case", "scheme", "judge"),
-    trials((case, str(dtype), Scheme(dtype)) for case, dtype in TYPED_CASES)
-    + trials((case, *storage) for case in WEIGHTED for storage in STORAGES.items()),
-)
+SCHEMES = [
+    *((case, str(dtype), Scheme(dtype)) for case, dtype in TYPED_CASES),
+    *((case, *storage) for case in WEIGHTED for storage in STORAGES.items()),
+]
+
+
+@pytest.mark.parametrize(("case", "scheme", "judge"), trials(SCHEMES))
 def test_a_case_equals_the_runtime(case, scheme, judge):
     for seed, scales in enumerate(SCALES):
         with collect_remarks():

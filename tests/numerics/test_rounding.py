@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from requant.numerics.rounding import (
     Rounding,
+    multiply_add,
     rescale,
     round_half_away,
     to_multiplier,
@@ -33,6 +34,24 @@ def test_double_rounding_is_two_roundings(x, factor, shift):
     first = ties_up(Fraction(x * factor, 2**31))
     expected = ties_away(Fraction(first, 2 ** (shift - 31)))
     assert rescale(*map(np.array, (x, factor, shift)), Rounding.DOUBLE) == expected
+
+
+@given(values, factors, st.integers(31, 36) | st.integers(31, 62))
+def test_neon_rounds_ties_up_twice(x, factor, shift):
+    expected = ties_up(Fraction(ties_up(Fraction(x * factor, 2**31)), 2 ** (shift - 31)))
+    assert rescale(*map(np.array, (x, factor, shift)), Rounding.DOUBLE_UP) == expected
+
+
+def test_float32_rounds_the_sum_first_and_ties_to_even():
+    halved = rescale(np.array([-3, -1, 1, 3, 5]), *to_significand(0.5), Rounding.FLOAT32)
+    assert halved.tolist() == [-2, 0, 0, 2, 2]
+    assert rescale(np.array(2**24 + 1), *to_significand(2**-25), Rounding.FLOAT32) == 0
+
+
+def test_a_fused_product_is_not_rounded():
+    x, one = np.float32(1 + 2**-12), np.float32(1)
+    assert multiply_add(x, x, -one, fused=False) == 2**-11
+    assert multiply_add(x, x, -one, fused=True) == 2**-11 + 2**-24
 
 
 @given(values, factors, st.integers(1, 62))

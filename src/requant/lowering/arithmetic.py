@@ -65,6 +65,8 @@ class Arithmetic:
     approximations: Registry[Fault] = field(default_factory=Registry, compare=False, repr=False)
     """For a node whose kernel is sound but is not reproduced exactly: how far off that is."""
     machine: Machine = Machine.X86_64
+    delegates: bool = False
+    """Whether float layers run on LiteRT's default kernels, and not on its reference ones."""
 
     def for_node(self, node: Node, open_batch: bool = False) -> "Arithmetic":
         """The arithmetic that computes `node`: this one, or one that it falls back on."""

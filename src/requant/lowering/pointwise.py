@@ -142,9 +142,11 @@ def clamp(node: Node[ops.Clamp], _: Arithmetic, x: Term) -> Term:
 
 
 @on_codes.register(ops.LeakyRelu)
-def leaky_relu(
-    node: Node[ops.LeakyRelu], _: Arithmetic, x: Term, *, negates_first: bool = False
-) -> Term:
+def _leaky_relu(node: Node[ops.LeakyRelu], _: Arithmetic, x: Term) -> Term:
+    return leaky_relu(node, x)
+
+
+def leaky_relu(node: Node[ops.LeakyRelu], x: Term, *, negates_first: bool = False) -> Term:
     """A negative slope's sign comes before or after the rescale, which moves its ties."""
     require_codes(node.input, node.output)
     reach, slope = 2.0**x.dtype.bits, node.op.slope

@@ -77,7 +77,11 @@ _REQUANTIZABLE = (*_PORT_TYPES, DType.INT32)
 
 
 @on_anything.register(ops.Quantize)
-def quantize(node: Node, _: Arithmetic, x: Term) -> Term:
+def _quantize(node: Node, _: Arithmetic, x: Term) -> Term:
+    return quantize(node, x)
+
+
+def quantize(node: Node, x: Term) -> Term:
     source, output = node.input, node.output
     if x.dtype is DType.FLOAT32:
         return from_float(x, output)

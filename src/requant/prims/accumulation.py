@@ -134,6 +134,7 @@ class Reduce(Op):
 
     def evaluate(self, x: Array) -> Array:
         if x.dtype.kind == "f":
-            return x.cumsum(self.axis).take([-1], self.axis)
+            with np.errstate(all="ignore"):
+                return x.cumsum(self.axis).take([-1], self.axis)
         folded = getattr(x, self.fold.value)(self.axis, keepdims=True)
         return np.asarray(folded.astype(self.dtype(DType.of(x)).numpy))

@@ -55,7 +55,8 @@ class GraphRuntime:
 
     def _runtime_for(self, part: GraphPartition, threads: int) -> Runtime:
         if not part.is_primitive:
-            return LiteRTRuntime(part.graph, threads, reference=self._has_codes)
+            reference = self._has_codes and not self.arithmetic.delegates
+            return LiteRTRuntime(part.graph, threads, reference=reference)
         if self._engine == "numpy":
             return NumPyRuntime(part.graph, threads)
         return NativeRuntime(part.graph, threads)

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from requant import prims
 from requant.backends.llvm.codegen import emit_kernel
 from requant.backends.llvm.isa import INSTRUCTION_SETS
 from requant.backends.llvm.jit import (
@@ -14,6 +16,8 @@ from requant.backends.llvm.jit import (
     processor_for,
 )
 from requant.backends.llvm.pipeline import make_schedule
+from requant.ir import DType
+from requant.numerics.rounding import Rounding, to_significand
 from requant.runtime.oracle import NumPyRuntime
 from requant.support.errors import UsageError
 from tests.helpers.emulators import ARM, X86, run_on_arm, run_on_bochs
@@ -63,12 +67,24 @@ def test_the_environment_chooses(monkeypatch):
         choose_instruction_set()
 
 
+def requantizing_in_float32():
+    """The first ratio makes ties, the second inexact products, and the last overflows."""
+    b = Layers()
+    sums = b.sums(b.picture(4, 4, 8), b.weights(24, 1, 1, 8))
+    requantize = prims.Rescale(Rounding.FLOAT32, DType.INT8, zero=3)
+    ratios = (to_significand(np.float32(ratio)) for ratio in (2**-8, 0.0031, 200))
+    return b.finish([b.add(requantize, sums, *map(b.constant, ratio)) for ratio in ratios])
+
+
 def sample_graph(seed):
-    return small_network() if seed is None else random_graph(seed, layers=6)
+    return seed() if callable(seed) else random_graph(seed, layers=6)
+
+
+SEEDS = [small_network, requantizing_in_float32, *range(6)]
 
 
 @pytest.mark.parametrize("name", ["portable", "arm-dot"])
-@pytest.mark.parametrize("seed", [None, *range(6)])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_arm_code_under_emulation(name, seed, tmp_path):
     graph, isa = sample_graph(seed), replace(INSTRUCTION_SETS[name], cpu="generic")
     batch = random_samples(graph)
@@ -76,7 +92,7 @@ def test_arm_code_under_emulation(name, seed, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["avx512", "avx512-vnni"])
-@pytest.mark.parametrize("seed", [None, *range(6)])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_avx512_code_under_emulation(name, seed, tmp_path):
     graph, isa = sample_graph(seed), INSTRUCTION_SETS[name]
     batch = random_samples(graph)

@@ -17,7 +17,8 @@ def _fallback(builtin: Arithmetic, node: Node, open_batch: bool) -> Arithmetic |
 
 def _litert(machine: Machine) -> Arithmetic:
     fallback = partial(_fallback, optimized_kernels(machine))
-    return replace(xnnpack_kernels(machine), name=f"litert-{machine.value}", fallback=fallback)
+    name = f"litert-{machine.value}"
+    return replace(xnnpack_kernels(machine), name=name, fallback=fallback, delegates=True)
 
 
 LITERT_BY_MACHINE = {machine: _litert(machine) for machine in Machine}

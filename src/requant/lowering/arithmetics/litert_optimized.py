@@ -93,9 +93,9 @@ _overrides: Registry[Override] = Registry()
 
 
 @_overrides.register(ops.Quantize)
-def _quantize(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+def _quantize(node: Node, _: Arithmetic, x: Term) -> Term:
     source, output = node.input, node.output
-    plain = quantize(node, arithmetic, x)
+    plain = quantize(node, x)
     if x.dtype.is_float and len(output.quantization.scales) == 1:
         return _in_vectors(8, quantize_by_product(x, output), from_float(x, output, exactly=True))
     if x.dtype not in EIGHT_BITS or output.dtype not in EIGHT_BITS:
@@ -125,14 +125,14 @@ _approximations: Registry[Fault] = Registry()
 
 @_approximations.register(ops.Add)
 def _distance_of_add(node: Node) -> str | None:
+    """These vector kernels truncate 2**-20 of a step where the scalar ones round."""
     a, b = node.inputs
-    if a.dtype is DType.UINT8 or (a.dtype is DType.INT8 and a.shape != b.shape):
-        return "one code, rarely" if a.is_quantized else None
-    return None
+    truncates = a.dtype is DType.UINT8 or (a.dtype is DType.INT8 and a.shape != b.shape)
+    return "one code, rarely" if truncates and a.is_quantized else None
 
 
 @_overrides.register(ops.Sum)
-def _sum(node: Node[ops.Sum], arithmetic: Arithmetic, x: Term) -> Term:
+def _sum(node: Node[ops.Sum], _: Arithmetic, x: Term) -> Term:
     """In float32, ties away. Only int16 comes here, so there are no zero points."""
     total = sum_of_codes(node, x).offset(-reduced_count(node) * node.input.zero_point)
     ratio = checked(np.float32(node.input.scale) / np.float32(node.output.scale))
@@ -141,8 +141,8 @@ def _sum(node: Node[ops.Sum], arithmetic: Arithmetic, x: Term) -> Term:
 
 
 @_overrides.register(ops.LeakyRelu)
-def _leaky_relu(node: Node[ops.LeakyRelu], arithmetic: Arithmetic, x: Term) -> Term:
-    return leaky_relu(node, arithmetic, x, negates_first=x.dtype is DType.INT16)
+def _leaky_relu(node: Node[ops.LeakyRelu], _: Arithmetic, x: Term) -> Term:
+    return leaky_relu(node, x, negates_first=x.dtype is DType.INT16)
 
 
 @_overrides.register(ops.HardSwish)

@@ -8,7 +8,7 @@ import numpy as np
 
 from requant import ops, prims
 from requant.ir import Array, DType, Node, Registry, Value
-from requant.lowering.arithmetic import Arithmetic, Machine, Override
+from requant.lowering.arithmetic import Arithmetic, Fault, Machine, Override
 from requant.lowering.arithmetics.xnnpack_limits import float32_ratio
 from requant.lowering.movement import Blend
 from requant.lowering.pointwise import real_values
@@ -22,7 +22,19 @@ from requant.numerics.rounding import Rounding, multiply_add, to_significand
 
 def xnnpack_kernels(machine: Machine) -> Arithmetic:
     policies = partial(_rescale, machine), partial(_tabulate, machine), _activate
-    return Arithmetic("xnnpack", *policies, overrides=(_overrides,), machine=machine)
+    inexact = _inexact_on_arm if machine is Machine.ARM64 else Registry[Fault]()
+    return Arithmetic("xnnpack", *policies, (_overrides,), approximations=inexact, machine=machine)
+
+
+_inexact_on_arm: Registry[Fault] = Registry()
+
+
+@_inexact_on_arm.register(ops.Weighted)
+def _distance_on_small_cores(node: Node) -> str | None:
+    """There the uint8 kernels requantize in 16 bits."""
+    if node.input.dtype is DType.UINT8:
+        return "one code in a fifth of the values, on a processor with only Cortex-A53s or A55s"
+    return None
 
 
 def _rescale(machine: Machine, node: Node, sums: Term, _: float) -> Term:

@@ -1,14 +1,15 @@
-"""Running a .tflite on LiteRT's reference kernels, and on TFLite Micro."""
+"""Running a .tflite on LiteRT as it comes, on its reference kernels, and on TFLite Micro."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from requant import ops
 from requant.ir import Array, Graph
-from requant.lowering import LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
+from requant.lowering import LITERT, LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
 from requant.runtime.base import Runtime
 from requant.runtime.external import ExternalRuntime, Rows, with_version
 from requant.runtime.litert import Interpreter, Resolver
@@ -68,8 +69,8 @@ def _evaluate(job: _Job, samples: Rows) -> Rows:
     return list(map(job.start(job), samples))
 
 
-def _start_litert(job: _Job) -> _Invoke:
-    interpreter = Interpreter(job.flatbuffer, Resolver.REFERENCE)
+def _start_litert(resolver: Resolver, job: _Job) -> _Invoke:
+    interpreter = Interpreter(job.flatbuffer, resolver)
 
     def invoke(sample: Sequence[Array]) -> list[Array]:
         if job.signature is None:
@@ -97,8 +98,19 @@ def _start_micro(job: _Job) -> _Invoke:
     return invoke
 
 
+DEFAULT_LITERT_LIBRARY = TFLiteLibrary(
+    "LiteRT",
+    "ai_edge_litert",
+    LITERT,
+    partial(_start_litert, Resolver.DELEGATED),
+    has_signatures=True,
+)
 LITERT_LIBRARY = TFLiteLibrary(
-    "LiteRT reference", "ai_edge_litert", LITERT_REFERENCE, _start_litert, has_signatures=True
+    "LiteRT reference",
+    "ai_edge_litert",
+    LITERT_REFERENCE,
+    partial(_start_litert, Resolver.REFERENCE),
+    has_signatures=True,
 )
 MICRO_LIBRARY = TFLiteLibrary(
     "TFLite Micro", "tflite_micro", TFLITE_MICRO, _start_micro, has_signatures=False
