@@ -34,10 +34,10 @@ def halves(arithmetic, rows=4):
 
 
 def test_a_runtime_has_its_own_rescale_and_falls_back_where_it_declines():
-    def fallback(node):
+    def fallback(node, open_batch):
         return TFLITE_MICRO if node.input.shape[0] > 4 else None
 
-    arithmetic = Arithmetic("even", ties_to_even, LITERT_REFERENCE.tabulate, fallback=fallback)
+    arithmetic = replace(LITERT_REFERENCE, name="even", rescale=ties_to_even, fallback=fallback)
     assert halves(arithmetic) == [0, 2, 2, 4]
     assert halves(arithmetic, rows=5) == [1, 2, 3, 4, 5]
 
