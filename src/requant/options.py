@@ -18,7 +18,9 @@ from requant.support.declarations import Form, Help, declarations
 from requant.support.errors import UsageError, suggest
 
 TargetName = Literal["litert", "tflite-micro", "ethos-u", "tosa", "hexagon-nn", "qnn"]
-Like = Literal["litert-reference", "tflite-micro", "tosa"]
+Like = Literal[
+    "litert", "litert-x86-64", "litert-arm64", "litert-reference", "tflite-micro", "tosa"
+]
 Resizing = Literal["stretch", "crop", "letterbox"]
 WeightType = Literal[DType.INT8, DType.INT4]
 PortType = Literal[DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16]
@@ -236,7 +238,7 @@ class RuntimeOptions(WorkOptions):
     """For a job that predicts what a device computes."""
 
     like: Annotated[
-        Like | None, Help("Whose arithmetic to reproduce. Default: litert-reference.")
+        Like | None, Help("Whose arithmetic to reproduce. Default: the model's target's.")
     ] = None
     signature: Annotated[Name | None, Help("The entry point. Default: the first.", "KEY")] = None
 

@@ -19,6 +19,7 @@ class Support:
     target: str
     verdict: str
     refusals: tuple[Refusal, ...] = ()
+    outside_xnnpack: tuple[Refusal, ...] = ()
 
 
 def support_on(model: Model, target: Target) -> Support:
@@ -42,7 +43,12 @@ def support_on(model: Model, target: Target) -> Support:
         if computes_in_float(node)
     )
     verdict = f"takes it, with {_layers(floats)} in float:" if floats else "takes every layer"
-    return Support(target.name, verdict, floats)
+    return Support(target.name, verdict, floats, slow_layers(integer, target))
+
+
+def slow_layers(model: Model, target: Target) -> tuple[Refusal, ...]:
+    with collect_remarks():
+        return tuple(each for graph in model.graphs for each in target.slow_layers(graph))
 
 
 def _is_quantized(model: Model) -> bool:

@@ -14,7 +14,7 @@ from requant.data import Samples, SamplesLike, open_samples, read_source
 from requant.data.samples import noise
 from requant.formats.loading import is_hexagon_folder, load_model
 from requant.ir import Array, Batch, DType, Model, TensorType
-from requant.lowering import ARITHMETICS, LITERT_REFERENCE
+from requant.lowering import ARITHMETICS
 from requant.options import (
     ReadOptions,
     RuntimeOptions,
@@ -26,7 +26,7 @@ from requant.support.diagnostics import note
 from requant.support.errors import OutputError, UsageError
 from requant.support.files import PathLike, check_writable, replacing
 from requant.targets.base import Feed
-from requant.targets.catalog import find_target, suffix_for
+from requant.targets.catalog import find_target, suffix_for, target_of
 from requant.targets.hexagon.simulator import Simulator
 
 ModelLike = PathLike | Model | Result
@@ -101,7 +101,7 @@ def as_runtime(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str 
             raise UsageError(f"{folder} is simulated just as it is written. Leave --{option} out.")
         return Simulator.open(folder), None
     loaded = as_model(model, options)
-    arithmetic = ARITHMETICS[like] if like else LITERT_REFERENCE
+    arithmetic = ARITHMETICS[like or target_of(loaded).like]
     runtime = GraphRuntime(loaded.graph(signature), arithmetic, threads=options.threads)
     return runtime, signature or signature_keys(loaded)[0]
 

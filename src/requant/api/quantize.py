@@ -12,6 +12,7 @@ from requant.analysis.inventory import inventories, signature_keys
 from requant.analysis.outputs import measure_outputs
 from requant.analysis.report import render_report
 from requant.analysis.sample_checks import check_samples
+from requant.analysis.support import slow_layers
 from requant.api.arguments import (
     ModelLike,
     also_writing,
@@ -183,6 +184,7 @@ class Destination:
             errors=errors,
             notes=tuple(remarks.notes),
             warnings=tuple(remarks.warnings),
+            outside_xnnpack=slow_layers(model, self.target),
         )
         return Result(model, summary, artifact, self.options)
 

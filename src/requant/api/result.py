@@ -8,6 +8,7 @@ from requant.analysis.inventory import Inventory
 from requant.analysis.outputs import OutputFigures
 from requant.formats.c_source import write_c_array
 from requant.ir import Model
+from requant.support.errors import Refusal
 from requant.support.files import PathLike, write_file, write_folder
 from requant.targets.base import Artifact, WriteOptions
 from requant.targets.catalog import C_SUFFIXES, find_target, suffix_for
@@ -32,6 +33,7 @@ class Summary:
     errors: tuple[Measurement, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    outside_xnnpack: tuple[Refusal, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

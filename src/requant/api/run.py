@@ -48,8 +48,8 @@ def run(
 class Executor:
     """A model made ready to run with a named runtime's arithmetic. Threads may share one.
 
-    `like` is by default "litert-reference", or the target's own for a `Result`. `threads` is by
-    default the number of cores. `signature` picks an entry point other than the first.
+    `like` is by default that of the model's target: "litert" for most .tflite files. `threads` is
+    by default the number of cores. `signature` picks an entry point other than the first.
     """
 
     def __init__(

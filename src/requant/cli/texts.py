@@ -1,6 +1,6 @@
 """What each command prints for a person."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from requant import Comparison, Inspection, Verification
@@ -11,6 +11,7 @@ from requant.analysis.support import Support
 from requant.api.result import Summary
 from requant.cli.terminal import table
 from requant.ir import Array
+from requant.support.errors import Refusal
 from requant.support.wording import abbreviated, counted, decibels, percent, some
 
 _POOR_DB = 15
@@ -30,6 +31,7 @@ def summary(summary: Summary, output: Path) -> Iterator[str]:
             samples = counted(error.samples, "calibration sample")
             yield f"SQNR against float, on {samples} ({error.runtime}):"
             yield from table([(each.name, f"{each.sqnr_db:.1f} dB") for each in error.outputs], [1])
+    yield from _outside_xnnpack(summary.outside_xnnpack)
     yield from _notes(summary.notes)
     if any(output.sqnr_db < _POOR_DB for error in summary.errors for output in error.outputs):
         yield "That is far from float. --report FILE.html shows where the accuracy goes."
@@ -122,6 +124,16 @@ def _fit(fit: Support, most: int | None) -> Iterator[str]:
     yield from (f"    {line}" for line in (*rest, *fit.refusals[:most]))
     if most and len(fit.refusals) > most:
         yield f"    and {len(fit.refusals) - most} more, which --target {fit.target} lists"
+    yield from (f"    {line}" for line in _outside_xnnpack(fit.outside_xnnpack, most))
+
+
+def _outside_xnnpack(layers: Sequence[Refusal], most: int | None = 3) -> Iterator[str]:
+    if layers:
+        yield "Outside XNNPACK, on slower kernels:"
+    for reason in dict.fromkeys(each.reason for each in layers):
+        alike = [each for each in layers if each.reason == reason]
+        names = [f"{each.layer} ({each.operator})" for each in alike]
+        yield f"  {some(names, most=most or len(names))}: {reason}."
 
 
 def _notes(notes: Iterable[str]) -> Iterator[str]:

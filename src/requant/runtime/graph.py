@@ -70,7 +70,7 @@ def _left_whole(graph: Graph, arithmetic: Arithmetic) -> GraphPartition:
     """A variable's handle, or a tensor whose shape varies, cannot pass between interpreters."""
     if arithmetic != LITERT_REFERENCE:
         diagnostics.warn(
-            "The model carries state across its integer layers, so LiteRT's reference kernels run "
-            f"all of it. {arithmetic.name} may give other codes."
+            "The model carries state across its integer layers, so LiteRT runs all of it. "
+            f"{arithmetic.name} may give other codes."
         )
     return GraphPartition(detached(graph), is_primitive=False)

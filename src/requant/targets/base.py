@@ -69,6 +69,8 @@ class Target:
     """A graph with the written file's ports, where their types or layouts are the target's own."""
     cpu_layers: Callable[[Graph], Sequence[Refusal]] = lambda graph: ()
     """For an NPU, the layers that it leaves to the CPU."""
+    slow_layers: Callable[[Graph], Sequence[Refusal]] = lambda graph: ()
+    """For LiteRT, the layers that XNNPACK leaves to slower kernels."""
     is_exact: bool = True
     """Whether `like` predicts it exactly."""
     has_signatures: bool = False

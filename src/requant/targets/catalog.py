@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from requant import prims
+from requant.formats.tflite import recorded_target
 from requant.ir import Model
 from requant.support.errors import ModelError, UsageError, suggest
 from requant.targets.base import Target
@@ -45,6 +46,12 @@ def target_for(output: Path | None, name: str | None) -> str:
             f"End it in {', '.join(_BY_SUFFIX)}, or pass --target."
         )
     return _BY_SUFFIX[output.suffix.lower()]
+
+
+def target_of(model: Model) -> Target:
+    """The target that a model's file records, or else the one that its name implies."""
+    implied = _BY_SUFFIX.get(Path(model.source).suffix.lower(), LITERT.name)
+    return TARGETS.get(recorded_target(model) or implied, LITERT)
 
 
 def suffix_for(output: Path | None, name: str) -> str:

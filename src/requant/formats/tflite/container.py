@@ -5,13 +5,14 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import flatbuffers
 import numpy as np
 
 from requant.formats.importer import MalformedError, require
 from requant.formats.tflite.schema import Table, entry, listed, operator_name, text, tfl
-from requant.ir import Array
+from requant.ir import Array, Model
 from requant.support.diagnostics import note
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_NODES
@@ -119,6 +120,7 @@ def pack(file: Table, attachments: Mapping[str, bytes]) -> bytes:
 
 
 MIN_RUNTIME_VERSION = "min_runtime_version"
+_TARGET = "requant_target"
 
 _PORT_DESCRIPTIONS = "TFLITE_METADATA"
 # These refer to tensors and operators by index, or to where the weights lie.
@@ -142,3 +144,13 @@ def read_metadata(file: Table, *, describes_ports: bool) -> dict[str, bytes]:
         if metadata.pop(name, None) is not None:
             note(f"The metadata {name} is left out, since it would no longer be true.")
     return metadata
+
+
+def with_target(model: Model, target: str) -> Model:
+    """`model`, with a record of the target that it is written for."""
+    return replace(model, metadata={**model.metadata, _TARGET: target.encode()})
+
+
+def recorded_target(model: Model) -> str | None:
+    """None unless requant wrote the model's file."""
+    return model.metadata.get(_TARGET, b"").decode(errors="replace") or None

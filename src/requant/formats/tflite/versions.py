@@ -1,7 +1,7 @@
 """The lowest version of an operator that computes a given case, and the runtime that it came with.
 
 The numbers are those that TensorFlow's converter assigns, so that runtimes judge our files and its
-files alike.
+files alike. For int4 weights it names releases that refuse or misread them, so those are measured.
 """
 
 from collections.abc import Iterable, Iterator
@@ -30,17 +30,18 @@ _TABLE = {
     "CAST": "int8:3@2.8 to_int8:3@2.8 uint16:4@2.9 to_uint16:4@2.9 float16:5@2.12"
     " to_float16:5@2.12 int4:6@2.15",
     "CONV_2D": "hybrid:2@1.14 int8:3@1.14 hybrid_per_channel:5@2.4 grouped:6@2.9"
-    " int4_weights:7@2.11 narrow_bias:8@2.15",
+    " int4_weights:7@2.13 int16_by_int4:7@2.19 narrow_bias:8@2.15",
     "DEPTH_TO_SPACE": "any:1@2.1 int8:2@2.5",
     "DEPTHWISE_CONV_2D": "dilated:2@1.12 int8:3@1.14 hybrid:4@2.2 hybrid_per_channel:6@2.3"
-    " int4_weights:7@2.11",
+    " int4_weights:7@2.13",
     "DEQUANTIZE": f"any:1@1.13 {_INT8} int16:3@1.15 float16:3@1.15 per_axis:5@2.7 int4:6@2.18",
     "DIV": "any:1@1.6 wide_broadcast:2@2.3",
     "ELU": "any:1@1.14",
     "EQUAL": f"any:1@1.14 {_INT8} int16:5@2.21",
     "EXP": "any:1@1.7 int8:2@2.12 int16:2@2.12",
-    "FULLY_CONNECTED": "hybrid:9@2.3 int8:4@1.14 keep_dims:5@2.0 int4_weights:10@2.11"
-    " narrow_bias:11@2.15 hybrid_per_channel:12@2.17 int16_by_int4:13@2.18",
+    "FULLY_CONNECTED": "hybrid:9@2.3 int8:4@1.14 keep_dims:5@2.0 int4_weights:10@2.13"
+    " narrow_bias:11@2.15 hybrid_per_channel:12@2.17 int16_by_int4:13@2.18"
+    " int4_per_channel:10@2.19",
     "GATHER": f"any:1@1.6 {_INT8} bool:3@1.15 int16:4@2.4 batch_dims:5@2.5 int4:7@2.15",
     "GELU": "any:1@2.9 int8:2@2.9 uint8:2@2.9",
     "GREATER LESS_EQUAL LOG_SOFTMAX": f"any:1@1.14 {_INT8}",
@@ -149,6 +150,7 @@ def _weighted_traits(node: Node[ops.Weighted]) -> Iterator[str]:
         "narrow_bias": has_narrow_bias(node),
         "hybrid": is_hybrid,
         "hybrid_per_channel": is_hybrid and weights.quantization.axis is not None,
+        "int4_per_channel": weights.dtype is DType.INT4 and len(weights.quantization.scales) > 1,
         "dilated": isinstance(op, ops.DepthwiseConv2D) and op.window.dilation != (1, 1),
         "grouped": isinstance(op, ops.Conv2D) and x.shape[3] != weights.shape[3],
     }

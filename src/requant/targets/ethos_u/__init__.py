@@ -1,6 +1,7 @@
 """Arm's Ethos-U NPUs: a .tflite for Vela to compile, and where Vela will put each layer."""
 
 from dataclasses import replace
+from functools import partial
 
 from requant.formats.tflite.limits import FORMAT_LIMITS, with_own_outputs
 from requant.ir import DType, Graph
@@ -11,7 +12,7 @@ from requant.support import diagnostics
 from requant.support.errors import Refusal
 from requant.targets.base import WriteOptions, refuse
 from requant.targets.ethos_u.limits import ETHOS_U_LIMITS, U55, U85
-from requant.targets.tflite import MICRO, TFLITE_RULES
+from requant.targets.tflite import MICRO, TFLITE_RULES, serialize_for
 
 _DESCRIPTION = Description(
     "ethos-u",
@@ -45,6 +46,7 @@ ETHOS_U = replace(
     MICRO,
     description=_DESCRIPTION,
     legalize=_legalize,
+    serialize=partial(serialize_for, _DESCRIPTION.name),
     ports=lambda graph, options: close_batch(graph),
     cpu_layers=_cpu_layers,
 )

@@ -13,13 +13,13 @@ from requant.targets.hexagon.limits import HEXAGON_LIMITS, ONLY_CODES, holds_cod
 from requant.targets.hexagon.operators import emit_graph
 from requant.targets.hexagon.ranges import MIN_CHANNEL_RATIO
 from requant.targets.hexagon.simulator import Simulator
-from requant.targets.tflite import LITERT, TFLITE_RULES
+from requant.targets.tflite import TFLITE_RULES
 
 __all__ = ["HEXAGON_NN", "Simulator", "to_hexagon"]
 
 _DESCRIPTION = Description(
     "hexagon-nn",
-    LITERT.like,  # its int8 arithmetic stands in for the library's
+    "litert-reference",  # its int8 arithmetic stands in for the library's
     HEXAGON_LIMITS,
     TFLITE_RULES,
     storage={DType.INT8: INT8_STORAGE},

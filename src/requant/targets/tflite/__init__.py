@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from requant import ops
-from requant.formats.tflite import serialize_tflite
+from requant.formats.tflite import serialize_tflite, with_target
 from requant.formats.tflite.limits import with_own_outputs
-from requant.ir import DType, Graph, Registry, is_a
+from requant.ir import DType, Graph, Model, Registry, is_a
 from requant.legalize import close_batch
+from requant.lowering import why_not_xnnpack
 from requant.passes import to_signed
 from requant.quantizer.problem import Description
 from requant.quantizer.rules import RULES, Layer, ScaleRule, fixed_result
 from requant.solver import Constraint, Floor
 from requant.support.diagnostics import note
+from requant.support.errors import Refusal
 from requant.targets.base import Target, WriteOptions, refuse
 from requant.targets.tflite.limits import LITERT_LIMITS, MICRO_LIMITS
 from requant.targets.tflite.verify import verify_tflite
@@ -63,14 +66,27 @@ def _legalize_for_micro(graph: Graph, options: WriteOptions) -> Graph:
     return with_own_outputs(graph)
 
 
+def _outside_xnnpack(graph: Graph) -> list[Refusal]:
+    nodes, is_open = LITERT_LIMITS.legalize(graph).nodes, bool(graph.open_batch)
+    found = (
+        Refusal(n.layer, n.op.name, why) for n in nodes if (why := why_not_xnnpack(n, is_open))
+    )
+    return list(dict.fromkeys(found))
+
+
+def serialize_for(target: str, model: Model, options: WriteOptions) -> bytes:
+    return serialize_tflite(with_target(model, target))
+
+
 _WEIGHTS = (DType.INT8, DType.INT4)
 
 LITERT: Target = Target(
-    Description("litert", "litert-reference", LITERT_LIMITS, TFLITE_RULES, weights=_WEIGHTS),
+    Description("litert", "litert", LITERT_LIMITS, TFLITE_RULES, weights=_WEIGHTS),
     (".tflite", ".h", ".cc"),
     _legalize_for_litert,
-    lambda model, options: serialize_tflite(model),
+    partial(serialize_for, "litert"),
     verify_tflite,
+    slow_layers=_outside_xnnpack,
     has_signatures=True,
 )
 
@@ -80,4 +96,6 @@ MICRO: Target = replace(
         "tflite-micro", "tflite-micro", MICRO_LIMITS, TFLITE_RULES, weights=_WEIGHTS
     ),
     legalize=_legalize_for_micro,
+    serialize=partial(serialize_for, "tflite-micro"),
+    slow_layers=lambda graph: (),
 )

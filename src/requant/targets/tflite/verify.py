@@ -13,7 +13,12 @@ from requant.runtime.graph import GraphRuntime
 from requant.support.files import read_file
 from requant.support.processes import RuntimeFailedError
 from requant.targets.base import Check, Feed
-from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY, TFLiteLibrary
+from requant.targets.tflite.runtimes import (
+    DEFAULT_LITERT_LIBRARY,
+    LITERT_LIBRARY,
+    MICRO_LIBRARY,
+    TFLiteLibrary,
+)
 
 
 def verify_tflite(path: Path, feed: Feed) -> list[Check]:
@@ -24,7 +29,7 @@ def verify_tflite(path: Path, feed: Feed) -> list[Check]:
     checks = []
     for index, graph in enumerate(model.graphs):
         batch = feed(graph.input_types, keys.get(index))
-        for library in (LITERT_LIBRARY, MICRO_LIBRARY):
+        for library in (DEFAULT_LITERT_LIBRARY, LITERT_LIBRARY, MICRO_LIBRARY):
             check = _check(library, data, graph, batch, keys.get(index) if index else None)
             if len(model.graphs) > 1:
                 check = replace(check, runtime=f"{check.runtime}, {keys.get(index, graph.name)}")
@@ -73,8 +78,10 @@ def _locate(check: Check, library: TFLiteLibrary, graph: Graph, batch: Batch, sa
         detail = "no layer differs once the file is written again: try `requant convert` on it"
         return replace(check, detail=f"sample {sample} differs, but {detail}")
     detail = f"sample {sample} first differs at {node.layer} ({node.op.name})"
-    if is_left_to_litert(node) and library is not LITERT_LIBRARY:
+    if is_left_to_litert(node) and library is MICRO_LIBRARY:
         return replace(check, status="skipped", detail=f"{detail}, which requant leaves to LiteRT")
+    if distance := library.arithmetic.distance(node):
+        detail += f", which requant predicts only to within {distance}"
     return replace(check, detail=detail)
 
 
