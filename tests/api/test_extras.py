@@ -65,7 +65,7 @@ def test_each_job_works_or_names_its_extra(tmp_path):
         "write tosa": "tosa",
         "cluster": "dask",
         "inspect": [],
-        "verify tflite": ["passed", "skipped"],
+        "verify tflite": ["passed", "passed", "skipped"],
         "run onnx": "onnx",
         "verify onnx": "onnx",
         "run tosa": [],

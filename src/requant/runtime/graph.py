@@ -20,7 +20,7 @@ class GraphRuntime:
     """Runs a graph of operators or primitives. Several threads may call it at once.
 
     Integer layers are lowered for `arithmetic`. Float and opaque layers go to LiteRT: to its
-    reference kernels, as when results are verified, unless the whole graph is float.
+    default kernels if the arithmetic delegates or the whole graph is float, else to its reference.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ def check(tmp_path):
     return write_and_verify
 
 
-def test_every_signature_is_checked_on_both_runtimes(check):
+def test_every_signature_is_checked_on_every_runtime(check):
     graphs = [integer_graph(BY_NAME[name]) for name in ("conv", "add")]
     signatures = (
         Signature("first", 0, ("x0",), ("y0",)),
@@ -42,9 +42,9 @@ def test_every_signature_is_checked_on_both_runtimes(check):
     )
     checks = check(*graphs, signatures=signatures)
 
-    assert [each.status for each in checks] == ["passed"] * 4
-    assert [each.runtime.split(", ")[1] for each in checks] == ["first"] * 2 + ["second"] * 2
-    assert [each.compared for each in checks] == [3 * 7 * 6 * 7] * 2 + [3 * 7 * 6 * 5] * 2
+    assert [each.status for each in checks] == ["passed"] * 6
+    assert [each.runtime.split(", ")[1] for each in checks] == ["first"] * 3 + ["second"] * 3
+    assert [each.compared for each in checks] == [3 * 7 * 6 * 7] * 3 + [3 * 7 * 6 * 5] * 3
 
 
 def test_the_first_layer_that_differs_is_named(check, monkeypatch):
@@ -55,7 +55,7 @@ def test_the_first_layer_that_differs_is_named(check, monkeypatch):
     x = b.input("x", replace(coded(DType.INT8, 0.1), shape=(50,)))
     x = b.add(ops.Abs(), x, name="sound")
     x = b.add(ops.RELU6, x, like=coded(DType.INT8, 0.03, -128), name="culprit")
-    litert, micro = check(b.finish([b.add(ops.Abs(), x, name="victim")]))
+    _, litert, micro = check(b.finish([b.add(ops.Abs(), x, name="victim")]))
 
     assert (litert.status, micro.status) == ("passed", "failed")
     assert micro.detail == "sample 0 first differs at culprit (Clamp)"
@@ -63,14 +63,14 @@ def test_the_first_layer_that_differs_is_named(check, monkeypatch):
 
 
 def test_a_runtime_that_cannot_run_the_model_is_skipped_with_its_words(check):
-    litert, micro = check(integer_graph(BY_NAME["gelu"], Scheme()))
+    _, litert, micro = check(integer_graph(BY_NAME["gelu"], Scheme()))
     assert (litert.status, micro.status) == ("passed", "skipped")
     assert "GELU" in micro.detail
 
 
 def test_an_absent_runtime_is_skipped(check, monkeypatch):
     monkeypatch.setattr(verify, "MICRO_LIBRARY", replace(MICRO_LIBRARY, package="absent_package"))
-    _, micro = check(integer_graph(BY_NAME["add"]))
+    *_, micro = check(integer_graph(BY_NAME["add"]))
     assert (micro.status, micro.runtime) == ("skipped", "TFLite Micro")
     assert "not installed" in micro.detail
 
@@ -80,7 +80,7 @@ def test_each_sample_starts_from_a_fresh_state(tmp_path):
     path.write_bytes(running_total("int32"))
     with collect_remarks():
         checks = verify.verify_tflite(path, noise_feed(8))
-    assert [each.status for each in checks] == ["passed"] * 2
+    assert [each.status for each in checks] == ["passed"] * 3
 
 
 def test_each_signature_is_fed_under_its_own_keys(tmp_path):
@@ -93,7 +93,7 @@ def test_each_signature_is_fed_under_its_own_keys(tmp_path):
     path = tmp_path / "two.tflite"
     path.write_bytes(write_tflite(Model((graph(3), graph(5)), signatures)))
     verification = requant.verify(path, {"a/x": np.ones((2, 3)), "b/x": np.ones((4, 5))})
-    assert [each.compared for each in verification.checks] == [6, 6, 20, 20]
+    assert [each.compared for each in verification.checks] == [6, 6, 6, 20, 20, 20]
 
 
 def test_a_float_model_has_nothing_to_predict(check):
@@ -106,4 +106,4 @@ def test_a_float_model_has_nothing_to_predict(check):
 )
 def test_the_publishers_int8_models(name):
     checks = verify.verify_tflite(corpus(f"models/{name}_ref_int8.tflite"), FEED)
-    assert [(each.status, each.differing) for each in checks] == [("passed", 0)] * 2
+    assert [(each.status, each.differing) for each in checks] == [("passed", 0)] * 3
