@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from requant import ops
 from requant.ir import DType, Registry
-from requant.lowering import ARITHMETICS, LITERT_REFERENCE, TFLITE_MICRO, TOSA, Arithmetic
+from requant.lowering import ARITHMETICS, LITERT_REFERENCE, TFLITE_MICRO, TOSA
 from requant.lowering.linear import sum_ratio
 from requant.lowering.scaling import to_codes
 from requant.numerics.tables import all_codes
