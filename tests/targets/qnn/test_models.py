@@ -77,7 +77,7 @@ def test_verify_fails_a_runtime_that_computes_something_else(tmp_path, monkeypat
     def mirrored(run, model, batch):
         return {port: array[..., ::-1] for port, array in run(model, batch).items()}
 
-    monkeypatch.setattr(verify, "call_in_child", mirrored)
+    monkeypatch.setattr("requant.runtime.external.call_in_child", mirrored)
     monkeypatch.setattr(verify, "is_installed", lambda package: package == "onnxruntime")
     assert statuses(tmp_path / "m.onnx") == ["failed", "skipped"]
 
