@@ -7,6 +7,8 @@
     fusion      which primitives share a kernel: an anchor, and its epilogue
     views       data movement as a change of strides
     arena       liveness, and an offset for each buffer
+    cascades    kernels that take turns by rows, through line buffers
+    memory      which kernels cascade, and which results overwrite an operand
     planner     all of these in order
 
 A back end that holds tensors as they are takes `make_plan(simplify(graph))`. One that has layouts

@@ -18,6 +18,14 @@ class Lifetime(NamedTuple):
     nbytes: int
 
 
+@dataclass(frozen=True)
+class Tie(Generic[BufferT]):
+    """A buffer must start so many bytes after another, even if they then overlap."""
+
+    to: BufferT
+    distance: int
+
+
 @dataclass(frozen=True, eq=False)
 class Arena(Generic[BufferT]):
     offsets: Mapping[BufferT, int]
@@ -37,29 +45,52 @@ def liveness(
     return lifetimes
 
 
-def allocate(lifetimes: Mapping[BufferT, Lifetime], alignment: int) -> Arena[BufferT]:
-    """The smaller of two greedy arenas, as neither order of placing is always the better."""
-    by_time = sorted(lifetimes, key=lambda each: lifetimes[each].first)
-    by_size = sorted(by_time, key=lambda each: -lifetimes[each].nbytes)
-    arenas = (_first_fit(order, lifetimes, alignment) for order in (by_time, by_size))
+def allocate(
+    lifetimes: Mapping[BufferT, Lifetime],
+    alignment: int,
+    ties: Mapping[BufferT, Tie[BufferT]] | None = None,
+) -> Arena[BufferT]:
+    """The smaller of two greedy arenas, as neither order of placing is always the better.
+
+    Buffers that are tied move as one block. In `lifetimes`, each follows the one it is tied to.
+    """
+    blocks: list[dict[BufferT, int]] = []
+    block_of: dict[BufferT, dict[BufferT, int]] = {}
+    for buffer in sorted(lifetimes, key=lambda each: lifetimes[each].first):
+        if ties and (tie := ties.get(buffer)):
+            block_of[buffer] = block_of[tie.to]
+            block_of[buffer][buffer] = block_of[buffer][tie.to] + tie.distance
+        else:
+            block_of[buffer] = {buffer: 0}
+            blocks.append(block_of[buffer])
+    by_size = sorted(blocks, key=lambda block: -max(lifetimes[each].nbytes for each in block))
+    arenas = (_first_fit(order, lifetimes, alignment) for order in (blocks, by_size))
     return min(arenas, key=lambda each: each.nbytes)
 
 
 def _first_fit(
-    order: Sequence[BufferT], lifetimes: Mapping[BufferT, Lifetime], alignment: int
+    blocks: Sequence[Mapping[BufferT, int]], lifetimes: Mapping[BufferT, Lifetime], alignment: int
 ) -> Arena[BufferT]:
     """Each in turn takes the lowest gap among those placed so far that are live when it is."""
-    firsts, lasts, starts, ends = np.zeros((4, len(order)), np.int64)
-    for i, buffer in enumerate(order):
-        firsts[i], lasts[i], nbytes = lifetimes[buffer]
-        live = np.flatnonzero((firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i]))
-        offset = 0
-        for start, end in sorted(zip(starts[live].tolist(), ends[live].tolist(), strict=True)):
-            if offset + nbytes <= start:
+    firsts, lasts, starts, ends = np.zeros((4, len(lifetimes)), np.int64)
+    offsets: dict[BufferT, int] = {}
+    for block in blocks:
+        placed, taken = len(offsets), list[tuple[int, int]]()
+        for buffer, within in block.items():
+            first, last, nbytes = lifetimes[buffer]
+            live = np.flatnonzero((firsts[:placed] <= last) & (lasts[:placed] >= first))
+            lows, highs = starts[live] - within - nbytes, ends[live] - within
+            taken += zip(lows.tolist(), highs.tolist(), strict=True)
+        base = -min(block.values())
+        for low, high in sorted(taken):
+            if base <= low:
                 break
-            offset = max(offset, end)
-        starts[i], ends[i] = offset, offset + round_up(nbytes, alignment)
-    return Arena(dict(zip(order, starts.tolist(), strict=True)), int(ends.max(initial=0)))
+            base = max(base, high)
+        for i, (buffer, within) in enumerate(block.items(), placed):
+            firsts[i], lasts[i], nbytes = lifetimes[buffer]
+            starts[i] = offsets[buffer] = base + within
+            ends[i] = starts[i] + round_up(nbytes, alignment)
+    return Arena(offsets, int(ends.max(initial=0)))
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -27,6 +27,15 @@ class Group:
         own = {node.output for node in nodes}
         return list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in own))
 
+    @property
+    def epilogue_operands(self) -> list[Value]:
+        read = {x for node in self.epilogue for x in node.inputs}
+        return [x for x in self.operands if x in read]
+
+    @property
+    def layer(self) -> str:
+        return (self.anchor or self.epilogue[-1]).layer
+
 
 def fuse(graph: Graph) -> list[Group]:
     """The groups, in an order of execution. They grow from the outputs backwards."""

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from requant.ir import Graph, Rule, Value
-from requant.plan.arena import Arena, Lifetime, allocate, liveness, overlaps
 from requant.plan.canonical import canonicalize
+from requant.plan.cascades import Needs, Views
 from requant.plan.fusion import Group, fuse
+from requant.plan.memory import Memory, MemoryPlanner
 from requant.plan.pruning import prune_channels
 from requant.plan.tabulation import tabulate, weigh_sums
 from requant.plan.views import View
@@ -32,17 +33,19 @@ class Plan:
     graph: Graph
     groups: tuple[Group, ...]
     """One for each kernel, in order. Data movement that leaves its operand as it is has none."""
-    views: Mapping[Value, View[Value]]
+    views: Views
     """Of each port, and each operand and result of a group. A buffer is the value that fills it."""
-    lifetimes: Mapping[Value, Lifetime]
-    """Of the buffers that are not constant, in the numbers of the groups."""
-    arena: Arena[Value]
-    """It holds the ports too. A run may overwrite its inputs."""
     bounds: Bounds
 
+    def memory(
+        self, needs: Mapping[Group, Needs], budget: int | None = None, alignment: int = 8
+    ) -> Memory:
+        """When each kernel runs, and where each buffer lies, at a multiple of `alignment` bytes."""
+        return MemoryPlanner(self.graph, self.groups, self.views, needs, alignment).plan(budget)
 
-def make_plan(graph: Graph, alignment: int = 8) -> Plan:
-    """`graph` has been simplified. Each buffer starts at a multiple of `alignment` bytes."""
+
+def make_plan(graph: Graph) -> Plan:
+    """`graph` has been simplified."""
     views = {each: View.dense(each, each.shape) for each in graph.values() if not each.producer}
     groups = []
     for group in fuse(graph):
@@ -51,24 +54,10 @@ def make_plan(graph: Graph, alignment: int = 8) -> Plan:
         else:
             views[group.result] = View.dense(group.result, group.result.shape)
             groups.append(group)
-    steps = [[*group.operands, group.result] for group in groups] or [[]]
-    steps[0][:0] = graph.inputs.values()
-    steps[-1] += graph.outputs.values()
-    lifetimes = liveness((_in_arena(step, views) for step in steps), _nbytes)
-    arena = allocate(lifetimes, alignment)
-    assert not any(overlaps(arena, lifetimes))
-    return Plan(graph, tuple(groups), views, lifetimes, arena, value_bounds(graph))
+    return Plan(graph, tuple(groups), views, value_bounds(graph))
 
 
-def _alias(group: Group, views: Mapping[Value, View[Value]]) -> View[Value] | None:
+def _alias(group: Group, views: Views) -> View[Value] | None:
     """The group's result, if it lies side by side in its operand's buffer already."""
     view = group.anchor and views[group.anchor.input].through(group.anchor)
     return view if view and view.is_dense else None
-
-
-def _in_arena(values: Iterable[Value], views: Mapping[Value, View[Value]]) -> list[Value]:
-    return [views[each].buffer for each in values if not views[each].buffer.is_constant]
-
-
-def _nbytes(value: Value) -> int:
-    return value.type.size * value.dtype.numpy.itemsize

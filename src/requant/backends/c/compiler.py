@@ -1,0 +1,155 @@
+"""From primitives to C functions, within the budgets for RAM and flash."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from requant import ops, prims
+from requant.backends.c.cores import Core, Kernel
+from requant.backends.c.function import Function
+from requant.backends.c.portable import portable_kernel
+from requant.backends.c.source import ConstantPool
+from requant.ir import Graph, Node, Value
+from requant.plan.cascades import Cascade, Needs
+from requant.plan.fusion import Group
+from requant.plan.memory import Memory
+from requant.plan.planner import Plan, make_plan, simplify
+from requant.support.errors import ModelError
+
+# Thumb-2 at -O2, fitted to what gcc makes of the portable kernels.
+_BYTES_PER_TOKEN = 0.9
+_BYTES_OF_INTERFACE = 100
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    layer: str
+    ram: int
+    """The bytes of the arena that are in use while it runs."""
+    flash: int
+    cycles: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """`ram`, the arena, and `constants` are exact. The code in `flash`, and `cycles`, are not."""
+
+    ram: int
+    flash: int
+    constants: int
+    cycles: int
+    layers: tuple[LayerCost, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    core: Core
+    plan: Plan
+    memory: Memory
+    kernels: Mapping[Group, Kernel]
+    functions: Mapping[Group, Function]
+    constants: ConstantPool
+    footprint: Footprint
+
+    def offset(self, port: Value) -> int:
+        view = self.plan.views[port]
+        return self.memory.arena.offsets[view.buffer] + view.offset * port.dtype.numpy.itemsize
+
+
+def compile_graph(
+    graph: Graph, core: Core, ram: int | None = None, flash: int | None = None
+) -> Compiled:
+    """The core's own kernels give way to portable ones where a budget demands it."""
+    plan = make_plan(_with_stored_outputs(simplify(graph, channel_multiple=core.channel_multiple)))
+    portable = {group: portable_kernel(group, core.timing) for group in plan.groups}
+    kernels = {group: core.kernel(group, plan.bounds) or portable[group] for group in plan.groups}
+    compiled = _generate(core, plan, *_within_ram(plan, kernels, portable, ram))
+    if flash is not None and compiled.footprint.flash > flash:
+        plain = _generate(core, plan, *_within_ram(plan, portable, portable, ram))
+        compiled = min(compiled, plain, key=lambda each: each.footprint.flash)
+        if compiled.footprint.flash > flash:
+            raise ModelError(_over_flash(compiled.footprint, flash))
+    return compiled
+
+
+def _with_stored_outputs(graph: Graph) -> Graph:
+    """An output lies in the arena, so one that is a constant, or a view of one, is copied there."""
+    nodes, outputs = list(graph.nodes), dict(graph.outputs)
+    for port, value in graph.outputs.items():
+        source = value
+        while source.producer and isinstance(source.producer.op, ops.Movement):
+            source = source.producer.input
+        if source.is_constant and value.type.size:
+            result = [(f"{value.name}/copy", value.type)]
+            nodes.append(Node.producing(prims.Convert(value.dtype), [value], result, port))
+            outputs[port] = nodes[-1].output
+    return replace(graph, nodes=tuple(nodes), outputs=outputs)
+
+
+def _within_ram(
+    plan: Plan, kernels: Mapping[Group, Kernel], portable: Mapping[Group, Kernel], ram: int | None
+) -> tuple[Mapping[Group, Kernel], Memory]:
+    while True:
+        memory = plan.memory({group: kernel.needs for group, kernel in kernels.items()}, ram)
+        if ram is None or memory.arena.nbytes <= ram:
+            return kernels, memory
+        fullest_first = sorted(memory.stages, key=lambda stage: -stage.live_bytes)
+        groups = (group for stage in fullest_first for group in stage.cascade.groups)
+        needy = next((group for group in groups if kernels[group].needs != Needs()), None)
+        if needy is None:
+            raise ModelError(_over_ram(memory, ram))
+        kernels = {**kernels, needy: portable[needy]}
+
+
+def _generate(core: Core, plan: Plan, kernels: Mapping[Group, Kernel], memory: Memory) -> Compiled:
+    constants, functions, costs = ConstantPool(), {}, []
+    for stage in memory.stages:
+        for group in stage.cascade.groups:
+            before = constants.nbytes
+            f = functions[group] = Function(group, plan, stage.cascade, memory.arena, constants)
+            kernels[group].write(f)
+            flash = constants.nbytes - before + _code_bytes(f, stage.cascade)
+            costs.append(LayerCost(group.layer, stage.live_bytes, flash, kernels[group].cycles))
+    footprint = Footprint(
+        ram=max(memory.arena.nbytes, 1),  # C has no empty arrays
+        flash=_BYTES_OF_INTERFACE + sum(cost.flash for cost in costs),
+        constants=constants.nbytes,
+        cycles=sum(cost.cycles for cost in costs),
+        layers=_by_layer(costs),
+    )
+    return Compiled(core, plan, memory, kernels, functions, constants, footprint)
+
+
+def _code_bytes(f: Function, cascade: Cascade) -> int:
+    tokens = len(re.findall(r"\w+|[^\w\s]", "".join(f.declarations + f.lines)))
+    turns = sum(step.group is f.group for step in cascade.steps) if cascade.line_buffers else 0
+    return round(tokens * _BYTES_PER_TOKEN) + turns
+
+
+def _by_layer(costs: Sequence[LayerCost]) -> tuple[LayerCost, ...]:
+    """A layer such as softmax takes several kernels."""
+    layers: dict[str, LayerCost] = {}
+    for new in costs:
+        old = layers.get(new.layer, LayerCost(new.layer, 0, 0, 0))
+        totals = max(old.ram, new.ram), old.flash + new.flash, old.cycles + new.cycles
+        layers[new.layer] = LayerCost(new.layer, *totals)
+    return tuple(layers.values())
+
+
+def _over_ram(memory: Memory, budget: int) -> str:
+    least, peak = memory.arena.nbytes, memory.peak
+    place = f"the layer {peak.cascade.groups[-1].layer}" if peak else "its ports"
+    return (
+        f"The model does not fit in {budget:,} bytes of RAM. The least possible is {least:,}, "
+        f"with the peak at {place}. Pass --ram {least}, or make the tensors there smaller."
+    )
+
+
+def _over_flash(footprint: Footprint, budget: int) -> str:
+    largest = max(footprint.layers, key=lambda cost: cost.flash, default=None)
+    share = f", and the layer {largest.layer} takes most: {largest.flash:,}" if largest else ""
+    return (
+        f"The model does not fit in {budget:,} bytes of flash. The least possible is about "
+        f"{footprint.flash:,}{share}. Pass --flash {footprint.flash}, or quantize the float model "
+        "with --weights int4."
+    )

@@ -1,0 +1,54 @@
+"""All that differs between processors: a core may offer its own kernel for any group."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from requant.backends.c.function import Function
+from requant.plan.cascades import Needs
+from requant.plan.fusion import Group
+from requant.prims.bounds import Bounds
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to compute a group.
+
+    It is called for whole stripes of rows, in ascending order; only the last may be short. Its
+    result may overlap its operands, so it finishes each stripe before it writes to the next, and
+    reads no earlier row than the stripe needs. An operand of the epilogue may lie exactly where
+    the result does. The rows of a stripe of the result are adjacent; an operand's need not be.
+    """
+
+    write: Callable[[Function], None]
+    """Writes the body. It adds its packed weights to the function's `constants`."""
+    cycles: int
+    """An estimate, for all rows."""
+    needs: Needs = field(default_factory=Needs)
+
+
+class Timing(NamedTuple):
+    """Cycles, with memory that never waits. Other instructions count as one."""
+
+    load: int
+    branch: int
+    """At the end of a loop."""
+
+
+@dataclass(frozen=True)
+class Core:
+    name: str
+    timing: Timing
+    kernel: Callable[[Group, Bounds], Kernel | None] = lambda group, bounds: None
+    """None leaves the group to the portable kernel."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """What its kernels call: the text of each header, by the end of its file's name."""
+    channel_multiple: int = 1
+    """Pruning leaves channels in multiples of this."""
+
+
+_M4_TIMING = Timing(load=2, branch=3)
+
+PORTABLE = Core("c", _M4_TIMING)
+CORTEX_M4 = Core("cortex-m4", _M4_TIMING)
+CORTEX_M55 = Core("cortex-m55", Timing(load=1, branch=2))
