@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """Taking turns slows kernels a little. Overwriting only leaves the allocator less choice."""
+        """Taking turns slows kernels a little. Overwriting only ties the allocator's hands."""
         return 4 * (len(self.cascade.groups) - 1) + (self.overwrites is not None)
 
 

@@ -154,7 +154,7 @@ class ConstantPool:
     """The arrays in flash. Equal ones are stored once."""
 
     def __init__(self) -> None:
-        self.definitions: list[str] = []
+        self._arrays: dict[str, Array] = {}
         self.nbytes = 0
         self._names: dict[tuple[str, bytes], str] = {}
 
@@ -164,9 +164,12 @@ class ConstantPool:
         key = flat.dtype.name, flat.tobytes()
         if key not in self._names:
             name = self._names[key] = f"{hint}_{len(self._names)}"
-            self.definitions.append(_definition(name, flat))
+            self._arrays[name] = flat
             self.nbytes += flat.nbytes
         return self._names[key]
+
+    def definitions(self) -> Iterator[str]:
+        return (_definition(name, flat) for name, flat in self._arrays.items())
 
 
 def _definition(name: str, flat: Array) -> str:

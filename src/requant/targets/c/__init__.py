@@ -1,0 +1,65 @@
+"""C source for microcontrollers, computing what TFLite Micro does."""
+
+from dataclasses import replace
+from functools import partial
+
+from requant.backends.c.compiler import Compiled, compile_graph
+from requant.backends.c.cores import CORTEX_M4, CORTEX_M55, PORTABLE, Core
+from requant.backends.c.files import known_input, source_files
+from requant.formats.c_folder import CFolder
+from requant.formats.tflite import write_tflite
+from requant.ir import Graph, Model
+from requant.legalize import close_batch
+from requant.lowering import TFLITE_MICRO, lower
+from requant.runtime.runner import Runner
+from requant.support import diagnostics
+from requant.targets.base import Target, WriteOptions, refuse
+from requant.targets.c.limits import FINISHED_LIMITS, QUANTIZER_LIMITS
+from requant.targets.c.machines import HOST, MPS2_AN386, MPS3_AN547, Machine
+from requant.targets.c.verify import verify_folder
+from requant.targets.tflite import MICRO
+
+
+def _legalize(core: Core, graph: Graph, options: WriteOptions) -> Graph:
+    if graph.open_batch:
+        diagnostics.note("The C code has fixed shapes, so the open batch is now 1.")
+    graph = FINISHED_LIMITS.legalize(close_batch(graph))
+    refuse(core.name, FINISHED_LIMITS.refusals(graph))
+    lower(graph, TFLITE_MICRO)  # for its refusals and warnings
+    return graph
+
+
+def _compile(core: Core, graph: Graph, options: WriteOptions) -> Compiled:
+    with diagnostics.collect_remarks():
+        lowered = lower(graph, TFLITE_MICRO)
+    return compile_graph(lowered, core, options.ram, options.flash)
+
+
+def _serialize(core: Core, model: Model, options: WriteOptions) -> dict[str, bytes]:
+    graph, folder = model.graph(), CFolder(name=options.name, target=core.name)
+    compiled = _compile(core, graph, options)
+    with diagnostics.collect_remarks():
+        known_output = Runner(graph, TFLITE_MICRO, engine="numpy").run(known_input(graph))
+    sources = source_files(compiled, folder.name, known_output)
+    return {name: text.encode() for name, text in sources.items()} | folder.files(
+        write_tflite(model)
+    )
+
+
+def _target(core: Core, *machines: Machine) -> Target:
+    return Target(
+        replace(MICRO.description, name=core.name, limits=QUANTIZER_LIMITS),
+        (),
+        partial(_legalize, core),
+        partial(_serialize, core),
+        partial(verify_folder, machines),
+        ports=lambda graph, options: close_batch(graph),
+        footprint=lambda graph, options: _compile(core, graph, options).footprint,
+    )
+
+
+C_TARGETS = (
+    _target(PORTABLE, HOST, MPS2_AN386),
+    _target(CORTEX_M4, HOST, MPS2_AN386),
+    _target(CORTEX_M55, HOST, MPS3_AN547),
+)

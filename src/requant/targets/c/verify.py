@@ -1,0 +1,43 @@
+"""Compiling a folder of generated C, and holding what it computes against the executor."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from requant.formats.c_folder import CFolder
+from requant.formats.loading import load_model
+from requant.ir import Batch, Graph
+from requant.lowering import TFLITE_MICRO
+from requant.runtime.runner import Runner
+from requant.support.processes import RuntimeFailedError
+from requant.support.wording import abbreviated
+from requant.targets.base import Check, Feed
+from requant.targets.c.machines import Machine, TooLargeError, execute
+
+
+def verify_folder(machines: Sequence[Machine], path: Path, feed: Feed) -> list[Check]:
+    folder = CFolder.read(path)
+    graph = load_model(path / folder.model_file).graph()
+    batch = feed(graph.input_types)
+    ours = Runner(graph, TFLITE_MICRO).run(batch)
+    return [_check(machine, path, folder.name, graph, batch, ours) for machine in machines]
+
+
+def _check(
+    machine: Machine, path: Path, name: str, graph: Graph, batch: Batch, ours: Batch
+) -> Check:
+    if machine.missing:
+        return Check(machine.name, "skipped", f"it needs {' and '.join(machine.missing)}")
+    try:
+        run = execute(machine, path, name, graph, batch)
+    except TooLargeError as failure:
+        return Check(machine.name, "skipped", str(failure))
+    except RuntimeFailedError as failure:
+        return Check(machine.name, "failed", str(failure))
+    check = Check.exact(machine.name, ours, run.outputs)
+    if not run.passed_self_test:
+        return replace(check, status="failed", detail="the self-test fails")
+    if not machine.emulator:
+        return check
+    detail = f"{run.instructions:,} instructions a run, {abbreviated(run.flash, 'B')} of flash"
+    return replace(check, detail=detail, instructions=run.instructions)
