@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool
 
 from requant.numerics.dtypes import DType
 from requant.support.declarations import Form, Help, declarations
 from requant.support.errors import UsageError, suggest
 
-TargetName = Literal["litert", "tflite-micro", "ethos-u", "tosa", "hexagon-nn", "qnn"]
+TargetName = Literal[
+    "litert", "tflite-micro", "ethos-u", "tosa", "hexagon-nn", "qnn", "c", "cortex-m4", "cortex-m55"
+]
 Like = Literal[
     "litert", "litert-x86-64", "litert-arm64", "litert-reference", "tflite-micro", "tosa"
 ]
@@ -40,6 +42,13 @@ def _not_zero(number: float) -> float:
     if number == 0:
         raise ValueError
     return number
+
+
+def _no_standard_header(name: str) -> str:
+    """NAME.h would hide it from the whole of the user's project."""
+    if name.lower() in ("math", "stddef", "stdint", "stdio", "stdlib", "string", "time"):
+        raise ValueError
+    return name
 
 
 def _parse_numbers(texts: list[str]) -> list[float]:
@@ -69,6 +78,15 @@ File = Annotated[Path, Form("a path", "PATH")]
 Name = Annotated[Text, Form("a name")]
 Number = Annotated[Real, Form("a number", parse=lambda texts: float(texts[-1]))]
 Count = Annotated[Positive, Form("a whole number, 1 or more", "N", lambda texts: int(texts[-1]))]
+Size = Annotated[
+    ByteSize, Field(ge=1), AfterValidator(int), Form("bytes, such as 24000, 24kB or 24KiB", "SIZE")
+]
+Prefix = Annotated[
+    str,
+    Field(pattern="^[A-Za-z][A-Za-z0-9_]*$", max_length=64),
+    AfterValidator(_no_standard_header),
+    Form("a C identifier that names no standard header", "NAME"),
+]
 Names = Annotated[
     tuple[Text, ...], _LISTED, Form("a name or a list of them", "NAME[,NAME...]", _parse_names)
 ]
@@ -181,6 +199,11 @@ class ConvertOptions(ReadOptions):
     single_rounding: Annotated[
         StrictBool, Help("For TOSA hardware without the doubleround extension.")
     ] = False
+    name: Annotated[Prefix, Help("For C: the prefix of its files and symbols. Default: model.")] = (
+        "model"
+    )
+    ram: Annotated[Size | None, Help("For C: the largest arena. Default: the least.")] = None
+    flash: Annotated[Size | None, Help("For C: the most that code and weights may take.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ INTRODUCTION = """\
 
 What `requant quantize` makes of each operator, for each target. The tables come from quantizing
 and writing small examples of each. `python -m tests.helpers.operator_table` does that, and a test
-holds this page current.
+holds this page current. The Cortex-M targets take what `c` takes.
 
 | Entry | Meaning |
 |---|---|
@@ -79,7 +79,8 @@ def verdict_on(case, target_name, activations):
 
 
 def targets_offering(activations):
-    return [name for name in TARGET_NAMES if activations in find_target(name).description.storage]
+    listed = (name for name in TARGET_NAMES if not name.startswith("cortex-"))  # they are as c is
+    return [name for name in listed if activations in find_target(name).description.storage]
 
 
 def _cell(verdicts, notes):

@@ -1,70 +1,61 @@
-"""The plan, as a back end that knows no vectors would use it."""
+"""The plan, as a back end that knows no vectors would use it. The C back end's tests run it."""
 
 import numpy as np
 import pytest
 
-from requant import ops, prims
-from requant.ir import DType
+from requant import ops
+from requant.plan.cascades import Needs, cascade
 from requant.plan.planner import make_plan, simplify
-from requant.runtime.oracle import NumPyRuntime
-from tests.helpers.engines import Layers, assert_same
-from tests.helpers.primitive_graphs import random_graph, random_samples
+from tests.helpers.c_programs import resnet8
+from tests.helpers.engines import Layers
+
+PICTURE = 32 * 32 * 16
 
 
-def interpret(plan, sample):
-    """The least back end: each group reads its operands from the arena, and writes its result."""
-    arena = np.full(plan.arena.nbytes, 0x5A, np.uint8)
-
-    def memory(value):
-        view, size = plan.views[value], value.type.size
-        if view.buffer.is_constant:
-            elements = view.buffer.array.ravel()[view.offset : view.offset + size]
-        else:
-            start = plan.arena.offsets[view.buffer] + view.offset * value.dtype.numpy.itemsize
-            elements = np.frombuffer(arena, value.dtype.numpy, size, start)
-        return elements.reshape(value.shape)
-
-    for port, value in plan.graph.inputs.items():
-        memory(value)[...] = sample[port][0]
-    for group in plan.groups:
-        known = {value: memory(value) for value in group.operands}
-        for node in filter(None, [group.anchor, *group.epilogue]):
-            result = node.op.evaluate(*(known[value] for value in node.inputs))
-            known[node.output] = np.asarray(result, node.output.dtype.numpy)
-        assert not any(np.shares_memory(memory(group.result), known[x]) for x in group.operands)
-        memory(group.result)[...] = known[group.result]
-    return {port: memory(value)[None] for port, value in plan.graph.outputs.items()}
+def planned(graph, budget=None, needs=None):
+    plan = make_plan(simplify(graph))
+    return plan.memory(dict.fromkeys(plan.groups, needs or Needs()), budget)
 
 
-def checked(graph):
-    plan, sample = make_plan(simplify(graph)), random_samples(graph, count=1)
-    assert_same(interpret(plan, sample), NumPyRuntime(graph, threads=1).run(sample))
-    return plan
+def test_with_room_to_spare_every_tensor_is_whole_and_apart():
+    memory = planned(resnet8(), budget=10**6)
+    assert memory.arena.nbytes == 3 * PICTURE
+    assert [(len(x.cascade.groups), x.overwrites) for x in memory.stages] == [(1, None)] * 9
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_a_plan_computes_what_its_graph_does(seed):
-    checked(random_graph(seed, layers=6))
+@pytest.mark.parametrize("needs", [Needs(), Needs(scratch=2000, stripe=2)])
+def test_resnet8_needs_little_more_than_one_of_its_pictures(needs):
+    assert planned(resnet8(), needs=needs).arena.nbytes <= 24_000
 
 
-def test_resnet8_needs_no_more_than_three_of_its_largest_tensors():
+def test_a_budget_is_met_with_no_more_cascading_than_it_takes():
+    plans = {budget: planned(resnet8(), budget) for budget in (40_000, 24_000, 17_000)}
+    assert all(memory.arena.nbytes <= budget for budget, memory in plans.items())
+    roomy, tight, tightest = (len(memory.stages) for memory in plans.values())
+    assert roomy > tight > tightest
+
+
+@pytest.mark.parametrize(("stripe", "rows"), [(1, 3), (2, 6), (4, 12)])
+def test_a_line_buffer_holds_the_rows_under_a_stripe_of_windows(stripe, rows):
     b = Layers()
-    x = b.conv(b.picture(32, 32, 3), 16, 3)
-    for channels, stride in ((16, 1), (32, 2), (64, 2)):
-        branch = b.conv(b.conv(x, channels, 3, stride=stride), channels, 3, zero=0)
-        shortcut = x if stride == 1 else b.conv(x, channels, stride=stride, zero=0)
-        wide = [b.add(prims.Convert(DType.INT32), each) for each in (shortcut, branch)]
-        x = b.rescale(b.add(prims.Combine(prims.Function.ADD), *wide), 0.5, zero=-128)
-    plan = checked(b.finish([x]))
-    assert plan.arena.nbytes == 3 * 32 * 32 * 16
-    assert [type(group.anchor.op) for group in plan.groups] == [prims.Conv] * 9
+    plan = make_plan(b.finish([b.depthwise(b.conv(b.picture(20, 4, 2), 8))]))
+    found = cascade(plan.groups, plan.views, dict.fromkeys(plan.groups, Needs(stripe=stripe)))
+    assert list(found.line_buffers.values()) == [rows]
+
+
+def test_a_window_trails_its_input_and_a_pointwise_layer_takes_its_place():
+    b = Layers()
+    row = 8 * 8
+    assert planned(b.finish([b.depthwise(b.picture(20, 8, 8))])).arena.nbytes == (20 + 2) * row
+    b = Layers()
+    assert planned(b.finish([b.rescale(b.picture(20, 8, 8), 0.5)])).arena.nbytes == 20 * row
 
 
 def test_only_movement_that_reorders_takes_a_kernel():
     b = Layers()
     rows = b.add(ops.Slice((ops.Span(), ops.Span(1, 3), ops.Span())), b.picture(4, 6))
-    plan = checked(b.finish([b.add(ops.Transpose((1, 0)), b.add(ops.Reshape((3, 4)), rows))]))
-    assert [type(group.anchor.op) for group in plan.groups] == [ops.Transpose]
+    graph = b.finish([b.add(ops.Transpose((1, 0)), b.add(ops.Reshape((3, 4)), rows))])
+    assert [type(group.anchor.op) for group in make_plan(graph).groups] == [ops.Transpose]
 
 
 def test_channels_are_pruned_to_the_back_ends_multiple():

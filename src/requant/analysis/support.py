@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from requant import ops
 from requant.analysis.inventory import computes_in_float
+from requant.backends.c.compiler import Footprint
 from requant.ir import Model
 from requant.options import Effort, QuantizeOptions
 from requant.quantizer.pipeline import quantize_model
@@ -20,9 +21,10 @@ class Support:
     verdict: str
     refusals: tuple[Refusal, ...] = ()
     outside_xnnpack: tuple[Refusal, ...] = ()
+    footprint: Footprint | None = None
 
 
-def support_on(model: Model, target: Target) -> Support:
+def support_on(model: Model, target: Target, *, with_footprint: bool = False) -> Support:
     """A float model is judged by what `quantize` would make of it in int8."""
     try:
         check_source(model, target.name)
@@ -43,7 +45,8 @@ def support_on(model: Model, target: Target) -> Support:
         if computes_in_float(node)
     )
     verdict = f"takes it, with {_layers(floats)} in float:" if floats else "takes every layer"
-    return Support(target.name, verdict, floats, slow_layers(integer, target))
+    footprint = target.footprint_of(integer, WriteOptions()) if with_footprint else None
+    return Support(target.name, verdict, floats, slow_layers(integer, target), footprint)
 
 
 def slow_layers(model: Model, target: Target) -> tuple[Refusal, ...]:

@@ -152,6 +152,9 @@ class Destination:
         name = target_for(path, options.target)
         if options.single_rounding and name != "tosa":
             raise UsageError(f"--single-rounding applies to the target tosa, not {name}.")
+        for key in sorted(options.given & {"name", "ram", "flash"}):
+            if not find_target(name).footprint:
+                raise UsageError(f"--{key} applies to the targets that write C, not {name}.")
         suffix = container_suffix(suffix_for(path, name))
         writing = WriteOptions(suffix=suffix, feed=noise_feed(MEASURED_SAMPLES))
         return Destination(find_target(name), writing.filled_from(options))
@@ -185,6 +188,7 @@ class Destination:
             notes=tuple(remarks.notes),
             warnings=tuple(remarks.warnings),
             outside_xnnpack=slow_layers(model, self.target),
+            footprint=self.target.footprint_of(model, self.options),
         )
         return Result(model, summary, artifact, self.options)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from requant.analysis.inventory import Inventory
 from requant.analysis.outputs import OutputFigures
+from requant.backends.c.compiler import Footprint
 from requant.formats.c_source import write_c_array
 from requant.ir import Model
 from requant.support.errors import Refusal
@@ -34,6 +35,7 @@ class Summary:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     outside_xnnpack: tuple[Refusal, ...] = ()
+    footprint: Footprint | None = None
 
 
 @dataclass(frozen=True, eq=False)

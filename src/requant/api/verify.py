@@ -6,6 +6,7 @@ from pathlib import Path
 from requant.api.arguments import as_path, noise_feed, samples_feed, saved
 from requant.api.result import Result
 from requant.data import SamplesLike
+from requant.formats.c_folder import CFolder, is_c_folder
 from requant.formats.loading import Format, identify, is_hexagon_folder
 from requant.options import (
     VerifyOptions,
@@ -49,7 +50,7 @@ def _verify(path: Path, name: str, feed: Feed) -> Verification:
             f"{name}: Hexagon NN runs only on a Hexagon DSP, so no runtime here can verify it. "
             "`requant run` simulates the folder, and `requant compare` holds that against float."
         )
-    target = _VERIFIED_AS.get(identify(path))
+    target = CFolder.read(path).target if is_c_folder(path) else _VERIFIED_AS.get(identify(path))
     check = find_target(target).verify if target else None
     if check is None:
         raise ModelError(

@@ -22,7 +22,7 @@ from requant.options import (
 from requant.support.diagnostics import collect_remarks
 
 _SAMPLES = path_option("An .npy, .npz or CSV file, or a folder of pictures or .npy files.")
-_OUTPUT = "A .tflite, .h, .cc, .tosa, .mlir or .onnx file; a folder for hexagon-nn."
+_OUTPUT = "A .tflite, .h, .cc, .tosa, .mlir or .onnx file; a folder for C or hexagon-nn."
 
 ModelFile = Annotated[Path, argument("A .tflite, .onnx, .pb or .tosa file.", "MODEL")]
 Output = Annotated[Path, path_option(_OUTPUT, "OUT", "-o", "--output")]
@@ -122,7 +122,7 @@ def verify(
 
 
 @app.command()
-@taking(ExplainOptions, unlisted=["labels", "single_rounding"])
+@taking(ExplainOptions, unlisted=["labels", "single_rounding", "name", "ram", "flash"])
 def explain(
     model: ModelFile,
     tensor: Annotated[str, argument("The name of a tensor or a layer.", "TENSOR")],

@@ -9,6 +9,7 @@ from requant.analysis.figures import LayerFigures
 from requant.analysis.inventory import Inventory, Port
 from requant.analysis.support import Support
 from requant.api.result import Summary
+from requant.backends.c.compiler import Footprint
 from requant.cli.terminal import table
 from requant.ir import Array
 from requant.support.errors import Refusal
@@ -32,9 +33,26 @@ def summary(summary: Summary, output: Path) -> Iterator[str]:
             yield f"SQNR against float, on {samples} ({error.runtime}):"
             yield from table([(each.name, f"{each.sqnr_db:.1f} dB") for each in error.outputs], [1])
     yield from _outside_xnnpack(summary.outside_xnnpack)
+    if summary.footprint:
+        yield from _footprint(summary.footprint)
     yield from _notes(summary.notes)
     if any(output.sqnr_db < _POOR_DB for error in summary.errors for output in error.outputs):
         yield "That is far from float. --report FILE.html shows where the accuracy goes."
+
+
+def _footprint(footprint: Footprint) -> Iterator[str]:
+    flash, cycles = abbreviated(footprint.flash, "B"), abbreviated(footprint.cycles)
+    yield f"An arena of {footprint.ram:,} bytes, about {flash} of flash, roughly {cycles} cycles:"
+    rows = [
+        (_shortened(each.layer), f"{each.ram:,}", f"{each.flash:,}", f"{each.cycles:,}")
+        for each in footprint.layers
+    ]
+    yield from table([("layer", "RAM", "flash", "cycles"), *rows], [1, 2, 3])
+
+
+def _shortened(name: str) -> str:
+    half = _LONGEST_NAME // 2 - 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[-half:]}"
 
 
 def _interface(graph: Inventory, is_one_of_several: bool) -> Iterator[str]:
@@ -79,8 +97,7 @@ def comparison(comparison: Comparison) -> Iterator[str]:
 
 
 def _layer(layer: LayerFigures) -> tuple[str, ...]:
-    name, half = layer.name, _LONGEST_NAME // 2 - 2
-    short = name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[-half:]}"
+    short = _shortened(layer.name)
     figures = map(decibels, (layer.own_sqnr_db, layer.sqnr_db))
     return short, layer.operator, *figures, percent(layer.clipped), percent(layer.codes_used)
 
@@ -124,6 +141,8 @@ def _fit(fit: Support, most: int | None) -> Iterator[str]:
     yield from (f"    {line}" for line in (*rest, *fit.refusals[:most]))
     if most and len(fit.refusals) > most:
         yield f"    and {len(fit.refusals) - most} more, which --target {fit.target} lists"
+    if fit.footprint:
+        yield from _footprint(fit.footprint)
     yield from (f"    {line}" for line in _outside_xnnpack(fit.outside_xnnpack, most))
 
 

@@ -26,7 +26,9 @@ class CFolder(BaseModel, frozen=True):
         try:
             return cls.model_validate_json(read_file(path / _MANIFEST))
         except ValidationError:
-            raise ModelError(f"{path / _MANIFEST}: it is damaged. Write the folder again.") from None
+            raise ModelError(
+                f"{path / _MANIFEST}: it is damaged. Write the folder again."
+            ) from None
 
     @property
     def model_file(self) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import NoReturn
 
+from requant.formats.c_folder import CFolder, is_c_folder
 from requant.formats.graphdef import read_graphdef
 from requant.formats.tflite import read_tflite
 from requant.formats.tosa import read_tosa
@@ -40,6 +41,11 @@ def refuse_folder(path: Path) -> NoReturn:
         raise ModelError(
             f"{path}: this is a Hexagon NN graph, which only run and compare take. "
             "Name the model that it was made from."
+        )
+    if is_c_folder(path):
+        raise ModelError(
+            f"{path}: this is generated C, which only verify takes. It computes what "
+            f"{path / CFolder.read(path).model_file} does with --like tflite-micro: name that file."
         )
     raise ModelError(f"{path}: this is a folder. Name the model's file.")
 

@@ -7,6 +7,7 @@ from typing import Literal, Protocol, Self
 
 import numpy as np
 
+from requant.backends.c.compiler import Footprint
 from requant.ir import Batch, Graph, Model, TensorType
 from requant.options import ConvertOptions
 from requant.quantizer.problem import Description
@@ -42,6 +43,8 @@ class Check:
     compared: int = 0
     differing: int = 0
     largest_difference: float = 0
+    instructions: int | None = None
+    """Of one run, where an emulator counted them."""
 
     @classmethod
     def exact(cls, runtime: str, ours: Batch, theirs: Batch) -> Self:
@@ -71,6 +74,8 @@ class Target:
     """For an NPU, the layers that it leaves to the CPU."""
     slow_layers: Callable[[Graph], Sequence[Refusal]] = lambda graph: ()
     """For LiteRT, the layers that XNNPACK leaves to slower kernels."""
+    footprint: Callable[[Graph, WriteOptions], Footprint] | None = None
+    """For generated code, what a legal graph takes of the device."""
     is_exact: bool = True
     """Whether `like` predicts it exactly."""
     has_signatures: bool = False
@@ -87,6 +92,12 @@ class Target:
     def write(self, model: Model, options: WriteOptions) -> Artifact:
         model = model if self.has_signatures else _with_one_graph(model, self.name)
         return self.serialize(model.map(lambda graph: self.legalize(graph, options)), options)
+
+    def footprint_of(self, model: Model, options: WriteOptions) -> Footprint | None:
+        if self.footprint is None:
+            return None
+        with diagnostics.collect_remarks():
+            return self.footprint(self.legalize(model.graph(), options), options)
 
     def refusals(self, graph: Graph) -> Sequence[Refusal]:
         """The layers for which `write` would fail."""

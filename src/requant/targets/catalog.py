@@ -7,13 +7,16 @@ from requant.formats.tflite import recorded_target
 from requant.ir import Model
 from requant.support.errors import ModelError, UsageError, suggest
 from requant.targets.base import Target
+from requant.targets.c import C_TARGETS
 from requant.targets.ethos_u import ETHOS_U
 from requant.targets.hexagon import HEXAGON_NN
 from requant.targets.qnn import QNN
 from requant.targets.tflite import LITERT, MICRO
 from requant.targets.tosa import TOSA
 
-TARGETS = {target.name: target for target in (LITERT, MICRO, ETHOS_U, TOSA, HEXAGON_NN, QNN)}
+TARGETS = {
+    target.name: target for target in (LITERT, MICRO, ETHOS_U, TOSA, HEXAGON_NN, QNN, *C_TARGETS)
+}
 TARGET_NAMES = tuple(TARGETS)
 
 C_SUFFIXES = (".h", ".cc")

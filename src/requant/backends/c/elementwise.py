@@ -41,6 +41,8 @@ def finish(f: Function, position: Position, anchored: Scalar | None = None) -> N
         expression, register = rule(node, e), f.register_of(node.output)
         if isinstance(expression, Scalar) and expression.register is register:
             e.known[node.output] = expression
+        elif register is Register.INT32 and node.output.dtype is DType.INT64:
+            e.known[node.output] = f.let(register, f"({register})({expression})")
         else:
             qualifier = "volatile" if _could_contract(node, f) else "const"
             e.known[node.output] = f.let(register, expression, qualifier)
@@ -103,7 +105,7 @@ def _lookup(node: Node, e: Epilogue) -> str:
     first, last = (int(changes[0]), int(changes[-1]) + 1) if changes.size else (0, 0)
     if last - first > tables.STEPS and (knots := _knots(table)) is not None:
         return f"look_between({e.f.constants.add('table', knots)}, {plus(x, -lowest)})"
-    is_whole = last - first == high - low
+    is_whole = last - first + 1 == len(table)
     code = x if is_whole else _clamped(x, x.register, low + first, low + last)
     return e.f.entry("table", reached[first : last + 1], plus(code, -low - first))
 

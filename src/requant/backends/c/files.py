@@ -9,7 +9,7 @@ import numpy as np
 
 from requant.backends.c.compiler import Compiled
 from requant.backends.c.source import c_type, literal
-from requant.formats.c_text import c_identifier, c_string
+from requant.formats.c_source import c_identifier, c_string
 from requant.ir import Array, Batch, DType, Graph, Value
 from requant.plan.cascades import height, nbytes
 from requant.plan.fusion import Group

@@ -11,7 +11,7 @@ from requant.formats.tflite import write_tflite
 from requant.ir import Graph, Model
 from requant.legalize import close_batch
 from requant.lowering import TFLITE_MICRO, lower
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.support import diagnostics
 from requant.targets.base import Target, WriteOptions, refuse
 from requant.targets.c.limits import FINISHED_LIMITS, QUANTIZER_LIMITS
@@ -39,7 +39,7 @@ def _serialize(core: Core, model: Model, options: WriteOptions) -> dict[str, byt
     graph, folder = model.graph(), CFolder(name=options.name, target=core.name)
     compiled = _compile(core, graph, options)
     with diagnostics.collect_remarks():
-        known_output = Runner(graph, TFLITE_MICRO, engine="numpy").run(known_input(graph))
+        known_output = GraphRuntime(graph, TFLITE_MICRO, engine="numpy").run(known_input(graph))
     sources = source_files(compiled, folder.name, known_output)
     return {name: text.encode() for name, text in sources.items()} | folder.files(
         write_tflite(model)

@@ -7,7 +7,7 @@ from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.ir import DType, Op
 from requant.legalize import Limit, Limits, always
 from requant.lowering import is_left_to_litert
-from requant.passes.constants import fold_constants
+from requant.passes.simplification import fold_constants
 from requant.targets.tflite.limits import ANY, INT8, MICRO_KERNELS, MICRO_LIMITS, kernel_limits
 
 _KERNELS = kernel_limits(

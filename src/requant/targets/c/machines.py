@@ -54,7 +54,9 @@ def _board(name: str, cpu: str, board: str, hertz: int, memory: range) -> Machin
 
 
 HOST = Machine("This computer", ("cc",), (str(_HARNESS / "host.c"),))
-MPS2_AN386 = _board("Cortex-M4", "cortex-m4", "mps2-an386", 25_000_000, range(0x21000000, 0x22000000))
+MPS2_AN386 = _board(
+    "Cortex-M4", "cortex-m4", "mps2-an386", 25_000_000, range(0x21000000, 0x22000000)
+)
 MPS3_AN547 = _board(
     "Cortex-M55", "cortex-m55", "mps3-an547", 32_000_000, range(0x60000000, 0x70000000)
 )

@@ -8,7 +8,7 @@ from requant.formats.c_folder import CFolder
 from requant.formats.loading import load_model
 from requant.ir import Batch, Graph
 from requant.lowering import TFLITE_MICRO
-from requant.runtime.runner import Runner
+from requant.runtime.graph import GraphRuntime
 from requant.support.processes import RuntimeFailedError
 from requant.support.wording import abbreviated
 from requant.targets.base import Check, Feed
@@ -19,7 +19,7 @@ def verify_folder(machines: Sequence[Machine], path: Path, feed: Feed) -> list[C
     folder = CFolder.read(path)
     graph = load_model(path / folder.model_file).graph()
     batch = feed(graph.input_types)
-    ours = Runner(graph, TFLITE_MICRO).run(batch)
+    ours = GraphRuntime(graph, TFLITE_MICRO).run(batch)
     return [_check(machine, path, folder.name, graph, batch, ours) for machine in machines]
 
 
