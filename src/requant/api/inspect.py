@@ -36,7 +36,9 @@ def inspect(model: ModelLike, **keywords: object) -> Inspection:
         graphs=inventories(loaded),
         metadata=tuple(loaded.metadata),
         attachments=tuple(loaded.attachments),
-        targets=tuple(support_on(loaded, each, with_footprint=bool(options.target)) for each in targets),
+        targets=tuple(
+            support_on(loaded, each, with_footprint=bool(options.target)) for each in targets
+        ),
         notes=tuple(remarks.notes),
         warnings=tuple(remarks.warnings),
     )

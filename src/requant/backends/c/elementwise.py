@@ -56,7 +56,7 @@ def _could_contract(node: Node, f: Function) -> bool:
     return node.output.dtype.is_float and is_added
 
 
-_EXPRESSIONS: Registry[Callable[[Node, Epilogue], Scalar | str]] = Registry()
+_EXPRESSIONS: Registry[Callable[..., Scalar | str]] = Registry()
 
 
 def _clamped(x: object, register: Register, low: int, high: int) -> str:

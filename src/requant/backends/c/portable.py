@@ -32,7 +32,7 @@ def _write(f: Function) -> None:
         finish(f, position, rule(anchor, f, position) if anchor and rule else None)
 
 
-_ANCHORS: Registry[Callable[[Node, Function, Position], Scalar]] = Registry()
+_ANCHORS: Registry[Callable[..., Scalar]] = Registry()
 
 
 class _Sum:
