@@ -14,3 +14,7 @@
 A back end that holds tensors as they are takes `make_plan(simplify(graph))`. One that has layouts
 and scratch buffers of its own fuses the simplified graph, and gives those buffers to `allocate`.
 """
+
+from requant.plan.planner import make_plan, simplify
+
+__all__ = ["make_plan", "simplify"]
