@@ -74,8 +74,8 @@ def test_the_layout_and_port_types_can_be_chosen(tmp_path):
 def test_verify_fails_a_runtime_that_computes_something_else(tmp_path, monkeypatch):
     written(tmp_path / "m.onnx")
 
-    def mirrored(run, model, batch):
-        return {port: array[..., ::-1] for port, array in run(model, batch).items()}
+    def mirrored(evaluate, model, samples):
+        return [[array[..., ::-1] for array in row] for row in evaluate(model, samples)]
 
     monkeypatch.setattr("requant.runtime.external.call_in_child", mirrored)
     monkeypatch.setattr(verify, "is_installed", lambda package: package == "onnxruntime")
