@@ -34,7 +34,7 @@ STORAGES = {
 
 DEPTHWISE = "depthwise depthwise_multiplied depthwise_dilated"
 TRANSPOSED = "transposed transposed_relu"
-BEYOND_MICRO = "relu_n1_to_1 gelu gelu_approximate exp log sqrt neg tile space_to_batch"
+BEYOND_MICRO = "relu_n1_to_1 gelu gelu_approximate exp log sqrt neg tile space_to_batch top_k"
 
 NO_SOUND_KERNEL = {
     LITERT_LIBRARY: {
@@ -47,7 +47,7 @@ NO_SOUND_KERNEL = {
     MICRO_LIBRARY: {
         "int8": f"{BEYOND_MICRO} arg_max_int64",
         "uint8": " ".join(BY_NAME.keys() - {"reshape"}),
-        "int16": f"""{BEYOND_MICRO} div div_by_negative reduce_min reduce_max
+        "int16": f"""{BEYOND_MICRO} div div_by_negative reduce_min reduce_max sin cos
             equal not_equal less less_equal greater greater_equal
             bilinear bilinear_corners bilinear_half_pixel
             bilinear_down bilinear_down_corners bilinear_down_half_pixel

@@ -84,6 +84,18 @@ def extreme(node: Node[ops.ReduceMin | ops.ReduceMax], _: Arithmetic, x: Term) -
     return _fold(x, fold, node.op.axes).reshape(node.output.shape)
 
 
+@on_anything.register(ops.TopK)
+def top_k(node: Node[ops.TopK], _: Arithmetic, x: Term) -> Term:
+    """One index at a time. A value that is taken falls below all codes."""
+    require(x.dtype.bits <= 32, f"requant cannot rank {x.dtype}")
+    left, places = x.to(DType.INT32), x.constant(np.arange(x.shape[-1]), DType.INT32)
+    found = [left.reduce(Fold.ARGMAX)]
+    while len(found) < node.op.count:
+        left = left.unless(places.equals(found[-1]), DType.INT32.lowest)
+        found.append(left.reduce(Fold.ARGMAX))
+    return found[0].apply(ops.Concat(len(x.shape) - 1), *found[1:])
+
+
 @on_anything.register(ops.ArgExtreme)
 def index_of_extreme(node: Node[ops.ArgExtreme], _: Arithmetic, x: Term) -> Term:
     x = widened(x) if x.dtype is DType.BOOL else x

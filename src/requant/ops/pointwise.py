@@ -101,6 +101,16 @@ class Rsqrt(Pointwise):
         return np.asarray(1 / np.sqrt(x))
 
 
+class Sin(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.sin(x))
+
+
+class Cos(Pointwise):
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.cos(x))
+
+
 class Neg(Pointwise):
     def evaluate(self, x: Array) -> Array:
         return -x

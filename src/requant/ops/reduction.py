@@ -83,6 +83,29 @@ class ArgMax(ArgExtreme):
         return np.asarray(x.argmax(self.axis), self.index_type.numpy)
 
 
+@dataclass(frozen=True)
+class TopK(Op):
+    """The indices of the largest values along the last axis, in order. The first of equals leads.
+
+    The values themselves are a gather.
+    """
+
+    count: int
+
+    def shape(self, x: Shape) -> Shape:
+        expect(
+            x and 0 < self.count <= x[-1], f"the input does not have {self.count} values to rank"
+        )
+        return (*x[:-1], self.count)
+
+    def dtype(self, *operands: DType) -> DType:
+        return DType.INT32
+
+    def evaluate(self, x: Array) -> Array:
+        from_end = np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+        return np.asarray(x.shape[-1] - 1 - from_end[..., : self.count], np.int32)
+
+
 class Normalization(Op):
     def shape(self, x: Shape) -> Shape:
         expect(x and x[-1], "the input needs a last axis to normalize along")

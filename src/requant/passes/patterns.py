@@ -120,17 +120,43 @@ def recognize_leaky_relu(node: Node, b: Rewriter) -> Value | None:
     return None
 
 
+_ABOVE = (ops.Relation.GREATER, ops.Relation.GREATER_EQUAL)
+_BELOW = (ops.Relation.LESS, ops.Relation.LESS_EQUAL)
+
+
+@rewrite(ops.Select)
+def recognize_selected_prelu(node: Node, b: Rewriter) -> Value | None:
+    """x where it is above zero, and elsewhere a constant times x, or zero."""
+    *branches, condition = node.inputs
+    test = made_by(condition, ops.Compare)
+    if not test or test.op.relation not in _ABOVE + _BELOW:
+        return None
+    x, zero = sorted(test.inputs, key=lambda value: value.is_constant)
+    is_above = (test.op.relation in _ABOVE) == (x is test.input)
+    above, below = branches if is_above else reversed(branches)
+    if scalar(zero) != 0 or above is not x or x.type != node.output.type:
+        return None
+    if scalar(below) == 0:
+        return b.add(ops.RELU, x)
+    line = as_affine(below.producer)
+    if not line or line.x is not x or line.activation != ops.UNCLAMPED or line.offset.any():
+        return None
+    return _leaky(b, x, line.factor)
+
+
 def _leaky(b: Rewriter, x: Value, slopes: Array) -> Value:
     if slopes.size == 1:
         return b.add(ops.LeakyRelu(float(np.float32(slopes.item()))), x)
     return b.add(ops.Prelu(), x, b.constant(slopes))
 
 
-ACTIVATION_RULES = (recognize_hard_swish, drop_rounded_sixth, recognize_prelu, recognize_leaky_relu)
-
-
-_ABOVE = (ops.Relation.GREATER, ops.Relation.GREATER_EQUAL)
-_BELOW = (ops.Relation.LESS, ops.Relation.LESS_EQUAL)
+ACTIVATION_RULES = (
+    recognize_hard_swish,
+    drop_rounded_sixth,
+    recognize_prelu,
+    recognize_leaky_relu,
+    recognize_selected_prelu,
+)
 
 
 def _exponent(value: Value) -> Value | None:
@@ -358,6 +384,7 @@ PATTERN_RULES = (
     keep_reduced_axes,
     sum_to_mean,
     recognize_gelu,
+    recognize_selected_prelu,
     recognize_softmax,
     multiply_by_inverse_root,
     centre_before_squaring,

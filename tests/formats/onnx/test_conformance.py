@@ -19,12 +19,9 @@ from tests.helpers.onnx_cases import CASES, read_case, recorded, run_as_tflite
 
 DECLINED = tomllib.loads(Path(__file__).with_name("declined.toml").read_text())
 BEYOND_FLOAT32 = "test_operator_addconstant"
-ONLY_ON_CONSTANTS = {"Atan", "Ceil", "Cos", "CumSum", "Floor", "Mod", "NonZero", "ReduceProd"}
-ONLY_ON_CONSTANTS |= {"Round", "ScatterND", "Sin", "Tan"}
-DECLINED_ON_CONSTANTS = {
-    "Mod": {"test_mod_uint32", "test_mod_uint64"},
-    "ScatterND": {f"test_scatternd_{how}" for how in ("add", "max", "min", "multiply")},
-}
+ONLY_ON_CONSTANTS = {"Atan", "Ceil", "CumSum", "Floor", "Mod", "NonZero", "ReduceProd"}
+ONLY_ON_CONSTANTS |= {"Round", "Tan"}
+DECLINED_ON_CONSTANTS = {"Mod": {"test_mod_uint32", "test_mod_uint64"}}
 
 
 def refusal(case, path, **options):

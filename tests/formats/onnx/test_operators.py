@@ -136,3 +136,37 @@ def test_layers_keep_the_names_of_their_tensors(tmp_path):
     body = "features = Conv(x, w)  active = Relu(features)  y = Conv(active, w)"
     graph = read_graph(save_model(tmp_path, "float[1,2,3,3] x", body, w=(2, 2, 1, 1)))
     assert [node.output.name for node in graph.nodes] == ["features", "active", "y"]
+
+
+VOLUME_PADDINGS = ["pads=[2,0,1,0,1,1]", 'auto_pad="SAME_UPPER"']
+
+
+@pytest.mark.parametrize("padding", [*VOLUME_PADDINGS, "dilations=[2,1,2]"])
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_convolutions_of_volumes(tmp_path, padding, groups):
+    settings = f"group={groups}, strides=[2,1,2], {padding}"
+    for kind, filters in (("Conv", (8, 4 // groups)), ("ConvTranspose", (4, 8 // groups))):
+        body, weights = f"y = {kind}<{settings}>(x, w, b)", {"w": (*filters, 3, 2, 3), "b": (8,)}
+        check_meaning(save_model(tmp_path, "float[N,4,6,5,7] x", body, **weights), batch=2)
+
+
+def test_layers_of_volumes_keep_only_the_ports_transposes(tmp_path):
+    body = """a = Conv<pads=[1,1,1,1,1,1]>(x, w)  r = Relu(a)
+        p = MaxPool<kernel_shape=[2,2,2], strides=[2,2,2]>(r)  y = Conv(p, w)"""
+    path = save_model(tmp_path, "float[N,4,8,8,8] x", body, w=(4, 4, 3, 3, 3))
+    assert kinds(check_meaning(path, batch=2)).count("Transpose") == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ("c = Greater(x, zero)  m = Mul(a, x)  y = Where(c, x, m)", "Prelu"),
+        ("c = LessOrEqual(x, zero)  m = Div(x, five)  y = Where(c, m, x)", "LeakyRelu"),
+        ("c = Less(zero, x)  y = Where(c, x, zero)", "Clamp"),
+        ("c = Less(x, zero)  m = Mul(a, x)  y = Where(c, x, m)", "Select"),
+        ("c = Greater(x, five)  m = Mul(a, x)  y = Where(c, x, m)", "Select"),
+    ],
+)
+def test_activations_that_are_spelled_with_where(tmp_path, body, kind):
+    path = save_model(tmp_path, "float[1,3,4,4] x", body, zero=0.0, five=5.0, a=(3, 1, 1))
+    assert kinds(check_meaning(path))[-1] == kind

@@ -45,6 +45,8 @@ def _fake_quant(low, high, bits):
         ("SELECT", [np.array([True, False, True]), "x", -X], None),
         ("EMBEDDING_LOOKUP", [[2, 0], "x"], None),
         ("GATHER_ND", ["x", [[[2, 0, 1], [0, 0, 3]]]], None),
+        ("SCATTER_ND", [[[4], [1], [4]], "x", [5, 1, 4, 5]], None),
+        ("DYNAMIC_UPDATE_SLICE", [np.ones((4, 2, 6, 5), np.float32), "x", [3, 0, 1, 0]], None),
         ("RELU_0_TO_1", ["x"], None),
         ("RELU_N1_TO_1", ["x"], None),
         ("ZEROS_LIKE", ["x"], None),
@@ -160,3 +162,20 @@ def test_the_shifting_int16_add_is_left_to_the_runtime():
     model, codes = read_tflite(data), np.arange(-32, 32, dtype=np.int16)
     assert isinstance(model.graph().nodes[0].op, ops.Opaque)
     assert_array_equal(run(write_tflite(model), codes, codes), run(data, codes, codes))
+
+
+def test_top_k():
+    f = RawFile()
+    results = f.tensor([3, 1, 4, 2]), f.tensor([3, 1, 4, 2], "int32")
+    f.operator("TOPK_V2", [f.input(X.shape), f.constant(2)], list(results))
+    check(f.finish(*results), X.round())
+
+
+@pytest.mark.parametrize("padding", [tfl.Padding.SAME, tfl.Padding.VALID])
+def test_convolution_of_a_volume(padding):
+    f, x = RawFile(), noise(2, 6, 5, 7, 3)
+    parameters = f.constant(noise(3, 2, 3, 3, 4), "float32"), f.constant(noise(4), "float32")
+    options = tfl.Conv3DOptionsT(
+        padding, strideD=2, strideW=2, strideH=1, fusedActivationFunction=1
+    )
+    check(f.finish(f.apply("CONV_3D", [f.input(x.shape), *parameters], [], options)), x)

@@ -92,6 +92,7 @@ NEED_MORE = {
     "bilinear_down_half_pixel",
     "gather_embedding",
     "gather_batched",
+    "top_k",
 }
 LITERT_IS_COARSER = (ops.ResizeBilinear, ops.SquaredDifference)
 

@@ -33,7 +33,7 @@ HTP_FAULTS = [
     ),
     case("five_axes", ops.Add(), data(2, 2, 3, 4, 5), data(4, 5)),
 ]
-REFUSED = {"gather_batched"}
+REFUSED = {"gather_batched", "top_k"}
 WRITTEN = [
     each
     for each in CASES + HTP_FAULTS

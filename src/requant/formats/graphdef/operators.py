@@ -23,9 +23,6 @@ from requant.support.limits import MAX_NODES
 class GraphDefCall(Call):
     attributes: Attributes
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        return self.emit(ops.Reshape(tuple(shape)), x)
-
 
 READERS = OperatorTable[Callable[[GraphDefCall], Results]]()
 reads = READERS.reads
@@ -37,6 +34,7 @@ _PLAIN: dict[str, Op] = {
     "Abs": ops.Abs(),
     "Add": ops.Add(),
     "AddV2": ops.Add(),
+    "Cos": ops.Cos(),
     "Div": ops.Div(),
     "Elu": ops.Elu(),
     "Equal": ops.Compare(ops.Relation.EQUAL),
@@ -58,6 +56,7 @@ _PLAIN: dict[str, Op] = {
     "Relu6": ops.RELU6,
     "Rsqrt": ops.Rsqrt(),
     "Sigmoid": ops.Logistic(),
+    "Sin": ops.Sin(),
     "Softmax": ops.Softmax(),
     "Sqrt": ops.Sqrt(),
     "Square": ops.Square(),

@@ -7,8 +7,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from requant import ops
 from requant.ir import Array, Builder, DType, Node, Op, Shape, TensorType, Value, expect
 from requant.numerics.windows import Pair
+from requant.passes.layout import reshaped, transposed
 from requant.passes.simplification import fold
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_FILE_BYTES
@@ -171,3 +173,22 @@ class Call:
         values = [x if isinstance(x, Value) else self.b.constant(x, dtype) for x in operands]
         (result,) = self.b.fold(op, *values)
         return result
+
+    def transpose(self, x: Value, order: Iterable[int]) -> Value:
+        order = tuple(order)
+        ops.Transpose(order).shape(x.shape)  # refuses an order that does not fit
+        return transposed(self.b, x, order)
+
+    def reshape(self, x: Value, shape: Iterable[int]) -> Value:
+        return reshaped(self.b, x, tuple(shape))
+
+    def cut(self, x: Value, axis: int, span: ops.Span) -> Value:
+        spans = tuple(span if each == axis else ops.Span() for each in range(x.rank))
+        return self.emit(ops.Slice(spans), x)
+
+    def pick(self, x: Value, axis: int, indices: npt.ArrayLike) -> Value:
+        return self.emit(ops.Gather(axis), x, self.b.constant(indices, DType.INT32))
+
+    def filled(self, shape: Shape, value: npt.ArrayLike, dtype: DType) -> Value:
+        self.b.allot(dtype, shape)
+        return self.b.constant(np.full(shape, value, dtype.numpy))

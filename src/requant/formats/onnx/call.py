@@ -1,6 +1,6 @@
 """What the reader of one ONNX operator works with: its attributes, its schema, and shorthands."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,8 @@ from requant.formats.importer import Call, DeclinedError, OperatorTable, Results
 from requant.formats.onnx.functions import instantiate
 from requant.formats.onnx.parser import domain_of
 from requant.formats.onnx.tensors import TensorStore, type_code
-from requant.ir import Array, DType, Shape, Value, expect
-from requant.passes.layout import reshaped, stored_weights, transposed
+from requant.ir import Array, DType, Value, expect
+from requant.passes.layout import stored_weights
 
 FLOATS = frozenset({DType.FLOAT32})
 NUMBERS = FLOATS | {DType.INT32, DType.INT64}
@@ -61,30 +61,11 @@ class OnnxCall(Call):
         """The attribute `axis`, counted from the front."""
         return from_front(self.attribute("axis", default), self.x.rank if rank is None else rank)
 
-    def transpose(self, x: Value, order: Iterable[int]) -> Value:
-        order = tuple(order)
-        ops.Transpose(order).shape(x.shape)  # refuses an order that does not fit
-        return transposed(self.b, x, order)
-
-    def reshape(self, x: Value, shape: Iterable[int]) -> Value:
-        return reshaped(self.b, x, tuple(shape))
-
     def scaled(self, x: Value, factor: npt.ArrayLike, offset: npt.ArrayLike = 0) -> Value:
         """x * factor + offset, without the steps that do nothing."""
         if np.any(np.not_equal(factor, 1)):
             x = self.emit(ops.Mul(), x, factor)
         return self.emit(ops.Add(), x, offset) if np.any(offset) else x
-
-    def cut(self, x: Value, axis: int, span: ops.Span) -> Value:
-        spans = tuple(span if each == axis else ops.Span() for each in range(x.rank))
-        return self.emit(ops.Slice(spans), x)
-
-    def pick(self, x: Value, axis: int, indices: npt.ArrayLike) -> Value:
-        return self.emit(ops.Gather(axis), x, self.b.constant(indices, DType.INT32))
-
-    def filled(self, shape: Shape, value: npt.ArrayLike, dtype: DType) -> Value:
-        self.b.allot(dtype, shape)
-        return self.b.constant(np.full(shape, value, dtype.numpy))
 
     def check_schema(self) -> None:
         """Hold a node to its schema. An attribute that we do not know may change its meaning."""

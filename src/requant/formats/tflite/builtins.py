@@ -26,6 +26,8 @@ class Builtin:
     """The attribute that TFLite takes as a constant second operand."""
     preset: Mapping[str, object] = field(default_factory=dict)
     """Attributes that the builtin's name implies."""
+    takes_codes: bool = True
+    """If no runtime's kernel does, a pointwise operator on codes is written as a table."""
 
 
 _FUSED = {"activation": "fusedActivationFunction"}
@@ -46,6 +48,7 @@ BUILTINS = (
         {"transpose_a": "adjX", "transpose_b": "adjY"},
     ),
     Builtin("CONCATENATION", ops.Concat, "Concatenation", {"axis": "axis"}),
+    Builtin("COS", ops.Cos, takes_codes=False),
     Builtin("DEPTH_TO_SPACE", ops.DepthToSpace, "DepthToSpace", _BLOCK),
     Builtin("DEQUANTIZE", ops.Dequantize),
     Builtin("DIV", ops.Div, "Div", _FUSED),
@@ -86,6 +89,7 @@ BUILTINS = (
         "RESIZE_NEAREST_NEIGHBOR", ops.ResizeNearest, "ResizeNearestNeighbor", _COORDINATES, "size"
     ),
     Builtin("RSQRT", ops.Rsqrt),
+    Builtin("SIN", ops.Sin, takes_codes=False),
     Builtin("SOFTMAX", ops.Softmax, "Softmax", {"beta": "beta"}),
     Builtin("SPACE_TO_DEPTH", ops.SpaceToDepth, "SpaceToDepth", _BLOCK),
     Builtin("SQRT", ops.Sqrt),

@@ -44,6 +44,12 @@ class TfliteCall(Call):
         _check_types(draft.nodes[0])
         return self.b.add_many(op, *inputs, like=self.types, names=self.names)
 
+    def moved(self, result: Value) -> tuple[Value, ...]:
+        """Let values that were only moved be the layer's result, on the grid that it declares."""
+        if result.type.quantization == self.types[0].quantization:
+            return (result,)
+        return self.finish(ops.Reshape(result.shape), result)
+
     def fold(self, data: Array) -> tuple[Value, ...]:
         """Let a constant be the layer's result."""
         (type,), (name,) = self.types, self.names

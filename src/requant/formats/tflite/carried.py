@@ -82,7 +82,7 @@ def _bodies_of(file: Table, operator: Table) -> list[Table]:
 
 
 _SIZED_BY_DATA = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "RANGE", "UNIQUE", "WHERE")
-_KEEP_AXES = ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "SIN", "COS", "FLOOR", "ROUND", "CUMSUM")
+_KEEP_AXES = ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "FLOOR", "ROUND", "CUMSUM")
 """Where the file leaves a length of their result open, it is the operand's."""
 
 

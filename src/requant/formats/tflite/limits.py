@@ -1,10 +1,11 @@
 """What the IR can say in one operator and a TFLite file cannot, whichever runtime reads it."""
 
 from requant import ops
-from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
+from requant.formats.tflite.builtins import FUSED_ACTIVATIONS, builtin_for
 from requant.formats.tflite.write_operators import has_writer
 from requant.ir import Graph, Node, Op, Rewriter, Value
 from requant.legalize import Limit, Limits, Phase, always, during, elementwise, windows
+from requant.legalize.lookups import gather_from_table
 from requant.legalize.windows import has_odd_padding, is_dilated
 from requant.passes.batch import keeping_batch_open
 
@@ -26,6 +27,11 @@ def _is_no_relu(node: Node[ops.Clamp]) -> bool:
     return not (_holds_reals(node.input) and node.op in (ops.RELU, ops.RELU6))
 
 
+def _needs_table(node: Node) -> bool:
+    row = builtin_for(node.op)
+    return node.input.is_quantized and not (row and row.takes_codes)
+
+
 FORMAT_LIMITS = Limits(
     during(
         Phase.FINISHED,
@@ -36,6 +42,7 @@ FORMAT_LIMITS = Limits(
             elementwise.activation_by_extremes,
         ),
         Limit(ops.Clamp, _is_no_relu, "TFLite has no such ReLU", elementwise.clamp_by_extremes),
+        Limit(ops.Pointwise, _needs_table, "TFLite has no integer form of it", gather_from_table),
         Limit(
             ops.FakeQuant,
             always,

@@ -11,10 +11,12 @@ import numpy as np
 
 from requant import ops
 from requant.formats import indexing
+from requant.formats.gathers import gather_nd, scatter_nd, update_slice
 from requant.formats.importer import OperatorTable, from_front, require
 from requant.formats.tflite.builtins import BUILTINS, Builtin
 from requant.formats.tflite.call import TfliteCall, only_if
 from requant.formats.tflite.schema import DTYPES, Table, listed, tfl
+from requant.formats.volumes import unfolded
 from requant.ir import Array, DType, TensorType, Value
 from requant.numerics.quantization import nudged_grid
 from requant.numerics.windows import Pair, Window
@@ -109,7 +111,10 @@ def _picture_size(value: Value) -> Pair:
 
 def _window(options: Table, kernel: Pair, size: Pair) -> Window:
     dilation = (getattr(options, "dilationHFactor", 1), getattr(options, "dilationWFactor", 1))
-    window = Window(kernel, (options.strideH, options.strideW), dilation)
+    return _padded(Window(kernel, (options.strideH, options.strideW), dilation), options, size)
+
+
+def _padded(window: Window, options: Table, size: Pair) -> Window:
     require(window.is_sound, f"its window ({window}) is impossible")
     return window.same(size) if options.padding == tfl.Padding.SAME else window
 
@@ -335,18 +340,53 @@ def _embedding_lookup(call: TfliteCall) -> Sequence[Value]:
 
 
 @reads("GATHER_ND")
-def _gather_at_fixed_places(call: TfliteCall) -> Sequence[Value]:
-    """PyTorch's converter spells resizing and padding so. The indexed axes are taken as one."""
-    x, places = call.x, call.constant(1)
-    require(
-        places.dtype.kind == "i" and places.ndim and 0 < places.shape[-1] <= x.rank,
-        "its indices do not fit its input",
+def _gather_at_places(call: TfliteCall) -> Sequence[Value]:
+    """PyTorch's converter spells resizing and padding so."""
+    return call.moved(gather_nd(call, call.x, call.operand(1)))
+
+
+@reads("SCATTER_ND")
+def _scatter_into_zeros(call: TfliteCall) -> Sequence[Value]:
+    places, updates, shape = call.constant(0), call.operand(1), call.integers(2)
+    only_if(updates.dtype is DType.FLOAT32 and places.ndim and places.size)
+    rows = places.reshape(-1, places.shape[-1])
+    combine = ops.Add() if len(np.unique(rows, axis=0)) < len(rows) else None
+    return call.moved(
+        scatter_nd(call, call.filled(shape, 0, updates.dtype), places, updates, combine)
     )
-    indexed, rest = x.shape[: places.shape[-1]], x.shape[places.shape[-1] :]
-    require(np.all((places >= 0) & (places < indexed)), "an index lies outside its input")
-    rows = call.b.add(ops.Reshape((math.prod(indexed), *rest)), x)
-    flat = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), indexed)
-    return call.finish(ops.Gather(0), rows, call.b.constant(flat, DType.INT32))
+
+
+@reads("DYNAMIC_UPDATE_SLICE")
+def _update_slice(call: TfliteCall) -> Sequence[Value]:
+    """The kernel moves a part that would stick out."""
+    x, part, starts = call.x, call.operand(1), call.integers(2)
+    only_if(x.type.quantization == part.type.quantization)
+    corner = np.clip(starts, 0, np.subtract(x.shape, part.shape))
+    return call.moved(update_slice(call, x, corner.tolist(), part))
+
+
+@reads("TOPK_V2")
+def _top_k(call: TfliteCall) -> Sequence[Value]:
+    x, (count,), last = call.x, call.integers(1), call.x.rank - 1
+    only_if(count and [each.dtype for each in call.types] == [x.dtype, DType.INT32])
+    ranks = call.b.add(ops.TopK(count), x, name=call.names[1])
+    return call.b.add(ops.Gather(last, last), x, ranks, like=call.types[0]), ranks
+
+
+@reads("CONV_3D")
+def _volume_convolution(call: TfliteCall) -> Sequence[Value]:
+    """Its weights are [depth, height, width, in, out]."""
+    options, x, filters = call.options("Conv3D"), call.x, call.operand(1)
+    only_if(x.dtype is filters.dtype is DType.FLOAT32)
+    require(x.rank == filters.rank == 5, "its input and weights must have five dimensions")
+    taps, height, width, _, channels = filters.shape
+    in_depth = Window((taps, 1), (options.strideD, 1), (options.dilationDFactor, 1))
+    planes = unfolded(call, x, _padded(in_depth, options, (x.shape[1], 1)))
+    weights = call.reshape(call.transpose(filters, (4, 1, 2, 0, 3)), (channels, height, width, -1))
+    window = _window(options, (height, width), _picture_size(planes))
+    op = ops.Conv2D(window, activation=call.activation(options.fusedActivationFunction))
+    y = call.b.add(op, planes, weights, *call.operands_from(2))
+    return call.finish(ops.Reshape((x.shape[0], -1, *y.shape[1:])), y)
 
 
 def _batch_shuffle(op: type[ops.BatchShuffle], call: TfliteCall) -> Sequence[Value]:

@@ -42,7 +42,7 @@ from requant.options import ReadOptions
 from requant.support.diagnostics import note, warn
 from requant.support.limits import MAX_RANK
 
-_SEVERAL_RESULTS = ("SPLIT", "SPLIT_V", "UNPACK")
+_SEVERAL_RESULTS = ("SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK")
 
 _Operator = SourceNode[int, Table]
 _Importer = Importer[int, Table]

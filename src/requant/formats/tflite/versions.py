@@ -36,7 +36,7 @@ _TABLE = {
     " int4_weights:7@2.13",
     "DEQUANTIZE": f"any:1@1.13 {_INT8} int16:3@1.15 float16:3@1.15 per_axis:5@2.7 int4:6@2.18",
     "DIV": "any:1@1.6 wide_broadcast:2@2.3",
-    "ELU": "any:1@1.14",
+    "COS ELU": "any:1@1.14",
     "EQUAL": f"any:1@1.14 {_INT8} int16:5@2.21",
     "EXP": "any:1@1.7 int8:2@2.12 int16:2@2.12",
     "FULLY_CONNECTED": "hybrid:9@2.3 int8:4@1.14 keep_dims:5@2.0 int4_weights:10@2.13"
@@ -72,6 +72,7 @@ _TABLE = {
     "RSQRT": "any:1@1.10 int8:2@2.5 int16:3@2.15",
     "SELECT_V2": "any:1@2.2",
     "SHAPE": "any:1@1.10",
+    "SIN": "any:1@1.9",
     "SLICE": f"any:1@1.14 {_INT8} int16:4@2.4 rank5:5@2.5",
     "SPLIT": f"{_INT8} int32:3@1.14 int16:4@2.3",
     "SPLIT_V": "any:1@1.13 int8:2@2.3",
@@ -82,6 +83,7 @@ _TABLE = {
     "SUB": f"any:1@1.6 {_INT8} wide_broadcast:3@2.3 int64:4@2.4 int16:5@2.4",
     "SUM": "any:1@1.10 int8:2@1.15",
     "TILE": "any:1@1.10 int8:3@2.8",
+    "TOPK_V2": f"any:1@1.7 {_INT8} int16:3@2.13",
     "TRANSPOSE": f"any:1@1.6 {_INT8} bool:3@1.15 rank5:4@2.3 int16:5@2.4 rank6:6@2.12 rank7:8@2.22",
     "TRANSPOSE_CONV": "any:1@1.9 int8_weights:2@2.2 bias:3@2.3 activation:4@2.13"
     " narrow_bias:5@2.15",

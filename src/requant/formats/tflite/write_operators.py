@@ -1,6 +1,7 @@
 """From our operators to TFLite's."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -207,6 +208,12 @@ def _batch_shuffle(node: Node[ops.BatchShuffle], out: SubgraphBuilder) -> None:
 def _select(node: Node, out: SubgraphBuilder) -> None:
     if_true, if_false, condition = node.inputs
     _emit("SELECT_V2", [condition, if_true, if_false], node, out)
+
+
+@WRITERS.register(ops.TopK)
+def _top_k(node: Node[ops.TopK], out: SubgraphBuilder) -> None:
+    values = Value("", replace(node.input.type, shape=node.output.shape))
+    out.add("TOPK_V2", [node.input, node.op.count], [values, node.output], None, traits_of(node))
 
 
 @WRITERS.register(ops.Cast)

@@ -28,6 +28,7 @@ _NAMES: dict[type, str] = {
     ops.BatchMatMul: "MatMul",
     ops.DepthToSpace: "DepthToSpace",
     ops.Clamp: "Relu",
+    ops.Cos: "Cos",
     ops.Div: "Div",
     ops.Elu: "Elu",
     ops.Exp: "Exp",
@@ -45,6 +46,7 @@ _NAMES: dict[type, str] = {
     ops.Prelu: "PRelu",
     ops.ReduceMax: "ReduceMax",
     ops.ReduceMin: "ReduceMin",
+    ops.Sin: "Sin",
     ops.Softmax: "Softmax",
     ops.SpaceToDepth: "SpaceToDepth",
     ops.Sqrt: "Sqrt",
@@ -98,10 +100,8 @@ def unwrap(node: Node[ChannelsFirst], a: "Assembler") -> None:
         write_node(inner, a)
 
 
-@OPERATORS.register(
-    ops.Normalization, ops.Abs, ops.Elu, ops.Exp, ops.HardSwish, ops.Log, ops.Logistic, ops.Neg
-)
-@OPERATORS.register(ops.Clamp, ops.Sqrt, ops.Tanh, ops.BatchMatMul)
+@OPERATORS.register(*(op for op in _NAMES if issubclass(op, ops.Pointwise)))
+@OPERATORS.register(ops.Normalization, ops.BatchMatMul)
 @OPERATORS.register(ops.BinaryArithmetic, ops.Minimum, ops.Maximum, ops.Prelu)
 def as_it_is(node: Node, a: "Assembler") -> None:
     _write(node, a, _name(node))

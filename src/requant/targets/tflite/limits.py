@@ -10,8 +10,9 @@ from requant import ops
 from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.formats.tflite.micro import MICRO_OPERATORS
 from requant.ir import DType, Node, Op
-from requant.legalize import Families, Limit, Limits, Phase, data_type, during, rank_limit
+from requant.legalize import Families, Limit, Limits, Phase, always, data_type, during, rank_limit
 from requant.legalize.elementwise import clamp_by_extremes
+from requant.legalize.lookups import top_k_by_arg_max
 from requant.legalize.movement import MOVEMENT_RULES, concat_in_groups
 from requant.legalize.ranks import RANK_RULES
 from requant.legalize.windows import has_odd_padding, pad_before_average_pool
@@ -191,6 +192,8 @@ LITERT_KERNELS = kernel_limits(
         (ops.Weighted, ops.Pool, ops.Resize, ops.Softmax, ops.Prelu): REAL,
         (ops.LeakyRelu, ops.Logistic, ops.Tanh, ops.Gelu): REAL,
         (ops.BatchMatMul, ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt): SIGNED,
+        (ops.Sin, ops.Cos): SIGNED,
+        ops.TopK: NUMBERS,
         (ops.HardSwish, ops.LogSoftmax, ops.L2Normalize): EIGHT_BITS,
         ops.Elu: FLOAT | INT8,
         ops.Square: FLOAT,
@@ -230,6 +233,7 @@ MICRO_KERNELS = kernel_limits(
         (ops.HardSwish, ops.Elu, ops.LogSoftmax, ops.L2Normalize, ops.ResizeBilinear): FLOAT | INT8,
         (ops.ReduceMin, ops.ReduceMax, ops.ArgExtreme): FLOAT | INT8,
         (ops.MirrorPad, ops.Gather, ops.DepthShuffle, ops.BatchShuffle): FLOAT | INT8,
+        (ops.Sin, ops.Cos, ops.TopK): FLOAT | INT8,
         (ops.Exp, ops.Log, ops.Sqrt, ops.Square, ops.Neg): FLOAT,
     },
     Limit(
@@ -239,6 +243,7 @@ MICRO_KERNELS = kernel_limits(
         widen_hybrid_weights.apply,
     ),
     *_SHARED_LIMITS,
+    Limit(ops.TopK, always, "lacks it", top_k_by_arg_max, Phase.FINISHED),
     Limit(ops.Opaque, _lacks_operator, "lacks it, or an operator that it runs"),
     Limit(
         ops.SquaredDifference,

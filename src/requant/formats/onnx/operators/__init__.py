@@ -10,10 +10,12 @@ from requant.formats.onnx.operators import (  # noqa: F401 (they enter their rea
     convolution,
     dense,
     elementwise,
+    indexing,
     movement,
     quantization,
     reduction,
     resize,
+    volumes,
 )
 from requant.formats.onnx.parser import domain_of
 from requant.ir import Value

@@ -1,4 +1,7 @@
-"""Convolutions and pools: their windows, and the way from NCHW to NHWC and back."""
+"""Convolutions and pools: their windows, and the way from NCHW to NHWC and back.
+
+`volumes` enters these readers, for three spatial dimensions too.
+"""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +26,7 @@ def as_picture(n: OnnxCall, x: Value) -> Value:
     """[batch, channels, *space] as NHWC. A sequence becomes a picture of one row."""
     expect(x.rank > 2, "its input needs a batch, channels and a length")
     if x.rank > 4:
-        raise DeclinedError("only one or two spatial dimensions are supported")
+        raise DeclinedError("it has too many spatial dimensions")
     if x.rank == 4:
         return n.transpose(x, TO_NHWC)
     batch, channels, length = x.shape
@@ -76,7 +79,6 @@ def sliding_window(n: OnnxCall, kernel: Shape) -> Window:
     return window
 
 
-@reads("Conv")
 def convolution(n: OnnxCall) -> Value:
     x, filters, groups = as_picture(n, n.x), _filters(n), n.attribute("group", 1)
     expect(filters.shape[1] * groups == x.shape[3], "its weights do not fit its input's channels")
@@ -88,12 +90,11 @@ def convolution(n: OnnxCall) -> Value:
     return from_picture(n, n.emit(ops.Conv2D(window), x, weights, *_bias(n)))
 
 
-@reads("ConvTranspose")
 def transposed_convolution(n: OnnxCall) -> Value:
     x, filters, groups = as_picture(n, n.x), _filters(n), n.attribute("group", 1)
     if groups != 1:
         filters = _ungrouped(n, filters, groups)
-    window, size = _output_geometry(n, explicit_window(n, n.operand(1).shape[2:]), x)
+    window, size = output_geometry(n, explicit_window(n, n.operand(1).shape[2:]), x)
     weights = n.transpose(filters, (1, 2, 3, 0))
     return from_picture(n, n.emit(ops.TransposeConv2D(window, size), x, weights, *_bias(n)))
 
@@ -113,7 +114,7 @@ def _bias(n: OnnxCall) -> list[Value]:
     return [bias if data is None else n.b.constant(data, name=bias.name)]
 
 
-def _output_geometry(n: OnnxCall, window: Window, x: Value) -> tuple[Window, Pair]:
+def output_geometry(n: OnnxCall, window: Window, x: Value) -> tuple[Window, Pair]:
     extra = spatial(n, "output_padding", 0)
     whole = [(x.shape[1 + i] - 1) * window.stride[i] + window.reach[i] + extra[i] for i in (0, 1)]
     if stated := n.attribute("output_shape"):
@@ -157,19 +158,16 @@ def global_pool(n: OnnxCall) -> Value:
     return n.emit(reduction(tuple(range(2, n.x.rank)), keep_dims=True), n.x)
 
 
-@reads("MaxPool")
 def max_pool(n: OnnxCall) -> Value:
     x = as_picture(n, n.x)
     return from_picture(n, n.emit(ops.MaxPool(_with_ceiling(n, _window(n), x)), x))
 
 
-@reads("AveragePool")
 def average_pool(n: OnnxCall) -> Value:
     x = as_picture(n, n.x)
     return from_picture(n, _average(n, x, counts_padding=n.attribute("count_include_pad", 0)))
 
 
-@reads("LpPool")
 def lp_pool(n: OnnxCall) -> Value:
     x, power = as_picture(n, n.x), n.attribute("p", 2)
     window = _with_ceiling(n, _window(n), x)

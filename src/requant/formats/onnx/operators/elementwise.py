@@ -16,6 +16,8 @@ from requant.passes import patterns
 _PLAIN = {
     "Exp": ops.Exp(),
     "Log": ops.Log(),
+    "Sin": ops.Sin(),
+    "Cos": ops.Cos(),
     "Sqrt": ops.Sqrt(),
     "Sigmoid": ops.Logistic(),
     "Tanh": ops.Tanh(),

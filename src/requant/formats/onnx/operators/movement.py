@@ -15,7 +15,6 @@ from requant.formats.onnx.operators.convolution import as_picture, from_picture
 from requant.formats.onnx.tensors import element
 from requant.ir import Array, DType, Value, expect
 from requant.numerics.windows import Pair
-from requant.passes.layout import stored_weights
 from requant.support.limits import MAX_TENSOR_ELEMENTS
 
 
@@ -111,29 +110,6 @@ def _span(start: int, end: int, step: int, length: int) -> ops.Span:
     return ops.Span(start or None, None if is_endless else end, step)
 
 
-@reads("Gather", types=ANY_TYPE)
-def gather(n: OnnxCall) -> Value:
-    x, indices, axis = n.x, n.operand(1), n.axis(0)
-    length = x.shape[axis]
-    expect(indices.dtype.is_integer, "its indices must be integers")
-    if not indices.is_constant:
-        # A table is spared the three operators that would count negative indices from its end.
-        indices = indices if stored_weights(x) else _wrapped(n, indices, length)
-        return n.emit(ops.Gather(axis), x, indices)
-    stated = indices.array
-    expect(np.all((-length <= stated) & (stated < length)), "an index lies outside its input")
-    if stated.size != 1:
-        return n.pick(x, axis, stated % max(length, 1))
-    index = stated.item() % length
-    shape = ops.Gather(axis).shape(x.shape, stated.shape)
-    return n.reshape(n.cut(x, axis, ops.Span(index, index + 1)), shape)
-
-
-def _wrapped(n: OnnxCall, indices: Value, length: int) -> Value:
-    is_negative = n.emit(ops.Compare(ops.Relation.LESS), indices, 0)
-    return n.emit(ops.Select(), n.emit(ops.Add(), indices, length), indices, is_negative)
-
-
 @reads("Tile", types=ANY_TYPE)
 def tile(n: OnnxCall) -> Value:
     return n.emit(ops.Tile(tuple(n.integer_setting("repeats", 1) or ())), n.x)
@@ -226,8 +202,6 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Floor": np.floor,
     "Ceil": np.ceil,
     "Round": np.rint,
-    "Sin": np.sin,
-    "Cos": np.cos,
     "Tan": np.tan,
     "Atan": np.arctan,
     "Mod": np.mod,
@@ -310,13 +284,3 @@ def non_zero(n: OnnxCall) -> Value:
     (x,) = _constant_operands(n)
     n.b.allot(DType.INT64, (x.ndim, int(np.count_nonzero(x))))
     return n.b.constant(np.argwhere(x).T, DType.INT64)
-
-
-@reads("ScatterND", types=ANY_TYPE)
-def scatter(n: OnnxCall) -> Value:
-    x, indices, updates = _constant_operands(n)
-    n.choice("reduction", "none", ["none"])
-    n.b.allot(n.x.dtype, x.shape)
-    result = x.copy()
-    result[tuple(np.moveaxis(indices, -1, 0))] = updates
-    return n.b.constant(result)

@@ -151,7 +151,7 @@ def _blended(n: OnnxCall, x: Value, axis: int, positions: Array, mode: str) -> V
     taps = np.floor(positions) + offsets[:, None]
     distances = np.abs(taps - positions)
     weights = (
-        _cubic(distances, n.attribute("cubic_coeff_a", -0.75)) if mode == "cubic" else 1 - distances
+        cubic(distances, n.attribute("cubic_coeff_a", -0.75)) if mode == "cubic" else 1 - distances
     )
     inside = taps.clip(0, x.shape[axis] - 1)
     if n.attribute("exclude_outside"):
@@ -165,7 +165,7 @@ def _blended(n: OnnxCall, x: Value, axis: int, positions: Array, mode: str) -> V
     return reduce(lambda a, b: n.emit(ops.Add(), a, b), terms)
 
 
-def _cubic(distance: Array, a: float) -> Array:
+def cubic(distance: Array, a: float) -> Array:
     """Keys's cubic convolution kernel."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     return np.where(distance <= 1, near, a * (distance - 1) * (distance - 2) ** 2)
