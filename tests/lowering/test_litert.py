@@ -169,6 +169,26 @@ def test_generated_code_equals_the_plain_meaning(name, like):
     assert_same(found, predict(graph, batch, ARITHMETICS[like]))
 
 
+@pytest.mark.parametrize("stored", [INT8, UINT8], ids=str)
+def test_float_layers_of_a_mixed_model_take_the_interpreters_kernels(stored, tmp_path):
+    """XNNPACK takes the convolution only if its weights are stored as int8, and not the second."""
+    rng, b = np.random.default_rng(0), Builder()
+    x = b.add(ops.Dequantize(), b.input("x", replace(coded(INT8, 0.013), shape=(1, 7, 6, 40))))
+    codes = rng.integers(0, 127, (9, 3, 3, 40))
+    weights = b.add(ops.Dequantize(), b.constant(codes, stored, coded(stored, 0.07).quantization))
+    bias = b.constant(rng.normal(size=9), DType.FLOAT32)
+    x = b.add(ops.Conv2D(Window((3, 3))), x, weights, bias)
+    filters = b.constant(rng.normal(size=(5, 3, 3, 9)), DType.FLOAT32)
+    graph = b.finish([b.add(ops.TransposeConv2D(Window((3, 3)), (7, 6)), x, filters)])
+    batch = {"x": rng.integers(-128, 128, (2, 1, 7, 6, 40)).astype(np.int8)}
+    trial = "mixed", replace(graph, open_batch=frozenset({"x"})), batch
+    ((_, written, _, job),) = as_written([trial])
+
+    ((_, rows),) = run_files([sys.executable], [job], tmp_path)
+    (ours,) = GraphRuntime(written, LITERT, threads=1).run(batch).values()
+    assert np.array_equal(ours, [y for (y,) in rows])
+
+
 def test_a_layer_that_is_not_exact_says_how_far():
     def addition(scale, length):
         operands = (coded(INT8, 1), np.zeros(4)), (coded(INT8, scale), np.zeros(length))

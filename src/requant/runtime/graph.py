@@ -3,8 +3,9 @@
 from functools import partial
 from typing import Literal
 
-from requant.ir import Batch, DType, Graph
-from requant.lowering import LITERT_REFERENCE, Arithmetic, lower
+from requant import ops
+from requant.ir import Batch, DType, Graph, is_a
+from requant.lowering import LITERT_REFERENCE, Arithmetic, lower, why_not_xnnpack
 from requant.runtime.base import Runtime
 from requant.runtime.batches import by_port, count_samples, refuse_foreign_ports, thread_count
 from requant.runtime.litert import LiteRTRuntime
@@ -36,7 +37,8 @@ class GraphRuntime:
         self.inputs, self.outputs = graph.input_types, graph.output_types
         self._has_codes = any(each.is_quantized for each in graph.values() if not each.is_constant)
         self._lowered = lower(graph, arithmetic)
-        parts = partition(self._lowered)
+        is_mixed = self._has_codes and arithmetic.delegates
+        parts = partition(self._lowered, _undelegated(graph) if is_mixed else ())
         if any(_passes_foreign_values(each.graph) for each in parts):
             self._lowered, parts = graph, [_left_whole(graph, arithmetic)]
         count = thread_count(threads)
@@ -56,10 +58,21 @@ class GraphRuntime:
     def _runtime_for(self, part: GraphPartition, threads: int) -> Runtime:
         if not part.is_primitive:
             reference = self._has_codes and not self.arithmetic.delegates
-            return LiteRTRuntime(part.graph, threads, reference=reference)
+            return LiteRTRuntime(
+                part.graph, threads, reference=reference, delegate=part.is_delegated
+            )
         if self._engine == "numpy":
             return NumPyRuntime(part.graph, threads)
         return NativeRuntime(part.graph, threads)
+
+
+def _undelegated(graph: Graph) -> set[str]:
+    """The results of the weighted layers that XNNPACK declines.
+
+    It might take them from a part, where their weights are folded and their batch is fixed.
+    """
+    weighted = (node for node in graph.nodes if is_a(node, ops.Weighted))
+    return {node.output.name for node in weighted if why_not_xnnpack(node, bool(graph.open_batch))}
 
 
 def _passes_foreign_values(graph: Graph) -> bool:

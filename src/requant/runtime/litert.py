@@ -118,13 +118,22 @@ def _quiet() -> Iterator[None]:
 class LiteRTRuntime:
     """Runs a graph on LiteRT's fastest kernels, or with `reference` on its plain ones if it can.
 
-    Several threads may call it at once.
+    Without `delegate` it keeps XNNPACK out. Several threads may call it at once.
     """
 
-    def __init__(self, graph: Graph, threads: int | None = None, *, reference: bool = False):
+    def __init__(
+        self,
+        graph: Graph,
+        threads: int | None = None,
+        *,
+        reference: bool = False,
+        delegate: bool = True,
+    ):
         refuse_foreign_ports(graph)
         self.inputs, self.outputs = graph.input_types, graph.output_types
-        self._remake = partial(LiteRTRuntime, graph, threads, reference=reference)
+        self._remake = partial(
+            LiteRTRuntime, graph, threads, reference=reference, delegate=delegate
+        )
         self.graph = graph
         self._threads = thread_count(threads)
         self._computed = {value.name: value for value in graph.outputs.values() if value.producer}
@@ -132,7 +141,7 @@ class LiteRTRuntime:
         self._opaque = [node for node in graph.nodes if is_a(node, ops.Opaque)]
         self._has_variables = any("VARIABLE" in node.op.kind.upper() for node in self._opaque)
         # Some custom operators exist only in the delegate, but it mishandles resource variables.
-        fastest = Resolver.OPTIMIZED if self._has_variables else Resolver.DELEGATED
+        fastest = Resolver.DELEGATED if delegate and not self._has_variables else Resolver.OPTIMIZED
         self._resolvers = [Resolver.REFERENCE, fastest] if reference else [fastest]
         self._interpreters = Spares[Interpreter]()
         self._is_trusted = not self._opaque

@@ -1,7 +1,7 @@
 """Cutting a graph into partitions, which run one after another."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 from requant import prims
@@ -14,12 +14,21 @@ class GraphPartition:
 
     graph: Graph
     is_primitive: bool
+    is_delegated: bool = True
+    """Whether LiteRT may hand it to XNNPACK."""
 
 
-def partition(graph: Graph) -> list[GraphPartition]:
-    """Primitives apart from what only LiteRT can run, in as few parts as possible, in order."""
-    parts = cut(graph, _turns(graph))
-    return [GraphPartition(part, is_primitive=turn % 2 == 0) for turn, part in parts.items()]
+_PRIMITIVE, _DELEGATED, _UNDELEGATED = _KINDS = range(3)
+
+
+def partition(graph: Graph, undelegated: Container[str] = ()) -> list[GraphPartition]:
+    """Primitives apart from what only LiteRT can run, in as few parts as possible, in order.
+
+    The layers whose results are named in `undelegated` get parts of their own.
+    """
+    parts = cut(graph, _turns(graph, undelegated))
+    kinds = ((part, turn % len(_KINDS)) for turn, part in parts.items())
+    return [GraphPartition(part, kind == _PRIMITIVE, kind == _DELEGATED) for part, kind in kinds]
 
 
 def cut(graph: Graph, turn_of: Mapping[Node, int]) -> dict[int, Graph]:
@@ -50,8 +59,8 @@ def detached(graph: Graph) -> Graph:
     return rebuild(part, lambda node, b: b.reconnect(node).outputs, part.input_types)
 
 
-def _turns(graph: Graph) -> dict[Node, int]:
-    """The earliest turn of each node. Primitives take the even turns, and LiteRT the odd ones."""
+def _turns(graph: Graph, undelegated: Container[str]) -> dict[Node, int]:
+    """The earliest turn of each node. The kinds of part take turns in rotation."""
     turn_of: dict[Node | None, int] = {}
     last_effect = 0
     for node in graph.nodes:
@@ -59,12 +68,18 @@ def _turns(graph: Graph) -> dict[Node, int]:
         if node.op.has_effects:
             turn = max(turn, last_effect)
         runs_anywhere = isinstance(node.op, prims.SHARED_WITH_OPERATORS) and _is_float(node)
-        if not runs_anywhere and prims.is_primitive(node.op) != (turn % 2 == 0):
-            turn += 1
+        if not runs_anywhere:
+            turn += (_kind(node, undelegated) - turn) % len(_KINDS)
         if node.op.has_effects:
             last_effect = turn
         turn_of[node] = turn
     return {node: turn_of[node] for node in graph.nodes}
+
+
+def _kind(node: Node, undelegated: Container[str]) -> int:
+    if prims.is_primitive(node.op):
+        return _PRIMITIVE
+    return _UNDELEGATED if any(each.name in undelegated for each in node.outputs) else _DELEGATED
 
 
 def _is_float(node: Node) -> bool:

@@ -96,13 +96,17 @@ def _has_int8_zero_point(node: Node) -> bool:
     return right.dtype is DType.INT8 and right.is_quantized and any(right.quantization.zero_points)
 
 
+def _is_static(value: Value) -> bool:
+    """The delegate expands constants that are stored as float16 or int8 beforehand."""
+    source = value.producer
+    if source is None or not value.dtype.is_float or len(source.inputs) != 1:
+        return value.is_constant
+    return source.input.is_constant and source.input.dtype in (DType.FLOAT16, DType.INT8)
+
+
 def _has_computed_parameters(node: Node) -> bool:
-    """Constants that are stored as float16, or sparse, are expanded beforehand."""
-    sources = (
-        v.producer.inputs if v.producer and v.dtype.is_float else [v] for v in node.inputs[1:]
-    )
     is_taken = isinstance(node.op, ops.FullyConnected) and node.inputs[1].dtype.is_float
-    return not is_taken and not all(value.is_constant for each in sources for value in each)
+    return not is_taken and not all(map(_is_static, node.inputs[1:]))
 
 
 def _skips_pixels(node: Node[ops.Pool]) -> bool:
