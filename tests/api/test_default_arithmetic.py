@@ -6,6 +6,7 @@ import requant
 from requant.cli import texts
 from requant.formats.tflite import recorded_target, write_tflite
 from requant.ir import DType, Model
+from requant.targets.catalog import find_target
 from tests.helpers.cases import BY_NAME
 from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
 from tests.helpers.engines import assert_same
@@ -44,3 +45,8 @@ def test_the_layers_that_leave_xnnpack_are_listed(tmp_path):
     assert line in "\n".join(texts.inspection(requant.inspect(model, target="litert")))
     assert requant.convert(model, target="tflite-micro").summary.outside_xnnpack == ()
     assert requant.convert(Model((GRAPH,))).summary.outside_xnnpack == ()
+
+
+@pytest.mark.parametrize("target", ["qnn", "hexagon-nn"])
+def test_a_stand_in_does_not_depend_on_the_machine(target):
+    assert find_target(target).like == "litert-reference"

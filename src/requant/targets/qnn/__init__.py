@@ -30,6 +30,7 @@ _SIGNED = (DType.INT8, DType.INT16)
 _DESCRIPTION = replace(
     LITERT.description,
     name="qnn",
+    like="litert-reference",  # it stands in for the HTP
     limits=QNN_LIMITS,
     storage={DType.INT8: INT8_STORAGE, DType.INT16: replace(INT16_STORAGE, bias=DType.INT32)},
     fuses_casts=True,
