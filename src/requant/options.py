@@ -157,13 +157,29 @@ class SampleOptions(Options):
     resize: Annotated[
         Resizing | None, Help("How pictures of other sizes are fitted. Default: stretch.")
     ] = None
+    no_antialias: Annotated[
+        StrictBool, Help("Resize without smoothing, as OpenCV and TensorFlow do.")
+    ] = False
     bgr: Annotated[StrictBool, Help("Reverse the colour channels, before --mean and --std.")] = (
         False
     )
+    columns: Annotated[
+        Names, Help("The columns of a table to read, by heading or by number from 1.")
+    ] = ()
+    hop: Annotated[
+        Count | None,
+        Help("Steps from one window of a log or sound to the next. Default: a window."),
+    ] = None
+    codes: Annotated[
+        StrictBool,
+        Help("Take samples of a quantized input's type as its codes.", in_recipes=False),
+    ] = False
     labels: Annotated[
         File | list[Any] | None,
-        Help("A text or CSV file with each sample's class.", in_recipes=False),
+        Help("A text or CSV file with each sample's class or target.", in_recipes=False),
     ] = None
+    stated_scale: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """The mean and deviation of pixels, where the model's metadata states them."""
 
     @property
     def normalizes(self) -> bool:
@@ -279,3 +295,9 @@ class CompareOptions(RuntimeOptions, ReportOptions):
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions(SampleOptions):
     count: Annotated[Count, Help("How many samples to try. Default: 4.")] = 4
+    target: Annotated[
+        TargetName | None, Help("Whose runtime must run the model. Default: the model's target's.")
+    ] = None
+    timeout: Annotated[
+        Count | None, Help("When a runtime counts as hung. Default: 30, or more.", "SECONDS")
+    ] = None

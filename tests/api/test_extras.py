@@ -65,9 +65,9 @@ def test_each_job_works_or_names_its_extra(tmp_path):
         "write tosa": "tosa",
         "cluster": "dask",
         "inspect": [],
-        "verify tflite": ["passed", "passed", "skipped"],
+        "verify tflite": ["passed", "passed", "failed"],
         "run onnx": "onnx",
         "verify onnx": "onnx",
         "run tosa": [],
-        "verify tosa": ["skipped"],
+        "verify tosa": ["failed"],
     }

@@ -1,6 +1,10 @@
 """What the functions write, and what they must leave alone."""
 
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -75,3 +79,72 @@ def test_a_hexagon_folder_is_told_what_can_be_done_with_it(tmp_path):
         requant.inspect(tmp_path)
     with pytest.raises(requant.UsageError, match="Leave --outputs out"):
         requant.run(tmp_path, TEST, outputs=["conv1"])
+
+
+def test_no_output_takes_the_place_of_what_is_read_indirectly(tmp_path):
+    need_package("onnx")
+    import onnx
+
+    sample, recipe, model = tmp_path / "0.npy", tmp_path / "r.toml", tmp_path / "m.onnx"
+    np.save(sample, pictures(2))
+    recipe.write_text("version = 1")
+    quantized(target="qnn").save(model)
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="weights")
+    for call in (
+        lambda: requant.run(MODEL, tmp_path, sample),
+        lambda: requant.run(model, TEST, tmp_path / "weights"),
+        lambda: requant.quantize(MODEL, TEST, recipe=recipe, save_recipe=recipe),
+    ):
+        with pytest.raises(requant.OutputError, match="it is also an input"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("target", "output", "victim", "contents"),
+    [
+        ("tflite-micro", "main.h", "main.h", b"int mine;"),
+        ("litert", "other.tflite", "other.tflite", MODEL.read_bytes()),
+        ("hexagon-nn", ".", "model.c", b"int mine;"),
+        ("hexagon-nn", ".", "graph.json", b"{}"),
+        ("c", ".", "CMakeLists.txt", b"project(mine)"),
+    ],
+    ids=["header", "float model", "source", "data", "build"],
+)
+def test_only_requants_own_files_are_written_again(tmp_path, target, output, victim, contents):
+    result = quantized(target=target)
+    (tmp_path / victim).write_bytes(contents)
+    with pytest.raises(requant.OutputError, match=f"{victim}: .* requant did not write"):
+        result.save(tmp_path / output)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [contents]
+    (tmp_path / victim).unlink()
+    result.save(tmp_path / output)
+    result.save(tmp_path / output)
+
+
+def test_results_can_be_thrown_away():
+    (found,) = requant.run(MODEL, pictures(3), os.devnull).values()
+    assert len(found) == 3
+
+
+def command(folder, prelude):
+    script = f"{prelude}; from requant.cli import main; main()"
+    arguments = ["run", MODEL, "--samples", "../x.npy", "-o", "y.npz"]
+    np.save(folder / "x.npy", pictures(40))
+    (folder / "out").mkdir()
+    call = [sys.executable, "-B", "-c", script, *arguments]
+    done = subprocess.run(call, cwd=folder / "out", capture_output=True, text=True)
+    assert not list((folder / "out").iterdir())
+    return done
+
+
+def test_a_full_disk_gives_one_message(tmp_path):
+    done = command(tmp_path, "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (100, 100))")
+    assert done.returncode == 1
+    assert len(done.stderr.splitlines()) == 1
+    assert "Free some space" in done.stderr
+
+
+def test_a_hangup_while_writing_leaves_nothing(tmp_path):
+    hang_up = "shutil.copyfileobj = lambda *_: signal.raise_signal(signal.SIGHUP)"
+    prelude = f"import shutil, signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); {hang_up}"
+    assert command(tmp_path, prelude).returncode == 128 + signal.SIGHUP

@@ -190,3 +190,28 @@ def test_what_was_read_no_longer_depends_on_the_file(tmp_path):
     found = read(tmp_path / "a.npy")
     np.load(tmp_path / "a.npy", mmap_mode="r+")[:] = 0
     assert_array_equal(found, X)
+
+
+@pytest.mark.parametrize(
+    "keys", ["X Y", "arr_0 arr_1", "x_train y_train", "images labels", "data target"]
+)
+def test_samples_and_labels_go_by_the_usual_keys(keys):
+    samples = open_samples(dict(zip(keys.split(), (X, np.arange(6)), strict=True)), PICTURE)
+    assert_array_equal(samples.read()["image"][:, 0], X)
+    assert_array_equal(samples.labels, range(6))
+
+
+def test_labels_stay_with_their_own_split():
+    arrays = {"x_test": X, "y_train": np.zeros(6), "x_train": -X, "y_test": np.ones(6)}
+    samples = open_samples(arrays, PICTURE)
+    assert_array_equal(samples.read()["image"][:, 0], X)
+    assert_array_equal(samples.labels, np.ones(6))
+
+
+def test_the_archives_of_a_folder_are_joined_and_told_apart(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X[:2], y=[5, 4])
+    np.savez(tmp_path / "b.npz", x=X[2:], y=[3, 2, 1, 0])
+    samples = open_samples(tmp_path, PICTURE)
+    assert_array_equal(samples.read()["image"][:, 0], X)
+    assert_array_equal(samples.labels, [5, 4, 3, 2, 1, 0])
+    assert_array_equal(samples[1:].files, [0, 1, 1, 1, 1])

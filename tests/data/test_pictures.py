@@ -1,10 +1,13 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
 from requant.data import SampleOptions, open_samples
-from requant.ir import DType, TensorType
+from requant.ir import DType, Quantization, TensorType
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import SamplesError
 
@@ -13,7 +16,8 @@ GREY = np.repeat(RGB[..., :1], 3, axis=2)
 
 
 def opened(path, shape=(1, 4, 6, 3), **options):
-    return open_samples(path, {"x": TensorType(DType.FLOAT32, shape)}, SampleOptions(**options))
+    inputs = {"x": TensorType(DType.FLOAT32, shape)}
+    return open_samples(path, inputs, SampleOptions(**{"std": 1, **options}))
 
 
 def pixels(path, *shape, **options):
@@ -27,7 +31,7 @@ def pixels(path, *shape, **options):
         (Image.fromarray(RGB).convert("RGBA"), RGB),
         (Image.fromarray(RGB).quantize(24), RGB),
         (Image.fromarray(RGB[..., 0]), GREY),
-        (Image.fromarray(RGB[..., 0].astype(np.uint16) * 257), GREY),
+        (Image.fromarray(RGB[..., 0].astype(np.uint16) * 16), GREY * 16.0),
     ],
     ids=["rgb", "rgba", "palette", "grey", "16-bit"],
 )
@@ -132,3 +136,69 @@ def test_a_broken_picture_or_an_empty_folder_is_named(tmp_path):
     (tmp_path / "broken.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(SamplesError, match=r"broken\.jpg: cannot read it as a picture"):
         pixels(tmp_path)
+
+
+def test_pixels_need_a_scale_and_flags_go_before_the_models(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    with pytest.raises(SamplesError, match="Pass the --mean and --std"):
+        pixels(tmp_path, std=None)
+    stated = ((64.0,), (2.0,))
+    assert_array_equal(pixels(tmp_path, std=None, stated_scale=stated), [RGB / 2 - 32])
+    assert_array_equal(pixels(tmp_path, std=4, stated_scale=stated), [RGB / 4])
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [(DType.UINT8, 0), (DType.INT8, -128)])
+def test_pixels_are_codes_only_of_an_input_that_spans_their_range(tmp_path, dtype, lowest):
+    def codes(scale, zero_point, **options):
+        type = TensorType(dtype, (1, 4, 6, 3), Quantization.per_tensor(scale, zero_point + lowest))
+        return open_samples(tmp_path, {"x": type}, SampleOptions(**options)).read()["x"][0, 0]
+
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    for found in (codes(1, 0), codes(1 / 255, 0), codes(1 / 128, 127), codes(0.47, 0, codes=True)):
+        assert_array_equal(found, RGB.astype(int) + lowest)
+    with pytest.raises(SamplesError, match="--mean and --std"):
+        codes(0.47, 0)
+
+
+def test_a_scale_for_other_pixels_is_refused_with_the_right_one(tmp_path):
+    torchvision = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    for source in (tmp_path, RGB, RGB.astype(np.float32)):
+        with pytest.raises(SamplesError, match=r"--mean 123\.675,116\.28,103\.53 --std 58\.395,"):
+            pixels(source, **torchvision)
+    assert abs(pixels(RGB / 255, **torchvision)).max() < 3
+    Image.fromarray(RGB[..., 0].astype(np.uint16) * 257).save(tmp_path / "b.png")
+    with pytest.raises(SamplesError, match="pass --mean 0 --std 65535"):
+        pixels(tmp_path / "b.png", std=255)
+    with pytest.raises(SamplesError, match=r"b\.png: its pixels have another number of bits"):
+        pixels(tmp_path, std=65535)
+
+
+def test_no_bit_is_dropped(tmp_path):
+    values = (RGB.astype(np.uint16) * 16 + 5).astype(">u2")
+    (tmp_path / "a.pgm").write_bytes(b"P5 6 4 4095\n" + values[..., 0].tobytes())
+    Image.fromarray(values[..., 0].astype(np.float32)).save(tmp_path / "a.tif")
+    for name in ("a.pgm", "a.tif"):
+        assert_array_equal(pixels(tmp_path / name, (1, 4, 6, 1)), [values[..., :1]])
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in values))
+    chunks = (b"IHDR" + struct.pack(">IIBBBBB", 6, 4, 16, 2, 0, 0, 0), b"IDAT" + rows, b"IEND")
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    with pytest.raises(SamplesError, match="more than 8 bits"):
+        pixels(tmp_path / "a.png")
+
+
+def test_resizing_without_antialiasing_reads_the_nearest_pixels_only():
+    stripes = np.tile(np.float32([0, 90, 0]), (1, 3, 2))[..., None]
+    options = {"resize": "stretch", "no_antialias": True}
+    assert_array_equal(pixels(stripes, (1, 1, 2, 1), **options).ravel(), [90, 90])
+    ramp = np.float32([[0, 8], [0, 8]]).reshape(1, 2, 2, 1)
+    assert_array_equal(pixels(ramp, (1, 2, 4, 1), **options)[0, 0].ravel(), [0, 2, 6, 8])
+
+
+@pytest.mark.parametrize("suffix", ["avif", "heic"])
+def test_the_pictures_of_phones(tmp_path, suffix):
+    if suffix == "heic":
+        pytest.importorskip("pillow_heif").register_heif_opener()
+    Image.new("RGB", (60, 40), (200, 100, 30)).save(tmp_path / f"a.{suffix}", quality=95)
+    assert abs(pixels(tmp_path) - [200, 100, 30]).max() <= 3

@@ -39,7 +39,7 @@ def test_an_error_quotes_only_what_its_own_call_printed():
 
 
 def test_a_call_that_takes_too_long_is_ended():
-    with closing(Child(seconds=0.1)) as child, pytest.raises(RuntimeFailedError, match="Killed"):
+    with closing(Child(seconds=0.1)) as child, pytest.raises(RuntimeFailedError, match="no answer"):
         child.call(time.sleep, 600)
 
 

@@ -1,11 +1,13 @@
-"""Warnings about samples that are readable, yet probably not what the model expects."""
+"""Samples that are readable, yet probably not what the model expects."""
 
 import numpy as np
 
 from requant import ops
 from requant.data import Samples
+from requant.data.scaling import could_be_real
 from requant.ir import Array, Batch, Graph, Node, is_a
 from requant.support.diagnostics import warn
+from requant.support.errors import SamplesError
 
 _ALIKE = 1e-3
 _MOSTLY_SATURATED = 0.25
@@ -66,10 +68,18 @@ def _check_first_layer(node: Node[ops.Conv2D], x: Array) -> None:
 
 
 def check_codes(samples: Samples) -> None:
+    """Look at samples for a graph with quantized inputs."""
     for port, codes in samples.glimpse().items():
         column = samples.columns[port]
-        if column.port.type.quantization and not column.holds_codes:
+        type = column.port.type
+        if type.quantization and not column.holds_codes:
             _check_codes(port, codes)
+        elif type.quantization and not column.options.codes and could_be_real(codes, type):
+            raise SamplesError(
+                f"{samples.origin}: its {type.dtype} values may be the codes of {port}, but lie "
+                "within its real range too. Pass --mean 0 --std 1 if they are real values, as "
+                "quantize takes them, or else --codes."
+            )
 
 
 def _check_codes(port: str, codes: Array) -> None:

@@ -1,19 +1,25 @@
 """Models, samples and paths, from whatever the caller has."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-import numpy as np
+from typing import TypeVar
 
 from requant.analysis.inventory import signature_keys
+from requant.analysis.sample_checks import check_codes
 from requant.api.result import Result
 from requant.data import Samples, SamplesLike, open_samples, read_source
 from requant.data.samples import noise
-from requant.formats.loading import is_hexagon_folder, load_model
-from requant.ir import Array, Batch, DType, Model, TensorType
+from requant.data.scaling import could_be_real
+from requant.data.sources import sample_files
+from requant.formats.loading import Format, identify, is_hexagon_folder, load_model
+from requant.formats.provenance import check_replaceable
+from requant.formats.tflite.container import stored_metadata, unpack
+from requant.formats.tflite.normalization import stated_normalization
+from requant.ir import Batch, Model
 from requant.lowering import ARITHMETICS
 from requant.options import (
     ReadOptions,
@@ -22,15 +28,17 @@ from requant.options import (
 )
 from requant.runtime.base import Ports, Runtime, feed, pair_ports
 from requant.runtime.graph import GraphRuntime
+from requant.support import extras
 from requant.support.diagnostics import note
-from requant.support.errors import OutputError, UsageError
-from requant.support.files import PathLike, check_writable, replacing
+from requant.support.errors import ModelError, OutputError, UsageError
+from requant.support.files import PathLike, check_writable, read_file, replacing
 from requant.targets.base import Feed
 from requant.targets.catalog import find_target, suffix_for, target_of
+from requant.targets.hexagon.folder import BLOBS_FILE, GRAPH_FILE
 from requant.targets.hexagon.simulator import Simulator
 
 ModelLike = PathLike | Model | Result
-_MOSTLY = 0.95
+SampleOptionsT = TypeVar("SampleOptionsT", bound=SampleOptions)
 
 
 def as_path(given: object) -> Path | None:
@@ -41,15 +49,36 @@ def check_outputs(
     outputs: Sequence[PathLike | None], inputs: Sequence[object], *, first_is_folder: bool = False
 ) -> None:
     """Refuse before the work starts. Whatever is no path is passed over."""
-    taken = {os.path.realpath(path): "an input" for path in map(as_path, inputs) if path}
+    taken = set()
     for index, path in enumerate(map(as_path, outputs)):
         if path is None:
             continue
         check_writable(path, folder=first_is_folder and index == 0)
-        place = os.path.realpath(path)
-        if place in taken and not path.is_char_device():
-            raise OutputError(f"{path}: it is also {taken[place]}. Choose another name.")
-        taken[place] = "another output"
+        if path.is_char_device():
+            continue
+        if os.path.realpath(path) in taken:
+            raise OutputError(f"{path}: it is also another output. Choose another name.")
+        taken.add(os.path.realpath(path))
+        if path.exists() and any(map(path.samefile, _files_read(inputs))):
+            raise OutputError(f"{path}: it is also an input. Choose another name.")
+        check_replaceable(path)
+
+
+def _files_read(inputs: Iterable[object]) -> Iterator[Path]:
+    """Those that exist of the paths given, the samples in a folder, and a model's other files."""
+    for given in inputs:
+        path = as_path(given.source if isinstance(given, Model) else given)
+        if path is None or not os.path.exists(path):  # noqa: PTH110 (for overlong names)
+            continue
+        files = [path, *sample_files(path)] if path.is_dir() else [path]
+        if is_hexagon_folder(path):
+            files += (path / GRAPH_FILE, path / BLOBS_FILE)
+        elif path.suffix.lower() == ".onnx" and extras.is_installed("onnx"):
+            from requant.formats.onnx.parser import external_files
+
+            with suppress(ModelError):  # Loading it will say what is wrong.
+                files += external_files(read_file(path), path)
+        yield from filter(os.path.exists, files)
 
 
 @contextmanager
@@ -131,6 +160,20 @@ def _reshaping(options: ReadOptions) -> str | None:
     )
 
 
+def with_stated_scale(options: SampleOptionsT, model: ModelLike) -> SampleOptionsT:
+    """The options, knowing how the model's metadata says that pixels are scaled."""
+    if isinstance(options, ReadOptions) and options.inputs:  # It speaks of the whole model's input.
+        return options
+    metadata: Mapping[str, bytes] = {}
+    if isinstance(model, Model | Result):
+        metadata = (model.model if isinstance(model, Result) else model).metadata
+    elif path := as_path(model):
+        with suppress(ModelError):  # Loading it will say what is wrong.
+            if identify(path) is Format.TFLITE:
+                metadata = stored_metadata(unpack(read_file(path)))
+    return replace(options, stated_scale=stated_normalization(metadata))
+
+
 def samples_by_graph(model: Model, samples: SamplesLike, options: SampleOptions) -> list[Samples]:
     """Signatures share samples by input name, unless a key is `signature/input` or a signature."""
     keys = signature_keys(model)
@@ -153,7 +196,9 @@ def samples_feed(samples: SamplesLike, options: SampleOptions, count: int) -> Fe
     source = read_source(samples)
 
     def some(inputs: Ports, signature: str | None = None) -> Batch:
-        return open_samples(source, inputs, options, signature).spread(count).read()
+        opened = open_samples(source, inputs, options, signature)
+        check_codes(opened)
+        return opened.spread(count).read()
 
     return some
 
@@ -177,17 +222,9 @@ def with_codes_decoded(samples: Samples, quantized: Ports) -> Samples:
         is_for_float = column.port.type.dtype.is_float and not column.options.normalizes
         if not (type.quantization and is_its_type and is_for_float):
             continue
-        if _are_measurements(some[twin], type):
+        if not column.options.codes and could_be_real(some[twin], type):
             note(f"The {type.dtype} samples fit the range of {port}, so are taken as real values.")
         else:
             note(f"The {type.dtype} samples are taken as codes of {port}. --std 1 makes them real.")
             grids[twin] = type.quantization
     return samples.decoding(grids)
-
-
-def _are_measurements(values: Array, type: TensorType) -> bool:
-    """Pixels come as uint8 and sound as int16, so for those the type alone does not tell."""
-    assert type.quantization
-    beyond = np.array([type.dtype.lowest - 1, type.dtype.highest + 1])
-    low, high = type.quantization.dequantize(beyond)
-    return type.dtype is not DType.INT8 and np.mean((low < values) & (values < high)) > _MOSTLY

@@ -15,6 +15,7 @@ from requant.api.arguments import (
     as_runtime,
     check_outputs,
     with_codes_decoded,
+    with_stated_scale,
 )
 from requant.data import SamplesLike, open_samples
 from requant.ir import Graph, Model
@@ -43,7 +44,7 @@ def compare(
 
     `inputs` and `outputs` cut the float model, as they did when the other was made.
     """
-    options = CompareOptions.of(keywords)
+    options = with_stated_scale(CompareOptions.of(keywords), float_model)
     check_outputs([options.report], [float_model, quantized_model, samples, options.labels])
     with collect_remarks() as remarks, on_cluster(options.scheduler):
         source = as_model(float_model, options)

@@ -23,6 +23,7 @@ from requant.api.arguments import (
     file_size,
     noise_feed,
     samples_by_graph,
+    with_stated_scale,
 )
 from requant.api.result import Measurement, Result, Summary, container_suffix
 from requant.data import Samples, SamplesLike
@@ -65,7 +66,7 @@ def quantize(
     options = with_recipe(QuantizeCommandOptions.of(keywords))
     report, save_recipe = options.report, options.save_recipe
     destination, threads = Destination.of(output, options), options.threads
-    inputs = [model, samples, options.labels]
+    inputs = [model, samples, options.labels, options.recipe]
     check_outputs([output, report, save_recipe], inputs, first_is_folder=destination.is_folder)
     if report and samples is None:
         raise UsageError("--report shows the error on samples. Pass --samples too.")
@@ -119,7 +120,7 @@ def explain(
 ) -> Explanation:
     """Why `quantize`, with these options, gives a tensor its type, scale and zero point."""
     options = with_recipe(ExplainOptions.of(keywords))
-    check_outputs([options.graphviz], [model, samples, options.recipe])
+    check_outputs([options.graphviz], [model, samples, options.labels, options.recipe])
     target = find_target(target_for(None, options.target))
     with collect_remarks(), on_cluster(options.scheduler):
         quantized, _ = _quantize(model, samples, target, options)
@@ -134,7 +135,8 @@ def _quantize(
 ) -> tuple[Quantized, Sequence[Samples]]:
     source = as_model(model, options)
     check_source(source)
-    opened = [] if samples is None else samples_by_graph(source, samples, options)
+    reading = with_stated_scale(options, model)
+    opened = [] if samples is None else samples_by_graph(source, samples, reading)
     quantized = quantize_model(source, opened or None, target.description, options)
     for graph, own in zip(quantized.source.graphs, opened, strict=False):
         check_samples(graph, own)

@@ -8,6 +8,7 @@ from requant.analysis.inventory import Inventory
 from requant.analysis.outputs import OutputFigures
 from requant.backends.c.compiler import Footprint
 from requant.formats.c_source import write_c_array
+from requant.formats.provenance import check_replaceable, check_replaceable_in
 from requant.ir import Model
 from requant.support.errors import Refusal
 from requant.support.files import PathLike, write_file, write_folder
@@ -54,7 +55,9 @@ class Result:
         if container_suffix(suffix) != self._written_with.suffix:
             options = replace(self._written_with, suffix=container_suffix(suffix))
             artifact = find_target(name).write(self.model, options)
+        check_replaceable(output)
         if isinstance(artifact, Mapping):
+            check_replaceable_in(output, artifact)
             write_folder(output, artifact)
         elif suffix in C_SUFFIXES:
             write_file(output, write_c_array(artifact, output.stem, suffix))

@@ -1,6 +1,7 @@
 """Computing what the device would output: `run` for a data set, and `Executor` again and again."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from requant.analysis.inventory import Port, describe_ports
 from requant.analysis.sample_checks import check_codes
-from requant.api.arguments import ModelLike, as_on_device, check_outputs
+from requant.api.arguments import ModelLike, as_on_device, check_outputs, with_stated_scale
 from requant.data import Samples, SamplesLike, open_samples
 from requant.data.results import save_arrays
 from requant.ir import Array, Batch
@@ -35,9 +36,9 @@ def run(
     With `output`, results stream to that .npz file, and the arrays returned are mapped from disk.
     """
     options = RunOptions.of(keywords)
-    check_outputs([output], inputs=[model, samples])
+    check_outputs([output], inputs=[model, samples, options.labels])
     runtime, signature = as_on_device(model, options)
-    opened = open_samples(samples, runtime.inputs, options, signature)
+    opened = open_samples(samples, runtime.inputs, with_stated_scale(options, model), signature)
     check_codes(opened)
     with on_cluster(options.scheduler):
         batches = map_shards(runtime.run, opened, "Running", 2 * opened.batch_size)
@@ -64,6 +65,7 @@ class Executor:
         reading = ReadOptions.of(keywords)
         running = RuntimeOptions.of({"like": like, "threads": threads, "signature": signature})
         self._runtime, self._signature = as_on_device(model, running.filled_from(reading))
+        self._stated_scale = with_stated_scale(running.filled_from(reading), model).stated_scale
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -83,7 +85,7 @@ class Executor:
         if isinstance(samples, np.ndarray) and not keywords and self._are_ready(samples):
             batch = self._runtime.run(dict.fromkeys(self._runtime.inputs, samples[:, None]))
             return folded(batch, self._runtime, 1, dequantize)
-        reading = SampleOptions.of(keywords)
+        reading = replace(SampleOptions.of(keywords), stated_scale=self._stated_scale)
         opened = open_samples(samples, self._runtime.inputs, reading, self._signature)
         size = 8 * opened.batch_size
         batches = map(self._runtime.run, opened.batches(size), count(0, size))

@@ -1,5 +1,6 @@
 """The command line: it parses options, calls the public function, and prints the result."""
 
+import errno
 import os
 import signal
 import sys
@@ -14,11 +15,15 @@ from requant.support.errors import RequantError, UsageError
 
 _REFUSED, _WRONG_CALL = 1, 2
 _STDERR = 2
+_ENDINGS = ("SIGHUP", "SIGQUIT", "SIGTERM")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main() -> None:
     # As an exception, termination too removes a half-written output.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    for ending in signal.Signals:
+        if ending.name in _ENDINGS and signal.getsignal(ending) != signal.SIG_IGN:  # as by nohup
+            signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     is_debugging = bool(os.environ.get("REQUANT_DEBUG"))
@@ -41,6 +46,8 @@ def _message(error: Exception) -> str:
         return str(error)
     if isinstance(error, MemoryError):
         return "Out of memory. Use a smaller --input-shape, or fewer --threads."
+    if isinstance(error, OSError) and (error.errno in _NO_ROOM or "temporary dir" in str(error)):
+        return f"Cannot write a temporary file ({error.strerror}). Free some space, or set TMPDIR."
     return (
         f"requant itself failed ({type(error).__name__}: {error}).\n"
         "Please report this, with the details that REQUANT_DEBUG=1 prints."

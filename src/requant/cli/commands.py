@@ -21,7 +21,7 @@ from requant.options import (
 )
 from requant.support.diagnostics import collect_remarks
 
-_SAMPLES = path_option("An .npy, .npz or CSV file, or a folder of pictures or .npy files.")
+_SAMPLES = path_option("An .npy, .npz, CSV, sound or picture file, or a folder of them.")
 _OUTPUT = "A .tflite, .h, .cc, .tosa, .mlir or .onnx file; a folder for C or hexagon-nn."
 
 ModelFile = Annotated[Path, argument("A .tflite, .onnx, .pb or .tosa file.", "MODEL")]

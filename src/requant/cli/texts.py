@@ -113,7 +113,12 @@ def verification(verification: Verification) -> Iterator[str]:
 
 
 def verification_failure(verification: Verification, model: Path) -> str:
-    if any(check.status == "failed" for check in verification.checks):
+    failed = [check for check in verification.checks if check.status == "failed"]
+    if unrun := [check.runtime for check in failed if not check.compared]:
+        slow = " For a runtime that is only slow, raise --timeout."
+        advice = slow if any("no answer" in check.detail for check in failed) else ""
+        return f"{model}: it could not be verified on {' or '.join(unrun)}.{advice}"
+    if failed:
         return f"{model}: a runtime disagrees with requant. Trust the runtime, and report this."
     return f"{model}: every check was skipped, so nothing was verified."
 

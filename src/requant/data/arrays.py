@@ -8,7 +8,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from requant.data.labels import Labels
+from requant.data.labels import Labels, names_labels
 from requant.ir import Array, Shape
-from requant.support.errors import SamplesError
+from requant.support.errors import OutputError, SamplesError
 from requant.support.limits import MAX_DECOMPRESSED_BYTES
 
 UNNAMED = ""
@@ -41,24 +41,14 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class TableFile:
-    """Rows of text. Only the size of an input tells which columns are its values."""
-
-    path: Path
-
-
-Part = Piece | TableFile | Path
-"""A bare path is a picture, which only an input can give a size."""
-
-
-@dataclass(frozen=True)
 class Source:
     origin: str
-    columns: Mapping[str, Sequence[Part]]
-    """The parts under each key, in order."""
+    arrays: Mapping[str, Sequence[Piece]]
+    """Those under each key, in order. Pictures, sound and tables need an input to give a shape."""
     labels: Labels = field(default_factory=Labels)
+    """One for each file."""
     files: Sequence[Path] = field(default=(), repr=False)
-    """For a folder, the file behind each part."""
+    """The files of a folder, or the one file that holds no arrays."""
 
 
 class Spool:
@@ -66,7 +56,7 @@ class Spool:
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its pieces)
-        weakref.finalize(self, self.file.close)
+        weakref.finalize(self, _discard, self.file)
 
     def write(self, origin: str, chunks: Iterable[bytes]) -> int:
         """Append, and return where the bytes start."""
@@ -76,9 +66,9 @@ class Spool:
                 self.file.write(chunk)
                 self.file.flush()
             except OSError as error:
-                raise SamplesError(
-                    f"{origin}: cannot unpack it to a temporary file ({error.strerror}). "
-                    "Free some disk space, or save the samples as .npy."
+                raise OutputError(
+                    f"{origin}: cannot hold it in {tempfile.gettempdir()} ({error.strerror}). "
+                    "Free some space there, or set TMPDIR to another folder."
                 ) from None
         return offset
 
@@ -86,6 +76,11 @@ class Spool:
         shape, dtype = array.shape, array.dtype
         offset = self.write(origin, [array.tobytes()])
         return Piece(origin, shape, dtype, lambda: map_array(self.file, offset, shape, dtype))
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # On a full disk, closing tries the failed write again.
+        file.close()
 
 
 def map_array(
@@ -128,7 +123,7 @@ def read_npy(path: Path) -> Piece:
     return Piece(str(path), shape, dtype, load)
 
 
-def read_npz(path: Path) -> dict[str, Piece]:
+def read_npz(path: Path, spool: Spool) -> dict[str, Piece]:
     """The numeric arrays of an archive. Others, such as class names, are passed over."""
     pieces, complaints = {}, []
     with _reading(str(path)), zipfile.ZipFile(path) as archive:
@@ -142,10 +137,10 @@ def read_npz(path: Path) -> dict[str, Piece]:
             key = member.filename.removesuffix(".npy")
             try:
                 with archive.open(member) as file:
-                    pieces[key] = _unpack(file, f"{path}[{key}]", member.file_size)
+                    pieces[key] = _unpack(file, f"{path}[{key}]", member.file_size, spool)
             except _NotNumericError as complaint:
                 complaints.append(complaint)
-    if complaints and pieces.keys() <= {"y", "labels"}:
+    if complaints and all(map(names_labels, pieces)):
         raise complaints[0]
     return pieces
 
@@ -154,12 +149,11 @@ class _NotNumericError(SamplesError):
     pass
 
 
-def _unpack(file: IO[bytes], origin: str, size: int) -> Piece:
+def _unpack(file: IO[bytes], origin: str, size: int, spool: Spool) -> Piece:
     shape, fortran, dtype = _header(file, origin, size)
-    spool = Spool()
-    spool.write(origin, iter(partial(file.read, _CHUNK), b""))
-    _check_length(origin, shape, dtype, spool.file.tell())
-    return Piece(origin, shape, dtype, lambda: map_array(spool.file, 0, shape, dtype, fortran))
+    offset = spool.write(origin, iter(partial(file.read, _CHUNK), b""))
+    _check_length(origin, shape, dtype, spool.file.tell() - offset)
+    return Piece(origin, shape, dtype, lambda: map_array(spool.file, offset, shape, dtype, fortran))
 
 
 def _header(file: IO[bytes], origin: str, size: int) -> tuple[Shape, bool, np.dtype[Any]]:

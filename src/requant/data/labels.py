@@ -1,18 +1,36 @@
 """What each sample should give: from an array, from folder names, or from a text or CSV file."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from requant.data.spreadsheets import Row, is_number, parse_number, read_rows
+from requant.data.headings import LABEL_HEADINGS, Sheet, is_class_number
+from requant.data.spreadsheets import Row, is_missing, is_number, parse_number, read_rows
 from requant.ir import Array
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
 from requant.support.wording import some
 
-LABEL_HEADINGS = frozenset({"category", "class", "label", "labels", "target", "y"})
+_LABEL_WORDS = frozenset({"label", "labels", "target", "targets", "y"})
+
+
+def key_words(key: str) -> set[str]:
+    """Those of a name such as X_train or testLabels."""
+    return {word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", key)}
+
+
+def names_labels(key: str) -> bool:
+    return not _LABEL_WORDS.isdisjoint(key_words(key))
+
+
+def labels_key(samples: str, keys: Sequence[str]) -> str | None:
+    """The key of the labels that go with the key `samples`: y_test for x_test."""
+    words = {key: key_words(key) - _LABEL_WORDS for key in keys if names_labels(key)}
+    fitting = [key for key in words if words[key] <= key_words(samples)]
+    return max(fitting, key=lambda key: len(words[key]), default=None)
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,11 @@ class Labels:
             numbers = [parse_number(text, decimal_mark) for text in texts]
             if None not in numbers:
                 return Labels.of_array(np.array(numbers))
+        if odd := [text for text in texts if is_number(text) != is_number(texts[0])]:
+            raise SamplesError(
+                f"{origin}: the label {odd[0]!r} is unlike {texts[0]!r} before it. "
+                "Use numbers throughout, or words."
+            )
         return Labels._of_words(origin, texts)
 
     @staticmethod
@@ -57,6 +80,14 @@ class Labels:
         shown = some((f"{number} {name}" for number, name in enumerate(names)), most=3)
         note(f"The classes in {origin} were numbered in sorted order: {shown}.")
         return Labels(classes, names=names)
+
+    def repeated(self, counts: Sequence[int]) -> "Labels":
+        """From one label a file to one a sample."""
+        classes, targets, text_order = (
+            None if each is None else np.repeat(each, counts, axis=0)
+            for each in (self.classes, self.targets, self.text_order)
+        )
+        return Labels(classes, targets, self.names, text_order)
 
     def __len__(self) -> int:
         return next((len(each) for each in (self.classes, self.targets) if each is not None), 0)
@@ -83,11 +114,19 @@ def read_labels(path: Path, files: Sequence[Path], count: int) -> Labels:
         return Labels.of_texts(str(path), rows[0].cells)
     header, rows = _split_header(rows, count)
     names = _name_column(rows, files)
-    column = _label_column(path, header, rows, names)
+    columns = _label_columns(Sheet(path, header, rows), names)
     if names is not None:
         rows = _rows_of(path, rows, names, files)
+    read = [_read_column(path, rows, column) for column in columns]
+    if len(read) == 1:
+        return read[0]
+    targets = [each.targets for each in read if each.targets is not None]
+    return Labels.of_array(np.hstack(targets)) if len(targets) == len(read) else Labels()
+
+
+def _read_column(path: Path, rows: Sequence[Row], column: int) -> Labels:
     for row in rows:
-        if column >= len(row.cells) or not row.cells[column]:
+        if column >= len(row.cells) or is_missing(row.cells[column]):
             raise SamplesError(f"{path}, line {row.line}: it has no label. Add one.")
     _refuse_mixed(path, rows, column)
     return Labels.of_texts(str(path), [row.cells[column] for row in rows])
@@ -121,21 +160,24 @@ def _name_column(rows: Sequence[Row], files: Sequence[Path]) -> int | None:
     return None
 
 
-def _label_column(path: Path, header: Sequence[str], rows: Sequence[Row], names: int | None) -> int:
-    if not rows:
-        raise SamplesError(f"{path}: there are no labels in it. Give each sample a line.")
-    others = [i for i in range(len(rows[0].cells)) if i != names]
-    headed = [i for i in others if i < len(header) and header[i] in LABEL_HEADINGS]
-    numeric = [i for i in others if is_number(rows[0].cells[i])]
-    uncounted = [i for i in numeric if not _counts_rows(rows, i)]
-    for likely in ([i for i in headed if i in numeric], headed, numeric, uncounted, others):
+def _label_columns(sheet: Sheet, names: int | None) -> list[int]:
+    """One column; or several of real numbers, for a regression with as many results."""
+    if not sheet.rows:
+        raise SamplesError(f"{sheet.path}: there are no labels in it. Give each sample a line.")
+    first = sheet.rows[0].cells
+    others = [i for i in range(len(first)) if i != names and not sheet.is_clock(i)]
+    headed = [i for i in others if sheet.heading(i) in LABEL_HEADINGS]
+    if len(others) > 1 and others[0] not in headed and sheet.rises(others[0]):
+        others.pop(0)
+    numeric = [i for i in others if is_number(first[i])]
+    for likely in ([i for i in headed if i in numeric], headed, numeric, others):
         if len(likely) == 1:
-            return likely[0]
-    raise SamplesError(f"{path}: it is unclear which column holds the labels. Head it 'label'.")
-
-
-def _counts_rows(rows: Sequence[Row], column: int) -> bool:
-    return all(row.cells[column : column + 1] == [str(n)] for n, row in enumerate(rows))
+            return likely
+    if numeric and not any(all(map(is_class_number, sheet.cells(i))) for i in numeric):
+        return numeric
+    raise SamplesError(
+        f"{sheet.path}: it is unclear which column holds the labels. Head it 'label'."
+    )
 
 
 def _rows_of(path: Path, rows: Sequence[Row], names: int, files: Sequence[Path]) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Pictures of any mode and size, as the pixels from 0 to 255 that an input wants."""
+"""Pictures of any mode and size, as the pixels that an input wants."""
 
 import logging
 import warnings
@@ -7,17 +7,18 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
-from requant.data.arrays import Piece
 from requant.ir import Array, Shape
-from requant.options import Resizing
-from requant.support.diagnostics import note
+from requant.options import SampleOptions
+from requant.support import extras
 from requant.support.errors import SamplesError
 
 _FORMATS = {
+    "AVIF": (".avif",),
     "BMP": (".bmp",),
     "GIF": (".gif",),
+    "HEIF": (".heic", ".heif"),
     "JPEG": (".jfif", ".jpeg", ".jpg"),
     "PNG": (".png",),
     "PPM": (".pbm", ".pgm", ".pnm", ".ppm"),
@@ -29,6 +30,7 @@ SUFFIXES = frozenset(chain.from_iterable(_FORMATS.values()))
 logging.getLogger("PIL").addHandler(logging.NullHandler())
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_BILINEAR = Image.Resampling.BILINEAR
 
 
 @dataclass(frozen=True)
@@ -55,46 +57,47 @@ class Frame:
     def shape(self) -> Shape:
         return (self.height, self.width, self.channels)
 
-    def piece(self, path: Path, resizing: Resizing | None) -> Piece:
-        def load() -> Array:
-            return self._pixels(_decode(path).convert(_MODES[self.channels]), resizing)
+    def fit(self, pixels: Array, options: SampleOptions) -> Array:
+        """An array of [height, width, channels], at this size and in this order of axes."""
+        if pixels.shape != self.shape:
+            are_bytes = pixels.dtype == np.uint8
+            exact = pixels if are_bytes and not options.no_antialias else pixels.astype(np.float32)
+            planes = map(Image.fromarray, np.moveaxis(exact, 2, 0))
+            pixels = np.stack([np.asarray(self._resize(each, options)) for each in planes], axis=2)
+            pixels = np.rint(pixels).astype(np.uint8) if are_bytes else pixels
+        return np.moveaxis(pixels, 2, 0) if self.channels_first else pixels
 
-        return Piece(str(path), self.shape, np.dtype(np.uint8), load)
-
-    def resize(self, pixels: Array, resizing: Resizing) -> Array:
-        """An array of [height, width, channels] at this size, in its own type."""
-        exact = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
-        planes = [Image.fromarray(plane) for plane in np.moveaxis(exact, 2, 0)]
-        return np.stack([np.asarray(self._fit(plane, resizing)) for plane in planes], axis=2)
-
-    def _pixels(self, picture: Image.Image, resizing: Resizing | None) -> Array:
-        if resizing is None and picture.size != (self.width, self.height):
-            note(
-                f"Pictures were stretched to {self.width}x{self.height}; "
-                "--resize crop or letterbox keeps their proportions."
-            )
-        return np.asarray(self._fit(picture, resizing or "stretch")).reshape(self.shape)
-
-    def _fit(self, picture: Image.Image, resizing: Resizing) -> Image.Image:
-        size, bilinear = (self.width, self.height), Image.Resampling.BILINEAR
-        if picture.size == size:
-            return picture
-        if resizing == "crop":
-            return ImageOps.fit(picture, size, bilinear)
-        if resizing == "stretch":
-            return picture.resize(size, bilinear)
-        ratio = min(self.width / picture.width, self.height / picture.height)
-        width, height = (max(round(length * ratio), 1) for length in picture.size)
-        canvas = Image.new(picture.mode, size)
-        corner = ((self.width - width) // 2, (self.height - height) // 2)
-        canvas.paste(picture.resize((width, height), bilinear), corner)
+    def _resize(self, plane: Image.Image, options: SampleOptions) -> Image.Image:
+        size, (width, height) = (self.width, self.height), plane.size
+        ratios = self.width / width, self.height / height
+        box = (0.0, 0.0, float(width), float(height))
+        if options.resize == "crop":
+            left = max(width - self.width / max(ratios), 0) / 2
+            top = max(height - self.height / max(ratios), 0) / 2
+            box = (left, top, width - left, height - top)
+        elif options.resize == "letterbox":
+            size = (max(round(width * min(ratios)), 1), max(round(height * min(ratios)), 1))
+        if options.no_antialias:  # Unlike resize, transform reads only the four nearest pixels.
+            scaled = plane.transform(size, Image.Transform.EXTENT, box, _BILINEAR)
+        else:
+            scaled = plane.resize(size, _BILINEAR, box)
+        canvas = Image.new(plane.mode, (self.width, self.height))
+        canvas.paste(scaled, ((self.width - size[0]) // 2, (self.height - size[1]) // 2))
         return canvas
 
 
-def _decode(path: Path) -> Image.Image:
-    """The picture upright, with 8 bits a channel."""
+def read_picture(path: Path, channels: int) -> Array:
+    """Upright, as [height, width, channels]: in uint8, or in float32 if it has more bits."""
+    if path.suffix.lower() in _FORMATS["HEIF"]:
+        extras.require("pillow_heif", extra="heic", purpose=f"Reading {path}")
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, "r", [*_FORMATS]) as stored:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, "r", formats) as stored:
+            white = _stated_white(stored)
             picture = ImageOps.exif_transpose(stored)
             if picture.mode == "P":
                 picture = picture.convert("RGBA")
@@ -102,10 +105,24 @@ def _decode(path: Path) -> Image.Image:
         raise SamplesError(
             f"{path}: cannot read it as a picture ({error}). Remove it, or save it again."
         ) from None
-    if picture.mode == "F":
-        raise SamplesError(f"{path}: float pixels have no agreed range. Save them as .npy.")
-    if picture.mode.startswith("I"):
-        # Pillow's own conversion would clip 16-bit grey at 255.
-        grey = np.clip(np.asarray(picture) / 257, 0, 255)
-        return Image.fromarray(np.rint(grey).astype(np.uint8))
-    return picture
+    if picture.mode.startswith(("I", "F")):
+        grey = np.asarray(picture, np.float32)[..., None]
+        # Pillow stretches a PGM file's values to 16 bits.
+        grey = np.rint(grey * (white / 65535)) if stored.format == "PPM" and white else grey
+        return np.repeat(grey, channels, axis=2)
+    if white > 255:
+        raise SamplesError(
+            f"{path}: its colours have more than 8 bits, and Pillow would drop the rest. "
+            "Save the pictures with 8 bits, or as .npy."
+        )
+    return np.asarray(picture.convert(_MODES[channels])).reshape(picture.height, -1, channels)
+
+
+def _stated_white(picture: ImageFile.ImageFile) -> int:
+    """The largest value that a file may hold, or 0, as its header tells the decoder."""
+    for decoder, _, _, settings in picture.tile:
+        if decoder.startswith("ppm") and isinstance(settings, tuple):
+            return int(settings[-1] or 0)
+        if picture.format != "BMP" and ";16" in str(settings):  # there, 16 bits hold all colours
+            return 65535
+    return 0

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from requant.data.arrays import Piece
-from requant.data.pictures import Frame
+from requant.data.pictures import Frame, read_picture
 from requant.ir import Array, DType, Shape, TensorType
-from requant.options import Resizing, SampleOptions
+from requant.options import SampleOptions
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError, UsageError
 
@@ -26,8 +28,12 @@ class InputPort:
     row: Shape
 
     @property
+    def row_size(self) -> int:
+        return math.prod(self.row)
+
+    @property
     def rows_per_run(self) -> int:
-        return self.type.size // max(math.prod(self.row), 1)
+        return self.type.size // max(self.row_size, 1)
 
     @property
     def frame(self) -> Frame | None:
@@ -44,21 +50,25 @@ class InputPort:
 
 @dataclass(frozen=True, slots=True)
 class Fitted:
-    """A piece, seen as `count` samples of `shape`."""
+    """The samples of one array or file."""
 
-    piece: Piece
+    origin: str
+    dtype: np.dtype[Any]
     count: int
-    shape: Shape
-    arrange: Arrangement
+    rows: Callable[[int, int], Array]
+    """Those from a start to a stop, in the port's shape."""
 
-    def rows(self, start: int, stop: int) -> Array:
-        """Some of the samples, in the port's shape."""
-        return self.arrange(self.piece.load().reshape(self.count, *self.shape)[start:stop])
+    @staticmethod
+    def of(piece: Piece, count: int, shape: Shape, arrange: Arrangement = np.asarray) -> "Fitted":
+        def rows(start: int, stop: int) -> Array:
+            return arrange(piece.load().reshape(count, *shape)[start:stop])
+
+        return Fitted(piece.origin, piece.dtype, count, rows)
 
 
 def choose_port(name: str, type: TensorType, first: Shape) -> InputPort:
     """Whether the input's first axis counts samples is told by how the samples come."""
-    comes_whole = _squeezed(first[1:]) == _squeezed(type.shape)
+    comes_whole = squeezed(first[1:]) == squeezed(type.shape)
     is_whole = type.shape[:1] != (1,) and (comes_whole or len(type.shape) < 2)
     return InputPort(name, type, type.shape if is_whole else type.shape[1:])
 
@@ -67,7 +77,7 @@ def fit_shape(piece: Piece, port: InputPort, options: SampleOptions) -> Fitted:
     # The first axis counts samples, unless the piece is a single one.
     for count, shape in ((math.prod(piece.shape[:1]), piece.shape[1:]), (1, piece.shape)):
         if arrange := _arrangement(shape, port, options):
-            return Fitted(piece, count, shape, arrange)
+            return Fitted.of(piece, count, shape, arrange)
     could_resize = port.frame and len(piece.shape) == 4 and piece.shape[3] == port.frame.channels
     advice = "Pass --resize to scale the pictures" if could_resize else "Save them in that shape"
     raise SamplesError(
@@ -78,12 +88,12 @@ def fit_shape(piece: Piece, port: InputPort, options: SampleOptions) -> Fitted:
 
 def _arrangement(shape: Shape, port: InputPort, options: SampleOptions) -> Arrangement | None:
     """What turns samples of `shape` into the port's rows, if anything plainly does."""
-    if _squeezed(shape) == _squeezed(port.row):
+    if squeezed(shape) == squeezed(port.row):
         return lambda x: x.reshape(len(x), *port.row)
     bare = shape[1:] if len(shape) == 4 and shape[0] == 1 else shape
     if len(bare) != 3 or len(port.row) != 3:
         return None
-    return _transposition(bare, port) or _resizing(bare, port, options.resize)
+    return _transposition(bare, port) or _resizing(bare, port, options)
 
 
 def _transposition(shape: Shape, port: InputPort) -> Arrangement | None:
@@ -98,20 +108,42 @@ def _transposition(shape: Shape, port: InputPort) -> Arrangement | None:
     return None
 
 
-def _resizing(shape: Shape, port: InputPort, resizing: Resizing | None) -> Arrangement | None:
+def _resizing(shape: Shape, port: InputPort, options: SampleOptions) -> Arrangement | None:
     frame = port.frame
-    if not (frame and resizing and shape[2] == frame.channels and min(shape)):
+    if not (frame and options.resize and shape[2] == frame.channels and min(shape)):
         return None
 
     def resize(x: Array) -> Array:
-        resized = np.stack([frame.resize(each.reshape(shape), resizing) for each in x])
-        arranged = np.moveaxis(resized, 3, 1) if frame.channels_first else resized
-        return arranged.reshape(len(x), *port.row)
+        resized = [frame.fit(each.reshape(shape), options) for each in x]
+        return np.stack(resized).reshape(len(x), *port.row)
 
     return resize
 
 
-def _squeezed(shape: Shape) -> Shape:
+def fit_pictures(paths: Sequence[Path], port: InputPort, options: SampleOptions) -> list[Fitted]:
+    frame = port.frame
+    if frame is None:
+        raise SamplesError(f"{paths[0]}: {port} is no picture. Give it samples as .npy or .npz.")
+    dtype = read_picture(paths[0], frame.channels).dtype
+
+    def rows(path: Path, _start: int, _stop: int) -> Array:
+        pixels = read_picture(path, frame.channels)
+        if pixels.dtype != dtype:
+            raise SamplesError(
+                f"{path}: its pixels have another number of bits than those of {paths[0]}, "
+                "so no one scale suits both. Save all the pictures alike."
+            )
+        if options.resize is None and pixels.shape != frame.shape:
+            note(
+                f"Pictures were stretched to {frame.width}x{frame.height}; "
+                "--resize crop or letterbox keeps their proportions."
+            )
+        return frame.fit(pixels, options).reshape(1, *port.row)
+
+    return [Fitted(str(path), dtype, 1, partial(rows, path)) for path in paths]
+
+
+def squeezed(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 

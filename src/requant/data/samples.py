@@ -3,27 +3,16 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from requant.data.arrays import Part, Piece, TableFile
 from requant.data.labels import Labels
-from requant.data.preprocessing import (
-    Fitted,
-    InputPort,
-    are_codes,
-    choose_port,
-    fit_shape,
-    fit_values,
-)
-from requant.data.tables import read_table
+from requant.data.preprocessing import Fitted, InputPort, are_codes, fit_values
 from requant.ir import Array, Batch, Quantization, TensorType
 from requant.options import SampleOptions
-from requant.support.errors import SamplesError
 
 
 @dataclass(frozen=True)
@@ -31,25 +20,13 @@ class Column:
     port: InputPort
     options: SampleOptions
     parts: Sequence[Fitted]
-    starts: Sequence[int]
-    """The number of each part's first sample, and last of all the number of samples."""
-    labels: Labels
     grid: Quantization | None = None
     """What turns the stored values into real ones, if they are another model's codes."""
 
-    @staticmethod
-    def of(name: str, type: TensorType, parts: Sequence[Part], options: SampleOptions) -> "Column":
-        first = parts[0]
-        port = choose_port(name, type, first.shape if isinstance(first, Piece) else ())
-        fitted, labels = [], Labels()
-        for part in parts:
-            if isinstance(part, TableFile):
-                piece, labels = _read_table(part.path, port)
-            else:
-                piece = part if isinstance(part, Piece) else _read_picture(part, port, options)
-            fitted.append(fit_shape(piece, port, options))
-        starts = [0, *accumulate(each.count for each in fitted)]
-        return Column(port, options, fitted, starts, labels)
+    @cached_property
+    def starts(self) -> Sequence[int]:
+        """The number of each part's first sample, and last of all the number of samples."""
+        return [0, *accumulate(each.count for each in self.parts)]
 
     @property
     def rows(self) -> int:
@@ -61,11 +38,19 @@ class Column:
 
     @property
     def stored_type(self) -> np.dtype[Any]:
-        return self.parts[0].piece.dtype
+        return self.parts[0].dtype
 
     @property
     def holds_codes(self) -> bool:
         return are_codes(self.stored_type, self.port, self.options)
+
+    def stored_glimpse(self) -> Array:
+        """The values of a few samples from all over, as they are stored."""
+        filled = [part for part in self.parts if part.count]
+        some = filled[:: -(-len(filled) // _IN_A_GLIMPSE)]
+        each = _IN_A_GLIMPSE // len(some)
+        picks = ((part, i) for part in some for i in range(0, part.count, -(-part.count // each)))
+        return np.concatenate([part.rows(i, i + 1).ravel() for part, i in picks])
 
     def read(self, start: int, stop: int) -> Array:
         """The input for these runs of the model. A last run that is short repeats its last row."""
@@ -85,20 +70,9 @@ class Column:
             rows = part.rows(start - offset, end - offset)
             if self.grid:
                 rows = self.grid.dequantize(rows)
-            name = partial(_name_sample, part.piece.origin, start)
+            name = partial(_name_sample, part.origin, start)
             yield fit_values(rows, self.port, self.options, name)
             start = end
-
-
-def _read_table(path: Path, port: InputPort) -> tuple[Piece, Labels]:
-    values, labels = read_table(path, port.type.size // port.rows_per_run)
-    return Piece.of(str(path), values.reshape(len(values), *port.row)), labels
-
-
-def _read_picture(path: Path, port: InputPort, options: SampleOptions) -> Piece:
-    if port.frame is None:
-        raise SamplesError(f"{path}: {port} is no picture. Give it samples as .npy or .npz.")
-    return port.frame.piece(path, options.resize)
 
 
 def _name_sample(origin: str, first: int, row: int) -> str:
@@ -122,6 +96,8 @@ class Samples:
     columns: Mapping[str, Column]
     indices: Sequence[int]
     all_labels: Labels = field(default_factory=Labels)
+    file_starts: Sequence[int] = (0,)
+    """The number of each file's first sample. What is in memory counts as one file."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -161,6 +137,11 @@ class Samples:
         firsts = np.array(self.indices, np.int64) * self.rows_per_run
         numbers = np.add.outer(firsts, np.arange(self.rows_per_run))
         return np.asarray(numbers[numbers < self.row_count])
+
+    @property
+    def files(self) -> Array:
+        """For each of `rows`, the number of the file that it came from."""
+        return np.searchsorted(self.file_starts, self.rows, side="right") - 1
 
     @property
     def row_count(self) -> int:

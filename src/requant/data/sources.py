@@ -1,20 +1,18 @@
 """Finding the samples in a file, a folder or a Python object."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from requant.data import pictures
+from requant.data import pictures, sound
 from requant.data.arrays import (
     UNNAMED,
-    Part,
     Piece,
     Source,
     Spool,
-    TableFile,
     check_numeric,
     read_npy,
     read_npz,
@@ -27,6 +25,8 @@ from requant.support.files import PathLike
 
 _IN_MEMORY = "the samples"
 _TABLES = (".csv", ".tsv", ".txt")
+_KINDS = ((pictures.SUFFIXES, {".npy"}, sound.SUFFIXES), ({".csv", ".tsv"}, {".npz"}), ({".txt"},))
+"""A folder's samples are its commonest kind of the first rank that it has. Others annotate them."""
 
 SamplesLike = PathLike | Array | Mapping[str, Array] | Iterable[Any] | Callable[[], Iterable[Any]]
 
@@ -68,7 +68,7 @@ def _piece(origin: str, values: Any) -> Piece:
 
 def _read_items(items: Iterable[Any]) -> Source:
     spool = Spool()
-    columns: dict[str, list[Part]] = {}
+    columns: dict[str, list[Piece]] = {}
     for index, item in enumerate(items):
         named = _by_key(item)
         if index and named.keys() != columns.keys():
@@ -103,35 +103,52 @@ def _read_path(path: Path) -> Source:
     if magic == b"\x93NUMPY" or (suffix == ".npy" and not magic.startswith(b"PK")):
         return Source(str(path), {UNNAMED: [read_npy(path)]})
     if suffix in (".npz", ".npy"):
-        return Source(str(path), {key: [piece] for key, piece in read_npz(path).items()})
-    if suffix in _TABLES:
-        return Source(str(path), {UNNAMED: [TableFile(path)]})
-    if suffix in pictures.SUFFIXES:
-        return Source(str(path), {UNNAMED: [path]}, files=[path])
+        return Source(str(path), _read_archives([path]))
+    if suffix in (*_TABLES, *pictures.SUFFIXES, *sound.SUFFIXES):
+        return Source(str(path), {}, files=[path])
     raise SamplesError(
         f"{path}: this is no kind of samples that requant reads. "
-        "Use .npy, .npz, .csv, or a folder of pictures or .npy files."
+        "Use .npy, .npz, .csv, .wav or pictures, or a folder of them."
     )
 
 
+def _read_archives(paths: Sequence[Path]) -> dict[str, list[Piece]]:
+    spool = Spool()
+    archives = [read_npz(path, spool) for path in paths]
+    for path, archive in zip(paths, archives, strict=True):
+        if archive.keys() != archives[0].keys():
+            raise SamplesError(f"{path}: it has other keys than {paths[0]}. Give all the same.")
+    return {key: [archive[key] for archive in archives] for key in archives[0]}
+
+
 def _read_folder(folder: Path) -> Source:
-    found = _visible_files(folder)
-    arrays = [file for file in found if file.suffix.lower() == ".npy"]
-    shots = [file for file in found if file.suffix.lower() in pictures.SUFFIXES]
-    files = max(shots, arrays, key=len)
+    files = sample_files(folder)
     if not files:
         raise SamplesError(
-            f"{folder}: there are no samples in it, neither pictures nor .npy files. "
-            "For an .npz or a CSV file, name the file itself."
+            f"{folder}: there are no samples in it. "
+            "Fill it with pictures, or with .npy, .npz, .csv or .wav files."
         )
-    if strays := sorted(set(found) - set(files)):
+    if strays := sorted(set(_visible_files(folder)) - set(files)):
         note(f"Passed over {len(strays)} other file(s) in {folder}, such as {strays[0].name}.")
     places = [file.relative_to(folder).parts for file in files]
     classes = [parts[0] for parts in places]
     is_classed = min(map(len, places)) > 1 and (len(set(classes)) > 1 or classes[0].isdecimal())
     labels = Labels.of_folders(str(folder), classes) if is_classed else Labels()
-    parts: list[Part] = [file if files is shots else read_npy(file) for file in files]
-    return Source(str(folder), {UNNAMED: parts}, labels, files)
+    match files[0].suffix.lower():
+        case ".npy":
+            return Source(str(folder), {UNNAMED: list(map(read_npy, files))}, labels, files)
+        case ".npz":
+            return Source(str(folder), _read_archives(files), labels, files)
+    return Source(str(folder), {}, labels, files)
+
+
+def sample_files(folder: Path) -> list[Path]:
+    found = _visible_files(folder)
+    for rank in _KINDS:
+        kinds = ([file for file in found if file.suffix.lower() in kind] for kind in rank)
+        if files := max(kinds, key=len):
+            return files
+    return []
 
 
 def _visible_files(folder: Path) -> list[Path]:

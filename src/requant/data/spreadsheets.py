@@ -25,6 +25,8 @@ _SPELLINGS = {
     for mark, other in (".,", ",.")
 }
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
+_TRUTHS = {"false": 0.0, "true": 1.0}
+_MISSING = frozenset({"", "-", "?", "<na>", "n/a", "na", "null"})
 
 
 class Row(NamedTuple):
@@ -75,7 +77,11 @@ def parse_number(cell: str, decimal_mark: str = ".") -> float | None:
     text = _plain(cell)
     if _SPELLINGS[decimal_mark].fullmatch(text):
         return float(text.replace("," if decimal_mark == "." else ".", "").replace(",", "."))
-    return float(text) if _NOT_FINITE.fullmatch(text) else None
+    return float(text) if _NOT_FINITE.fullmatch(text) else _TRUTHS.get(text.casefold())
+
+
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in _MISSING or bool(_FAILED_FORMULA.fullmatch(cell))
 
 
 def is_number(cell: str) -> bool:

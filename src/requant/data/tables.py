@@ -1,128 +1,152 @@
-"""CSV with a sample a row, and perhaps a title, a header, an index column or a label column."""
+"""CSV with a sample or a time step a row, and perhaps titles, a header, times and labels."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from string import digits
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from requant.data.labels import LABEL_HEADINGS, Labels
+from requant.data.arrays import Piece
+from requant.data.headings import Sheet, choose_columns, is_class_number
+from requant.data.preprocessing import Fitted, InputPort, squeezed
 from requant.data.spreadsheets import (
     Row,
     decimal_mark,
+    is_missing,
     is_number,
     parse_number,
     read_rows,
 )
 from requant.ir import Array
+from requant.options import SampleOptions
 from requant.support.diagnostics import note
-from requant.support.errors import SamplesError
+from requant.support.errors import SamplesError, UsageError
+from requant.support.wording import counted, some
 
-_INDEX_HEADINGS = frozenset({"", "#", "id", "index", "sample", "file", "filename", "unnamed: 0"})
+
+@dataclass(frozen=True)
+class TableSamples:
+    samples: Fitted
+    headings: Sequence[str]
+    labels: Sequence[str]
+    """As text, since words are numbered over all the files of a folder."""
+    rows_left: int = 0
+    """After the last whole window."""
 
 
-def read_table(path: Path, size: int) -> tuple[Array, Labels]:
-    """The samples, as rows of `size` values, and the labels if there are any."""
-    header, rows = _split_header(path, read_rows(path), size)
-    width = len(rows[0].cells)
-    for row in rows:
-        if len(row.cells) != width:
+def read_tables(
+    paths: Sequence[Path], port: InputPort, options: SampleOptions
+) -> tuple[list[Fitted], list[str]]:
+    """The samples of each table, and the labels of all."""
+    tables = [_read_table(path, port, options) for path in paths]
+    first = tables[0]
+    for path, table in zip(paths, tables, strict=True):
+        if table.headings != first.headings:
             raise SamplesError(
-                f"{path}, line {row.line}: it has {len(row.cells)} value(s), but line "
-                f"{rows[0].line} has {width}. Complete or remove the row."
+                f"{path}: its columns ({some(table.headings)}) are not those of {paths[0]} "
+                f"({some(first.headings)}). Head them alike, or choose them with --columns."
             )
-    columns, label = _choose_columns(path, header, rows, size)
-    mark = decimal_mark(path, (Row(row.line, [row.cells[i] for i in columns]) for row in rows))
-    values = np.array([[_number(path, row, i, mark) for i in columns] for row in rows])
-    if label is None:
-        return values, Labels()
-    return values, Labels.of_texts(str(path), [row.cells[label] for row in rows])
+    if not any(table.samples.count for table in tables):
+        raise SamplesError(
+            f"{paths[0]}: its {counted(first.rows_left, 'row')} are too few for one window of "
+            f"{port}. Give a longer log."
+        )
+    if left := sum(table.rows_left for table in tables):
+        note(f"Left out {counted(left, 'row')} at the end of a log, too few for a window.")
+    return [each.samples for each in tables], [text for each in tables for text in each.labels]
 
 
-def _split_header(path: Path, rows: list[Row], size: int) -> tuple[list[str], list[Row]]:
-    """Titles and headings are the rows at the top that hold hardly a number."""
-    header: list[str] = []
-    for start, row in enumerate(rows):
-        if _is_data(row, size) and not (not header and _numbers_columns(row, size)):
-            below = [each for each in rows[start:] if not each.is_comment]
-            return header, below
-        if len(row.cells) >= size:
-            header = [cell.lstrip("# ").casefold() for cell in row.cells]
-    raise SamplesError(f"{path}: there are no samples in it. Give each a row of {size} numbers.")
+def _read_table(path: Path, port: InputPort, options: SampleOptions) -> TableSamples:
+    size = port.row_size
+    sheet = _split_header(path, read_rows(path))
+    columns, label = choose_columns(sheet, size, _step_widths(port), options)
+    cells = [Row(row.line, [row.cells[i] for i in columns]) for row in sheet.rows]
+    mark = decimal_mark(path, cells)
+    values = np.array([[_number(path, row, i, mark) for i in columns] for row in sheet.rows])
+    headings = [sheet.heading(i) or str(i + 1) for i in columns]
+    labels = [] if label is None else [_label(path, row, label) for row in sheet.rows]
+    if len(columns) < size:
+        return _windows(path, values, headings, labels, port, options.hop)
+    if options.hop not in (None, 1):
+        raise UsageError(f"{path}: each of its rows is a whole sample. Leave --hop out.")
+    piece = Piece.of(str(path), values)
+    return TableSamples(Fitted.of(piece, len(values), port.row), headings, labels)
 
 
-def _is_data(row: Row, size: int) -> bool:
+def _step_widths(port: InputPort) -> set[int]:
+    """The numbers of channels that the input's shape allows, if it has an axis of time."""
+    match squeezed(port.row):
+        case (steps, channels):
+            return {channels, min(steps, channels)}
+        case (_,) if len(port.row) > 1:
+            return {1}
+    return set()
+
+
+def _windows(
+    path: Path,
+    steps: Array,
+    headings: Sequence[str],
+    labels: Sequence[str],
+    port: InputPort,
+    hop: int | None,
+) -> TableSamples:
+    length = port.row_size // len(headings)
+    starts = range(0, len(steps) - length + 1, hop or length)
+    is_channels_first = squeezed(port.row) == (len(headings), length) != (length, length)
+
+    def rows(start: int, stop: int) -> Array:
+        windows = sliding_window_view(steps, length, axis=0)[:: starts.step][start:stop]
+        return (windows if is_channels_first else windows.swapaxes(1, 2)).reshape(-1, *port.row)
+
+    note(f"Rows were cut into windows of {length}, one every {starts.step}, of {some(headings)}.")
+    are_classes = all(is_class_number(text) or not is_number(text) for text in set(labels))
+    spans = (labels[start : start + length] for start in starts if labels)
+    chosen = [Counter(span).most_common(1)[0][0] if are_classes else span[-1] for span in spans]
+    left = len(steps) - (starts[-1] + length if starts else 0)
+    return TableSamples(Fitted(str(path), steps.dtype, len(starts), rows), headings, chosen, left)
+
+
+def _split_header(path: Path, rows: list[Row]) -> Sheet:
+    """Titles and headings are the rows at the top that hold no values, not even missing ones."""
+    body = [row for row in rows if not row.is_comment]
+    widths = Counter(len(row.cells) for row in body if any(map(is_number, row.cells)))
+    width = max(widths, key=lambda each: (widths[each], each), default=0)
+    data = (row for row in body if _holds_values(row, width))
+    first = next(data, None)
+    is_headed = first and any(len(row.cells) >= width for row in body[: body.index(first)])
+    if first and not is_headed and _numbers_columns(first):
+        note(f"Line {first.line} of the table counts its columns, and was taken as a header.")
+        first = next(data, None)
+    if first is None:
+        raise SamplesError(f"{path}: there are no samples in it. Give it rows of numbers.")
+    above = [row for row in rows if row.line < first.line and len(row.cells) >= width]
+    if len(plain := [row for row in above if not row.is_comment]) > 1:
+        note(f"Lines {some(str(row.line) for row in plain)} of {path} were taken as headings.")
+    return Sheet.of(path, plain or above[-1:], [row for row in body if row.line >= first.line])
+
+
+def _holds_values(row: Row, width: int) -> bool:
+    """A line such as `Rate,100` above a wider table is a title."""
+    if all(is_number(cell) or is_missing(cell) for cell in row.cells):
+        return True
     numbers = sum(map(is_number, row.cells))
-    return not row.is_comment and 2 * numbers >= max(min(len(row.cells), 2 * size), 1)
+    return numbers > 1 or (numbers == 1 and len(row.cells) >= width)
 
 
-def _numbers_columns(row: Row, size: int) -> bool:
+def _numbers_columns(row: Row) -> bool:
     """Whether this is the header that pandas makes up: 0, 1, 2 and so on."""
     numbered = [cell for cell in row.cells if is_number(cell)]
-    is_header = size > 3 and numbered == [str(i) for i in range(max(len(numbered), size))]
-    if is_header:
-        note(f"Line {row.line} of the table counts its columns, and was taken as a header.")
-    return is_header
+    is_plain = len(numbered) > 3 or (len(numbered) > 1 and not row.cells[0])
+    return is_plain and numbered == [str(i) for i in range(len(numbered))]
 
 
-def _choose_columns(
-    path: Path, header: Sequence[str], rows: Sequence[Row], size: int
-) -> tuple[list[int], int | None]:
-    """The columns that hold values, and the one that holds labels."""
-    width = len(rows[0].cells)
-    headings = dict(enumerate(header[:width]))
-    columns = [i for i in range(width) if any(row.cells[i] for row in rows)]
-    # A heading such as "y" names a label only where there is a column to spare.
-    named = [i for i in columns if headings.get(i) in LABEL_HEADINGS]
-    clear = [i for i in named if headings[i] != "y"]
-    label = (clear or named)[-1] if clear or (named and len(columns) > size) else None
-    columns = [i for i in columns if i != label]
-    if len(columns) > size and headings.get(columns[0]) in _INDEX_HEADINGS:
-        columns.pop(0)
-    if len(columns) > size + (label is None):
-        columns = [i for i in columns if any(is_number(row.cells[i]) for row in rows)]
-    if len(columns) == size + 1 and label is None:
-        label = _guess_label(path, rows, (columns[0], columns[-1]))
-        columns.remove(label)
-    if len(columns) != size:
-        raise SamplesError(
-            f"{path}: a row has {len(columns)} values, but the model takes {size}. "
-            "Give each sample one row, with at most a label beside its values."
-        )
-    _check_order(path, [headings.get(i, "") for i in columns])
-    return columns, label
-
-
-def _check_order(path: Path, headings: Sequence[str]) -> None:
-    """Values are taken from left to right, whatever headings such as p0, p1 say."""
-    stems = {heading.rstrip(digits) for heading in headings}
-    numbers = [heading[len(heading.rstrip(digits)) :] for heading in headings]
-    if len(stems) == 1 and all(numbers) and numbers != sorted(numbers, key=int):
-        raise SamplesError(
-            f"{path}: its numbered columns are out of order. "
-            "Sort them, or remove the header if the model takes them so."
-        )
-
-
-def _guess_label(path: Path, rows: Sequence[Row], ends: tuple[int, int]) -> int:
-    """Of the first and the last column, the one that alone looks like classes."""
-    cells = {end: {row.cells[end] for row in rows} for end in ends}
-    words = [end for end in ends if not any(map(is_number, cells[end]))]
-    whole = [end for end in ends if all(map(_is_class_number, cells[end]))]
-    varied = [end for end in whole if len(cells[end]) > 1]
-    for likely in (words, whole, varied):
-        if len(likely) == 1:
-            note(f"Column {likely[0] + 1} of {path} was taken as the labels.")
-            return likely[0]
-    raise SamplesError(
-        f"{path}: a row has one value more than the model takes, and it is unclear which. "
-        "Add a header that calls the label column 'label', or remove the column."
-    )
-
-
-def _is_class_number(cell: str) -> bool:
-    number = parse_number(cell)
-    return number is not None and number >= 0 and number.is_integer()
+def _label(path: Path, row: Row, column: int) -> str:
+    if is_missing(row.cells[column]):
+        raise SamplesError(f"{path}, line {row.line}: it has no label. Add one, or remove the row.")
+    return row.cells[column]
 
 
 def _number(path: Path, row: Row, column: int, mark: str) -> float:

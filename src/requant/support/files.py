@@ -1,5 +1,6 @@
 """Reading files with clear errors, and writing them whole or not at all."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,8 @@ def check_writable(path: Path, *, folder: bool = False) -> None:
         return
     if not os.access(parent, os.W_OK):
         raise _unwritable(path, "its folder is read-only")
+    if os.path.exists(path) and not os.access(path, os.W_OK):  # noqa: PTH110
+        raise _unwritable(path, "it is read-only")
 
 
 @contextmanager
@@ -47,7 +50,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only when the block ends without an error."""
     check_writable(path)
     if _is_device(path):
-        with _reporting(path), path.open("wb") as device:
+        with _reporting(path), io.BufferedWriter(_Device(path, "w")) as device:
             yield device
         return
     destination = path.resolve()
@@ -80,6 +83,13 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
                 (draft / name).replace(destination / name)
         else:
             draft.rename(destination)
+
+
+class _Device(io.FileIO):
+    """/dev/null seeks, but always to 0, which would mislead the writer of an archive."""
+
+    def tell(self) -> int:
+        raise io.UnsupportedOperation("a device has no position")
 
 
 def _is_device(path: Path) -> bool:

@@ -12,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import ParamSpec, TypeVar, cast
 
 from requant.support.errors import RequantError
@@ -21,7 +23,7 @@ from requant.support.errors import RequantError
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_PATIENCE_SECONDS = 1800
+_time_limit: ContextVar[float] = ContextVar("time_limit", default=1800)
 _LINES_QUOTED = 3
 
 
@@ -29,10 +31,28 @@ class RuntimeFailedError(RequantError):
     """A real runtime refused its job, aborted or hung. The message is its own account."""
 
 
+class RuntimeCrashedError(RuntimeFailedError):
+    """It aborted or hung, where it should at worst have refused."""
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """How long each call in the block may take, in a child that has no limit of its own."""
+    token = _time_limit.set(seconds)
+    try:
+        yield
+    finally:
+        _time_limit.reset(token)
+
+
+def time_allowed() -> float:
+    return _time_limit.get()
+
+
 class Child:
     """One thread uses it at a time, and closes it. It is killed if a call takes over `seconds`."""
 
-    def __init__(self, seconds: float = _PATIENCE_SECONDS) -> None:
+    def __init__(self, seconds: float | None = None) -> None:
         self._seconds = seconds
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -56,14 +76,18 @@ class Child:
         assert replies
         self._log.seek(0)  # the child shares this position
         self._log.truncate()
-        watchdog = threading.Timer(self._seconds, self._process.kill)
+        seconds, started = self._seconds or time_allowed(), time.monotonic()
+        watchdog = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._process.kill)
         watchdog.start()
         try:
             requests.write(request)
             requests.flush()
             complaint, result = pickle.load(replies)
         except (EOFError, OSError, pickle.UnpicklingError):
-            complaint = _describe_exit(self._process.wait())
+            ending = _describe_exit(self._process.wait())
+            if time.monotonic() - started >= seconds:
+                ending = f"It gave no answer in {seconds:.0f} s, and was stopped."
+            raise RuntimeCrashedError(" ".join([ending, *self._last_words()])) from None
         finally:
             watchdog.cancel()
         if complaint is not None:

@@ -47,6 +47,11 @@ class Check:
     """Of one run, where an emulator counted them."""
 
     @classmethod
+    def not_run(cls, runtime: str, why: str, is_fatal: bool) -> Self:
+        """That is fatal if the runtime is the target's own, or if it crashed or hung."""
+        return cls(runtime, "failed" if is_fatal else "skipped", why)
+
+    @classmethod
     def exact(cls, runtime: str, ours: Batch, theirs: Batch) -> Self:
         """It passes only if every value is the same."""
         gaps = [np.abs(ours[port].astype(np.float64) - theirs[port]).ravel() for port in ours]

@@ -1,3 +1,5 @@
+import os
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -6,12 +8,16 @@ import pytest
 import requant
 from requant import ops
 from requant.api.arguments import noise_feed
-from requant.formats.tflite import write_tflite
+from requant.formats.tflite import with_target, write_tflite
+from requant.formats.tflite.container import pack, unpack
+from requant.formats.tflite.schema import tfl
 from requant.ir import Builder, DType, Model, Signature
 from requant.lowering import LITERT_REFERENCE
 from requant.support.diagnostics import collect_remarks
-from requant.targets.tflite import verify
-from requant.targets.tflite.runtimes import MICRO_LIBRARY
+from requant.support.processes import call_in_child, time_limit
+from requant.targets.base import Check
+from requant.targets.tflite import LITERT, verify
+from requant.targets.tflite.runtimes import MICRO_LIBRARY, TFLiteLibrary
 from tests.helpers.cases import BY_NAME, float_graph
 from tests.helpers.cases_integer import Scheme, integer_graph
 from tests.helpers.judging import coded
@@ -29,7 +35,7 @@ def check(tmp_path):
         path = tmp_path / "model.tflite"
         path.write_bytes(write_tflite(Model(graphs, signatures)))
         with collect_remarks():
-            return verify.verify_tflite(path, FEED)
+            return LITERT.verify(path, FEED)
 
     return write_and_verify
 
@@ -79,7 +85,7 @@ def test_each_sample_starts_from_a_fresh_state(tmp_path):
     path = tmp_path / "counter.tflite"
     path.write_bytes(running_total("int32"))
     with collect_remarks():
-        checks = verify.verify_tflite(path, noise_feed(8))
+        checks = LITERT.verify(path, noise_feed(8))
     assert [each.status for each in checks] == ["passed"] * 3
 
 
@@ -105,5 +111,55 @@ def test_a_float_model_has_nothing_to_predict(check):
     ["ad01_autoencoder", "kws_dscnn", "resnet8_cifar10", "streaming_wakeword", "vww_mobilenetv1"],
 )
 def test_the_publishers_int8_models(name):
-    checks = verify.verify_tflite(corpus(f"models/{name}_ref_int8.tflite"), FEED)
+    checks = LITERT.verify(corpus(f"models/{name}_ref_int8.tflite"), FEED)
     assert [(each.status, each.differing) for each in checks] == [("passed", 0)] * 3
+
+
+def test_the_targets_own_runtime_cannot_skip(tmp_path):
+    model = Model((integer_graph(BY_NAME["gelu"], Scheme()),))
+    plain, recorded = tmp_path / "plain.tflite", tmp_path / "recorded.tflite"
+    plain.write_bytes(write_tflite(model))
+    recorded.write_bytes(write_tflite(with_target(model, "ethos-u")))
+    assert requant.verify(plain).passed
+    assert not requant.verify(plain, target="tflite-micro").passed
+    assert not requant.verify(recorded).passed
+    assert requant.verify(recorded, target="litert").passed
+    with pytest.raises(requant.UsageError, match="tosa cannot run it"):
+        requant.verify(plain, target="tosa")
+
+
+@pytest.mark.parametrize(
+    ("call", "seconds", "words"),
+    [((os.abort,), 60, "Aborted"), ((time.sleep, 60), 0.1, "no answer")],
+)
+def test_a_crash_or_a_hang_fails_and_the_others_are_still_tried(
+    check, monkeypatch, call, seconds, words
+):
+    class Broken(TFLiteLibrary):
+        def load(self, *_):
+            with time_limit(seconds):
+                call_in_child(*call)
+
+    monkeypatch.setattr(verify, "LITERT_LIBRARY", Broken(**vars(verify.LITERT_LIBRARY)))
+    checks = check(integer_graph(BY_NAME["add"]))
+    assert [each.status for each in checks] == ["passed", "failed", "passed"]
+    assert words in checks[1].detail
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.001, "passed"), (0.5, "failed")])
+def test_what_cannot_be_predicted_exactly_must_still_be_near(gain, status):
+    graph = float_graph(BY_NAME["conv"])
+    ours = {port: np.ones(type.shape) for port, type in graph.output_types.items()}
+    theirs = {port: gain * values for port, values in ours.items()}
+    assert verify._by_distance(Check("any", "skipped"), graph, ours, theirs).status == status
+
+
+def test_a_file_that_vela_compiled_is_not_called_damaged(tmp_path):
+    file = unpack(write_tflite(Model((integer_graph(BY_NAME["add"]),))))
+    code = file.operatorCodes[0]
+    code.builtinCode = code.deprecatedBuiltinCode = tfl.BuiltinOperator.CUSTOM
+    code.customCode = "ethos-u"
+    (tmp_path / "vela.tflite").write_bytes(pack(file, {}))
+    for command in (requant.verify, requant.inspect, requant.Executor):
+        with pytest.raises(requant.ModelError, match="Vela has compiled it"):
+            command(tmp_path / "vela.tflite")

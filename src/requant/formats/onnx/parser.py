@@ -99,3 +99,15 @@ def infer_types(model: ModelProto, inputs: Mapping[str, TensorType]) -> dict[str
     except (RuntimeFailedError, OSError):
         return {}
     return {each.name: each for each in inferred.graph.value_info}
+
+
+def external_files(data: bytes, path: Path) -> set[Path]:
+    """Those beside a model that hold its weights."""
+    with diagnostics.collect_remarks():
+        pending, found = [parse_model(data, path).graph], set()
+    for graph in pending:
+        attributes = [each for node in graph.node for each in node.attribute]
+        pending += (each.g for each in attributes if each.HasField("g"))
+        for tensor in (*graph.initializer, *(each.t for each in attributes)):
+            found |= {path.parent / e.value for e in tensor.external_data if e.key == "location"}
+    return found

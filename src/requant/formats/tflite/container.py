@@ -122,7 +122,7 @@ def pack(file: Table, attachments: Mapping[str, bytes]) -> bytes:
 MIN_RUNTIME_VERSION = "min_runtime_version"
 _TARGET = "requant_target"
 
-_PORT_DESCRIPTIONS = "TFLITE_METADATA"
+PORT_DESCRIPTIONS = "TFLITE_METADATA"
 # These refer to tensors and operators by index, or to where the weights lie.
 _POSITIONAL = ("OfflineMemoryAllocation", "model_control_dependencies", "buffer_location")
 
@@ -139,7 +139,7 @@ def read_metadata(file: Table, *, describes_ports: bool) -> dict[str, bytes]:
     """`describes_ports` says whether the model's inputs and outputs are still the file's."""
     metadata = stored_metadata(file)
     require("COMPRESSION_METADATA" not in metadata, "its weights are compressed for TFLite Micro")
-    stale = _POSITIONAL if describes_ports else (*_POSITIONAL, _PORT_DESCRIPTIONS)
+    stale = _POSITIONAL if describes_ports else (*_POSITIONAL, PORT_DESCRIPTIONS)
     for name in stale:
         if metadata.pop(name, None) is not None:
             note(f"The metadata {name} is left out, since it would no longer be true.")

@@ -40,6 +40,7 @@ from requant.ir import Array, DType, Model, Node, Shape, Signature, TensorType, 
 from requant.ops import Dequantize, FakeQuant, Opaque
 from requant.options import ReadOptions
 from requant.support.diagnostics import note, warn
+from requant.support.errors import ModelError
 from requant.support.limits import MAX_RANK
 
 _SEVERAL_RESULTS = ("SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK")
@@ -56,6 +57,7 @@ def read_tflite(
     cuts = {*options.inputs, *options.outputs}
     with reading(source):
         file = unpack(data)
+        _refuse_compiled(file)
         _check_indices(file)
         entries = [_Subgraph(source, file, each, is_cut=bool(cuts)) for each in _entry_points(file)]
         if cuts:  # They are of the first entry point that has them all.
@@ -73,6 +75,14 @@ def read_tflite(
             read_metadata(file, describes_ports=not (cuts or options.input_shape)),
             read_attachments(data),
             source,
+        )
+
+
+def _refuse_compiled(file: Table) -> None:
+    if "ethos-u" in map(operator_name, listed(file.operatorCodes)):
+        raise ModelError(
+            "Vela has compiled it, so its layers are commands that only an Ethos-U can run. "
+            "Name the .tflite file that Vela was given."
         )
 
 

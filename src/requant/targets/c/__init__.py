@@ -52,7 +52,7 @@ def _target(core: Core, *machines: Machine) -> Target:
         (),
         partial(_legalize, core),
         partial(_serialize, core),
-        partial(verify_folder, machines),
+        partial(verify_folder, machines, HOST if core is PORTABLE else machines[-1]),
         ports=lambda graph, options: close_batch(graph),
         footprint=lambda graph, options: _compile(core, graph, options).footprint,
     )

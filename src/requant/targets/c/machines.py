@@ -12,7 +12,7 @@ import numpy as np
 
 from requant.ir import Batch, Graph
 from requant.plan.cascades import nbytes
-from requant.support.processes import RuntimeFailedError
+from requant.support.processes import RuntimeFailedError, time_allowed
 
 _HARNESS = Path(__file__).with_name("harness")
 _PATIENCE_SECONDS = 1800
@@ -90,7 +90,7 @@ def execute(
         _call([*compiler, "-c", str(folder / f"{name}.c"), "-o", "model.o"], work)
         others = str(folder / f"{name}_self_test.c"), str(_HARNESS / "main.c"), *machine.support
         _call([*compiler, "-I.", "model.o", *others, "-o", "program"], work)
-        _call([*machine.emulator, str(work / "program")], work)
+        _call([*machine.emulator, str(work / "program")], work, time_allowed())
         data = (work / "output.bin").read_bytes()
         flash = _object_size(work) if machine.emulator else 0
 
@@ -124,7 +124,7 @@ def _object_size(work: Path) -> int:
     return int(figures.split()[0])
 
 
-def _call(command: Sequence[str], work: Path) -> str:
+def _call(command: Sequence[str], work: Path, seconds: float = _PATIENCE_SECONDS) -> str:
     tool = Path(command[0]).name
     try:
         done = subprocess.run(
@@ -134,7 +134,7 @@ def _call(command: Sequence[str], work: Path) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            timeout=seconds,
         )
     except (OSError, subprocess.TimeoutExpired) as failure:
         raise RuntimeFailedError(f"{tool} did not finish: {failure}") from None

@@ -15,23 +15,30 @@ from requant.targets.base import Check, Feed
 from requant.targets.c.machines import Machine, TooLargeError, execute
 
 
-def verify_folder(machines: Sequence[Machine], path: Path, feed: Feed) -> list[Check]:
+def verify_folder(machines: Sequence[Machine], own: Machine, path: Path, feed: Feed) -> list[Check]:
+    """`own` stands for the target, and cannot skip."""
     folder = CFolder.read(path)
     graph = load_model(path / folder.model_file).graph()
     batch = feed(graph.input_types)
     ours = GraphRuntime(graph, TFLITE_MICRO).run(batch)
-    return [_check(machine, path, folder.name, graph, batch, ours) for machine in machines]
+    return [_check(each, path, folder.name, graph, batch, ours, each is own) for each in machines]
 
 
 def _check(
-    machine: Machine, path: Path, name: str, graph: Graph, batch: Batch, ours: Batch
+    machine: Machine,
+    path: Path,
+    name: str,
+    graph: Graph,
+    batch: Batch,
+    ours: Batch,
+    is_needed: bool,
 ) -> Check:
     if machine.missing:
-        return Check(machine.name, "skipped", f"it needs {' and '.join(machine.missing)}")
+        return Check.not_run(machine.name, f"it needs {' and '.join(machine.missing)}", is_needed)
     try:
         run = execute(machine, path, name, graph, batch)
     except TooLargeError as failure:
-        return Check(machine.name, "skipped", str(failure))
+        return Check.not_run(machine.name, str(failure), is_needed)
     except RuntimeFailedError as failure:
         return Check(machine.name, "failed", str(failure))
     check = Check.exact(machine.name, ours, run.outputs)

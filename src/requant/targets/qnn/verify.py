@@ -106,7 +106,9 @@ def _check(
 ) -> Check:
     package, evaluate = _RUNTIMES[name]
     if not is_installed(package):
-        return Check(name, "skipped", f"the package {package} is not installed")
+        return Check.not_run(
+            name, f"the package {package} is not installed", package == "onnxruntime"
+        )
     runtime = with_version(name, package)
     try:
         theirs = ExternalRuntime(evaluate, model, graph.input_types, graph.output_types).run(batch)

@@ -18,6 +18,7 @@ from requant.support.diagnostics import note
 from requant.support.errors import Refusal
 from requant.targets.base import Target, WriteOptions, refuse
 from requant.targets.tflite.limits import LITERT_LIMITS, MICRO_LIMITS
+from requant.targets.tflite.runtimes import DEFAULT_LITERT_LIBRARY, MICRO_LIBRARY
 from requant.targets.tflite.verify import verify_tflite
 
 TFLITE_RULES: Registry[ScaleRule] = Registry(RULES)
@@ -85,7 +86,7 @@ LITERT: Target = Target(
     (".tflite", ".h", ".cc"),
     _legalize_for_litert,
     partial(serialize_for, "litert"),
-    verify_tflite,
+    partial(verify_tflite, DEFAULT_LITERT_LIBRARY),
     slow_layers=_outside_xnnpack,
     has_signatures=True,
 )
@@ -97,5 +98,6 @@ MICRO: Target = replace(
     ),
     legalize=_legalize_for_micro,
     serialize=partial(serialize_for, "tflite-micro"),
+    verify=partial(verify_tflite, MICRO_LIBRARY),
     slow_layers=lambda graph: (),
 )

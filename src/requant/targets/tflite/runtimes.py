@@ -46,6 +46,11 @@ class TFLiteLibrary:
         return extras.is_installed(self.package)
 
     @property
+    def absence(self) -> str:
+        advice = 'In a clone of requant, run: pip install ".[micro]"'
+        return f"the package {self.package} is not installed. {advice}"
+
+    @property
     def name(self) -> str:
         return with_version(self.title, self.package)
 

@@ -9,9 +9,11 @@ from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Batch, DType, Graph, Model, Node
 from requant.lowering import is_left_to_litert
 from requant.options import ReadOptions
+from requant.runtime.base import real
 from requant.runtime.graph import GraphRuntime
+from requant.support.errors import ModelError
 from requant.support.files import read_file
-from requant.support.processes import RuntimeFailedError
+from requant.support.processes import RuntimeCrashedError, RuntimeFailedError
 from requant.targets.base import Check, Feed
 from requant.targets.tflite.runtimes import (
     DEFAULT_LITERT_LIBRARY,
@@ -20,17 +22,21 @@ from requant.targets.tflite.runtimes import (
     TFLiteLibrary,
 )
 
+_FARTHEST = 0.1
+"""As a share of an output's RMS, how far another runtime's float kernels may move it."""
 
-def verify_tflite(path: Path, feed: Feed) -> list[Check]:
-    """A check for each runtime and each graph that a signature leads to."""
+
+def verify_tflite(own: TFLiteLibrary, path: Path, feed: Feed) -> list[Check]:
+    """A check for each runtime and each entry point. `own` is the target's, and cannot skip."""
     data = read_file(path)
     model = read_tflite(data, str(path), ReadOptions())
     keys = {signature.graph: signature.key for signature in model.signatures}
     checks = []
     for index, graph in enumerate(model.graphs):
         batch = feed(graph.input_types, keys.get(index))
+        signature = keys.get(index) if index else None
         for library in (DEFAULT_LITERT_LIBRARY, LITERT_LIBRARY, MICRO_LIBRARY):
-            check = _check(library, data, graph, batch, keys.get(index) if index else None)
+            check = _check(library, data, graph, batch, signature, library.title == own.title)
             if len(model.graphs) > 1:
                 check = replace(check, runtime=f"{check.runtime}, {keys.get(index, graph.name)}")
             checks.append(check)
@@ -38,29 +44,53 @@ def verify_tflite(path: Path, feed: Feed) -> list[Check]:
 
 
 def _check(
-    library: TFLiteLibrary, data: bytes, graph: Graph, batch: Batch, signature: str | None
+    library: TFLiteLibrary,
+    data: bytes,
+    graph: Graph,
+    batch: Batch,
+    signature: str | None,
+    is_needed: bool,
 ) -> Check:
     if not library.is_installed:
-        return Check(library.name, "skipped", f"the package {library.package} is not installed")
-    if graph.nodes and all(map(is_left_to_litert, graph.nodes)):
-        return Check(library.name, "skipped", "the model has no integer layer to predict")
+        return Check.not_run(library.name, library.absence, is_needed)
     if signature is not None and not library.has_signatures:
         data, signature = write_tflite(Model((graph,))), None
     try:
         theirs = library.load(data, graph, signature).run(batch)
     except RuntimeFailedError as failure:
-        return Check(library.name, "skipped", f"it cannot run the model: {failure}")
-    ours = GraphRuntime(graph, library.arithmetic).run(batch)
+        is_fatal = is_needed or isinstance(failure, RuntimeCrashedError)
+        return Check.not_run(library.name, f"it cannot run the model: {failure}", is_fatal)
+    if graph.nodes and all(map(is_left_to_litert, graph.nodes)):
+        return Check(library.name, "skipped", "it runs, but there is no integer layer to predict")
+    try:
+        ours = GraphRuntime(graph, library.arithmetic).run(batch)
+    except ModelError as failure:
+        return Check(library.name, "failed", f"it runs, but requant cannot predict it: {failure}")
     check = Check.exact(library.name, ours, theirs)
     if check.status == "passed":
         return check
-    if library is not LITERT_LIBRARY and any(
-        each.dtype is DType.FOREIGN for each in graph.values()
-    ):
+    if library is not LITERT_LIBRARY and any(v.dtype is DType.FOREIGN for v in graph.values()):
         detail = "requant leaves a model with variables or varying shapes to LiteRT"
-        return replace(check, status="skipped", detail=detail)
-    sample = min(_differing_samples(ours, theirs))
-    return _locate(check, library, graph, batch, sample)
+        check = replace(check, status="skipped", detail=detail)
+    else:
+        check = _locate(check, library, graph, batch, min(_differing_samples(ours, theirs)))
+    return _by_distance(check, graph, ours, theirs) if is_needed else check
+
+
+def _by_distance(check: Check, graph: Graph, ours: Batch, theirs: Batch) -> Check:
+    """Where no exact prediction exists, the runtime must still compute the same model."""
+    if check.status != "skipped":
+        return check
+    shares = []
+    for port, type in graph.output_types.items():
+        wanted, found = (real(each[port], type).astype(np.float64) for each in (ours, theirs))
+        shares.append(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1))
+    share = np.max(shares)
+    return replace(
+        check,
+        status="passed" if share <= _FARTHEST else "failed",
+        detail=f"{check.detail}; the outputs are {share:.2%} apart, and may be {_FARTHEST:.0%}",
+    )
 
 
 def _differing_samples(ours: Batch, theirs: Batch) -> list[int]:

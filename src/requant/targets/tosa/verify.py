@@ -23,7 +23,7 @@ def verify_tosa(path: Path, feed: Feed) -> list[Check]:
     data = read_file(path)
     graph = read_tosa(data, str(path)).graph()
     if not extras.is_installed("tosa_tools"):
-        return [Check(_TITLE, "skipped", "the package tosa_tools is not installed")]
+        return [Check(_TITLE, "failed", "the package tosa_tools is not installed")]
     name = with_version(_TITLE, "tosa_tools")
     batch = feed(graph.input_types)
     try:
