@@ -167,16 +167,16 @@ def test_a_cursor_runs_each_node_once():
     assert peak_bytes(graph) == 2 * 8 * 8 * 16 * 4
 
 
-def ends_for(values, samples, may_clip=True):
+def ends_for(values, samples, room=None):
     below, above = ([Tail(-np.sort(-sign * values), np.ones(len(values)), 1)] for sign in (-1, 1))
-    return least_error_range(below, above, INT8, samples, may_clip=may_clip)
+    return least_error_range(below, above, INT8, samples, room=room)
 
 
 def test_a_range_clips_a_long_tail_but_extends_a_few_values():
     rng = np.random.default_rng(0)
     many, few = rng.laplace(size=2_000_000), rng.normal(size=40)
     assert 8 < ends_for(many, 100)[1] < many.max()
-    assert ends_for(many, 100, may_clip=False)[1] >= many.max()
+    assert ends_for(many, 100, room=1.5)[1] >= 1.5 * many.max()
     assert 1.3 * few.max() < ends_for(few, 40)[1] < 4 * few.max()
 
 

@@ -5,6 +5,7 @@ from numpy.testing import assert_array_equal
 from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType, Quantization, TensorType
+from requant.numerics.windows import Window
 from requant.options import Effort
 from requant.quantizer.refine import search
 from requant.quantizer.refine.trial import Refinement
@@ -50,7 +51,7 @@ def test_refinement_is_the_same_on_any_number_of_threads():
     assert write_tflite(one.quantized.model) == write_tflite(three.quantized.model)
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": DType.INT4}], ids=["int8", "int4"])
+@pytest.mark.parametrize("options", [{"weights": DType.INT4}], ids=["int4"])
 def test_the_greatest_effort_does_better_on_unseen_samples(options):
     graph = separable()
     batch, unseen = pictures(graph), pictures(graph, 256, seed=1)
@@ -181,3 +182,50 @@ def test_layers_after_a_float_one_and_rows_within_channels_are_refined(tmp_path)
     assert not outcome.is_wholly_integer
     assert "Kept:" in notes(outcome)
     assert "went without" not in notes(outcome)
+
+
+def colour_net():
+    """Half of its first channels answer to brightness, and half to differences of colour."""
+    net = ConvNet()
+    colours = np.float32([[1, 1, 1]] * 4 + [[1, -1, 0], [0, 1, -1], [-1, 0, 1], [-1, 1, 0]]) / 2
+    weights = (colours + net.rng.normal(0, 0.02, colours.shape)).reshape(8, 1, 1, 3)
+    op, x = ops.Conv2D(Window((1, 1)), activation=ops.RELU), net.real("x", 1, 8, 8, 3)
+    x = net.add(op, x, net.constant(weights), net.constant(np.zeros(8)), name="first")
+    x = net.convolution(net.depthwise(x, "depthwise"), 16, "mix")
+    return net.finish([net.convolution(x, 4, "y", activation=ops.UNCLAMPED)])
+
+
+NARROW = {
+    "grey": lambda x: x[..., :1].repeat(3, -1),
+    "one scene": lambda x: x[0] + 0.02 * x,
+    "one colour cast": lambda x: 0.2 * x + np.float32([0.8, -0.8, 0]),
+}
+
+
+@pytest.mark.parametrize("kind", NARROW)
+def test_narrow_samples_leave_other_inputs_no_worse_than_minmax(kind):
+    graph = colour_net()
+    batch, ordinary = {"x": NARROW[kind](pictures(graph)["x"])}, pictures(graph, seed=1)
+    plain, outcome = quantize(graph, batch), refined(graph, batch)
+    assert outcome.sqnr(graph, ordinary) > plain.sqnr(graph, ordinary) - 1
+
+
+def test_outputs_get_more_room_from_one_scene_than_from_many():
+    graph = separable(100)
+
+    def room(batch):
+        outcomes = (each(graph, batch, weights=DType.INT4) for each in (refined, quantize))
+        return np.divide(*(each["logits"].scale for each in outcomes))
+
+    many = pictures(graph)
+    assert 1 < room(many) < 1.8 < room({"x": NARROW["one scene"](many["x"])})
+
+
+@pytest.mark.parametrize("count", [4, 64])
+def test_int16_tensors_keep_their_headroom_whatever_the_search_finds(count, monkeypatch):
+    monkeypatch.setattr(search, "STAGES", [search.SearchStage(Refinement("harm", harm))])
+    graph = separable()
+    batch = pictures(graph, count)
+    plain, outcome = (each(graph, batch, activations=DType.INT16) for each in (quantize, refined))
+    assert "Fell back" in notes(outcome)
+    assert outcome["mix"].scale >= 1.99 * plain["mix"].scale

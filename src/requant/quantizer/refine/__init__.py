@@ -9,7 +9,7 @@ from requant.data import Samples
 from requant.options import Effort
 from requant.quantizer.problem import Problem
 from requant.quantizer.refine.search import improve
-from requant.quantizer.refine.trial import Refined, RefinementContext, Trial, shared_layers
+from requant.quantizer.refine.trial import Refined, Trial, shared_layers
 
 __all__ = ["Refined", "Trial", "refine", "shared_layers"]
 
@@ -19,4 +19,4 @@ def refine(problem: Problem, samples: Samples | None, shared: frozenset[str]) ->
     minmax = Trial(replace(problem, options=replace(problem.options, effort=Effort.MINMAX)))
     if samples is None or problem.options.effort is Effort.MINMAX or not minmax.has_choices:
         return Refined(minmax)
-    return improve(minmax, RefinementContext(samples, problem.options, shared))
+    return improve(minmax, samples, problem.options, shared)

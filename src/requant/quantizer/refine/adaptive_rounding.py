@@ -48,8 +48,13 @@ class Residuals:
         return np.asarray(np.einsum("grc,grc->gc", weights, self.shortfall) / weights.sum(1))
 
 
-def fit_filters(filters: Array, seen: Residuals, lowest: int, highest: int) -> Array:
-    """Codes near `filters` [groups, channels, depth] that leave the least shortfall."""
+def fit_filters(
+    filters: Array, seen: Residuals, lowest: int, highest: int, support: float = 1.0
+) -> Array:
+    """Codes near `filters` [groups, channels, depth] that leave the least shortfall.
+
+    Only the share `support` of the regression's change is made.
+    """
     depth = filters.shape[2]
     codes = np.empty_like(filters)
     width = -(-depth // -(-depth // _WIDEST_BLOCK))
@@ -60,7 +65,7 @@ def fit_filters(filters: Array, seen: Residuals, lowest: int, highest: int) -> A
         covariance, change = _regress(inputs, shortfall)
         damping = _LEAST_DAMPING + _DAMPING_PER_DEPTH * inputs.shape[2] / inputs.shape[1]
         codes[..., span] = round_with_feedback(
-            filters[..., span] + change, _damped(covariance, damping), lowest, highest
+            filters[..., span] + support * change, _damped(covariance, damping), lowest, highest
         )
         if start + width < depth:
             seen = seen.after(codes[..., span] - filters[..., span], span)

@@ -171,6 +171,8 @@ class ChannelStatistics:
     count: int
     total_of_peaks: Array
     """The sum over the samples of each one's largest magnitude."""
+    total_of_levels: Array
+    """The same of each one's root mean square."""
     samples: int
 
     @classmethod
@@ -182,13 +184,16 @@ class ChannelStatistics:
         rows = values.reshape(samples, -1, abreast * channels)
         lows = rows.min(1).reshape(samples, abreast, -1).min(1, initial=0).astype(np.float64)
         highs = rows.max(1).reshape(samples, abreast, -1).max(1, initial=0).astype(np.float64)
+        squares = np.einsum("ijk,ijk->ik", rows, rows).reshape(samples, abreast, -1)
+        squares = squares.sum(1, np.float64)
         return cls(
             lows.min(0),
             highs.max(0),
             rows.sum((0, 1)).reshape(abreast, -1).sum(0, np.float64),
-            np.einsum("ijk,ijk->k", rows, rows).reshape(abreast, -1).sum(0, np.float64),
+            squares.sum(0),
             samples * pixels,
             np.maximum(highs, -lows).sum(0),
+            np.sqrt(squares / pixels).sum(0),
             samples,
         )
 
@@ -200,6 +205,7 @@ class ChannelStatistics:
             self.squares + other.squares,
             self.count + other.count,
             self.total_of_peaks + other.total_of_peaks,
+            self.total_of_levels + other.total_of_levels,
             self.samples + other.samples,
         )
 
@@ -216,6 +222,13 @@ class ChannelStatistics:
     def steadiness(self) -> Array:
         """The usual sample's peak, as a share of the highest. It is 0 for a silent channel."""
         return np.asarray(self.total_of_peaks / self.samples / np.where(self.peaks, self.peaks, 1))
+
+    @property
+    def variety(self) -> Array:
+        """How the samples' levels differ: their deviation, as a share of their mean."""
+        mean = self.total_of_levels / self.samples
+        deviation = np.sqrt(np.maximum(self.squares / self.count - mean**2, 0))
+        return np.asarray(deviation / np.where(mean, mean, 1))
 
 
 def observe_channels(

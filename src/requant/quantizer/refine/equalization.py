@@ -14,7 +14,6 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.ops.pointwise import activation_of
-from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.refine.channels import (
     PINNED,
     ChannelStatistics,
@@ -22,6 +21,7 @@ from requant.quantizer.refine.channels import (
     observe_channels,
 )
 from requant.quantizer.refine.im2col import Im2Col
+from requant.quantizer.refine.ranges import calibrated
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open
 from requant.quantizer.rules import layer_name
 from requant.solver import FLOAT, Anchor, Candidate, Scheme
@@ -175,16 +175,17 @@ def equalize(trial: Trial, context: RefinementContext, daring: float = 1.0) -> T
     free = context.free_layers(trial)
     numbers = group_channels(problem.graph, _pinned(trial, free))
     movable = {value for value, each in numbers.items() if (each != PINNED).any()}
-    if not movable:
+    if not movable or not context.support:
         return None
     layers = [node for node in free if {node.input, node.output} & movable]
     touched = movable | {value for node in layers for value in (node.input, node.output)}
     watched = [value for value in numbers if value in touched]
     seen = observe_channels(problem.graph, watched, context.samples.spread(_MOST_SAMPLES), threads)
+    mixed = observe_channels(problem.graph, watched, context.mixtures, threads)
     tensors = {
         value.name: ActivationSummary(
             numbers[value],
-            *expected_reach(seen[value.name], daring),
+            *expected_reach(seen[value.name].merge(mixed[value.name]), daring),
             seen[value.name].variance,
             _storage(trial, value),
             activation_of(value.producer) if value.producer else ops.UNCLAMPED,
@@ -192,11 +193,10 @@ def equalize(trial: Trial, context: RefinementContext, daring: float = 1.0) -> T
         for value in watched
     }
     by_number = balance(tensors, [_kernel(trial, node) for node in layers])
+    # Shrink towards no scaling. A small gain may be an accident of the samples; a large one is not.
+    by_number /= by_number.clip(context.support, 1 / context.support)
     gains = {value.name: by_number[numbers[value]] for value in watched if value in movable}
-    problem = replace(problem, graph=scale_channels(problem.graph, gains))
-    return Trial(
-        replace(problem, statistics=calibrate_problem(problem, context.samples, histograms=True))
-    )
+    return calibrated(replace(problem, graph=scale_channels(problem.graph, gains)), context.samples)
 
 
 def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:

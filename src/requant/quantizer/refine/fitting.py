@@ -35,8 +35,8 @@ def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) 
     if not layers:
         return None
     count = np.clip(_CARRIED_BYTES // peak_bytes(graph), 4, thoroughness * _MOST_SAMPLES)
-    samples = context.samples.spread(int(count))
-    batch = samples.read()
+    batch = context.read(int(count))
+    count = len(next(iter(batch.values())))
     floats = Cursor(graph, batch, partial(LiteRTRuntime, threads=threads))
     encoded = feed(batch, graph.input_types, trial.integer.input_types)
     integers = Cursor(trial.integer, encoded, trial.runtime)
@@ -45,10 +45,10 @@ def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) 
     with progress("Fitting weights", len(layers)) as advance:
         for node in layers:
             twin = twins[node]
-            picks = _pick_rows(Im2Col(node), len(samples), thoroughness)
+            picks = _pick_rows(Im2Col(node), count, thoroughness)
             inputs = floats.read(node.input), integers.read(twin.input)
             storage = trial.weights(node).candidate if node in free else None
-            fitted = _fit(node, twin, *inputs, picks, storage)
+            fitted = _fit(node, twin, *inputs, picks, storage, context.support)
             pairs = zip(twin.inputs[1:], fitted, strict=True)
             integers.substitute(twin, [twin.input, *(replace(v, data=data) for v, data in pairs)])
             codes |= {operand_anchor(node, index): data for index, data in enumerate(fitted, 1)}
@@ -67,6 +67,7 @@ def _fit(
     codes: Array,
     picks: Array,
     storage: Candidate | None,
+    support: float,
 ) -> list[Array]:
     """Weights and bias for `twin`, the integer layer of `node`, from the inputs of both.
 
@@ -89,7 +90,7 @@ def _fit(
     seen = Residuals(inputs, wanted - found, matters)
 
     if storage:
-        fitted = fit_filters(filters, seen, storage.lowest, storage.highest)
+        fitted = fit_filters(filters, seen, storage.lowest, storage.highest, support)
     else:
         fitted = layer.filters(weights.array)
     corrections = seen.after(fitted - filters).mean_shortfall().ravel()

@@ -5,19 +5,22 @@ an exponential fitted to each tail stands for the larger values that other sampl
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Node, Value
+from requant.data import Samples
+from requant.ir import Array, DType, Node, Value
+from requant.quantizer.domains import calibrate_problem
+from requant.quantizer.problem import Problem
 from requant.quantizer.refine.channels import ChannelStatistics, observe_channels
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open, without_heads
 from requant.quantizer.rules import operand_anchor
-from requant.solver import Anchor, Candidate, Cluster, Interval, Range, Salience, Scheme
+from requant.solver import Anchor, Candidate, Cluster, Constraint, Interval, Range, Salience, Scheme
 
 _SHARES = np.geomspace(1 / 16, 1, 64, endpoint=False)
 """The ends that are tried within the furthest value seen, as shares of it."""
@@ -65,7 +68,7 @@ class Tail:
         """What a unit of rounding noise costs. Zero has a code of its own, and no such noise."""
         return self.weight * float(self.counts[self.values > 0].sum())
 
-    def clipping(self, ends: Array, samples: int) -> Array:
+    def clipping(self, ends: Array, samples: float) -> Array:
         """The cost of saturating at each of `ends`."""
         cost = self._seen_beyond(ends)
         if decay := self.decay:
@@ -86,8 +89,7 @@ class Tail:
 
 def range_with_headroom(below: Sequence[Tail], above: Sequence[Tail]) -> Interval:
     def end(tails: Sequence[Tail]) -> float:
-        doubled = (_WIDE_HEADROOM * tail.furthest for tail in tails if tail.decay)
-        return max([_reach(tails, _MOST_DECAYS), *doubled])
+        return max(_reach(tails, _MOST_DECAYS), _with_room(tails, _WIDE_HEADROOM))
 
     return Interval(-end(below), end(above))
 
@@ -96,17 +98,17 @@ def least_error_range(
     below: Sequence[Tail],
     above: Sequence[Tail],
     storage: Candidate,
-    samples: int,
+    samples: float,
     *,
-    may_clip: bool = True,
+    room: float | None = None,
     caution: float = 1.0,
 ) -> Interval:
-    """`caution` weighs clipping against rounding. Unless it `may_clip`, all seen values fit."""
-    lows, highs = _trial_ends(below, may_clip), _trial_ends(above, may_clip)
+    """`caution` weighs clipping against rounding. With `room`, so many times all seen values fit."""
+    lows, highs = _trial_ends(below, room), _trial_ends(above, room)
     if storage.scheme is not Scheme.ASYMMETRIC:
         lows = highs = np.union1d(lows, highs)
-        if not may_clip:
-            lows = highs = lows[lows >= _reach([*below, *above], 0)]
+        if room:
+            lows = highs = lows[lows >= _with_room([*below, *above], room)]
     scales, _ = storage.fit(*np.meshgrid(-lows, highs, indexing="ij"))
     cost = sum(tail.rounded for tail in (*below, *above)) * scales**2 / 12
     for tail in below:
@@ -117,10 +119,15 @@ def least_error_range(
     return Interval(-float(lows[low]), float(highs[high]))
 
 
-def _trial_ends(tails: Sequence[Tail], may_clip: bool) -> Array:
-    seen = _reach(tails, 0)
-    beyond = np.linspace(seen, max(_reach(tails, _MOST_DECAYS), _LOUDER * seen), 32)
-    return np.asarray(np.union1d(seen * _SHARES, beyond) if may_clip else np.unique(beyond))
+def _trial_ends(tails: Sequence[Tail], room: float | None) -> Array:
+    least = _with_room(tails, room or 1)
+    beyond = np.linspace(least, max(_reach(tails, _MOST_DECAYS), _LOUDER * least), 32)
+    return np.asarray(np.unique(beyond) if room else np.union1d(least * _SHARES, beyond))
+
+
+def _with_room(tails: Sequence[Tail], room: float) -> float:
+    """Values that pile up against a limit need none."""
+    return max(0, *(tail.furthest * (room if tail.decay else 1) for tail in tails))
 
 
 def _reach(tails: Sequence[Tail], decays: float) -> float:
@@ -154,42 +161,72 @@ def _off_whole(numbers: Array) -> Array:
     return np.asarray(np.abs(numbers - np.rint(numbers)))
 
 
+def calibrated(problem: Problem, samples: Samples) -> Trial:
+    """A fresh start from histograms of the samples, with headroom in every wide tensor.
+
+    That is insurance against rare inputs, which a few held-out samples cannot price. So every
+    trial has it, and no search may trade it away.
+    """
+    statistics = calibrate_problem(problem, samples, histograms=True)
+    facts = tuple(fact for fact in problem.facts if not _is_proposal(fact))
+    trial = Trial(replace(problem, statistics=statistics, facts=facts))
+    proposals: list[Range] = []
+    for cluster, tensors in _open_activations(trial):
+        if is_wide(cluster):
+            ends = range_with_headroom(*_tails_of_all(trial, tensors))
+            proposals += _proposals(cluster, ends, "this leaves room for larger values")
+    return trial.with_facts(proposals) if proposals else trial
+
+
+def is_wide(cluster: Cluster) -> bool:
+    return cluster.candidate.dtype is DType.INT16
+
+
 def choose_ranges(
-    trial: Trial, context: RefinementContext, caution: float = 1.0, *, only_headroom: bool = False
+    trial: Trial, context: RefinementContext, caution: float = 1.0, *, only_ports: bool = False
 ) -> Trial | None:
-    """`only_headroom` leaves the 8-bit tensors within the graph as they are."""
+    """Ranges for the 8-bit tensors, or for only those at the ports and the logits."""
     # Under the effort asked for, the solver also leaves out what a saturating reader ignores.
     trial = Trial(replace(trial.problem, options=context.options))
     graph = trial.problem.graph
     exposed = {value for each in (graph, without_heads(graph)) for value in each.outputs.values()}
     batch = context.samples.spread(_LEVEL_SAMPLES).read()
     inputs = {value: batch[port] for port, value in graph.inputs.items()}
+    output_room = 1 + 2 / (1 + context.effective_samples)
 
     def choose(cluster: Cluster, tensors: Sequence[Value]) -> tuple[Interval, str]:
         if ends := _on_levels(trial, cluster, tensors, inputs):
             return ends, "the samples lie on evenly spaced levels, and this gives each a code"
-        below, above = zip(*(_tails(trial, value) for value in tensors), strict=True)
-        if cluster.candidate.dtype.bits > 8:
-            return range_with_headroom(below, above), "this leaves room for larger values"
         ends = least_error_range(
-            below,
-            above,
+            *_tails_of_all(trial, tensors),
             cluster.candidate,
-            len(context.samples),
-            may_clip=exposed.isdisjoint(tensors),
+            context.effective_samples,
+            room=None if exposed.isdisjoint(tensors) else output_room,
             caution=caution,
         )
         return ends, "this leaves the least error from clipping and rounding together"
 
-    facts = []
+    proposals: list[Range] = []
+    for cluster, tensors in _open_activations(trial):
+        is_port = any(value in exposed or value in inputs for value in tensors)
+        if not is_wide(cluster) and (is_port or not only_ports):
+            proposals += _proposals(cluster, *choose(cluster, tensors))
+    return trial.with_facts(proposals)
+
+
+def _open_activations(trial: Trial) -> Iterator[tuple[Cluster, list[Value]]]:
     for cluster in filter(is_open, trial.solution.clusters):
-        tensors = _tensors(trial, cluster)
-        is_inner = cluster.candidate.dtype.bits <= 8 and exposed.isdisjoint(tensors)
-        if tensors and not (only_headroom and is_inner and inputs.keys().isdisjoint(tensors)):
-            ends, why = choose(cluster, tensors)
-            makers = [fact.anchor for fact in cluster.deciders if not fact.anchor.reader]
-            facts += [Range(anchor, *ends, Salience.PROPOSED, why=why) for anchor in makers]
-    return trial.with_facts(facts) if facts else None
+        if tensors := _tensors(trial, cluster):
+            yield cluster, tensors
+
+
+def _proposals(cluster: Cluster, ends: Interval, why: str) -> list[Range]:
+    makers = [fact.anchor for fact in cluster.deciders if not fact.anchor.reader]
+    return [Range(anchor, *ends, Salience.PROPOSED, why=why) for anchor in makers]
+
+
+def _is_proposal(fact: Constraint) -> bool:
+    return isinstance(fact, Range) and fact.salience is Salience.PROPOSED
 
 
 def _tensors(trial: Trial, cluster: Cluster) -> list[Value]:
@@ -205,6 +242,11 @@ def _on_levels(
     fed = [inputs[value].ravel() for value in tensors if value in inputs]
     seen = Interval.hull(map(trial.problem.observed, tensors))
     return range_for_levels(np.concatenate(fed), seen, cluster.candidate) if fed else None
+
+
+def _tails_of_all(trial: Trial, tensors: Sequence[Value]) -> tuple[list[Tail], list[Tail]]:
+    pairs = [_tails(trial, value) for value in tensors]
+    return [below for below, _ in pairs], [above for _, above in pairs]
 
 
 def _tails(trial: Trial, value: Value) -> tuple[Tail, Tail]:

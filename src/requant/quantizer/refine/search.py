@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 from requant.data import Samples
-from requant.options import Effort
-from requant.quantizer.domains import calibrate_problem
+from requant.options import Effort, QuantizeOptions
+from requant.quantizer.refine.coverage import measure_support, mix
 from requant.quantizer.refine.equalization import equalize
 from requant.quantizer.refine.fitting import fit_layers
-from requant.quantizer.refine.ranges import choose_ranges, clip_weights
+from requant.quantizer.refine.ranges import calibrated, choose_ranges, clip_weights, is_wide
 from requant.quantizer.refine.trial import (
     NOTHING,
     Evaluator,
@@ -50,8 +50,7 @@ class TrialCache:
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
-        statistics = calibrate_problem(minmax.problem, context.samples, histograms=True)
-        self._start = Trial(replace(minmax.problem, statistics=statistics))
+        self._start = calibrated(minmax.problem, context.samples)
         self._trials: dict[tuple[Trial, Refinement], Trial] = {}
 
     def trial(self, plan: Plan) -> Trial:
@@ -115,7 +114,7 @@ STAGES = (
     # Headroom is insurance against rare samples, which a few held-out ones cannot price.
     SearchStage(
         Refinement("activation ranges", choose_ranges),
-        fallback=Refinement("headroom", partial(choose_ranges, only_headroom=True)),
+        fallback=Refinement("headroom", partial(choose_ranges, only_ports=True)),
         variants=[{"caution": 0.3}, {"caution": 3}],
     ),
     SearchStage(Refinement("weight ranges", clip_weights)),
@@ -123,20 +122,26 @@ STAGES = (
 )
 
 
-def improve(minmax: Trial, context: RefinementContext) -> Refined:
-    """The best trial found, which may be `minmax` itself."""
+def improve(
+    minmax: Trial, samples: Samples, options: QuantizeOptions, shared: frozenset[str]
+) -> Refined:
+    """The best trial found, which may be `minmax` itself, with headroom in its wide tensors."""
+    if any(map(is_wide, minmax.solution.clusters)):
+        minmax = calibrated(minmax.problem, samples)
 
     def unrefined(why: str) -> Refined:
         return Refined(minmax, (f"Fell back to minmax: {why}",))
 
-    if (count := len(context.samples)) < _FEWEST_SAMPLES:
+    if (count := len(samples)) < _FEWEST_SAMPLES:
         return unrefined(
             f"with {count}, there are too few samples to tell whether refinement helps. "
             f"It takes {_FEWEST_SAMPLES}, and 100 or more are best."
         )
-    fitting, held_out = split_samples(context.samples)
+    fitting, held_out = split_samples(samples)
     try:
-        cache = TrialCache(minmax, replace(context, samples=fitting), held_out)
+        support = measure_support(minmax.problem.graph, fitting, options.threads)
+        context = RefinementContext(fitting, mix(fitting), support, options, shared)
+        cache = TrialCache(minmax, context, held_out)
     except ModelError as error:
         return unrefined(f"refinement cannot be scored, as {_first_line(error)}")
     best = _search(cache, thorough=context.options.effort is Effort.MAX)

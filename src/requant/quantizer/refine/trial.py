@@ -90,9 +90,26 @@ class RefinementContext:
     """What a method may learn from, and what it must leave alone."""
 
     samples: Samples
+    mixtures: Samples
+    """Of the samples. They stand for inputs of other kinds."""
+    support: float
+    """The share of each correction that the samples support."""
     options: QuantizeOptions
     shared: frozenset[str]
     """The layers whose weights are stored once for several readers."""
+
+    @property
+    def effective_samples(self) -> float:
+        """How many samples that all differ would tell as much."""
+        return 1 + self.support**2 * (len(self.samples) - 1)
+
+    def read(self, most: int) -> Batch:
+        """At most so many samples and mixtures, in their proportion, and shuffled."""
+        share = len(self.mixtures) / (len(self.mixtures) + len(self.samples))
+        mixtures = self.mixtures.spread(round(most * share))
+        parts = self.samples.spread(most - len(mixtures)).read(), mixtures.read()
+        batch = {port: np.concatenate([part[port] for part in parts]) for port in parts[0]}
+        return {k: x[np.random.default_rng(0).permutation(len(x))] for k, x in batch.items()}
 
     def free_layers(self, trial: Trial) -> list[Node[ops.Weighted]]:
         """The integer layers whose weights may change."""
