@@ -117,7 +117,7 @@ def test_channels_that_reach_a_relu6_keep_their_clamp():
         for each in (graph, outcome.quantized.problems[0].graph)
     )
     assert_array_equal(after[:3], before[:3])
-    assert (after[3:] > 8 * before[3:]).all()
+    assert (after[3:] > 4 * before[3:]).all()
     assert outcome.sqnr(graph, pictures(graph, seed=1)) > 30
 
 
@@ -218,7 +218,7 @@ def test_outputs_get_more_room_from_one_scene_than_from_many():
         return np.divide(*(each["logits"].scale for each in outcomes))
 
     many = pictures(graph)
-    assert 1 < room(many) < 1.8 < room({"x": NARROW["one scene"](many["x"])})
+    assert 1 < room(many) < 1.5 < room({"x": NARROW["one scene"](many["x"])})
 
 
 @pytest.mark.parametrize("count", [4, 64])

@@ -103,7 +103,7 @@ def least_error_range(
     room: float | None = None,
     caution: float = 1.0,
 ) -> Interval:
-    """`caution` weighs clipping against rounding. With `room`, so many times all seen values fit."""
+    """`caution` weighs clipping against rounding. With `room`, all values fit so many times."""
     lows, highs = _trial_ends(below, room), _trial_ends(above, room)
     if storage.scheme is not Scheme.ASYMMETRIC:
         lows = highs = np.union1d(lows, highs)
