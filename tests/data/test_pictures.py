@@ -202,3 +202,20 @@ def test_the_pictures_of_phones(tmp_path, suffix):
         pytest.importorskip("pillow_heif").register_heif_opener()
     Image.new("RGB", (60, 40), (200, 100, 30)).save(tmp_path / f"a.{suffix}", quality=95)
     assert abs(pixels(tmp_path) - [200, 100, 30]).max() <= 3
+
+
+@pytest.mark.parametrize("suffix", ["avif", "heic", "png", "pgm"])
+def test_a_damaged_picture_is_read_or_refused_by_name(tmp_path, suffix):
+    if suffix == "heic":
+        pytest.importorskip("pillow_heif").register_heif_opener()
+    path, rng, refusals = tmp_path / f"a.{suffix}", np.random.default_rng(0), []
+    Image.fromarray(RGB).save(path)
+    whole = path.read_bytes()
+    for place in rng.integers(len(whole), size=40):
+        path.write_bytes(whole[:place] + rng.bytes(1) + whole[place + 1 :])
+        try:
+            pixels(path)
+        except SamplesError as error:
+            refusals.append(str(error))
+    assert refusals
+    assert all(path.name in each for each in refusals)

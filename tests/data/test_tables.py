@@ -53,6 +53,7 @@ def test_a_spreadsheet_gives_what_a_clean_file_does(tmp_path, text, labels, enco
         ("1,2,3", "3 values, but the model takes 4"),
         ("p0,p2,p1,p3\n1,2,3,4", "out of order"),
         ("a,b,c,d", "no samples"),
+        ("1,2,3,5,cat\n1,2,3,4,Cat", "'cat' and 'Cat' would be two classes"),
         ("a,b,c,d\n1,NA,NA,NA\n1,2,3,4", "line 2, column 2"),
         ("a,b,c,d\nNA,NA,NA,NA\n1,2,3,4", "line 2, column 1"),
         ("a,b,c,d\n1,low,red,on\n1,2,3,4", "line 2, column 2"),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from unicodedata import normalize
 
 import numpy as np
 
@@ -65,6 +66,14 @@ class Labels:
                 f"{origin}: the label {odd[0]!r} is unlike {texts[0]!r} before it. "
                 "Use numbers throughout, or words."
             )
+        spellings: dict[str, str] = {}
+        for text in dict.fromkeys(texts):
+            first = spellings.setdefault(normalize("NFKC", text).casefold(), text)
+            if first != text and len(text) > 1:  # The letters a and A may well be two classes.
+                raise SamplesError(
+                    f"{origin}: the labels {first!r} and {text!r} would be two classes. "
+                    "Spell them alike, or use class numbers."
+                )
         return Labels._of_words(origin, texts)
 
     @staticmethod
