@@ -212,6 +212,10 @@ class ConvertOptions(ReadOptions):
         PortType | None, Help("Default: the activations' type; for convert, the model's own.")
     ] = None
     output_type: Annotated[PortType | None, Help("As --input-type.")] = None
+    signature: Annotated[
+        Name | None,
+        Help("Write this entry point alone. Default: all that fit, or serving_default.", "KEY"),
+    ] = None
     single_rounding: Annotated[
         StrictBool, Help("For TOSA hardware without the doubleround extension.")
     ] = False

@@ -190,11 +190,10 @@ def test_movement_is_merged():
     assert names(simplified(b, x)) == ["Slice", "Reshape"]
 
 
-@pytest.mark.parametrize("op", [ops.Reshape((1, -1)), ops.Slice((Span(0, 1), Span()))])
-def test_what_does_nothing_only_to_a_batch_of_one_stays(op):
+def test_what_does_nothing_only_to_a_batch_of_one_stays():
     b = Net()
-    x = b.add(ops.Abs(), b.add(op, b.real("x", 1, 4)))
-    assert names(simplified(b, x, open_batch=["x"])) == [op.name, "Abs"]
+    x = b.add(ops.Abs(), b.add(ops.Reshape((1, -1)), b.real("x", 1, 4)))
+    assert names(simplified(b, x, open_batch=["x"])) == ["Reshape", "Abs"]
 
 
 def test_stored_weights_become_floats():

@@ -75,7 +75,7 @@ LEFT_TO_OTHER_TYPES = {
     ("tflite-micro", INT8): ("Exp", "Log", "Sqrt"),
     ("tflite-micro", INT16): (
         *(*_ARG, "Compare", "Div", "Elu", "Exp", "Gather"),
-        *("Log", "LogSoftmax", "ResizeBilinear", "Sqrt"),
+        *("Cos", "Log", "LogSoftmax", "ResizeBilinear", "Sin", "Sqrt", "TopK"),
     ),
 }
 
@@ -116,7 +116,7 @@ REFUSED = {
     ("tflite-micro", INT16): """
         bilinear bilinear_corners bilinear_down bilinear_down_corners bilinear_down_half_pixel
         bilinear_half_pixel exp gather gather_batched gather_embedding gelu gelu_approximate log
-        reduce_min softmax_reversed sqrt
+        cos reduce_min sin softmax_reversed sqrt top_k
     """,
 }
 
@@ -138,7 +138,8 @@ def test_only_the_listed_are_refused_and_the_rest_run_right(target, judge, dtype
             refused.add(each.name)
             continue
         data = written(target, graph)
-        _check_meaning(graph, batch, judge.load(data, graph).run(batch), each.name)
+        runtime = judge.load(data, target.ports(graph, WriteOptions()))
+        _check_meaning(graph, batch, runtime.run(batch), each.name)
         if judge is LITERT_LIBRARY:
             results = run(data, *(x[0] for x in batch.values()), delegate=True)
             found = {port: [y] for port, y in zip(graph.outputs, results, strict=True)}

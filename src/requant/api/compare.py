@@ -32,6 +32,7 @@ from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.shards import on_cluster
 from requant.support.diagnostics import collect_remarks, note, warn
 from requant.support.files import write_file
+from requant.targets.base import DEFAULT_SIGNATURE
 
 
 def compare(
@@ -66,13 +67,15 @@ def _for_both(
     first, second = as_path(float_model), as_path(quantized_model)
     is_alike = first and second and first.suffix.lower() == second.suffix.lower()
     shapes = options.input_shape if is_alike else {}
-    return replace(options, input_shape=shapes, inputs=(), outputs=())
+    is_one_graph = second and second.suffix.lower() != ".tflite"
+    signature = None if is_one_graph else options.signature
+    return replace(options, input_shape=shapes, inputs=(), outputs=(), signature=signature)
 
 
 def _same_entry_point(source: Model, wanted: str | None) -> str | None:
     """Another tool may have put the signatures in another order."""
     keys = signature_keys(source)
-    key = wanted if wanted in keys else keys[0]
+    key = next(key for key in (wanted, DEFAULT_SIGNATURE, keys[0]) if key in keys)
     if len(keys) > 1:
         note(f"These figures are for the signature {key}. --signature picks another.")
     return key

@@ -98,7 +98,7 @@ def convert(model: ModelLike, output: PathLike | None = None, **keywords: object
     check_outputs([output], [model], first_is_folder=destination.is_folder)
     port_types = options.input_type, options.output_type
     with collect_remarks() as remarks:
-        converted = as_model(model, options)
+        converted = destination.target.entry_points(as_model(model, options), options.signature)
         check_source(converted, destination.target.name)
         if destination.options.suffix == ".tflite" or DType.INT8 in port_types:
             converted = converted.map(to_signed)
@@ -133,12 +133,14 @@ def explain(
 def _quantize(
     model: ModelLike, samples: SamplesLike | None, target: Target, options: QuantizeOptions
 ) -> tuple[Quantized, Sequence[Samples]]:
-    source = as_model(model, options)
+    source = target.entry_points(as_model(model, options), options.signature)
     check_source(source)
     reading = with_stated_scale(options, model)
     opened = [] if samples is None else samples_by_graph(source, samples, reading)
     quantized = quantize_model(source, opened or None, target.description, options)
-    for graph, own in zip(quantized.source.graphs, opened, strict=False):
+    graphs = quantized.source.graphs
+    opened = [own.retyped(graph.input_types) for graph, own in zip(graphs, opened, strict=False)]
+    for graph, own in zip(graphs, opened, strict=False):
         check_samples(graph, own)
     return quantized, opened
 

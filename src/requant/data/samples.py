@@ -123,6 +123,14 @@ class Samples:
         decoded = {name: replace(self.columns[name], grid=grid) for name, grid in grids.items()}
         return replace(self, columns={**self.columns, **decoded})
 
+    def retyped(self, inputs: Mapping[str, TensorType]) -> Self:
+        """These samples for a graph that takes the same values, some in other types."""
+        columns = {
+            name: replace(column, port=replace(column.port, type=inputs[name]))
+            for name, column in self.columns.items()
+        }
+        return replace(self, columns=columns)
+
     @property
     def input_types(self) -> dict[str, TensorType]:
         return {name: column.port.type for name, column in self.columns.items()}

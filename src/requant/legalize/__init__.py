@@ -11,13 +11,13 @@ from requant.legalize.limits import (
     Limits,
     Phase,
     always,
-    close_batch,
     data_type,
     during,
     has_computed_parameters,
     operand_type,
     rank_limit,
 )
+from requant.passes.batch import close_batch
 
 __all__ = [
     "Families",

@@ -6,7 +6,7 @@ decompositions. For a node that stays illegal, that limit's reason is the refusa
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import partial
 
@@ -223,8 +223,3 @@ def rank_limit(families: Families, most: int) -> Limit:
         return any(value.rank > most for value in node.inputs + node.outputs)
 
     return Limit(families, is_over, f"takes at most {most} dimensions")
-
-
-def close_batch(graph: Graph) -> Graph:
-    """For a target whose shapes are all static."""
-    return replace(graph, open_batch=frozenset())

@@ -72,6 +72,18 @@ def mirror_pad_by_concat(node: Node[ops.MirrorPad], b: Rewriter) -> Value:
     return x
 
 
+def pad_by_concat(b: Builder, pad: Node[ops.Pad]) -> Value:
+    """For a constant fill."""
+    x, *fill = pad.inputs
+    code = fill[0].array.item() if fill else x.zero_point if x.is_quantized else 0
+    for axis, amounts in enumerate(pad.op.amounts):
+        blocks = (np.full(with_length(x.shape, axis, n), code) for n in amounts)
+        before, after = (b.constant(each, x.dtype, x.type.quantization) for each in blocks)
+        if any(amounts):
+            x = b.add(ops.Concat(axis), *(part for part in (before, x, after) if part.type.size))
+    return x
+
+
 def pooled_maximum(b: Builder, x: Value, reduction: ops.Reduction) -> Value:
     shape = reduction.shape(x.shape)
     for axis in reduction.axes:

@@ -1,5 +1,6 @@
 """Cures for the windows of convolutions and pools. None changes an integer result."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Node, Rewriter, Value
 from requant.legalize.elementwise import scalar_like
-from requant.numerics.windows import Pair, Window
+from requant.numerics.windows import NO_PADDING, Pair, Window
 from requant.ops import Span
 
 
@@ -54,6 +55,20 @@ def unreached(node: Node[ops.TransposeConv2D]) -> Pair:
     return rows, columns
 
 
+def full_size(window: Window, x: Value) -> Pair:
+    """The size that TensorFlow gives a transposed convolution of `x` with VALID padding."""
+    axes = zip(picture_size(x), window.stride, window.reach, strict=True)
+    rows, columns = ((n - 1) * stride + max(reach, stride) for n, stride, reach in axes)
+    return rows, columns
+
+
+def overhang(node: Node[ops.Windowed], axis: int) -> int:
+    """How far the last window passes the end of the height (0) or width (1). It may stop short."""
+    window, steps = node.op.window, picture_size(node.output)[axis] - 1
+    end = steps * window.stride[axis] + window.reach[axis] - window.padding[axis][0]
+    return end - picture_size(node.input)[axis]
+
+
 def _pad_for(window: Window) -> ops.Pad:
     return ops.Pad(((0, 0), *window.padding, (0, 0)))
 
@@ -62,6 +77,14 @@ def pad_before_convolution(node: Node[ops.Windowed], b: Rewriter) -> Value:
     padded = b.add(_pad_for(node.op.window), node.input)
     op = replace(node.op, window=node.op.window.valid())
     return b.add(op, padded, *node.inputs[1:], like=node.output.type)
+
+
+def fit_width_to_windows(node: Node[ops.Windowed], b: Rewriter) -> Value:
+    """Pad the input, or crop it, so that the last window ends where it does."""
+    if node.op.window.padding != NO_PADDING:
+        return pad_before_convolution(node, b)
+    cropped = b.add(ops.Slice((Span(), Span(), Span(stop=overhang(node, 1)), Span())), node.input)
+    return b.add(node.op, cropped, *node.inputs[1:], like=node.output.type)
 
 
 def pad_before_max_pool(node: Node[ops.MaxPool], b: Rewriter) -> Value:
@@ -100,14 +123,10 @@ def crop_after_transposed_convolution(node: Node[ops.TransposeConv2D], b: Rewrit
     (top, _), (left, _) = node.op.window.padding
     ends = (top + node.op.size[0], left + node.op.size[1])
     # Optimized kernels want the input to be what a convolution of the output would give.
-    lacking = [
-        max(steps - n, 0)
-        for steps, n in zip(window.output_size(ends), picture_size(x), strict=True)
-    ]
+    axes = zip(ends, full_size(window, x), window.stride, strict=True)
+    lacking = [max(math.ceil((end - size) / stride), 0) for end, size, stride in axes]
     if any(lacking):
         x = b.add(ops.Pad(((0, 0), (0, lacking[0]), (0, lacking[1]), (0, 0))), x)
-    axes = zip(picture_size(x), window.stride, window.reach, ends, strict=True)
-    rows, columns = (max((n - 1) * stride + reach, end) for n, stride, reach, end in axes)
-    op = replace(node.op, window=window, size=(rows, columns))
+    op = replace(node.op, window=window, size=full_size(window, x))
     whole = b.add(op, x, *parameters, like=node.output.type)
     return b.add(ops.Slice((Span(), Span(top, ends[0]), Span(left, ends[1]), Span())), whole)

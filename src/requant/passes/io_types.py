@@ -1,4 +1,4 @@
-"""Changing element types: from uint8 to int8, at a graph's ports, and of its indices."""
+"""Changing element types: from uint8 to int8, and at a graph's ports."""
 
 from dataclasses import replace
 
@@ -229,42 +229,3 @@ def _retype_outputs(graph: Graph, dtype: DType) -> Graph:
 def _inside_boundary(value: Value) -> Value:
     conversion = made_by(value, Quantize, Dequantize)
     return conversion.input if conversion and _is_boundary(conversion) else value
-
-
-def narrow_indices(graph: Graph) -> Graph:
-    """`graph` with int32 from each arg min and arg max whose result is only moved, used or cast."""
-    wide: set[Value] = set()  # those that some reader needs as they are
-    for node in reversed(graph.nodes):
-        for value in node.inputs:
-            can_narrow = _takes_int32(node, value) and wide.isdisjoint(node.outputs)
-            if value.dtype is DType.INT64 and not can_narrow:
-                wide.add(value)
-    narrowed = {
-        node
-        for node in graph.nodes
-        if isinstance(node.op, ops.ArgExtreme)
-        and node.output.dtype is DType.INT64
-        and node.output not in wide
-    }
-    if not narrowed:
-        return graph
-
-    def visit(node: Node, b: Rewriter) -> tuple[Value, ...]:
-        operands = list(map(b.mapped, node.inputs))
-        if node in narrowed and isinstance(node.op, ops.ArgExtreme):
-            return b.add_many(replace(node.op, index_type=DType.INT32), *operands)
-        if isinstance(node.op, ops.Movement) and operands[0].dtype is not node.input.dtype:
-            return b.add_many(node.op, *operands)
-        return b.reconnect(node).outputs
-
-    result = rebuild(graph, visit)
-    for port, value in result.outputs.items():
-        if value.dtype is not graph.outputs[port].dtype:
-            note(f"The output {port} is now int32, as the target has no int64 indices.")
-    return result
-
-
-def _takes_int32(node: Node, value: Value) -> bool:
-    if isinstance(node.op, ops.Gather):
-        return value is not node.input
-    return isinstance(node.op, ops.Cast | ops.Movement) and len(node.inputs) == 1

@@ -8,6 +8,7 @@ from requant.ir import DType, Node
 from requant.legalize import has_computed_parameters
 from requant.quantizer.problem import Problem
 from requant.quantizer.rules import Layer, LayerTypes, layer_name
+from requant.quantizer.softmax import is_flat_softmax
 from requant.quantizer.trained import storage_for_weights, trained_grid
 from requant.solver import FLOAT, Candidate, Interval
 from requant.support.errors import Refusal, UnsupportedError
@@ -99,7 +100,15 @@ def _obstacle(problem: Problem, node: Node, types: LayerTypes) -> str | None:
         _lacks_integer_form(problem, node)
         or description.declines(node, types)
         or _is_out_of_reach(problem, node, types)
+        or _is_too_coarse(problem, node, types)
     )
+
+
+def _is_too_coarse(problem: Problem, node: Node, types: LayerTypes) -> str | None:
+    can_widen = types.activations is DType.INT8 and DType.INT16 in problem.candidates
+    if can_widen and is_flat_softmax(problem, node):
+        return "its probabilities are too small for the 256ths of int8"
+    return None
 
 
 def _is_out_of_reach(problem: Problem, node: Node, types: LayerTypes) -> str | None:

@@ -1,4 +1,4 @@
-"""Casts of truth values and small integers to float, as of a mask or of a picture's bytes.
+"""Casts between floats and plain values: of words' numbers to indices, and of masks to float.
 
 A plain integer has no scale, so no kernel turns it into codes. It can index a table of them.
 """
@@ -9,13 +9,25 @@ import numpy as np
 
 from requant import ops
 from requant.data import Samples
-from requant.ir import Builder, DType, Graph, Node, Rewriter, Value, apply_rules, rewrite
+from requant.ir import Builder, DType, Graph, Node, Rewriter, Value, apply_rules, is_a, rewrite
+from requant.options import QuantizeOptions
+from requant.passes.plain_values import take_indices_as_integers
 from requant.quantizer.calibration import calibrate
 from requant.quantizer.problem import Problem
 from requant.quantizer.rules import LayerTypes
 
 _LONGEST_TABLE = 256
 _WHOLE_SPANS = {DType.BOOL: range(2), DType.UINT8: range(256), DType.INT8: range(-128, 128)}
+
+
+def with_index_inputs(graph: Graph, options: QuantizeOptions, samples: Samples | None) -> Graph:
+    """`graph` with int32 for the float inputs that hold indices, unless float was asked for."""
+    casts = (node for node in graph.nodes if is_a(node, ops.Cast) and node.input.dtype.is_float)
+    if options.input_type is DType.FLOAT32 or not any(casts):
+        return graph
+    batches = samples.batches() if samples else ()
+    quantities = {port for batch in batches for port, x in batch.items() if np.any(x % 1)}
+    return take_indices_as_integers(graph, quantities)
 
 
 def tabulate_casts(problem: Problem, samples: Samples | None) -> Problem:
@@ -48,7 +60,7 @@ def _spans(graph: Graph, samples: Samples | None) -> dict[str, range]:
         elif node.input.dtype.is_integer:
             wide[node.output.name] = node.output
     if wide and samples is not None:
-        statistics = calibrate(graph.with_outputs(wide), samples)
+        statistics = calibrate(graph.with_outputs(wide), samples.retyped(graph.input_types))
         for name in wide:
             low, high = statistics[name].range
             span = range(min(int(low), 0), max(int(high), 1) + 1)

@@ -12,7 +12,7 @@ from requant.passes.simplification import widen_halves
 from requant.quantizer.assignment import assign_types
 from requant.quantizer.bounds import derive_ranges
 from requant.quantizer.calibration import TensorStatistics, observed_values
-from requant.quantizer.casts import tabulate_casts
+from requant.quantizer.casts import tabulate_casts, with_index_inputs
 from requant.quantizer.concatenations import split_outputs
 from requant.quantizer.diagnostics import diagnose_solution
 from requant.quantizer.domains import calibrate_problem
@@ -60,6 +60,10 @@ def quantize_model(
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
     samples = samples or [None] * len(model.graphs)
     problems = list(map(partial(_prepare, description, options), model.graphs, samples))
+    samples = [
+        own and own.retyped(problem.graph.input_types)
+        for own, problem in zip(samples, problems, strict=True)
+    ]
     # Refuse now, rather than after calibration.
     check_patterns(recipe, [problem.graph for problem in problems])
     for problem in problems:
@@ -88,6 +92,7 @@ def _prepare(
     description: Description, options: QuantizeOptions, graph: Graph, samples: Samples | None
 ) -> Problem:
     graph = steady_variances(tame_masks(widen_halves(graph), samples), samples)
+    graph = with_index_inputs(graph, options, samples)
     return tabulate_casts(prepare(graph, description, options), samples)
 
 

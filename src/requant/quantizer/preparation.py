@@ -8,6 +8,7 @@ from requant import ops
 from requant.ir import DType, Graph, Node, Op, Rewriter, Value, apply_rules, rewrite
 from requant.options import QuantizeOptions
 from requant.passes import simplify
+from requant.passes.plain_values import take_bytes_as_codes
 from requant.quantizer.problem import Description, Problem
 from requant.quantizer.trained import bits, snap_constants
 from requant.support.diagnostics import note
@@ -20,6 +21,7 @@ def prepare(graph: Graph, description: Description, options: QuantizeOptions) ->
     graph = simplify(graph)
     _check_is_float(graph)
     options = _widen_for_trained_grids(graph, description, options)
+    graph = take_bytes_as_codes(graph)
     graph, trained = snap_constants(description.limits.legalize(graph, options.activations))
     return Problem(apply_rules(graph, [_make_constants_finite]), description, options, trained)
 

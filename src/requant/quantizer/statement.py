@@ -11,6 +11,7 @@ from requant.quantizer.assignment import Assignment, assign_types
 from requant.quantizer.problem import Problem
 from requant.quantizer.relevance import relevance_caps
 from requant.quantizer.rules import Layer, couple_all, independent, port_anchor
+from requant.quantizer.softmax import softmax_constraints
 from requant.quantizer.trained import TRAINED_REASON, span, store, trained_grid
 from requant.quantizer.weights import weight_constraints
 from requant.solver import (
@@ -47,8 +48,11 @@ def state_constraints(problem: Problem) -> Iterator[Constraint]:
     for position, assignment in enumerate(assignments.values()):
         yield from _operands(problem, assignment, position)
         yield from _results(problem, assignment)
-    yield from output_constraints(problem)
-    yield from relevance_caps(problem, [each.layer for each in assignments.values()])
+    outputs = list(output_constraints(problem))
+    yield from outputs
+    layers = [each.layer for each in assignments.values()]
+    yield from relevance_caps(problem, layers)
+    yield from softmax_constraints(problem, layers, outputs)
     yield from problem.facts
 
 

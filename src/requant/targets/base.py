@@ -1,7 +1,7 @@
 """What the rest of requant needs to know of a target."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Protocol, Self
 
@@ -12,10 +12,12 @@ from requant.ir import Batch, Graph, Model, TensorType
 from requant.options import ConvertOptions
 from requant.quantizer.problem import Description
 from requant.support import diagnostics
-from requant.support.errors import Refusal, UnsupportedError
+from requant.support.errors import Refusal, UnsupportedError, UsageError
 
 Artifact = bytes | Mapping[str, bytes]
 """A file's contents, or a folder's by file name."""
+
+DEFAULT_SIGNATURE = "serving_default"
 
 
 class Feed(Protocol):
@@ -94,8 +96,29 @@ class Target:
     def like(self) -> str:
         return self.description.like
 
+    def entry_points(self, model: Model, signature: str | None) -> Model:
+        """The part of a model that is to be written: the signature named, or all that fits."""
+        if signature is None:
+            if self.has_signatures or len(model.graphs) == 1:
+                return model
+            signature, keys = DEFAULT_SIGNATURE, [each.key for each in model.signatures]
+            if signature not in keys:
+                raise UsageError(
+                    f"{self.name} holds one graph, and {model.source} has several: "
+                    f"{', '.join(keys)}. Choose one with --signature."
+                )
+            diagnostics.note(
+                f"{self.name} holds one graph, so only {signature} is written. "
+                "--signature picks another."
+            )
+        graph = model.graph(signature)
+        kept = tuple(replace(each, graph=0) for each in model.signatures if each.key == signature)
+        # Metadata describes graphs by their place in the file.
+        metadata = model.metadata if graph is model.graph() else {}
+        return replace(model, graphs=(graph,), signatures=kept, metadata=metadata)
+
     def write(self, model: Model, options: WriteOptions) -> Artifact:
-        model = model if self.has_signatures else _with_one_graph(model, self.name)
+        model = self.entry_points(model, options.signature)
         return self.serialize(model.map(lambda graph: self.legalize(graph, options)), options)
 
     def footprint_of(self, model: Model, options: WriteOptions) -> Footprint | None:
@@ -121,10 +144,11 @@ def refuse(target: str, refusals: Sequence[Refusal]) -> None:
         raise UnsupportedError(f"{target} cannot run these layers:", refusals, advice)
 
 
-def _with_one_graph(model: Model, target: str) -> Model:
-    if left_out := [each.key for each in model.signatures if each.graph != 0]:
-        diagnostics.warn(
-            f"{target} holds one graph, so these signatures are left out: {', '.join(left_out)}. "
-            "Export each as a model of its own."
-        )
-    return Model((model.graph(),), source=model.source)
+def ports_after(transform: Callable[[Graph], Graph]) -> Callable[[Graph, WriteOptions], Graph]:
+    """`Target.ports`, for a target whose legalization changes them by this pass alone."""
+
+    def ports(graph: Graph, options: WriteOptions) -> Graph:
+        with diagnostics.collect_remarks():  # legalizing has said it all
+            return transform(graph)
+
+    return ports

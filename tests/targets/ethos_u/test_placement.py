@@ -4,9 +4,10 @@ import pytest
 
 import requant
 from requant import ops
-from requant.formats.tflite import write_tflite
+from requant.formats.tflite import read_tflite, write_tflite
 from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.ir import Builder, DType, Model
+from requant.numerics.windows import Window
 from requant.targets.base import WriteOptions
 from requant.targets.ethos_u import ETHOS_U
 from requant.targets.ethos_u.limits import U55, U85
@@ -14,7 +15,8 @@ from tests.helpers.cases import BY_NAME, CASES, float_graph
 from tests.helpers.cases_ethos_u import EDGES
 from tests.helpers.cases_integer import Scheme, integer_graph
 from tests.helpers.needs import corpus, need_package
-from tests.helpers.quantizing import noise
+from tests.helpers.quantizing import Net, noise
+from tests.helpers.tosa import any_codes, assert_same, compute
 from tests.helpers.vela import Npu, left_to_cpu, run_vela
 
 need_package("ethosu")
@@ -82,6 +84,25 @@ def test_layers_are_decomposed_to_stay_on_the_npu(activations):
     result = requant.quantize(Model((graph,)), noise(graph, 8), **options)
     assert left_to_cpu(ETHOS_U.write(result.model, WriteOptions()), Npu.U55) == set()
     assert min(error.sqnr_db for error in result.summary.errors[0].outputs) > 20
+
+
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+def test_padded_windows_with_long_strides_go_to_the_npu(activations):
+    b = Net()
+    x, odd = b.real("x", 1, 13, 13, 4), Window((5, 5), (4, 4), padding=((1, 1), (3, 1)))
+    results = [
+        b.add(ops.Conv2D(odd), x, b.normal(3, 5, 5, 4)),
+        b.add(ops.Conv2D(odd.same((13, 13))), x, b.normal(3, 5, 5, 4)),
+        b.add(ops.MaxPool(odd), x),
+        b.add(ops.AveragePool(odd), x),
+    ]
+    graph = b.finish(results)
+    options = {"target": "ethos-u", "activations": activations, "effort": "minmax"}
+    model = requant.quantize(Model((graph,)), noise(graph, 8), **options).model
+    written = ETHOS_U.write(model, WriteOptions())
+    assert left_to_cpu(written, Npu.U55) == set()
+    codes = any_codes(model.graph())
+    assert_same(compute(read_tflite(written).graph(), codes), compute(model.graph(), codes))
 
 
 def test_inspect_and_convert_say_what_stays_on_the_cpu_and_why():

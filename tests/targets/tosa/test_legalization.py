@@ -157,7 +157,7 @@ def test_int64_indices_become_int32():
     b = Builder()
     table = Term(b, b.input("table", TensorType(INT8, ROWS)))
     indices = Term(b, b.input("indices", TensorType(INT64, (5,))))
-    best = table.apply(ops.Gather(0), indices).reduce(Fold.ARGMAX).to(INT64).reshape((5,))
+    best = b.add(ops.ArgMax(1, INT64), table.apply(ops.Gather(0), indices).value())
     batch = {"table": drawn(table, INT8, 1, *ROWS).data, "indices": np.array([[3, 39, 0, 3, 7]])}
-    program = assert_exact_in_tosa(b.finish({"best": best.value()}), batch)
+    program = assert_exact_in_tosa(b.finish({"best": best}), batch)
     assert {str(each.element) for each in (program.inputs[1], *program.outputs)} == {"int32"}

@@ -16,7 +16,7 @@ from requant.formats.importer.graph import (
 )
 from requant.ir import Graph, Model, Signature, TensorType, Value
 from requant.options import ReadOptions
-from requant.passes.batch import for_any_batch
+from requant.passes.batch import close_mixed_batch, for_any_batch
 from requant.passes.layout import settle_layout
 from requant.support.errors import ModelError, UnsupportedError, UsageError, suggest
 
@@ -78,7 +78,7 @@ def _import_graph(
         return finish(importer.b.finish(results, name=source.name, open_batch=open_batch))
 
     if open_batch and source.trial_batches:
-        return for_any_batch(at_batch, source.trial_batches)
+        return close_mixed_batch(for_any_batch(at_batch, source.trial_batches))
     return at_batch(1)
 
 

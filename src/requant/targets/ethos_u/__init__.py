@@ -10,7 +10,7 @@ from requant.passes import to_signed
 from requant.quantizer.problem import INT8_STORAGE, INT16_STORAGE, Description
 from requant.support import diagnostics
 from requant.support.errors import Refusal
-from requant.targets.base import WriteOptions, refuse
+from requant.targets.base import WriteOptions, ports_after, refuse
 from requant.targets.ethos_u.limits import ETHOS_U_LIMITS, U55, U85
 from requant.targets.tflite import MICRO, TFLITE_RULES, serialize_for
 
@@ -47,6 +47,6 @@ ETHOS_U = replace(
     description=_DESCRIPTION,
     legalize=_legalize,
     serialize=partial(serialize_for, _DESCRIPTION.name),
-    ports=lambda graph, options: close_batch(graph),
+    ports=ports_after(ETHOS_U_LIMITS.prepare),
     cpu_layers=_cpu_layers,
 )

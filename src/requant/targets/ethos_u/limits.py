@@ -12,17 +12,28 @@ from requant import ops
 from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.ir import DType, Node, Op, Rewriter, Shape, Value, rewrite
 from requant.ir.rewrite import Replacement
-from requant.legalize import Limit, Limits, Phase, always, close_batch, during
+from requant.legalize import (
+    Limit,
+    Limits,
+    Phase,
+    always,
+    close_batch,
+    during,
+    has_computed_parameters,
+)
 from requant.legalize.arithmetic import prelu_by_parts
+from requant.legalize.movement import pad_by_concat
 from requant.legalize.ranks import merge_broadcast_axes
-from requant.legalize.windows import is_dilated, padding_mode, picture_size
+from requant.legalize.windows import is_dilated, pad_before_convolution, padding_mode, picture_size
 from requant.numerics.windows import NO_PADDING
+from requant.passes.matching import made_by
 from requant.targets.tflite.limits import (
+    FIRMWARE_KERNELS,
     LITERT_KERNELS,
-    MICRO_KERNELS,
     MICRO_LIMITS,
     MICRO_SCALE_LIMITS,
     PADDED_AVERAGE,
+    WIDE_SOFTMAX,
 )
 
 # fmt: off
@@ -174,6 +185,18 @@ def broadcast_by_tile(node: Node, b: Rewriter) -> Replacement:
     own = (1,) * (node.output.rank - node.input.rank) + node.input.shape
     repeats = tuple(new // old for old, new in zip(own, node.output.shape, strict=True))
     return b.add(ops.Tile(repeats), b.add(ops.Reshape(own), node.input))
+
+
+def _constant_pad(value: Value) -> Node[ops.Pad] | None:
+    pad = made_by(value, ops.Pad)
+    return None if pad is None or has_computed_parameters(pad) else pad
+
+
+def concatenate_padding(node: Node, b: Rewriter) -> Value | None:
+    pad = _constant_pad(node.input)
+    if pad is None:
+        return None
+    return b.add(node.op, pad_by_concat(b, pad), *node.inputs[1:], like=node.output.type)
 
 
 def widen_int4_weights(node: Node[ops.Weighted], b: Rewriter) -> Value | None:
@@ -329,18 +352,35 @@ U85 = Limits(
 
 _IN_THE_FILE = (*FORMAT_LIMITS.rows, PADDED_AVERAGE)
 _ON_THE_CPU = (
-    *(limit.where(U55.why) for limit in MICRO_KERNELS),
+    *(limit.where(U55.why) for limit in FIRMWARE_KERNELS),
     # Where the NPU takes a layer, Micro need not. LiteRT's kernel then says what it means.
     *during(Phase.CHOOSING, *LITERT_KERNELS),
     *MICRO_SCALE_LIMITS,
+    WIDE_SOFTMAX,
+)
+_AROUND_LONG_STRIDES = during(
+    Phase.FINISHED,
+    Limit(
+        ops.Conv2D,
+        lambda n: n.input.is_quantized and _has_long_stride(n) and not is_dilated(n),
+        _LONG_STRIDE,
+        pad_before_convolution,
+    ),
+    Limit(
+        ops.Windowed,
+        lambda n: max(n.op.window.stride) > 3 and _constant_pad(n.input),
+        "Vela joins a pad to the layer after it, and then crashes at a stride over 3",
+        concatenate_padding,
+    ),
 )
 
 ETHOS_U_LIMITS = replace(
     MICRO_LIMITS,
     rows=(*_IN_THE_FILE, *_ON_THE_CPU),
-    prepare=close_batch,  # Vela takes no computed shapes
+    # Vela takes no computed shapes.
+    prepare=lambda graph: MICRO_LIMITS.prepare(close_batch(graph)),
     accelerator=Limits(
-        (*_IN_THE_FILE, *U55.rows, *_ON_THE_CPU),
+        (*_IN_THE_FILE, *_AROUND_LONG_STRIDES, *U55.rows, *_ON_THE_CPU),
         decompositions=(*MICRO_LIMITS.decompositions, mean_along_the_width, prelu_by_parts),
     ),
 )

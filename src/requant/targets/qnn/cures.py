@@ -42,13 +42,6 @@ def _by_way_of(node: Node, b: Rewriter, grid: Quantization) -> Value:
     return b.add(ops.Mul(), result, one(b, y), like=y.type)
 
 
-def flatten_rows(node: Node[ops.FullyConnected], b: Rewriter) -> Value:
-    x, weights, *bias = node.inputs
-    rows = reshaped(b, x, (-1, weights.shape[1]))
-    product = b.add(replace(node.op, keep_dims=False), rows, weights, *bias, like=node.output.type)
-    return reshaped(b, product, node.output.shape)
-
-
 def transpose_factors(node: Node[ops.BatchMatMul], b: Rewriter) -> Value:
     flags = (node.op.transpose_a, node.op.transpose_b)
     factors = [

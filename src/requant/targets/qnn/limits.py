@@ -12,6 +12,7 @@ from requant.legalize import (
     close_batch,
     during,
     has_computed_parameters,
+    linear,
     movement,
 )
 from requant.legalize.elementwise import (
@@ -120,7 +121,7 @@ _OF_INTEGER_LAYERS = (
         ops.FullyConnected,
         lambda n: n.input.shape[1:] != n.inputs[1].shape[1:],
         "Gemm takes a matrix",
-        cures.flatten_rows,
+        linear.flatten_rows,
     ),
     Limit(
         ops.BatchMatMul,

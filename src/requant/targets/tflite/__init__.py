@@ -16,7 +16,7 @@ from requant.quantizer.rules import RULES, Layer, ScaleRule, fixed_result
 from requant.solver import Constraint, Floor
 from requant.support.diagnostics import note
 from requant.support.errors import Refusal
-from requant.targets.base import Target, WriteOptions, refuse
+from requant.targets.base import Target, WriteOptions, ports_after, refuse
 from requant.targets.tflite.limits import LITERT_LIMITS, MICRO_LIMITS
 from requant.targets.tflite.runtimes import DEFAULT_LITERT_LIBRARY, MICRO_LIBRARY
 from requant.targets.tflite.verify import verify_tflite
@@ -97,6 +97,7 @@ MICRO: Target = replace(
         "tflite-micro", "tflite-micro", MICRO_LIMITS, TFLITE_RULES, weights=_WEIGHTS
     ),
     legalize=_legalize_for_micro,
+    ports=ports_after(MICRO_LIMITS.prepare),
     serialize=partial(serialize_for, "tflite-micro"),
     verify=partial(verify_tflite, MICRO_LIBRARY),
     slow_layers=lambda graph: (),

@@ -9,6 +9,7 @@ from functools import partial
 from requant import ops
 from requant.formats.tflite.limits import FORMAT_LIMITS
 from requant.formats.tflite.micro import MICRO_OPERATORS
+from requant.formats.tflite.versions import has_narrow_bias
 from requant.ir import DType, Node, Op
 from requant.legalize import Families, Limit, Limits, Phase, always, data_type, during, rank_limit
 from requant.legalize.elementwise import clamp_by_extremes
@@ -17,10 +18,12 @@ from requant.legalize.movement import MOVEMENT_RULES, concat_in_groups
 from requant.legalize.ranks import RANK_RULES
 from requant.legalize.windows import has_odd_padding, pad_before_average_pool
 from requant.lowering.movement import reads_past_the_edge
-from requant.passes.io_types import narrow_indices
 from requant.passes.layout.permutations import stored_weights
 from requant.passes.movement import drop_if_type_stays, merge_reshapes
+from requant.passes.plain_values import narrow_indices, take_bytes_as_codes
 from requant.passes.simplification import fold_constants, widen_hybrid_weights
+from requant.quantizer.softmax import WIDE_ROW, is_wide_softmax
+from requant.targets.tflite.cmsis_nn import CMSIS_NN_LIMITS
 
 FLOAT, INT8, UINT8, INT16, INT32, INT64, BOOL = (
     frozenset({DType(name)})
@@ -47,8 +50,11 @@ def kernel_limits(
         taken = (dtypes for families, dtypes in types.items() if isinstance(node.op, families))
         return data_type(node) not in next(taken, ())
 
-    rows = (Limit(Op, lacks_kernel, "has no {dtype} kernel for it"), *limits)
-    return [Limit(x.families, x.breaks, f"{runtime} {x.why}", x.cure, x.phase) for x in rows]
+    return _of(runtime, Limit(Op, lacks_kernel, "has no {dtype} kernel for it"), *limits)
+
+
+def _of(runtime: str, *limits: Limit) -> list[Limit]:
+    return [Limit(x.families, x.breaks, f"{runtime} {x.why}", x.cure, x.phase) for x in limits]
 
 
 def _on_codes(node: Node) -> bool:
@@ -69,10 +75,6 @@ def _has_int4_weights_on_int16(node: Node) -> bool:
 
 def _has_channel_scales(node: Node) -> bool:
     return node.inputs[1].quantization.axis is not None
-
-
-def _has_narrow_bias(node: Node) -> bool:
-    return _is_int16(node) and [value.dtype for value in node.inputs[2:]] == [DType.INT32]
 
 
 def _has_computed_parameters(node: Node) -> bool:
@@ -99,6 +101,27 @@ PADDED_AVERAGE = Limit(
     "an integer average's padding is SAME or VALID",
     pad_before_average_pool,
     Phase.CHOOSING,
+)
+
+WIDE_SOFTMAX = Limit(
+    ops.Softmax,
+    lambda node: node.input.dtype is DType.INT8 and is_wide_softmax(node),
+    f"the int8 kernel aborts on a flat row of {WIDE_ROW} values or more",
+    phase=Phase.CHOOSING,
+)
+_LONG_ROWS = during(
+    Phase.CHOOSING,
+    WIDE_SOFTMAX,
+    Limit(
+        ops.Softmax,
+        lambda node: _is_int16(node) and node.input.shape[-1] > 2048,
+        "the int16 kernel takes no exponential for less than exp(-10), which adds up in a long row",
+    ),
+    Limit(
+        ops.LogSoftmax,
+        lambda node: _on_codes(node) and node.input.shape[-1] >= 4096,
+        "the kernel's sum overflows on a flat row of 4,096 values or more",
+    ),
 )
 
 # These two hold too where a TFLite kernel only stands in for another target's.
@@ -165,7 +188,7 @@ _SHARED_LIMITS = (
         _has_int4_weights_on_int16,
         "gives wrong results for int16 activations with int4 weights",
     ),
-    Limit(ops.DepthwiseConv2D, _has_narrow_bias, "needs an int64 bias for int16 activations"),
+    Limit(ops.DepthwiseConv2D, has_narrow_bias, "needs an int64 bias for int16 activations"),
     Limit(
         (ops.Quantize, ops.Dequantize),
         _has_unusual_codes,
@@ -202,7 +225,7 @@ LITERT_KERNELS = kernel_limits(
 )
 
 LITERT_LIMITS = Limits(
-    (*FORMAT_LIMITS.rows, PADDED_AVERAGE, *LITERT_KERNELS, *LITERT_SCALE_LIMITS),
+    (*FORMAT_LIMITS.rows, PADDED_AVERAGE, *LITERT_KERNELS, *LITERT_SCALE_LIMITS, *_LONG_ROWS),
     decompositions=(*RANK_RULES, *MOVEMENT_RULES),
     cleanups=(merge_reshapes, drop_if_type_stays),
 )
@@ -262,7 +285,7 @@ MICRO_KERNELS = kernel_limits(
         lambda node: _has_int4_weights(node) and _has_channel_scales(node),
         "takes int4 weights here only with one scale",
     ),
-    Limit(ops.TransposeConv2D, _has_narrow_bias, "needs an int64 bias for int16 activations"),
+    Limit(ops.TransposeConv2D, has_narrow_bias, "needs an int64 bias for int16 activations"),
     Limit(
         ops.SpaceToBatch,
         lambda node: any(map(any, node.op.margins)),
@@ -291,9 +314,12 @@ MICRO_KERNELS = kernel_limits(
     rank_limit((ops.Broadcast, ops.Transpose), 5),
 )
 
+FIRMWARE_KERNELS = (*MICRO_KERNELS, *_of("TFLite Micro with CMSIS-NN", *CMSIS_NN_LIMITS))
+"""Micro's, however it is built."""
+
 MICRO_LIMITS = Limits(
-    (*FORMAT_LIMITS.rows, PADDED_AVERAGE, *MICRO_KERNELS, *MICRO_SCALE_LIMITS),
+    (*FORMAT_LIMITS.rows, PADDED_AVERAGE, *FIRMWARE_KERNELS, *MICRO_SCALE_LIMITS, *_LONG_ROWS),
     decompositions=(fold_constants, *LITERT_LIMITS.decompositions),
     cleanups=LITERT_LIMITS.cleanups,
-    prepare=narrow_indices,
+    prepare=lambda graph: narrow_indices(take_bytes_as_codes(graph)),
 )

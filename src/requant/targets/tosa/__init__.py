@@ -5,19 +5,18 @@ from dataclasses import replace
 import numpy as np
 
 from requant.formats.tosa import encode, to_flatbuffer, to_mlir
-from requant.ir import Batch, DType, Graph, Model
+from requant.ir import Batch, Graph, Model
 from requant.legalize import close_batch
 from requant.lowering import TOSA as ARITHMETIC
 from requant.lowering import lower
 from requant.runtime.graph import GraphRuntime
 from requant.support import diagnostics
 from requant.support.wording import counted
-from requant.targets.base import Target, WriteOptions
+from requant.targets.base import Target, WriteOptions, ports_after
 from requant.targets.tflite import MICRO
 from requant.targets.tosa.compiler import legalize_graph
 from requant.targets.tosa.cures import rounding_once
 from requant.targets.tosa.limits import OPERATOR_LIMITS
-from requant.targets.tosa.passes import narrow_indices
 from requant.targets.tosa.verify import verify_tosa
 
 
@@ -41,15 +40,6 @@ def _serialize(model: Model, options: WriteOptions) -> bytes:
     return to_mlir(program) if options.suffix == ".mlir" else to_flatbuffer(program)
 
 
-def _written_ports(graph: Graph, options: WriteOptions) -> Graph:
-    """A graph with the file's ports: a batch of a fixed size, and int32 indices."""
-    ports = (*graph.inputs.values(), *graph.outputs.values())
-    if any(value.dtype is DType.INT64 for value in ports):
-        with diagnostics.collect_remarks():
-            graph = narrow_indices(lower(graph, ARITHMETIC))
-    return close_batch(graph)
-
-
 def _report_movement(graph: Graph, batch: Batch) -> None:
     double = lower(graph, ARITHMETIC)
     before, after = (
@@ -69,5 +59,5 @@ TOSA = Target(
     _legalize,
     _serialize,
     verify_tosa,
-    ports=_written_ports,
+    ports=ports_after(lambda graph: close_batch(OPERATOR_LIMITS.prepare(graph))),
 )

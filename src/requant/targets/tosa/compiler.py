@@ -11,13 +11,14 @@ from requant.formats.tosa.profile import level_breach, profile_breach
 from requant.ir import DType, Graph, Node, Rewriter, Value, apply_rules, is_a, rewrite
 from requant.lowering import TOSA, lower
 from requant.numerics.tables import all_codes
+from requant.passes.plain_values import narrow_indices
 from requant.prims import Fold
 from requant.prims.bounds import Bounds, Interval, channel_bounds, unwrapped_bounds, value_bounds
 from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError
 from requant.targets.tosa.cures import restore_int4, rounding_once
 from requant.targets.tosa.limits import GROUPS, NOT_INTEGER, PRIMITIVE_LIMITS
-from requant.targets.tosa.passes import guard_ranges, narrow_indices, to_signed
+from requant.targets.tosa.passes import guard_ranges, to_signed
 
 _HEADLINE = "TOSA's integer profile cannot express these layers:"
 _CONVOLUTIONS: tuple[type[prims.Product], ...] = (
@@ -29,7 +30,7 @@ _CONVOLUTIONS: tuple[type[prims.Product], ...] = (
 
 def legalize_graph(graph: Graph, *, single_rounding: bool = False) -> Graph:
     """It computes exactly what `graph` does in the arithmetic `tosa`, unless told to round once."""
-    graph = apply_rules(graph, [_look_up_cast_codes])
+    graph = apply_rules(narrow_indices(graph), [_look_up_cast_codes])
     _require_integer_ports(graph)
     sources = {node.layer: node.op.name for node in graph.nodes}
     lowered = lower(graph, TOSA)
@@ -46,7 +47,7 @@ def compile_graph(graph: Graph, *, single_rounding: bool = False) -> Program:
 
 
 def _legalize_primitives(graph: Graph, int4_layers: Container[str]) -> Graph:
-    graph = guard_ranges(PRIMITIVE_LIMITS.legalize(to_signed(narrow_indices(graph))))
+    graph = guard_ranges(PRIMITIVE_LIMITS.legalize(to_signed(graph)))
     graph = replace(PRIMITIVE_LIMITS, rows=(*PRIMITIVE_LIMITS.rows, GROUPS)).legalize(graph)
     return apply_rules(graph, [restore_int4(int4_layers)]) if int4_layers else graph
 

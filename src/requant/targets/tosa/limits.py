@@ -8,6 +8,7 @@ from requant.legalize.ranks import RANK_RULES
 from requant.legalize.windows import is_dilated
 from requant.numerics.rounding import Rounding
 from requant.passes.movement import drop_if_type_stays, merge_reshapes
+from requant.passes.plain_values import narrow_indices
 from requant.prims import Fold
 from requant.targets.tflite.limits import (
     ARITHMETIC_LIMITS,
@@ -44,6 +45,7 @@ OPERATOR_LIMITS = Limits(
     (PADDED_AVERAGE, *_KERNELS, *MICRO_SCALE_LIMITS),
     decompositions=RANK_RULES,
     cleanups=(merge_reshapes, drop_if_type_stays),
+    prepare=narrow_indices,
 )
 """For the quantizer. A finished graph is lowered first."""
 
