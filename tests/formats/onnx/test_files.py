@@ -123,7 +123,7 @@ def test_a_stride_that_no_format_holds_is_refused(tmp_path):
 
 def test_a_node_that_onnxs_own_inference_aborts_on_is_only_refused(tmp_path):
     body = "t = ConvTranspose(x, w)  y = Relu(t)"
-    path = save_model(tmp_path, "float[1,1,3,3,3] x", body, w=(1,))
+    path = save_model(tmp_path, "float[1,1,3,3,3,3] x", body, w=(1,))
     with pytest.raises(ModelError, match="Give --input-shape t="):
         read_graph(path, inputs=("t",))
 

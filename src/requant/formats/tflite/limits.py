@@ -3,10 +3,13 @@
 from requant import ops
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS, builtin_for
 from requant.formats.tflite.write_operators import has_writer
-from requant.ir import Graph, Node, Op, Rewriter, Value
+from requant.ir import DType, Graph, Node, Op, Rewriter, Value
 from requant.legalize import Limit, Limits, Phase, always, during, elementwise, windows
-from requant.legalize.lookups import gather_from_table
 from requant.legalize.windows import has_odd_padding, is_dilated
+from requant.lowering import LITERT_REFERENCE
+from requant.lowering.pointwise import table_of_meaning
+from requant.lowering.term import Term
+from requant.numerics.tables import all_codes
 from requant.passes.batch import keeping_batch_open
 
 _PADDING = "TFLite's padding is SAME or VALID"
@@ -32,6 +35,17 @@ def _needs_table(node: Node) -> bool:
     return node.input.is_quantized and not (row and row.takes_codes)
 
 
+def _gather_from_table(node: Node[ops.Pointwise], b: Rewriter) -> Value:
+    """The table is the one that the executor looks the codes up in."""
+    x, y = node.input, node.output
+    table = table_of_meaning(node, LITERT_REFERENCE, Term(b, all_codes(x.dtype)))
+    assert isinstance(table, Term)
+    places = b.add(
+        ops.Sub(), b.add(ops.Cast(DType.INT32), x), b.constant(x.dtype.lowest, DType.INT32)
+    )
+    return b.add(ops.Gather(0), b.constant(table.value().array, y.dtype, y.quantization), places)
+
+
 FORMAT_LIMITS = Limits(
     during(
         Phase.FINISHED,
@@ -42,7 +56,7 @@ FORMAT_LIMITS = Limits(
             elementwise.activation_by_extremes,
         ),
         Limit(ops.Clamp, _is_no_relu, "TFLite has no such ReLU", elementwise.clamp_by_extremes),
-        Limit(ops.Pointwise, _needs_table, "TFLite has no integer form of it", gather_from_table),
+        Limit(ops.Pointwise, _needs_table, "TFLite has no integer form of it", _gather_from_table),
         Limit(
             ops.FakeQuant,
             always,

@@ -1,22 +1,9 @@
-"""Operators that a runtime has no kernel for, from those that it has for indices."""
+"""Ranking values on a runtime that can only find the largest."""
 
 import numpy as np
 
 from requant import ops
 from requant.ir import DType, Node, Rewriter, Value
-from requant.lowering import LITERT_REFERENCE
-from requant.lowering.pointwise import table_of_meaning
-from requant.lowering.term import Term
-from requant.numerics.tables import all_codes
-
-
-def gather_from_table(node: Node[ops.Pointwise], b: Rewriter) -> Value:
-    """The table is the one that the executor looks the codes up in."""
-    x, y = node.input, node.output
-    table = table_of_meaning(node, LITERT_REFERENCE, Term(b, all_codes(x.dtype)))
-    assert isinstance(table, Term)
-    places = b.add(ops.Sub(), _comparable(b, x), b.constant(x.dtype.lowest, DType.INT32))
-    return b.add(ops.Gather(0), b.constant(table.value().array, y.dtype, y.quantization), places)
 
 
 def top_k_by_arg_max(node: Node[ops.TopK], b: Rewriter) -> Value:
