@@ -129,6 +129,10 @@ class Options:
         }
         return cls(given=frozenset(values), **values)
 
+    def names(self, keyword: str) -> bool:
+        """Whether the user chose this option's value."""
+        return keyword in self.given or getattr(self, keyword) != getattr(type(self), keyword)
+
     def filled_from(self, defaults: "Options") -> Self:
         """With what `defaults` was given, where this was not."""
         keywords = (defaults.given - self.given).intersection(declarations(type(self)))
@@ -245,8 +249,10 @@ class QuantizeOptions(ConvertOptions, WorkOptions):
         Effort, Help("minmax is plain ranges and nearest rounding; the others refine.")
     ] = Effort.DEFAULT
     min_sqnr: Annotated[
-        Number | None, Help("Widen the fewest layers that reach this figure.", "DB")
+        Number | None,
+        Help("Widen as little as reaches this figure. Default: 10. 0 takes any model.", "DB"),
     ] = None
+    integer_only: Annotated[StrictBool, Help("Leave no layer in float, as an NPU needs.")] = False
     recipe: Annotated[
         File | None, Help("Options, and settings by layer.", "FILE.toml", in_recipes=False)
     ] = None

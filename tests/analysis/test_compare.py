@@ -49,7 +49,7 @@ def test_figures_are_those_of_the_definitions():
     comparison = requant.compare(MODEL, quantized(), TEST)
     wanted = requant.run(MODEL, TEST)["probabilities"].astype(np.float64)
     found = requant.run(quantized(), TEST, dequantize=True)["probabilities"]
-    sqnr = 10 * np.log10(np.square(wanted).sum() / np.square(wanted - found).sum())
+    sqnr = 10 * np.log10(wanted.var() / np.square(wanted - found).mean())
     assert comparison.outputs[0].sqnr_db == pytest.approx(sqnr)
     image = comparison.layers[0]
     assert (image.codes_used, image.clipped, image.observed) == (17 / 256, 0, (0, 16))
@@ -83,14 +83,15 @@ def test_a_layer_at_fault_is_told_from_those_after_it_and_its_cure_works(tmp_pat
     assert requant.compare(MODEL, quantized(recipe=cure), TEST).verdict == "good"
 
 
-def test_lost_scores_are_found_behind_a_good_output_and_splitting_cures_them():
+def test_lost_scores_are_found_beside_good_boxes_and_splitting_cures_them():
     b = Net()
     x = b.real("x", 1, 16)
     scores = b.add(ops.Logistic(), b.dense(x, 4), name="scores")
     head = b.add(ops.Concat(1), b.dense(x, 4, "boxes", gain=200), scores, name="head")
     source = Model((b.finish([head]),))
     comparison = requant.compare(source, requant.quantize(source, X, effort="minmax"), X)
-    assert comparison.outputs[0].sqnr_db > 35
+    boxes, scores = comparison.outputs[0].parts
+    assert scores.sqnr_db < 0 < 35 < boxes.sqnr_db
     assert comparison.verdict == "poor"
     assert comparison.findings[0].layer.startswith("scores")
     assert "--split-outputs" in comparison.findings[0].cure
@@ -98,6 +99,50 @@ def test_lost_scores_are_found_behind_a_good_output_and_splitting_cures_them():
     split = requant.quantize(source, X, effort="minmax", split_outputs=True)
     cured = requant.compare(source, split, X)
     assert (cured.verdict, len(cured.outputs)) == ("good", 2)
+
+
+def test_the_layer_is_blamed_whose_error_reaches_the_output():
+    b = Net()
+    gains = np.r_[60, np.ones(15)]
+    weights = b.rng.standard_normal((2, 16, 16)) / 4
+    x = b.real("x", 1, 16)
+    x = b.add(ops.FullyConnected(), x, b.constant(weights[0] * gains[:, None]), name="stem")
+    x = b.add(ops.FullyConnected(), x, b.constant(weights[1] / gains), name="after")
+    source = Model((b.finish([b.dense(x, 8, "y")]),))
+    comparison = requant.compare(source, requant.quantize(source, X, effort="minmax"), X)
+    _, stem = worst_layers(comparison.layers)[0]
+    assert (stem.name, comparison.findings[0].layer) == ("stem", "stem")
+    assert stem.output_sqnr_db == pytest.approx(comparison.outputs[0].sqnr_db, abs=2)
+    assert stem.output_sqnr_db < 15 < 25 < stem.own_sqnr_db
+
+
+def test_a_regression_is_judged_by_its_rmse():
+    b = Net()
+    weights = b.normal(1, 16)
+    y = b.add(ops.FullyConnected(), b.real("x", 1, 16), weights, b.constant([1000.0]), name="y")
+    source = Model((b.finish([y]),))
+    targets = requant.run(source, X)["y"].ravel() + np.resize([0.1, -0.1], len(X))
+    plain, widened = (
+        requant.compare(source, requant.quantize(source, X, effort=effort), {"x": X, "y": targets})
+        for effort in ("minmax", "default")
+    )
+    assert plain.rmse.float == pytest.approx(0.1, abs=1e-3)
+    assert (plain.verdict, plain.rmse.quantized > 0.5) == ("poor", True)
+    assert (widened.verdict, widened.rmse.quantized < 0.11) == ("good", True)
+
+
+@pytest.mark.parametrize(("classes", "advice"), [(2, "Check them"), (12, "--labels")])
+def test_labels_that_the_float_model_misses_are_never_good(classes, advice):
+    b = Net()
+    source = Model((b.finish([b.dense(b.real("x", 1, 16), classes, "y")]),))
+    answers = requant.run(source, X)["y"].argmax(axis=1)
+    in_text_order = np.array(sorted(range(classes), key=str))[answers]
+    labels = in_text_order if classes > 10 else np.arange(len(X)) % 2
+    comparison = requant.compare(
+        source, requant.quantize(source, X, effort="minmax"), X, labels=labels
+    )
+    assert comparison.verdict == "poor"
+    assert advice in comparison.warnings[0]
 
 
 def test_rescaled_channels_are_not_mistaken_for_error():
@@ -151,15 +196,17 @@ def test_weights_that_make_up_for_their_input_are_not_called_badly_rounded(tmp_p
     recipe = tmp_path / "recipe.toml"
     recipe.write_text('version = 1\n[[layer]]\nmatch = "conv2"\nrange = [0, 2]\n')
     comparison = requant.compare(MODEL, quantized(recipe=recipe, effort="default"), TEST)
-    causes = {finding.layer: finding.cause for finding in comparison.findings}
-    assert "refitted" in causes["dense"]
+    assert [each.name for each in comparison.layers if each.is_refitted][-1] == "dense"
+    assert comparison.findings[0].layer == "conv2"
+    assert not any("Rounding its weights" in each.cause for each in comparison.findings)
+    assert not any("default effort" in each.cure for each in comparison.findings)
     assert not any(each.is_refitted for each in requant.compare(MODEL, quantized(), TEST).layers)
 
 
 def test_a_model_cut_before_its_softmax_is_held_against_the_logits():
     comparison = requant.compare(MODEL, quantized(outputs="dense"), pictures(32))
     (output,) = comparison.outputs
-    assert output.sqnr_db == pytest.approx(comparison.layers[-1].sqnr_db)
+    assert output.sqnr_db == pytest.approx(comparison.layers[-1].sqnr_db, abs=0.1)
     assert output.sqnr_db > 35
 
 
@@ -300,7 +347,8 @@ def test_mobilenet_v1_at_minmax_leads_to_the_layer_that_magnifies_error():
         np.load(corpus("samples/imagenet/calib.npz"))["x"][:8] / 127.5 - 1,
     )
     comparison = requant.compare(source, requant.quantize(source, x, effort="minmax"), x)
-    finding = comparison.findings[0]
-    assert (comparison.verdict, finding.layer.split("/")[-2]) == ("poor", "Conv2d_1_pointwise")
+    findings = {each.layer.split("/")[-2]: each for each in comparison.findings}
+    assert (comparison.verdict, next(iter(findings))) == ("poor", "Conv2d_2_depthwise")
+    finding = findings["Conv2d_1_pointwise"]
     assert "steady shift" in finding.cause
     assert "default effort" in finding.cure

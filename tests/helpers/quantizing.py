@@ -124,9 +124,10 @@ def sqnr_db(expected, found):
     return 10 * np.log10(np.square(expected).sum() / error) if error else np.inf
 
 
-def quantize(graph, batch, description=LITERT.description, **options):
+def quantize(graph, batch, description=LITERT.description, *, measure=False, **options):
     """With plain ranges, unless the options say otherwise."""
     samples = None if batch is None else [open_samples(batch, graph.input_types)]
     settings = QuantizeOptions(**{"effort": Effort.MINMAX, "threads": 1, **options})
     with collect_remarks() as remarks:
-        return Outcome(quantize_model(Model((graph,)), samples, description, settings), remarks)
+        quantized = quantize_model(Model((graph,)), samples, description, settings, measure=measure)
+        return Outcome(quantized, remarks)

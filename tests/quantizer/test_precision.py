@@ -5,9 +5,9 @@ from requant import ops
 from requant.formats.tflite import write_tflite
 from requant.ir import DType
 from requant.options import Effort
-from requant.quantizer.problem import Description
 from requant.quantizer.recipe import Recipe, format_recipe
 from requant.support.errors import ModelError, SamplesError
+from requant.targets.tflite import MICRO
 from tests.helpers.nets import pictures, separable
 from tests.helpers.quantizing import Net, noise, quantize
 
@@ -44,11 +44,11 @@ def with_a_bottleneck():
 
 
 @pytest.mark.parametrize(
-    ("goal", "wide"), [(-20, []), (25, ["loud", "after"])], ids=["met already", "one tensor"]
+    ("goal", "wide"), [(-20, []), (20, ["loud", "after"])], ids=["met already", "one tensor"]
 )
 def test_only_the_layers_that_matter_are_widened(goal, wide):
     graph = with_a_bottleneck()
-    outcome = quantize(graph, noise(graph), min_sqnr=goal)
+    outcome = quantize(graph, noise(graph, 128), MICRO.description, min_sqnr=goal)
     assert computing_in(outcome, DType.INT16) == wide
     assert outcome.is_wholly_integer
     assert outcome.sqnr(graph, noise(graph, 200, seed=1)) >= goal
@@ -56,28 +56,33 @@ def test_only_the_layers_that_matter_are_widened(goal, wide):
 
 def test_weights_are_widened_from_int4():
     graph = separable()
-    outcome = quantize(graph, pictures(graph), weights=DType.INT4, min_sqnr=38)
-    assert "wide" in with_weights(outcome, DType.INT8)
-    assert outcome.sqnr(graph, pictures(graph, seed=1)) >= 38
+    plain = quantize(graph, pictures(graph), weights=DType.INT4, measure=True)
+    goal = plain.quantized.measurements[0].outputs[0].sqnr_db + 6
+    outcome = quantize(graph, pictures(graph), weights=DType.INT4, min_sqnr=goal)
+    assert len(with_weights(outcome, DType.INT4)) < len(with_weights(plain, DType.INT4))
+    unseen = pictures(graph, seed=1)
+    assert outcome.sqnr(graph, unseen) > plain.sqnr(graph, unseen) + 6
 
 
-def test_float_is_the_last_resort():
+def test_on_litert_layers_widen_to_float():
     graph = with_a_bottleneck()
-    outcome = quantize(graph, noise(graph), min_sqnr=44)
+    outcome = quantize(graph, noise(graph, 128), min_sqnr=20)
+    assert computing_in(outcome, DType.FLOAT32) == ["loud", "after"]
+    assert not computing_in(outcome, DType.INT16)
+
+
+def test_elsewhere_float_is_the_last_resort():
+    graph = with_a_bottleneck()
+    outcome = quantize(graph, noise(graph), MICRO.description, min_sqnr=44)
     assert computing_in(outcome, DType.FLOAT32)
     assert not computing_in(outcome, DType.INT8)
-    assert outcome.sqnr(graph, noise(graph)) >= 44
+    assert outcome.sqnr(graph, noise(graph, 200, seed=1)) >= 44
 
 
-def test_a_goal_out_of_reach_says_what_can_be_had(monkeypatch):
+def test_a_goal_out_of_reach_says_what_can_be_had():
     graph = with_a_bottleneck()
-    monkeypatch.setattr(
-        Description,
-        "declines",
-        lambda self, node, types: "no float" if types.activations.is_float else None,
-    )
-    with pytest.raises(ModelError, match=r"out of reach.* gives [34]\d\.\d dB"):
-        quantize(graph, noise(graph), min_sqnr=50)
+    with pytest.raises(ModelError, match=r"out of reach.* keeps [34]\d\.\d dB"):
+        quantize(graph, noise(graph), min_sqnr=50, integer_only=True)
 
 
 def test_a_goal_needs_samples():
@@ -90,6 +95,7 @@ def test_the_choice_as_a_recipe_gives_the_same_model(tmp_path):
     options = {"weights": DType.INT4, "effort": Effort.DEFAULT}
     chosen = quantize(graph, pictures(graph, 16), min_sqnr=52, **options).quantized
     path.write_text(format_recipe(Recipe(layers=chosen.layers)))
-    again = quantize(graph, pictures(graph, 16), recipe=path, **options).quantized
+    named = frozenset({"activations"})
+    again = quantize(graph, pictures(graph, 16), recipe=path, given=named, **options).quantized
     assert len(chosen.layers) > 3
     assert write_tflite(again.model) == write_tflite(chosen.model)

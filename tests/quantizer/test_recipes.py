@@ -39,6 +39,7 @@ def test_ranges_and_scales_are_kept_exactly(follow, effort):
         "match = 'first'\nrange = [0, 5.1]",
         "match = 'logits'\nscale = 0.025",
         effort=effort,
+        min_sqnr=0,
     )
     assert outcome["x"].quantization == Quantization.per_tensor(2**-7, -1)
     assert outcome["first"].quantization == Quantization.per_tensor(0.02, -128)

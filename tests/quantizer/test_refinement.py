@@ -17,7 +17,9 @@ from tests.helpers.quantizing import Net, noise, quantize
 
 
 def refined(graph, batch, **options):
-    return quantize(graph, batch, **{"effort": Effort.DEFAULT, **options})
+    """With the activations' type named, so that the floor widens nothing."""
+    defaults = {"effort": Effort.DEFAULT, "given": frozenset({"activations"})}
+    return quantize(graph, batch, **defaults | options)
 
 
 def notes(outcome):

@@ -1,5 +1,6 @@
 """A quantized model beside its float original: outputs, accuracy, layers, and what to do."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,18 +8,21 @@ from requant.analysis.diagnosis import Finding, diagnose, worst_layers
 from requant.analysis.figures import LayerFigures
 from requant.analysis.layers import measure_layers
 from requant.analysis.matching import match_values
-from requant.analysis.outputs import BY_CHANCE, Accuracy, OutputFigures, measure_outputs
+from requant.analysis.outputs import Accuracy, Regression, measure_outputs
 from requant.data import Samples
 from requant.ir import Graph
 from requant.runtime.base import Runtime, RuntimeFactory, pair_ports
 from requant.runtime.graph import GraphRuntime
+from requant.runtime.measure import OutputFigures
 from requant.support.diagnostics import note
 
 Verdict = Literal["good", "fair", "poor"]
+_ORDER: tuple[Verdict, ...] = ("good", "fair", "poor")
 
-_GOOD_DB, _FAIR_DB = 25.0, 15.0
+_GOOD_DB, FAIR_DB = 25.0, 15.0
 _LOST_DB = 10.0
 _GOOD_POINTS, _FAIR_POINTS = 1.0, 3.0
+_GOOD_GROWTH, _FAIR_GROWTH = 1.1, 1.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Comparison:
     layers: tuple[LayerFigures, ...]
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    rmse: Regression | None = None
 
 
 def compare_models(
@@ -42,18 +47,19 @@ def compare_models(
     """`load` runs `reference`. Layers are compared too, where `quantized` runs a graph."""
     if isinstance(quantized, GraphRuntime):
         reference = _with_outputs_of(reference, quantized.graph)
-    title = "Comparing outputs"
-    outputs, top1 = measure_outputs(load(reference), quantized, samples, title, samples.labels)
+    outputs, top1, rmse = measure_outputs(reference, load(reference), quantized, samples)
     layers: tuple[LayerFigures, ...] = ()
     layer_samples = 0
     if isinstance(quantized, GraphRuntime):
         layers, layer_samples = measure_layers(reference, load, quantized, samples)
     if not layers:
         note("No inner layer could be paired with the float model's, so only outputs are shown.")
-    verdict, headline = _verdict(outputs, top1, layers)
+    verdict, headline = _verdict(outputs, top1, rmse, layers)
     findings = diagnose(layers, verdict == "good")
     count = len(samples.rows)
-    return Comparison(verdict, headline, count, layer_samples, outputs, top1, findings, layers)
+    return Comparison(
+        verdict, headline, count, layer_samples, outputs, top1, findings, layers, rmse=rmse
+    )
 
 
 def _with_outputs_of(reference: Graph, quantized: Graph) -> Graph:
@@ -71,20 +77,49 @@ def _with_outputs_of(reference: Graph, quantized: Graph) -> Graph:
 
 
 def _verdict(
-    outputs: tuple[OutputFigures, ...], top1: Accuracy | None, layers: tuple[LayerFigures, ...]
+    outputs: tuple[OutputFigures, ...],
+    top1: Accuracy | None,
+    rmse: Regression | None,
+    layers: tuple[LayerFigures, ...],
 ) -> tuple[Verdict, str]:
-    worst = min(outputs, key=lambda output: output.sqnr_db)
-    which = f"The worst output, {worst.name}," if len(outputs) > 1 else "The output"
-    headline = f"{which} is {worst.sqnr_db:.1f} dB from float."
-    verdict = _grade(worst.sqnr_db >= _GOOD_DB, worst.sqnr_db >= _FAIR_DB)
-    if top1 and top1.float > BY_CHANCE:  # accuracy says more than SQNR
-        lost = round(100 * (top1.float - top1.quantized), 6)
-        verdict = _grade(lost <= _GOOD_POINTS, lost <= _FAIR_POINTS)
+    verdict, headline = _by_sqnr(outputs)
+    if top1:
         headline = f"Top-1 goes from {top1.float:.1%} to {top1.quantized:.1%}. {headline}"
-    for own, layer in worst_layers(layers)[:1]:
-        if own < _LOST_DB:
+    if rmse:
+        headline = f"RMSE goes from {rmse.float:.3g} to {rmse.quantized:.3g}. {headline}"
+    # Labels say more than SQNR, if the float model knows them.
+    if (top1 and not top1.is_credible) or (rmse and rmse.float > rmse.baseline):
+        doubt = "The float model itself misses the labels, so they or the samples are misread."
+        return "poor", f"{doubt} {headline}"
+    by_labels: Verdict | None = None
+    if top1:
+        lost = round(100 * (top1.float - top1.quantized), 6)
+        by_labels = _grade(lost <= _GOOD_POINTS, lost <= _FAIR_POINTS)
+    if rmse:
+        growth = rmse.quantized / rmse.float if rmse.float else math.inf
+        is_slight = rmse.quantized <= rmse.baseline * 10 ** (-_GOOD_DB / 20)
+        by_labels = _grade(growth <= _GOOD_GROWTH or is_slight, growth <= _FAIR_GROWTH)
+    # They vouch for one output, and not for the parts of it that they hardly feel.
+    is_vouched_for = len(outputs) == 1 and not outputs[0].parts
+    if by_labels:
+        verdict = by_labels if is_vouched_for else max(verdict, by_labels, key=_ORDER.index)
+    for cost, layer in worst_layers(layers):
+        if cost < _GOOD_DB and (layer.own_sqnr_db or 0) < _LOST_DB:
             return "poor", f"{headline} The layer {layer.name} is all but lost."
     return verdict, headline
+
+
+def _by_sqnr(outputs: tuple[OutputFigures, ...]) -> tuple[Verdict, str]:
+    rated = [(each.sqnr_db, each) for each in outputs if each.sqnr_db is not None]
+    if not rated:
+        is_exact = not any(each.largest_error for each in outputs)
+        return _grade(
+            is_exact, True
+        ), "No output varies on these samples, so the error has no ratio."
+    sqnr, worst = min(rated, key=lambda pair: pair[0])
+    which = f"The output {worst.title}" if worst.part else "The output"
+    which = f"The worst output, {worst.title}," if len(outputs) > 1 else which
+    return _grade(sqnr >= _GOOD_DB, sqnr >= FAIR_DB), f"{which} is {sqnr:.1f} dB from float."
 
 
 def _grade(is_good: bool, is_fair: bool) -> Verdict:

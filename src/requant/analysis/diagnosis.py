@@ -16,7 +16,9 @@ _JUMP_DB = 5.0
 _STEADY = 0.2
 _SHOWN = 5
 _WIDEN = 'activations = "int16"'
-_REFINE = "Quantize at the default effort, if this is --effort minmax or another tool's work"
+_IN_FLOAT = 'activations = "float32"'
+_EVENS = "evens channels out"
+_WIDENING = "Widen it and its readers with a recipe, or let --min-sqnr choose the layers."
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Diagnosis(NamedTuple):
     cure: str
     setting: str | None = None
     """A line for the layer's table in a recipe."""
+    refinement: str | None = None
+    """What the default effort does about it."""
 
 
 def _drowned_part(layer: LayerFigures) -> Diagnosis | None:
@@ -42,7 +46,9 @@ def _drowned_part(layer: LayerFigures) -> Diagnosis | None:
         f"Its values ({_span(layer.observed)}) share the range of the concatenation {layer.joins} "
         f"({_span(layer.range)}), which leaves them {_codes(layer)}."
     )
-    cure = "Pass --split-outputs if that concatenation is an output, or else --activations int16."
+    cure = (
+        "Pass --split-outputs if that concatenation is an output, or else --min-sqnr to widen it."
+    )
     return Diagnosis(cause, cure)
 
 
@@ -68,8 +74,7 @@ def _coarse_weights(layer: LayerFigures) -> Diagnosis | None:
     if layer.weight_scales == 1 < len(layer.weight_ranges) and alive:
         ratio = alive[-1] / alive[len(alive) // 2]
         cause = f"Its weights share one scale; the widest channel is {ratio:.0f} times the median."
-        cure = f"Use per-channel weights (no --per-tensor). {_REFINE}: it evens channels out."
-        return Diagnosis(cause, cure)
+        return Diagnosis(cause, "Use per-channel weights (no --per-tensor).", None, _EVENS)
     if layer.is_refitted:
         cause = (
             "Most of that is in its weights, which were refitted. "
@@ -77,7 +82,9 @@ def _coarse_weights(layer: LayerFigures) -> Diagnosis | None:
         )
         return Diagnosis(cause, "Widen the layers before it: --min-sqnr finds which.")
     cause = "Rounding its weights causes most of its error."
-    return Diagnosis(cause, f"{_REFINE}: it refits weights and biases.")
+    return Diagnosis(
+        cause, "Leave it in float, where the target allows that.", _IN_FLOAT, "refits weights"
+    )
 
 
 def _wasted_range(layer: LayerFigures) -> Diagnosis | None:
@@ -88,9 +95,9 @@ def _wasted_range(layer: LayerFigures) -> Diagnosis | None:
         f"which leaves them {_codes(layer)}."
     )
     if layer.keeps_scale:
-        cure = f"{_REFINE}: it narrows ranges. Or widen the layer."
-        return Diagnosis(f"It must keep the scale of its input. {cause}", cure, _WIDEN)
-    return Diagnosis(cause, "Calibrate on samples like these, or widen the layer.", _WIDEN)
+        cause = f"It must keep the scale of its input. {cause}"
+        return Diagnosis(cause, _WIDENING, _wider(layer), "narrows ranges")
+    return Diagnosis(cause, "Calibrate on samples like these, or widen the layer.", _wider(layer))
 
 
 def _uneven_channels(layer: LayerFigures) -> Diagnosis | None:
@@ -100,16 +107,12 @@ def _uneven_channels(layer: LayerFigures) -> Diagnosis | None:
         f"Its channels share one scale, and the widest reaches {layer.channel_spread:.0f} times as "
         "far as the median, so most use few codes."
     )
-    return Diagnosis(cause, f"{_REFINE}: it evens channels out. Or widen the layer.", _WIDEN)
+    return Diagnosis(cause, _WIDENING, _wider(layer), _EVENS)
 
 
 def _coarse_steps(layer: LayerFigures) -> Diagnosis:
     cause = "Most of its values are small beside its largest, so its steps are coarse for them."
-    if layer.dtype == "int16":
-        cure = "Leave the layer in float, where the target allows it."
-        return Diagnosis(cause, cure, 'activations = "float32"')
-    cure = f"{_REFINE}: it picks ranges of least error. Or widen the layer."
-    return Diagnosis(cause, cure, _WIDEN)
+    return Diagnosis(cause, _WIDENING, _wider(layer), "picks ranges of least error")
 
 
 _SUSPECTS: tuple[Callable[[LayerFigures], Diagnosis | None], ...] = (
@@ -127,19 +130,25 @@ def diagnose(layers: Sequence[LayerFigures], is_good: bool) -> tuple[Finding, ..
     A model that is not good always gets some, even where no layer stands out.
     """
     worst = worst_layers(layers)
-    grave = [_own_finding(layer) for own, layer in worst if own < _GRAVE_DB]
-    weak = [_own_finding(layer) for own, layer in worst if _GRAVE_DB <= own < SOUND_DB]
+    grave = [_own_finding(layer, layers) for own, layer in worst if own < _GRAVE_DB]
+    weak = [_own_finding(layer, layers) for own, layer in worst if _GRAVE_DB <= own < SOUND_DB]
     if is_good:
         return tuple(grave + weak)[:_SHOWN]
-    findings = grave + _jumps(layers) + weak or [_own_finding(layer) for _, layer in worst[:2]]
+    findings = grave + _jumps(layers) + weak or [
+        _own_finding(layer, layers) for _, layer in worst[:2]
+    ]
     return tuple(findings[:_SHOWN])
 
 
-def _own_finding(layer: LayerFigures) -> Finding:
+def _own_finding(layer: LayerFigures, layers: Sequence[LayerFigures]) -> Finding:
     found = next(filter(None, (suspect(layer) for suspect in _SUSPECTS)), None)
-    cause, cure, setting = found or _coarse_steps(layer)
-    cause = f"It keeps {decibels(layer.own_sqnr_db)} dB by itself. {cause}"
-    return Finding(layer.name, cause, cure, setting and _recipe([layer], setting))
+    cause, cure, setting, refinement = found or _coarse_steps(layer)
+    kept = f"It keeps {decibels(layer.own_sqnr_db)} dB by itself"
+    if layer.output_sqnr_db is not None:
+        kept += f", and its error alone leaves the outputs {layer.output_sqnr_db:.1f} dB"
+    wide = [layer, *(each for each in layers if layer.name in each.reads)]
+    recipe = setting and _recipe(wide if setting in (_WIDEN, _IN_FLOAT) else [layer], setting)
+    return Finding(layer.name, f"{kept}. {cause}", _cure(cure, refinement, layers), recipe)
 
 
 def _jumps(layers: Sequence[LayerFigures]) -> list[Finding]:
@@ -150,11 +159,13 @@ def _jumps(layers: Sequence[LayerFigures]) -> list[Finding]:
         operands = [by_name[name] for name in layer.reads if name in by_name]
         before = min([each.sqnr_db for each in operands] + [layer.own_sqnr_db or 0])
         if operands and layer.macs and layer.sqnr_db < min(before - _JUMP_DB, SOUND_DB):
-            jumps.append((layer.sqnr_db - before, _jump_finding(layer, operands)))
+            jumps.append((layer.sqnr_db - before, _jump_finding(layer, operands, layers)))
     return [finding for _, finding in sorted(jumps, key=lambda jump: jump[0])]
 
 
-def _jump_finding(layer: LayerFigures, operands: Sequence[LayerFigures]) -> Finding:
+def _jump_finding(
+    layer: LayerFigures, operands: Sequence[LayerFigures], layers: Sequence[LayerFigures]
+) -> Finding:
     source = min(operands, key=lambda each: each.sqnr_db)
     cause = (
         f"The error jumps here, from {source.sqnr_db:.1f} to {layer.sqnr_db:.1f} dB: "
@@ -162,18 +173,31 @@ def _jump_finding(layer: LayerFigures, operands: Sequence[LayerFigures]) -> Find
     )
     if layer.shift_share > _STEADY:
         cause += f" {layer.shift_share:.0%} of the result's error is a steady shift of channels."
-    cure = f"{_REFINE}: it corrects biases and evens channels out. Or widen both layers."
-    return Finding(layer.name, cause, cure, _recipe([source, layer], _WIDEN))
+    cure = _cure("Widen both layers.", f"corrects biases and {_EVENS}", layers)
+    return Finding(layer.name, cause, cure, _recipe([source, layer], _wider(source)))
+
+
+def _cure(cure: str, refinement: str | None, layers: Sequence[LayerFigures]) -> str:
+    """Refitted weights show that the model has had the default effort."""
+    if refinement is None or any(layer.is_refitted for layer in layers):
+        return cure
+    return f"{cure} If its ranges are plain ones, the default effort is cheaper: it {refinement}."
+
+
+def _wider(layer: LayerFigures) -> str:
+    return _IN_FLOAT if "16" in layer.dtype else _WIDEN
 
 
 def _recipe(layers: Sequence[LayerFigures], setting: str) -> str:
-    patterns = [glob.escape(layer.layer) for layer in layers]
+    patterns = list(dict.fromkeys(glob.escape(layer.layer) for layer in layers))
     match = json.dumps(patterns if len(patterns) > 1 else patterns[0], ensure_ascii=False)
     return f"[[layer]]\nmatch = {match}\n{setting}"
 
 
 def worst_layers(layers: Sequence[LayerFigures]) -> list[tuple[float, LayerFigures]]:
-    measured = [(each.own_sqnr_db, each) for each in layers if each.own_sqnr_db is not None]
+    """By what each costs at the outputs or, where that is not known of any, by its own error."""
+    measured = [(x.output_sqnr_db, x) for x in layers if x.output_sqnr_db is not None]
+    measured = measured or [(x.own_sqnr_db, x) for x in layers if x.own_sqnr_db is not None]
     return sorted(measured, key=lambda pair: pair[0])
 
 

@@ -136,3 +136,5 @@ class LayerFigures:
     is_refitted: bool = field(repr=False, compare=False)
     histogram: HistogramBars = field(repr=False, compare=False)
     weight_ranges: tuple[float, ...] = field(repr=False, compare=False)
+    output_sqnr_db: float | None = None
+    """That of the worst part of the outputs, if this layer's own error were the only one."""

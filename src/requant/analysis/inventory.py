@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from requant import ops, prims
+from requant import ops
 from requant.ir import Graph, Model, Node
 from requant.passes.batch import open_shapes
+from requant.quantizer.costs import count_macs
 from requant.runtime.base import Ports
 
 
@@ -82,19 +83,6 @@ def computes_in_float(node: Node) -> bool:
     if isinstance(node.op, ops.Quantize | ops.Dequantize):
         return False
     return any(value.dtype.is_float for value in node.inputs + node.outputs)
-
-
-def count_macs(node: Node) -> int:
-    match node.op:
-        case ops.TransposeConv2D() | prims.TransposeConv():
-            return node.input.type.size * node.inputs[1].type.size // node.input.shape[-1]
-        case ops.BatchMatMul(transpose_a=True):
-            return node.output.type.size * node.input.shape[-2]
-        case ops.BatchMatMul() | prims.MatMul():
-            return node.output.type.size * node.input.shape[-1]
-        case ops.Weighted() | prims.Product():
-            return node.output.type.size * node.inputs[1].type.size // node.output.shape[-1]
-    return 0
 
 
 def weight_bytes(node: Node) -> int:

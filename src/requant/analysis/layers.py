@@ -1,13 +1,15 @@
 """The error of each layer: what has accumulated by then, and what it adds by itself."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from requant import ops, prims
+from requant.analysis.blame import sqnrs_at_outputs
 from requant.analysis.figures import LayerFigures, ValueObserver, code_range
-from requant.analysis.inventory import count_macs, weight_bytes
+from requant.analysis.inventory import has_codes, weight_bytes
 from requant.analysis.matching import Isolated, isolate, match_values, original_of
 from requant.analysis.weights import (
     CONVERSIONS,
@@ -20,6 +22,8 @@ from requant.analysis.weights import (
 )
 from requant.data import Samples
 from requant.ir import Array, Batch, Graph, Node, Op, Value
+from requant.quantizer.costs import count_macs
+from requant.quantizer.measurement import Gauge
 from requant.quantizer.relevance import unsaturated
 from requant.runtime.base import RuntimeFactory, laid_out, pair_ports, real, stored
 from requant.runtime.fidelity import Energy, ModelPair
@@ -31,6 +35,8 @@ from requant.support.diagnostics import progress, warn
 _VALUES_IN_ALL = 2**25
 _VALUES_AT_ONCE = 2**23
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 256
+_MOST_TO_FOLLOW = 64
+_MOST_SUSPECTS = 256
 
 _Reader = Callable[[str], Iterator[tuple[Batch, Batch]]]
 """Under a title, it gives both models' real values, by the names of the quantized one's tensors."""
@@ -75,7 +81,18 @@ def measure_layers(
     for wanted, actual in read("Comparing layers"):
         for observer in observers:
             observer.add(wanted, actual)
-    return tuple(each.figures() for each in observers), len(some.rows)
+    figures = [each.figures() for each in observers]
+    if reference.nodes and not has_codes(reference):
+        few = samples.spread(min(max(_VALUES_AT_ONCE // per_sample, 2), _MOST_TO_FOLLOW))
+        wanted, _ = pair.run(few.read())
+        measured = (i for i, each in enumerate(figures) if each.own_sqnr_db is not None)
+        suspects = sorted(measured, key=lambda i: figures[i].own_sqnr_db or 0)[:_MOST_SUSPECTS]
+        errors = [observers[i].own_error(wanted, figures[i].is_refitted) for i in suspects]
+        gauge = Gauge(reference, samples, quantized.threads)
+        costs = sqnrs_at_outputs(reference, errors, few, gauge, quantized.threads)
+        for i, sqnr in zip(suspects, costs, strict=True):
+            figures[i] = replace(figures[i], output_sqnr_db=sqnr)
+    return tuple(figures), len(some.rows)
 
 
 def _is_real(value: Value) -> bool:
@@ -146,9 +163,23 @@ class LayerObserver:
         self._rounding += Energy.between(ideal, real(stored(ideal, value.type), value.type))
         self._values.add(ideal, actual)
         if self._original:
-            self._own += self._alone(self._original, wanted)
+            self._own += Energy.between(*self._alone(self._original, wanted))
 
-    def _alone(self, original: Graph, wanted: Batch) -> Energy:
+    def own_error(self, wanted: Batch, is_refitted: bool) -> tuple[Value, Array]:
+        """The float model's tensor, and what this layer adds to it.
+
+        Refitted weights depart on purpose, to cancel earlier errors, so only rounding counts.
+        """
+        value, twin = self.value, self._twins[self.value]
+        if self._original and not is_refitted:
+            ideal, actual = self._alone(self._original, wanted)
+        else:
+            ideal = self._ideal(wanted[value.name])
+            actual = real(stored(ideal, value.type), value.type)
+        error = np.nan_to_num((actual - ideal) / self._gain(value), posinf=0, neginf=0)
+        return twin, laid_out(error.astype(np.float32), twin.shape)
+
+    def _alone(self, original: Graph, wanted: Batch) -> tuple[Array, Array]:
         """Both forms of the layer get the same inputs: the float model's, rounded to codes."""
         value, codes, floats = self.value, {}, {}
         for operand in self._layer.operands:
@@ -157,7 +188,7 @@ class LayerObserver:
             floats[twin.name] = laid_out(real(rounded, operand.type) / gain, twin.shape)
         (actual,) = self._runtime.run(codes).values()
         ideal = self._ideal(laid_out(_evaluate(original, floats), value.shape))
-        return Energy.between(ideal, real(actual, value.type))
+        return ideal, real(actual, value.type)
 
     def _ideal(self, floats: Array) -> Array:
         return np.asarray((floats * self._gain(self.value)).clip(*self._heeded))

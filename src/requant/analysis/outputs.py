@@ -1,21 +1,29 @@
 """The outputs of a quantized model beside the float model's: their error, and top-1 accuracy."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from requant.analysis.sample_checks import CURE
 from requant.data import Samples
-from requant.ir import Array, Batch, TensorType
+from requant.ir import Array, Batch, Graph, TensorType
 from requant.runtime.base import Ports, Runtime, pair_ports
-from requant.runtime.fidelity import Deviation, ModelPair, deviations
+from requant.runtime.fidelity import ModelPair
+from requant.runtime.measure import Errors, Layout, Moments, OutputFigures, find_parts
 from requant.runtime.observers import merged
 from requant.runtime.shards import map_shards
 from requant.support.diagnostics import note, warn
 
 BY_CHANCE = 0.2
 """A float model that gets no more right than this has labels that do not belong to it."""
+_MOST_CLASSES = 2**16
+_CLEARLY = 0.15
+"""How much of the way from chance to all right a trained model gets, at the least."""
+_MOSTLY = 0.8
+"""Where this share of the labels is one class, beating chance is too much to ask."""
 
 Choices = Array
 """A row for each model and a column for each sample: a class, or as a float its only score."""
@@ -39,6 +47,8 @@ class Accuracy:
     agreement: float
     """The share on which the two models give the same class."""
     flipped: tuple[Flip, ...]
+    is_credible: bool
+    """Whether the float model does as a trained one would on its own samples and labels."""
     float: float  # last, since it hides the type of that name
 
 
@@ -70,9 +80,8 @@ def _classes(type: TensorType, rows_per_run: int) -> int:
     return 2 if type.dtype.is_float or type.quantization else 2**31
 
 
-def choose(wanted: Array, actual: Array) -> Choices:
+def choose(both: Array) -> Choices:
     """From each model's scores, a row for each sample."""
-    both = np.stack([wanted, actual])
     return np.asarray(both.argmax(axis=2) if both.shape[2] > 1 else both[..., 0])
 
 
@@ -92,44 +101,107 @@ def measure_accuracy(labels: Array, choices: Sequence[Choices]) -> Accuracy:
             f"The float model agrees with {right:.1%} of the labels, but with {shifted:.1%} when "
             "they are raised by 1. If its class 0 is the background, add 1 to the labels."
         )
-    return Accuracy(float(np.mean(ours == labels)), 1 - len(flipped) / len(labels), flipped, right)
+    by_chance = _by_chance(floats, labels)
+    is_varied = np.bincount(np.unique(labels, return_inverse=True)[1]).max() < _MOSTLY * len(labels)
+    needed = by_chance + _CLEARLY * (1 - by_chance) if is_varied else 0
+    is_credible = right > max(needed, BY_CHANCE)
+    if _follows_text_order(floats, labels):
+        is_credible = False
+        warn(
+            "The float model numbers the classes in the text order of their names: 0, 1, 10, 11, 2 "
+            "and so on. Give each sample's number in that order with --labels."
+        )
+    elif not is_credible:
+        warn(f"The float model agrees with only {right:.1%} of the labels. Check them. {CURE}")
+    quantized, agreement = float(np.mean(ours == labels)), 1 - len(flipped) / len(labels)
+    return Accuracy(quantized, agreement, flipped, is_credible, right)
+
+
+def _by_chance(answers: Array, labels: Array) -> float:
+    """The share that these answers would get right in any order."""
+    classes, counts = np.unique(labels, return_counts=True)
+    answered = Counter(answers.tolist())
+    return float(counts @ [answered[each] for each in classes.tolist()]) / len(labels) ** 2
+
+
+def _follows_text_order(answers: Array, labels: Array) -> bool:
+    """The labels may lack some of the classes, or may not start at 0."""
+    needed = max(1.5 * float(np.mean(answers == labels)), 0.5)
+    present = np.unique(labels)
+    for classes in (present, np.arange(min(present[-1], _MOST_CLASSES) + 1)):
+        numbers = np.searchsorted(np.sort(classes.astype(str)), labels.astype(str))
+        if np.mean(answers == numbers) > needed:
+            return True
+    return False
 
 
 @dataclass(frozen=True)
-class OutputFigures:
-    name: str
-    sqnr_db: float
-    largest_error: float
+class Regression:
+    """The root of the mean squared difference from real-valued labels."""
+
+    output: str
+    quantized: float
+    baseline: float
+    """That of always answering the labels' mean."""
+    float: float  # last, since it hides the type of that name
+
+
+def _predicting_output(outputs: Ports, targets: Array, rows_per_run: int) -> str | None:
+    width = targets[0].size * rows_per_run
+    port = next((port for port, type in outputs.items() if type.size == width), None)
+    if port is None:
+        note("No output has a value for each of a sample's labels, so they are not used.")
+    return port
+
+
+def _measure_regression(output: str, targets: Array, answers: Sequence[Array]) -> Regression:
+    wanted = targets.reshape(len(targets), -1).astype(np.float64)
+    floats, ours = np.concatenate(answers, axis=1)[:, : len(wanted)]
+
+    def rmse(found: Array) -> float:
+        return float(np.sqrt(np.mean(np.square(found - wanted))))
+
+    return Regression(output, rmse(ours), rmse(wanted.mean(axis=0)), rmse(floats))
 
 
 def measure_outputs(
-    reference: Runtime,
-    quantized: Runtime,
-    samples: Samples,
-    title: str,
-    labels: Array | None = None,
-) -> tuple[tuple[OutputFigures, ...], Accuracy | None]:
-    """The error of each output, and with `labels` the accuracy of the one that holds classes."""
+    graph: Graph, reference: Runtime, quantized: Runtime, samples: Samples
+) -> tuple[tuple[OutputFigures, ...], Accuracy | None, Regression | None]:
+    """The error of each output of `graph`, and with labels how well both models answer them."""
     pair_ports(reference.inputs, quantized.inputs, "inputs")
     twins = pair_ports(reference.outputs, quantized.outputs, "outputs")
-    per_run = samples.rows_per_run
+    labels, targets, per_run = samples.labels, samples.targets, samples.rows_per_run
     scores = None if labels is None else scoring_output(quantized.outputs, labels, per_run)
-    task = partial(_measure_shard, ModelPair(reference, quantized, twins), scores, per_run)
-    errors, choices = dict[str, Deviation](), list[Choices]()
-    for more_errors, more_choices in map_shards(task, samples, title):
-        errors = merged([*errors.items(), *more_errors])
-        choices += more_choices
-    figures = (OutputFigures(port, e.energy.sqnr_db, e.largest) for port, e in errors.items())
-    top1 = measure_accuracy(labels, choices) if labels is not None and choices else None
-    return tuple(figures), top1
+    values = None if targets is None else _predicting_output(quantized.outputs, targets, per_run)
+    layouts = {
+        port: Layout.of(graph.outputs[twins[port]], labels).in_shape(type.shape)
+        for port, type in quantized.outputs.items()
+    }
+    task = partial(
+        _measure_shard, ModelPair(reference, quantized, twins), layouts, scores or values
+    )
+    moments, errors, answers = dict[str, Moments](), dict[str, Errors](), list[Array]()
+    for more_moments, more_errors, both in map_shards(task, samples, "Comparing outputs"):
+        moments = merged([*moments.items(), *more_moments.items()])
+        errors = merged([*errors.items(), *more_errors.items()])
+        if both is not None:
+            rows = both.reshape(2, both.shape[1] * per_run, -1)
+            answers.append(choose(rows) if scores else rows)
+    figures = tuple(
+        OutputFigures.of(port, find_parts(layout, moments[port]), errors[port])
+        for port, layout in layouts.items()
+    )
+    if labels is not None and scores:
+        return figures, measure_accuracy(labels, answers), None
+    if targets is not None and values:
+        return figures, None, _measure_regression(values, targets, answers)
+    return figures, None, None
 
 
 def _measure_shard(
-    pair: ModelPair, scores: str | None, rows_per_run: int, batch: Batch, first: int
-) -> tuple[list[tuple[str, Deviation]], list[Choices]]:
+    pair: ModelPair, layouts: Mapping[str, Layout], answer: str | None, batch: Batch, first: int
+) -> tuple[dict[str, Moments], dict[str, Errors], Array | None]:
     expected, actual = pair.run(batch, first)
-    errors = list(deviations(expected, actual))
-    if scores is None:
-        return errors, []
-    rows = len(actual[scores]) * rows_per_run
-    return errors, [choose(expected[scores].reshape(rows, -1), actual[scores].reshape(rows, -1))]
+    moments = {port: Moments.of(each, expected[port]) for port, each in layouts.items()}
+    errors = {port: Errors.of(each, expected[port], actual[port]) for port, each in layouts.items()}
+    return moments, errors, np.stack([expected[answer], actual[answer]]) if answer else None

@@ -15,7 +15,7 @@ from requant.data import Samples, SamplesLike, open_samples, read_source
 from requant.data.samples import noise
 from requant.data.scaling import could_be_real
 from requant.data.sources import sample_files
-from requant.formats.loading import Format, identify, is_hexagon_folder, load_model
+from requant.formats.loading import Format, identify, is_hexagon_folder, load_model, stored_bytes
 from requant.formats.provenance import check_replaceable
 from requant.formats.tflite.container import stored_metadata, unpack
 from requant.formats.tflite.normalization import stated_normalization
@@ -150,7 +150,7 @@ def saved(result: Result) -> Iterator[Path]:
 
 def file_size(model: ModelLike) -> int | None:
     path = as_path(model)
-    return path.stat().st_size if path else None
+    return stored_bytes(path) if path else None
 
 
 def _reshaping(options: ReadOptions) -> str | None:

@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from requant.analysis.compare import compare_models
+from requant.analysis.compare import FAIR_DB, compare_models
 from requant.analysis.explain import Explanation, explain_tensor
 from requant.analysis.inventory import inventories, signature_keys
-from requant.analysis.outputs import measure_outputs
 from requant.analysis.report import render_report
 from requant.analysis.sample_checks import check_samples
 from requant.analysis.support import slow_layers
@@ -25,7 +24,7 @@ from requant.api.arguments import (
     samples_by_graph,
     with_stated_scale,
 )
-from requant.api.result import Measurement, Result, Summary, container_suffix
+from requant.api.result import Result, Summary, container_suffix
 from requant.data import Samples, SamplesLike
 from requant.ir import DType, Graph, Model
 from requant.lowering import ARITHMETICS
@@ -37,9 +36,9 @@ from requant.options import (
     QuantizeOptions,
 )
 from requant.passes import set_io_types, to_signed
+from requant.quantizer.measurement import Measurement
 from requant.quantizer.pipeline import Quantized, quantize_model
 from requant.quantizer.recipe import Recipe, format_recipe, with_recipe
-from requant.runtime.base import Runtime
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.shards import on_cluster
@@ -76,7 +75,10 @@ def quantize(
         if opened:
             destination = destination.fed_by(calibration_feed(opened[0], MEASURED_SAMPLES))
         artifact = destination.write(quantized.model)
-        errors = measure_errors(quantized, opened, destination.target, threads)
+        errors = _measurements(quantized)
+        figures = (each.sqnr_db for error in errors for each in error.outputs)
+        if not report and any(each is not None and each < FAIR_DB for each in figures):
+            note("The model is far from float. --report FILE.html shows where the accuracy goes.")
     result = destination.result(model, quantized.model, artifact, remarks, errors)
 
     texts = {}
@@ -84,7 +86,7 @@ def quantize(
         title = Path(output or report).name
         texts[report] = report_on(quantized, opened[0], result.summary, title, threads)
     if save_recipe:
-        texts[save_recipe] = format_recipe(Recipe(options, quantized.layers))
+        texts[save_recipe] = format_recipe(_recipe(options, quantized))
     with also_writing(texts):
         if output is not None:
             result.save(output)
@@ -197,27 +199,17 @@ class Destination:
         return Result(model, summary, artifact, self.options)
 
 
-def measure_errors(
-    quantized: Quantized, samples: Sequence[Samples], target: Target, threads: int | None
-) -> tuple[Measurement, ...]:
+def _measurements(quantized: Quantized) -> tuple[Measurement, ...]:
     """One for each entry point that has samples."""
-    keys, measurements = signature_keys(quantized.model), []
-    for index, own in enumerate(samples):
-        source, graph = measurable(quantized, index)
-        if not graph.outputs:
-            continue
-        some = own.spread(min(MEASURED_SAMPLES, 2 * own.batch_size))  # fewer where they are large
-        runtime: Runtime
-        if _is_quick_in_litert(graph, target):
-            name, runtime = "LiteRT", LiteRTRuntime(graph, threads)
-        else:
-            name, runtime = (
-                target.like,
-                GraphRuntime(graph, ARITHMETICS[target.like], threads=threads),
-            )
-        errors, _ = measure_outputs(LiteRTRuntime(source, threads), runtime, some, "Checking")
-        measurements.append(Measurement(keys[index], errors, len(some.rows), name))
-    return tuple(measurements)
+    pairs = zip(signature_keys(quantized.model), quantized.measurements, strict=True)
+    return tuple(replace(each, signature=key) for key, each in pairs if each and each.outputs)
+
+
+def _recipe(options: QuantizeOptions, quantized: Quantized) -> Recipe:
+    """Where the floor has decided, the recipe names the activations' type: that ends the search."""
+    if quantized.layers or options.min_sqnr is not None:
+        options = replace(options, given=options.given | {"activations"})
+    return Recipe(options, quantized.layers)
 
 
 def measurable(quantized: Quantized, index: int) -> Iterator[Graph]:
@@ -226,12 +218,6 @@ def measurable(quantized: Quantized, index: int) -> Iterator[Graph]:
         graph = model.graphs[index]
         fixed = {port: y for port, y in graph.outputs.items() if y.dtype is not DType.FOREIGN}
         yield graph.with_outputs(fixed)
-
-
-def _is_quick_in_litert(graph: Graph, target: Target) -> bool:
-    """LiteRT then spares us generating code. Its 16-bit kernels are slow."""
-    is_wide = any(value.dtype is DType.INT16 for value in graph.values())
-    return suffix_for(None, target.name) == ".tflite" and not is_wide
 
 
 def report_on(

@@ -5,25 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from requant.analysis.inventory import Inventory
-from requant.analysis.outputs import OutputFigures
 from requant.backends.c.compiler import Footprint
 from requant.formats.c_source import write_c_array
 from requant.formats.provenance import check_replaceable, check_replaceable_in
 from requant.ir import Model
+from requant.quantizer.measurement import Measurement
 from requant.support.errors import Refusal
 from requant.support.files import PathLike, write_file, write_folder
 from requant.targets.base import Artifact, WriteOptions
 from requant.targets.catalog import C_SUFFIXES, find_target, suffix_for
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """The error against the float model, and how it was found."""
-
-    signature: str | None
-    outputs: tuple[OutputFigures, ...]
-    samples: int
-    runtime: str
 
 
 @dataclass(frozen=True)

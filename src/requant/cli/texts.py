@@ -12,10 +12,10 @@ from requant.api.result import Summary
 from requant.backends.c.compiler import Footprint
 from requant.cli.terminal import table
 from requant.ir import Array
+from requant.quantizer.measurement import Measurement
 from requant.support.errors import Refusal
 from requant.support.wording import abbreviated, counted, decibels, percent, some
 
-_POOR_DB = 15
 _WORST_LISTED = 5
 _LONGEST_NAME = 60
 
@@ -29,15 +29,23 @@ def summary(summary: Summary, output: Path) -> Iterator[str]:
         if graph.float_layers and graph.has_codes:
             yield f"Left in float: {some(graph.float_layers, most=20)}."
         if error := errors.get(graph.signature):
-            samples = counted(error.samples, "calibration sample")
-            yield f"SQNR against float, on {samples} ({error.runtime}):"
-            yield from table([(each.name, f"{each.sqnr_db:.1f} dB") for each in error.outputs], [1])
+            yield from _errors(error)
     yield from _outside_xnnpack(summary.outside_xnnpack)
     if summary.footprint:
         yield from _footprint(summary.footprint)
     yield from _notes(summary.notes)
-    if any(output.sqnr_db < _POOR_DB for error in summary.errors for output in error.outputs):
-        yield "That is far from float. --report FILE.html shows where the accuracy goes."
+
+
+def _errors(error: Measurement) -> Iterator[str]:
+    samples = counted(error.samples, "held-out sample" if error.held_out else "calibration sample")
+    yield f"SQNR against float, about the mean, on {samples} ({error.runtime}):"
+    rows = [
+        (each.title, "constant" if each.sqnr_db is None else f"{each.sqnr_db:.1f} dB")
+        for each in error.outputs
+    ]
+    yield from table(rows, [1])
+    if not error.held_out:
+        yield "They were too few to hold any out, so other samples will fare worse."
 
 
 def _footprint(footprint: Footprint) -> Iterator[str]:
@@ -77,7 +85,7 @@ def results(arrays: Mapping[str, Array], output: Path, notes: Iterable[str]) -> 
 def comparison(comparison: Comparison) -> Iterator[str]:
     yield f"{comparison.verdict.capitalize()}. {comparison.headline}"
     yield from ("", f"Outputs, on {counted(comparison.samples, 'sample')}:")
-    rows = [(o.name, decibels(o.sqnr_db), f"{o.largest_error:.3g}") for o in comparison.outputs]
+    rows = [(o.title, decibels(o.sqnr_db), f"{o.largest_error:.3g}") for o in comparison.outputs]
     yield from table([("name", "SQNR dB", "largest error"), *rows], [1, 2])
     if top1 := comparison.top1:
         which = f": {some(str(flip.sample) for flip in top1.flipped)}" if top1.flipped else ""
@@ -86,8 +94,16 @@ def comparison(comparison: Comparison) -> Iterator[str]:
     if worst := worst_layers(comparison.layers)[:_WORST_LISTED]:
         layers = counted(len(comparison.layers), "layer")
         yield from ("", f"Worst of {layers}, on {counted(comparison.layer_samples, 'sample')}:")
-        heading = ("name", "operator", "alone dB", "so far dB", "clipped", "codes used")
-        yield from table([heading, *(_layer(layer) for _, layer in worst)], range(2, 6))
+        heading = (
+            "name",
+            "operator",
+            "at output dB",
+            "alone dB",
+            "so far dB",
+            "clipped",
+            "codes used",
+        )
+        yield from table([heading, *(_layer(layer) for _, layer in worst)], range(2, 7))
     for finding in comparison.findings[:2]:
         yield from ("", f"{finding.layer}:", f"  {finding.cause}", f"  {finding.cure}")
         if finding.recipe:
@@ -98,7 +114,7 @@ def comparison(comparison: Comparison) -> Iterator[str]:
 
 def _layer(layer: LayerFigures) -> tuple[str, ...]:
     short = _shortened(layer.name)
-    figures = map(decibels, (layer.own_sqnr_db, layer.sqnr_db))
+    figures = map(decibels, (layer.output_sqnr_db, layer.own_sqnr_db, layer.sqnr_db))
     return short, layer.operator, *figures, percent(layer.clipped), percent(layer.codes_used)
 
 

@@ -102,6 +102,16 @@ def identify(path: Path) -> Format:
     )
 
 
+def stored_bytes(path: Path) -> int:
+    """The size of a model that has been read, with the files that hold its weights."""
+    files = {path}
+    if path.is_file() and identify(path) is Format.ONNX:
+        from requant.formats.onnx.parser import external_files
+
+        files.update(each for each in external_files(read_file(path), path) if each.is_file())
+    return sum(file.stat().st_size for file in files)
+
+
 def load_model(path: Path, options: ReadOptions | None = None) -> Model:
     """A training framework's graph is simplified, so that it is as a converter would leave it."""
     options = options or ReadOptions()

@@ -5,7 +5,7 @@ rewritten. The first limit that a node breaks decides: its cure is tried, and th
 decompositions. For a node that stays illegal, that limit's reason is the refusal.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import partial
@@ -108,6 +108,16 @@ class Limits:
     _rows_by_op: dict[tuple[type[Op], Phase], list[Limit]] = field(
         default_factory=dict, init=False, repr=False
     )
+
+    def cure(self, graph: Graph, activations: DType, layers: Container[str]) -> Graph:
+        """Rewrite only some layers of a legal float graph, which are to get other `activations`."""
+        curing = self._curing(activations)
+
+        @rewrite(Op)
+        def chosen(node: Node, b: Rewriter) -> Replacement | None:
+            return curing.apply(node, b) if node.layer in layers else None
+
+        return keeping_batch_open(graph, partial(apply_rules, rules=[chosen]))
 
     def legalize(self, graph: Graph, activations: DType | None = None) -> Graph:
         """Rewrite a float graph that is to get `activations` or, without them, a finished one."""

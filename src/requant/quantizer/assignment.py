@@ -39,6 +39,8 @@ def assign_types(problem: Problem) -> dict[Node, Assignment]:
     if refusals:
         headline = f"{problem.description.name} cannot run these layers, in integers or in float:"
         advice = "Cut them off with --inputs or --outputs, or choose another target."
+        if any("--integer-only" in each.reason for each in refusals):
+            advice = "Cut them off with --inputs or --outputs, or leave --integer-only out."
         raise UnsupportedError(headline, refusals, advice)
     return assignments
 
@@ -88,8 +90,14 @@ def _candidate(problem: Problem, types: LayerTypes) -> Candidate:
     return FLOAT if types == IN_FLOAT else problem.candidates[types.activations]
 
 
+def can_compute(problem: Problem, node: Node, types: LayerTypes) -> bool:
+    return not trained_grid(node) and not _obstacle(problem, node, types)
+
+
 def _obstacle(problem: Problem, node: Node, types: LayerTypes) -> str | None:
     description = problem.description
+    if types == IN_FLOAT and problem.options.integer_only:
+        return "--integer-only forbids float"
     if types == IN_FLOAT:
         return description.declines(node, types)
     if types.activations not in description.storage:

@@ -24,7 +24,7 @@ def split_outputs(problem: Problem) -> tuple[Problem, dict[str, list[str]]]:
     successors = {}
     for port, value in graph.outputs.items():
         parts = {port: value}
-        if any(_narrow_parts(problem, concat) for concat in _concatenations(value)):
+        if _is_unlike(problem, value):
             stem = port
             while any(other.startswith(f"{stem}_") for other in [*graph.outputs, *outputs]):
                 stem += "_"
@@ -36,6 +36,15 @@ def split_outputs(problem: Problem) -> tuple[Problem, dict[str, list[str]]]:
     return replace(problem, graph=graph.with_outputs(outputs)), successors
 
 
+def has_unlike_outputs(problem: Problem) -> bool:
+    """Whether `split_outputs` would split any."""
+    return any(_is_unlike(problem, value) for value in problem.graph.outputs.values())
+
+
+def _is_unlike(problem: Problem, output: Value) -> bool:
+    return any(_narrow_parts(problem, concat) for concat in _concatenations(output))
+
+
 def warn_of_lost_parts(problem: Problem, solution: Solution) -> None:
     heads = {node for value in problem.graph.outputs.values() for node in _concatenations(value)}
     for node in problem.graph.nodes:
@@ -43,7 +52,7 @@ def warn_of_lost_parts(problem: Problem, solution: Solution) -> None:
         if not isinstance(node.op, _JOINING) or cluster is None or cluster.quantization is None:
             continue
         cures = ["--split-outputs to give each part its own scale"] if node in heads else []
-        if cluster.candidate.dtype.bits < DType.INT16.bits:
+        if cluster.candidate.dtype.bits < 16 and DType.INT16 in problem.description.storage:
             cures.append("--activations int16")
         for part in _narrow_parts(problem, node):
             seen = problem.observed(part)

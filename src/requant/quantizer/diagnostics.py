@@ -1,6 +1,6 @@
 """Telling the user where the solution departs from what was asked for, or trained."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from requant import ops
 from requant.ir import Node, Quantization, is_a
 from requant.quantizer.assignment import IN_FLOAT, Assignment, assign_types
 from requant.quantizer.concatenations import warn_of_lost_parts
+from requant.quantizer.floor import widens
 from requant.quantizer.problem import Problem
 from requant.quantizer.rules import layer_name, operand_anchor
 from requant.quantizer.trained import span, trained_grid
@@ -23,8 +24,10 @@ _DEEP = 100
 """A logarithm is flagged if its operand falls to this many times less than a step."""
 
 
-def diagnose_solution(problem: Problem, solution: Solution) -> None:
-    for (outcome, in_float), layers in _retyped(assign_types(problem), solution).items():
+def diagnose_solution(problem: Problem, solution: Solution, widened: Container[str] = ()) -> None:
+    """The floor gives its own account of the layers that it `widened`."""
+    assignments = {n: a for n, a in assign_types(problem).items() if n.layer not in widened}
+    for (outcome, in_float), layers in _retyped(assignments, solution).items():
         names = dict.fromkeys(layers)
         if in_float:
             warn(f"{outcome}: {', '.join(names)}.")
@@ -141,6 +144,8 @@ def _clipped(problem: Problem, solution: Solution) -> Iterator[str]:
 
 def _floored_logarithms(problem: Problem, solution: Solution) -> Iterator[str]:
     """Codes are evenly spaced, so they lack most of the decades that a spectrum spans."""
+    if widens(problem.options):
+        return
     for node in problem.graph.nodes:
         if not isinstance(node.op, ops.Log):
             continue
@@ -150,8 +155,7 @@ def _floored_logarithms(problem: Problem, solution: Solution) -> Iterator[str]:
             yield (
                 f"{node.layer}: it takes logarithms of values from {seen}, but in "
                 f"{coded.candidate.dtype} all below {coded.quantization.scale:.3g} count as that. "
-                "If they matter, leave this layer and those before it in float with a recipe, "
-                "or cut them off with --inputs."
+                "If they matter, --min-sqnr widens the layers that it takes."
             )
 
 

@@ -37,12 +37,12 @@ def calibrate_problem(
     if not problem.statistics:
         statistics = calibrate(problem.graph, samples, histograms=histograms, threads=threads)
         problem = replace(problem, statistics=statistics)
-        if not _limits(problem):
+        if not domain_limits(problem):
             return statistics
     return calibrate(_guarded(problem), samples, histograms=histograms, threads=threads)
 
 
-def _limits(problem: Problem) -> dict[tuple[Node, int], ops.Clamp]:
+def domain_limits(problem: Problem) -> dict[tuple[Node, int], ops.Clamp]:
     """In real values, for the operands that the samples brought within a step of zero."""
     limits = {}
     for node in problem.graph.nodes:
@@ -59,7 +59,7 @@ def _limits(problem: Problem) -> dict[tuple[Node, int], ops.Clamp]:
 
 
 def _guarded(problem: Problem) -> Graph:
-    limits = _limits(problem)
+    limits = domain_limits(problem)
 
     def visit(node: Node, b: Rewriter) -> tuple[Value, ...]:
         operands = [

@@ -16,15 +16,19 @@ from requant.quantizer.casts import tabulate_casts, with_index_inputs
 from requant.quantizer.concatenations import split_outputs
 from requant.quantizer.diagnostics import diagnose_solution
 from requant.quantizer.domains import calibrate_problem
+from requant.quantizer.floor import hold_to_floor, widens
 from requant.quantizer.masks import tame_masks
-from requant.quantizer.mixed_precision import keep_in_int8, widen_to_reach
+from requant.quantizer.measurement import Measurement
+from requant.quantizer.mixed_precision import keep_in_int8
 from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Description, Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe
 from requant.quantizer.recipe.matching import check_patterns, follow_entries
 from requant.quantizer.refine import Refined, Trial, refine, shared_layers
+from requant.quantizer.rules import layer_name
 from requant.quantizer.trained import trained_grid
 from requant.quantizer.variances import steady_variances
+from requant.quantizer.widening import Widening, with_entries
 from requant.solver import Solution, UnknownRangeError
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError
@@ -42,6 +46,8 @@ class Quantized:
     solutions: tuple[Solution, ...]
     layers: Entries
     """What was decided about single layers. As a recipe, it gives this model again."""
+    measurements: tuple[Measurement | None, ...] = ()
+    """One for each graph, if it was measured."""
 
 
 def quantize_model(
@@ -51,11 +57,13 @@ def quantize_model(
     options: QuantizeOptions,
     *,
     assume: tuple[float, float] | None = None,
+    measure: bool = True,
 ) -> Quantized:
     """Quantize each graph on its own samples.
 
     Without samples, ranges must come from training or a recipe, unless each tensor is to `assume`
-    one: that tells the types and the refusals, and nothing about accuracy.
+    one: that tells the types and the refusals, and nothing about accuracy. Unless it is to
+    `measure`, the result is measured only where the floor needs that.
     """
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
     samples = samples or [None] * len(model.graphs)
@@ -77,14 +85,16 @@ def quantize_model(
             signatures = _rename_outputs(signatures, index, successors)
     source = replace(model, graphs=tuple(each.graph for each in problems), signatures=signatures)
 
-    decided = map(partial(_decide, recipe.layers), problems, samples, shared_layers(source.graphs))
-    choices, trials = zip(*decided, strict=True)
+    decide = partial(_decide, recipe.layers, measure or widens(options))
+    decided = map(decide, problems, samples, shared_layers(source.graphs))
+    choices, trials, measurements = zip(*decided, strict=True)
     return Quantized(
         replace(source, graphs=tuple(trial.finished for trial in trials)),
         source,
         tuple(trial.problem for trial in trials),
         tuple(trial.solution for trial in trials),
         (*chain.from_iterable(choices), *recipe.layers),
+        measurements,
     )
 
 
@@ -111,29 +121,35 @@ def _observe(
 
 
 def _decide(
-    demanded: Entries, problem: Problem, samples: Samples | None, shared: frozenset[str]
-) -> tuple[Entries, Trial]:
-    """The layers that were given wider types, and the trial. A recipe has the last word."""
+    demanded: Entries,
+    measure: bool,
+    problem: Problem,
+    samples: Samples | None,
+    shared: frozenset[str],
+) -> tuple[Entries, Trial, Measurement | None]:
+    """What was given wider types, the trial, and its error. A recipe has the last word."""
     spared = Entries()
     if problem.options.weights is DType.INT4:
         spared = keep_in_int8(problem, samples, demanded)
 
     def attempt(widened: Entries) -> Refined:
-        return refine(follow_entries(problem, spared + widened + demanded), samples, shared)
+        return refine(with_entries(problem, spared + widened + demanded, samples), samples, shared)
 
-    if problem.options.min_sqnr is None:
-        widened, refined = Entries(), attempt(())
-    elif samples is None:
+    if samples is not None and measure:
+        widening, refined, measurement = hold_to_floor(problem, samples, demanded, attempt)
+    elif (problem.options.min_sqnr or 0) > 0:
         raise SamplesError("--min-sqnr has nothing to measure on. Give --samples.")
     else:
-        widened, refined = widen_to_reach(problem.options.min_sqnr, samples, attempt)
+        widening, refined, measurement = Widening(), attempt(()), None
+    trial = refined.trial
+    wide = {node.layer for node in problem.graph.nodes if layer_name(node) in widening.layers}
     try:
-        diagnose_solution(refined.trial.problem, refined.trial.solution)
+        diagnose_solution(trial.problem, trial.solution, wide)
     except UnknownRangeError as error:
         raise error if samples else _needs_samples(problem, error) from None
     for message in refined.notes:
         note(message)
-    return spared + widened, refined.trial
+    return spared + widening.entries, trial, measurement
 
 
 def _needs_samples(problem: Problem, error: UnknownRangeError) -> SamplesError:

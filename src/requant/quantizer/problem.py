@@ -50,6 +50,14 @@ class Description:
     fuses_casts: bool = False
     """Whether it joins a cast of plain integers to the quantize after it, needing no table."""
 
+    costs: Mapping[DType, float] = field(
+        default_factory=lambda: {DType.INT8: 1, DType.INT16: 2, DType.FLOAT32: 10}
+    )
+    """Roughly how long a layer takes in each type."""
+
+    runs_in_litert: bool = False
+    """Whether LiteRT runs its integer graphs as they are."""
+
     def declines(self, node: Node, types: LayerTypes) -> str | None:
         """Why a float node has no kernel at these types, which may be float; None if it has one."""
         if isinstance(node.op, ops.Opaque) and not types.activations.is_float:
@@ -77,6 +85,9 @@ class Problem:
 
     types: Mapping[str, LayerTypes] = field(default_factory=dict)
     """The layers that depart from the options, by `layer_name`."""
+
+    port_types: Mapping[str, DType] = field(default_factory=dict)
+    """The inputs and outputs that have a type of their own, by the tensor's name."""
 
     facts: tuple[Constraint, ...] = ()
     """What refinement proposes, and what a recipe demands."""

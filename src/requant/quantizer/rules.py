@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from requant import ops
-from requant.ir import DType, Node, Quantization, Registry
+from requant.ir import DType, Node, Quantization, Registry, Value
 from requant.solver import Anchor, Candidate, Constraint, Couple, Fixed, Floor
 
 
@@ -35,6 +35,16 @@ def operand_anchor(node: Node, index: int) -> Anchor:
 def port_anchor(port: str, tensor: str) -> Anchor:
     """Where a graph's output gets its type."""
     return Anchor(tensor, f"the output {port}")
+
+
+def is_decision(value: Value) -> bool:
+    """Plain integers are, and the several results of a foreign operator, such as a detector's last.
+
+    Those hold classes and counts in floats, which any scale would spoil.
+    """
+    node = value.producer
+    is_foreign = node is not None and isinstance(node.op, ops.Opaque) and len(node.outputs) > 1
+    return is_foreign or not value.dtype.is_float
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,23 @@
 """How much noise each rounding causes at the outputs, as the only one in the float graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import or_
+from typing import TypeVar
 
 import numpy as np
 
 from requant import ops
 from requant.data import Samples
 from requant.ir import Graph, Node, Rewriter, Value, rebuild
-from requant.quantizer.refine.trial import Evaluator, Trial, has_weights
-from requant.runtime.litert import LiteRTRuntime
-from requant.solver import Anchor, Cluster
+from requant.quantizer.refine.trial import Trial, has_weights
+from requant.quantizer.rules import layer_name, operand_anchor, port_anchor
+from requant.quantizer.trained import span
+from requant.solver import Anchor, Cluster, Salience
 from requant.support.diagnostics import progress
 
+Item = TypeVar("Item")
+
 _MOST_TRIALS = 96
-"""Beyond this many, neighbours are measured together, which keeps the time linear."""
 _VALUES_PER_TRIAL = 2**25
 _SAMPLES = (4, 64)
 
@@ -33,6 +34,18 @@ class NoiseSource:
     def bits(self) -> int:
         clusters = *self.weights.values(), *self.tensors.values()
         return min(cluster.candidate.dtype.bits for cluster in clusters)
+
+    @property
+    def is_prescribed(self) -> bool:
+        """Whether training or a recipe chose its grid."""
+        clusters = *self.weights.values(), *self.tensors.values()
+        return any(each.salience in (Salience.TRAINED, Salience.RECIPE) for each in clusters)
+
+    @property
+    def key(self) -> Hashable:
+        """It is the same for the same rounding in another trial."""
+        weights = [(layer_name(node), each.quantization) for node, each in self.weights.items()]
+        return tuple(weights), tuple((n, each.quantization) for n, each in self.tensors.items())
 
     def __or__(self, other: "NoiseSource") -> "NoiseSource":
         layers = tuple(dict.fromkeys(self.layers + other.layers))
@@ -52,8 +65,7 @@ def activation_sources(trial: Trial) -> list[NoiseSource]:
     graph = trial.problem.graph
     members: dict[Cluster, list[Value]] = {}
     for value in graph.values():
-        cluster = trial.solution.by_anchor.get(Anchor(value.name))
-        if cluster and cluster.quantization:
+        if not value.is_constant and (cluster := _coarsest(trial, value)):
             members.setdefault(cluster, []).append(value)
     sources = []
     for cluster, values in members.items():
@@ -63,32 +75,54 @@ def activation_sources(trial: Trial) -> list[NoiseSource]:
     return sources
 
 
-def measure_noises(
-    graph: Graph, sources: Sequence[NoiseSource], samples: Samples, threads: int | None
-) -> list[tuple[NoiseSource, float]]:
-    """Each rounding, or run of neighbours, with the share of noise that it adds to the outputs."""
+def _coarsest(trial: Trial, value: Value) -> Cluster | None:
+    """A tensor may be rounded where it is made, and again for a reader or a port."""
+    graph = trial.problem.graph
+    anchors = [Anchor(value.name)]
+    anchors += [operand_anchor(node, node.inputs.index(value)) for node in graph.users[value]]
+    anchors += [port_anchor(port, value.name) for port, y in graph.outputs.items() if y is value]
+    clusters = filter(None, map(trial.solution.by_anchor.get, anchors))
+    scales = {each: max(each.quantization.scales) for each in clusters if each.quantization}
+    return max(scales, key=scales.__getitem__, default=None)
+
+
+def in_runs(items: Sequence[Item]) -> list[Sequence[Item]]:
+    """Each alone or, if they are many, with its neighbours. That keeps the time linear."""
+    length = max(-(-len(items) // _MOST_TRIALS), 1)
+    return [items[start : start + length] for start in range(0, len(items), length)]
+
+
+def some_for(graph: Graph, samples: Samples) -> Samples:
+    """As many as each of many trials can afford."""
     values = sum(value.type.size for value in graph.values() if not value.is_constant)
-    evaluator = Evaluator(
-        graph, samples.spread(np.clip(_VALUES_PER_TRIAL // values, *_SAMPLES)), threads
-    )
-    run_length = -(-len(sources) // _MOST_TRIALS)
+    return samples.spread(np.clip(_VALUES_PER_TRIAL // max(values, 1), *_SAMPLES))
+
+
+def measure_noises(
+    graph: Graph, sources: Sequence[NoiseSource], measure: Callable[[Graph], Item]
+) -> list[Item]:
+    """What `measure` finds in the graph, with each source as its only rounding."""
     measured = []
     with progress("Measuring layers", len(sources)) as advance:
-        for start in range(0, len(sources), run_length or 1):
-            run = sources[start : start + run_length]
-            source = reduce(or_, run)
-            score = evaluator.score(LiteRTRuntime(_with_only(source, graph), threads))
-            measured.append((source, score.noise))
-            advance(len(run))
+        for source in sources:
+            measured.append(measure(with_only(source, graph)))
+            advance(1)
     return measured
 
 
-def _with_only(source: NoiseSource, graph: Graph) -> Graph:
+def with_only(source: NoiseSource, graph: Graph, *, clips: bool = True) -> Graph:
+    """Unless it `clips`, what lies beyond a tensor's range is kept: only the steps count."""
     snapped_inputs: dict[Value, Value] = {}
 
     def snap(value: Value, new: Value, b: Rewriter) -> Value:
         cluster = source.tensors.get(value.name)
-        return b.add(_grid(cluster), new) if cluster else new
+        if cluster is None:
+            return new
+        snapped = b.add(_grid(cluster), new)
+        if clips:
+            return snapped
+        held = b.add(ops.Clamp(*span(_grid(cluster))), new)
+        return b.add(ops.Add(), snapped, b.add(ops.Sub(), new, held))
 
     def visit(node: Node, b: Rewriter) -> Sequence[Value]:
         for value in node.inputs:

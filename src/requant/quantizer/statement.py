@@ -10,7 +10,7 @@ from requant.ops.pointwise import activation_of
 from requant.quantizer.assignment import Assignment, assign_types
 from requant.quantizer.problem import Problem
 from requant.quantizer.relevance import relevance_caps
-from requant.quantizer.rules import Layer, couple_all, independent, port_anchor
+from requant.quantizer.rules import Layer, couple_all, independent, is_decision, port_anchor
 from requant.quantizer.softmax import softmax_constraints
 from requant.quantizer.trained import TRAINED_REASON, span, store, trained_grid
 from requant.quantizer.weights import weight_constraints
@@ -175,9 +175,9 @@ def _allow(assignment: Assignment, anchor: Anchor) -> Allow:
 
 
 def input_constraints(problem: Problem) -> Iterator[Constraint]:
-    allowed = _allowed(problem, problem.options.input_type)
     for value in problem.graph.inputs.values():
         if value.dtype.is_float:
+            allowed = _allowed(problem, value, problem.options.input_type)
             yield Allow(Anchor(value.name), allowed, why="it is an input")
             yield problem.range_of(value, Anchor(value.name))
 
@@ -188,26 +188,19 @@ def output_constraints(problem: Problem) -> Iterator[Constraint]:
         if not value.dtype.is_float:
             continue
         anchor = port_anchor(port, value.name)
-        asked = problem.options.output_type or (DType.FLOAT32 if _is_verdict(value) else None)
-        yield Allow(anchor, _allowed(problem, asked), why="it is an output")
+        asked = problem.options.output_type or (DType.FLOAT32 if is_decision(value) else None)
+        yield Allow(anchor, _allowed(problem, value, asked), why="it is an output")
         if value.is_constant:
             yield problem.range_of(value, anchor)
         else:
             yield Link(anchor, Anchor(value.name), len(graph.nodes), why="it is an output")
 
 
-def _is_verdict(value: Value) -> bool:
-    """Whether it is one of several results of a foreign operator, such as a detector's last.
-
-    Those hold classes and counts in floats, which any scale would spoil.
-    """
-    node = value.producer
-    return node is not None and isinstance(node.op, ops.Opaque) and len(node.outputs) > 1
-
-
-def _allowed(problem: Problem, asked: DType | None) -> frozenset[Candidate]:
+def _allowed(problem: Problem, port: Value, asked: DType | None) -> frozenset[Candidate]:
     """The types that the integer graph may have at a port. A later pass bridges what remains."""
     integers = frozenset(problem.candidates.values())
+    if own := problem.port_types.get(port.name):
+        return frozenset([problem.candidates.get(own, FLOAT)])
     if asked is None:
         least = problem.options.activations.bits
         return frozenset(each for each in integers if each.dtype.bits >= least)

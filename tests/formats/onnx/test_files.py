@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+from requant.formats.loading import stored_bytes
 from requant.support.errors import ModelError
 from tests.helpers.onnx_models import check_meaning, kinds, make_model, read_graph, save_model
 
@@ -18,6 +19,11 @@ def with_external_data(folder, **fields):
         entry.value = fields.get(entry.key, entry.value)
     path.write_bytes(model.SerializeToString())
     return path
+
+
+def test_a_models_size_includes_its_external_data(tmp_path):
+    path = with_external_data(tmp_path)
+    assert stored_bytes(path) == path.stat().st_size + (tmp_path / "weights").stat().st_size
 
 
 def test_external_data_beside_the_model_are_read(tmp_path):

@@ -42,6 +42,7 @@ class Entry:
     match: Annotated[Names, Field(min_length=1)]
     activations: Annotated[Literal[DType.INT8, DType.INT16, DType.FLOAT32] | None, Help()] = None
     weights: Annotated[WeightType | None, Help()] = None
+    port_type: Annotated[Literal[DType.INT16, DType.FLOAT32] | None, Help()] = None
     range: Annotated[_Ends | None, Form("[low, high], with low below high")] = None
     scale: Annotated[_Scale | None, Form("a positive number")] = None
     zero_point: Annotated[_Code | None, Form("a code")] = None
@@ -146,7 +147,7 @@ def _entry(table: Mapping[str, Any], place: str) -> Entry:
         raise UsageError(f"{place}: it has a zero point but no scale. Give both.")
     if "range" in values and "scale" in values:
         raise UsageError(f"{place}: it has both a range and a scale. Keep one.")
-    if values.get("activations") is DType.FLOAT32 and len(values) > 2:
+    if values.get("activations") is DType.FLOAT32 and len(values.keys() - {"port_type"}) > 2:
         raise UsageError(f"{place}: a float layer has no weight type, range or scale. Remove it.")
     return Entry(**values)
 

@@ -18,6 +18,7 @@ class _Names:
     """What each name in a graph stands for: layers' and tensors' names, and those of ports."""
 
     def __init__(self, graph: Graph) -> None:
+        self._ports = {*graph.inputs.values(), *graph.outputs.values()}
         self.nodes: dict[str, list[Node]] = defaultdict(list)
         # A layer may have become several nodes. Its results are those of the last.
         self.tensors: dict[str, Sequence[Value]] = {n.layer: n.outputs for n in graph.nodes}
@@ -38,6 +39,9 @@ class _Names:
 
     def typed(self, patterns: Sequence[str]) -> list[Node]:
         return [node for name in self.matching(patterns) for node in self.nodes[name]]
+
+    def ports(self, patterns: Sequence[str]) -> list[Value]:
+        return [value for value in self.ranged(patterns) if value in self._ports]
 
     def ranged(self, patterns: Sequence[str]) -> list[Value]:
         values = (value for name in self.matching(patterns) for value in self.tensors[name])
@@ -61,6 +65,8 @@ def _complaint(entry: Entry, pattern: str, everywhere: Sequence[_Names]) -> str 
         return f"matches no layer or input. {suggest(pattern.strip('*'), known)}"
     if entry.activations and not nodes:
         return "matches only inputs. Give their type as input-type."
+    if entry.port_type and not any(names.ports([pattern]) for names in everywhere):
+        return "matches no input or output with real values. Name one."
     if entry.weights and not any(isinstance(node.op, ops.Weighted) for node in nodes):
         return "matches no layer with weights. Name a convolution or a dense layer."
     if (entry.range or entry.scale) and not tensors:
@@ -68,19 +74,27 @@ def _complaint(entry: Entry, pattern: str, everywhere: Sequence[_Names]) -> str 
     return None
 
 
+def layers_matching(graph: Graph, entries: Sequence[Entry]) -> set[str]:
+    """By `layer_name`."""
+    names = _Names(graph)
+    return {layer_name(node) for entry in entries for node in names.typed(entry.match)}
+
+
 def follow_entries(problem: Problem, entries: Sequence[Entry]) -> Problem:
     names = _Names(problem.graph)
     usual = LayerTypes(problem.options.activations, problem.options.weights)
-    types = dict(problem.types)
+    types, ports = dict(problem.types), dict(problem.port_types)
     facts: dict[Value, Constraint] = {}
     for entry in entries:
         if entry.activations or entry.weights:
             for name in map(layer_name, names.typed(entry.match)):
                 activations, weights = types.get(name, usual)
                 types[name] = LayerTypes(entry.activations or activations, entry.weights or weights)
+        if entry.port_type:
+            ports |= {value.name: entry.port_type for value in names.ports(entry.match)}
         if entry.range or entry.scale:
             facts |= {value: _fact(entry, value) for value in names.ranged(entry.match)}
-    return replace(problem, types=types, facts=(*problem.facts, *facts.values()))
+    return replace(problem, types=types, port_types=ports, facts=(*problem.facts, *facts.values()))
 
 
 def _fact(entry: Entry, value: Value) -> Constraint:

@@ -48,7 +48,7 @@ def _serialize(core: Core, model: Model, options: WriteOptions) -> dict[str, byt
 
 def _target(core: Core, *machines: Machine) -> Target:
     return Target(
-        replace(MICRO.description, name=core.name, limits=QUANTIZER_LIMITS),
+        replace(MICRO.description, name=core.name, limits=QUANTIZER_LIMITS, runs_in_litert=False),
         (),
         partial(_legalize, core),
         partial(_serialize, core),

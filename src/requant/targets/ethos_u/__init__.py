@@ -20,6 +20,8 @@ _DESCRIPTION = Description(
     ETHOS_U_LIMITS,
     TFLITE_RULES,
     storage={DType.INT8: INT8_STORAGE, DType.INT16: replace(INT16_STORAGE, accumulator_bits=40)},
+    costs={DType.INT8: 1, DType.INT16: 2, DType.FLOAT32: 100},  # float is left to the CPU
+    runs_in_litert=True,
 )
 
 

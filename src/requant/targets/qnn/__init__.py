@@ -34,6 +34,8 @@ _DESCRIPTION = replace(
     limits=QNN_LIMITS,
     storage={DType.INT8: INT8_STORAGE, DType.INT16: replace(INT16_STORAGE, bias=DType.INT32)},
     fuses_casts=True,
+    costs={DType.INT8: 1, DType.INT16: 2, DType.FLOAT32: 100},
+    runs_in_litert=False,
 )
 
 

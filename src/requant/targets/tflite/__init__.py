@@ -82,7 +82,15 @@ def serialize_for(target: str, model: Model, options: WriteOptions) -> bytes:
 _WEIGHTS = (DType.INT8, DType.INT4)
 
 LITERT: Target = Target(
-    Description("litert", "litert", LITERT_LIMITS, TFLITE_RULES, weights=_WEIGHTS),
+    Description(
+        "litert",
+        "litert",
+        LITERT_LIMITS,
+        TFLITE_RULES,
+        weights=_WEIGHTS,
+        costs={DType.INT8: 1, DType.FLOAT32: 2, DType.INT16: 10},  # XNNPACK has no int16
+        runs_in_litert=True,
+    ),
     (".tflite", ".h", ".cc"),
     _legalize_for_litert,
     partial(serialize_for, "litert"),
@@ -94,7 +102,12 @@ LITERT: Target = Target(
 MICRO: Target = replace(
     LITERT,
     description=Description(
-        "tflite-micro", "tflite-micro", MICRO_LIMITS, TFLITE_RULES, weights=_WEIGHTS
+        "tflite-micro",
+        "tflite-micro",
+        MICRO_LIMITS,
+        TFLITE_RULES,
+        weights=_WEIGHTS,
+        runs_in_litert=True,
     ),
     legalize=_legalize_for_micro,
     ports=ports_after(MICRO_LIMITS.prepare),

@@ -54,7 +54,9 @@ def _report_movement(graph: Graph, batch: Batch) -> None:
 
 
 TOSA = Target(
-    replace(MICRO.description, name="tosa", like="tosa", limits=OPERATOR_LIMITS),
+    replace(
+        MICRO.description, name="tosa", like="tosa", limits=OPERATOR_LIMITS, runs_in_litert=False
+    ),
     (".tosa", ".mlir"),
     _legalize,
     _serialize,

@@ -1,0 +1,338 @@
+"""The accuracy floor: ports and layers widen until the model is useful, or it is refused.
+
+Refinement is dear, so the search runs on estimates: the noise of each rounding, alone in the float
+graph. Only what they choose is refined and measured.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, reduce
+from operator import or_
+from typing import NamedTuple
+
+import numpy as np
+
+from requant.data import Samples
+from requant.ir import Array, DType, Graph
+from requant.options import Effort, QuantizeOptions
+from requant.quantizer.concatenations import has_unlike_outputs
+from requant.quantizer.costs import count_macs, work
+from requant.quantizer.measurement import Gauge, Measurement, Reading, noise_at, sqnr_at
+from requant.quantizer.problem import Problem
+from requant.quantizer.recipe import Entries
+from requant.quantizer.recipe.matching import follow_entries
+from requant.quantizer.refine.trial import Refined, Trial
+from requant.quantizer.rules import layer_name
+from requant.quantizer.sensitivity import (
+    NoiseSource,
+    activation_sources,
+    in_runs,
+    measure_noises,
+    some_for,
+    weight_sources,
+    with_only,
+)
+from requant.quantizer.widening import (
+    WIDE_TYPES,
+    Steps,
+    Widening,
+    WideType,
+    having,
+    type_of,
+    with_entries,
+)
+from requant.solver import Range, Salience
+from requant.support.diagnostics import note
+from requant.support.errors import ModelError
+from requant.support.wording import abbreviated, counted, some
+
+FLOOR_DB = 10.0
+PORT_DB = 25.0
+
+_EDGE_DB = PORT_DB + 3
+"""Next to a widened port, the roundings together leave this, as those further in add to them."""
+_MARGINS_DB = (1.5, 4.0, math.inf)
+"""How far above the goal each try aims. The last takes every step there is."""
+_MOST_FITTING_GAIN = 2
+"""Estimates leave out fitted weights, which are trusted to divide the noise by this at most."""
+
+
+def widens(options: QuantizeOptions) -> bool:
+    """Who names the activations' type or asks for plain ranges gets just that, and a verdict."""
+    return options.min_sqnr is not None or not _is_plain(options)
+
+
+def _is_plain(options: QuantizeOptions) -> bool:
+    return options.names("activations") or options.effort is Effort.MINMAX
+
+
+class Outcome(NamedTuple):
+    widening: Widening
+    refined: Refined
+    measurement: Measurement
+
+
+def hold_to_floor(
+    problem: Problem, samples: Samples, demanded: Entries, attempt: Callable[[Entries], Refined]
+) -> Outcome:
+    """The least widening that will do, and what `attempt` makes of it."""
+    return _Search(problem, samples, demanded, attempt).run()
+
+
+class _Search:
+    def __init__(
+        self,
+        problem: Problem,
+        samples: Samples,
+        demanded: Entries,
+        attempt: Callable[[Entries], Refined],
+    ) -> None:
+        self._options, self._demanded = problem.options, demanded
+        self._gauge = gauge = Gauge(problem.graph, samples, problem.options.threads)
+        self._steps = Steps(follow_entries(problem, demanded), demanded)
+        self._attempt = lru_cache(maxsize=2)(attempt)
+        self._read = lru_cache(maxsize=2)(lambda entries: gauge.read(self._attempt(entries).trial))
+        asked = problem.options.min_sqnr
+        self._goal = FLOOR_DB if asked is None else asked
+        self._counts = (gauge.are_quantities | (asked is not None)) & (self._goal > 0)
+        """Which parts are held to the goal."""
+        self._reasons: list[str] = []
+
+    def run(self) -> Outcome:
+        first = self._read(())
+        widening = self._widen(first) if widens(self._options) else Widening()
+        reading, refined = self._read(widening.entries), self._attempt(widening.entries)
+        if self._is_short(reading) and widens(self._options):
+            raise self._refusal(reading)
+        if self._is_short(reading):
+            flag = "--effort minmax" if self._options.effort is Effort.MINMAX else "--activations"
+            note(
+                f"{self._worst(reading.noise * self._counts)}, which is too little to be of use. "
+                f"Under {flag} nothing is widened; add --min-sqnr {FLOOR_DB:g} to allow it."
+            )
+        if widening:
+            account = _account(widening, self._attempt(()).trial, refined.trial)
+            note("\n".join([*self._reasons, *account]))
+        if self._options.min_sqnr is not None and self._counts.any():
+            note(f"--min-sqnr {self._goal:g} is met with {sqnr_at(reading.noise.max()):.1f} dB.")
+        return Outcome(widening, refined, reading.measurement)
+
+    def _widen(self, reading: Reading) -> Widening:
+        widening = Widening()
+        if not _is_plain(self._options) and reading.noise.max(initial=0) > noise_at(PORT_DB):
+            widening = self._widen_ports(reading.trial)
+        if widening:
+            reading = self._gauge.read(self._estimate(reading.trial, widening))
+            if not self._is_short(reading):
+                reading = self._read(widening.entries)
+        if self._is_short(reading):
+            worst = self._worst(reading.noise * self._counts, "would keep")
+            self._reasons.append(f"{worst} with no wider layers, and needs {self._goal:g}.")
+        for dtype in self._steps.ladder:
+            if self._is_short(reading):
+                widening, reading = self._widen_layers(widening, reading, dtype)
+        return widening
+
+    def _is_short(self, reading: Reading) -> bool:
+        return bool((reading.noise[self._counts] > noise_at(self._goal)).any())
+
+    def _worst(self, noise: Array, verb: str = "keeps") -> str:
+        title = self._gauge.titles[int(noise.argmax())]
+        return f"The output {title} {verb} {sqnr_at(noise.max()):.1f} dB"
+
+    def _estimate(self, trial: Trial, widening: Widening) -> Trial:
+        """A refined trial with wider types, but for its fitted weights and those layers' ranges."""
+        problem = with_entries(trial.problem, widening.entries, self._gauge.fitting)
+        wide = [node for node in problem.graph.nodes if layer_name(node) in widening.layers]
+        touched = {value.name for node in wide for value in node.inputs + node.outputs}
+        stale = {
+            id(fact)
+            for fact in problem.facts
+            if isinstance(fact, Range)
+            and fact.salience is Salience.PROPOSED
+            and fact.anchor.tensor in touched
+        }
+        return Trial(replace(problem, facts=tuple(f for f in problem.facts if id(f) not in stale)))
+
+    def _widen_ports(self, start: Trial) -> Widening:
+        """From each port that is too narrow inwards, for as long as roundings are too coarse."""
+        graph, gauge = start.problem.graph, self._gauge
+        probe = gauge.on(some_for(graph, gauge.fitting))
+        outputs = {value.name for value in graph.outputs.values()}
+        known: dict[Hashable, Array] = {}
+
+        def noise_of(source: NoiseSource) -> Array:
+            if source.key not in known:
+                counts = gauge.are_quantities | (not outputs.isdisjoint(source.tensors))
+                known[source.key] = probe.noise_of(with_only(source, graph, clips=False)) * counts
+            return known[source.key]
+
+        widening, trial = Widening(), start
+        while step := self._next_at_the_edge(trial, widening, noise_of):
+            widening |= step
+            trial = self._estimate(start, widening)
+        return widening
+
+    def _next_at_the_edge(
+        self, trial: Trial, widening: Widening, noise_of: Callable[[NoiseSource], Array]
+    ) -> Widening | None:
+        def borders(source: NoiseSource) -> bool:
+            return any(layer_name(node) in widening.layers for node in source.layers)
+
+        sources = [*activation_sources(trial), *weight_sources(trial)]
+        edge = [
+            s for s in sources if borders(s) or not self._steps.ports.keys().isdisjoint(s.tensors)
+        ]
+        together = sum((noise_of(s) for s in edge if borders(s)), np.zeros(len(self._counts)))
+        strained = together > noise_at(_EDGE_DB)
+        for source in sorted(edge, key=lambda each: -noise_of(each).max()):
+            noise = noise_of(source)
+            if noise.max() > noise_at(PORT_DB):
+                step = self._steps.cheapest(trial, source)
+            elif borders(source) and (strained & (noise > together / 4)).any():
+                step = self._steps.removing(trial, source, self._steps.ladder[0])
+            else:
+                continue
+            if step and widening | step != widening:
+                if not borders(source):
+                    lost = self._worst(noise, "would keep")
+                    self._reasons.append(f"{lost} with nothing but {_place(trial, source)}.")
+                return step
+        return None
+
+    def _widen_layers(
+        self, widening: Widening, reading: Reading, dtype: WideType
+    ) -> tuple[Widening, Reading]:
+        """It takes the steps that pay best, until the estimates promise the goal."""
+        trial = reading.trial
+        offered = [
+            (source, step)
+            for source in (*weight_sources(trial), *activation_sources(trial))
+            if (step := self._steps.removing(trial, source, dtype))
+        ]
+        if not offered:
+            return widening, reading
+        runs = in_runs(offered)
+        steps = [reduce(or_, (step for _, step in run)) for run in runs]
+        sources = [reduce(or_, (source for source, _ in run)) for run in runs]
+        noises = np.minimum(self._measure(trial, sources), 1) * self._counts
+        order = list(self._steps.in_order(trial, steps, noises.sum(axis=1)))
+        # By the number of steps taken, the noise of the roundings that are left.
+        left = np.cumsum([np.zeros_like(noises[0]), *noises[order[::-1]]], axis=0)[::-1]
+
+        taken, allowed = 0, noise_at(self._goal)
+        for margin in _MARGINS_DB:
+            measured = reading.noise * self._counts
+            unexplained = np.maximum(measured - left[taken], 0)
+            trust = np.clip(measured / np.maximum(left[taken], 1e-30), 1 / _MOST_FITTING_GAIN, 1)
+            # What the estimates do not explain stays or, if that leaves no hope, goes with them.
+            stays = np.where(unexplained < allowed / 2, unexplained, 0)
+            trust = trust + (unexplained - stays) / np.maximum(left[taken], 1e-30)
+            promising = (trust * left < (allowed - stays) * noise_at(margin)).all(axis=1)
+            taken = next((n for n in range(taken + 1, len(order)) if promising[n]), len(order))
+            wider = reduce(or_, (steps[index] for index in order[:taken]), widening)
+            reading = self._read(wider.entries)
+            if not self._is_short(reading) or taken == len(order):
+                break
+        return wider, reading
+
+    def _measure(self, trial: Trial, sources: Sequence[NoiseSource]) -> Array:
+        graph = trial.problem.graph
+        probe = self._gauge.on(some_for(graph, self._gauge.held_out))
+        return np.array(measure_noises(graph, sources, probe.noise_of))
+
+    def _refusal(self, reading: Reading) -> ModelError:
+        trial, noise = reading.trial, reading.noise * self._counts
+        asked = self._options.min_sqnr
+        goal = f"The floor of {FLOOR_DB:g} dB" if asked is None else f"--min-sqnr {asked:g}"
+        lines = [
+            f"{goal} is out of reach on {trial.problem.description.name}, with all as wide as it "
+            f"may be. {self._worst(noise)}."
+        ]
+        runs = in_runs([*weight_sources(trial), *activation_sources(trial)])
+        sources = [reduce(or_, run) for run in runs]
+        worst = None
+        if sources:
+            worst = sources[int(self._measure(trial, sources)[:, noise.argmax()].argmax())]
+            lines.append(f"The most is lost with {_place(trial, worst)}.")
+        lesser = "Ask for less" if asked else "Pass --min-sqnr 0 to take the model anyway"
+        cures = (f"  {cure}." for cure in (*self._cures(trial, worst), lesser))
+        return ModelError("\n".join([*lines, "What you can do:", *cures]))
+
+    def _cures(self, trial: Trial, worst: NoiseSource | None) -> Iterator[str]:
+        problem, options = trial.problem, self._options
+        graph, tensors = problem.graph, worst.tensors.keys() if worst else set()
+        sides = (
+            ("--input-type", options.input_type, graph.inputs),
+            ("--output-type", options.output_type, graph.outputs),
+        )
+        flags = [
+            flag
+            for flag, dtype, ports in sides
+            if dtype and not dtype.is_float and any(x.name in tensors for x in ports.values())
+        ]
+        if options.min_sqnr is None and options.names("weights"):
+            flags.append("--weights")
+        has_float = not any(
+            problem.description.limits.declines(n, DType.FLOAT32) for n in graph.nodes
+        )
+        if options.integer_only and has_float:
+            flags.append("--integer-only")
+        if flags:
+            yield f"Leave out {' and '.join(flags)}"
+        if self._demanded:
+            yield "Leave more to requant in the recipe"
+        if not options.split_outputs and has_unlike_outputs(problem):
+            yield "Pass --split-outputs to give each part its own scale"
+        if not has_float:
+            yield "Choose a target that has float, or bring the values to like ranges in the model"
+
+
+def _place(trial: Trial, source: NoiseSource) -> str:
+    """Such as "the input x in int8"."""
+    if source.weights:
+        return f"the weights of {some(node.layer for node in source.weights)} in int{source.bits}"
+    ports = _ports(trial.problem.graph, tuple(source.tensors))
+    return f"{some(ports or source.tensors)} in int{source.bits}"
+
+
+def _ports(graph: Graph, tensors: Sequence[str]) -> list[str]:
+    sides = (("input", graph.inputs), ("output", graph.outputs))
+    return [
+        f"the {side} {p}" for side, ports in sides for p, x in ports.items() if x.name in tensors
+    ]
+
+
+def _account(widening: Widening, before: Trial, after: Trial) -> Iterator[str]:
+    graph, costs = after.problem.graph, after.problem.description.costs
+
+    def layers(names: Sequence[str]) -> list[str]:
+        own = dict.fromkeys(n.layer for n in before.problem.graph.nodes if layer_name(n) in names)
+        return [f"{counted(len(own), 'layer')} ({some(own)})"] if own else []
+
+    def time(trial: Trial) -> float:
+        return sum(work(node) * costs[type_of(trial, node)] for node in trial.problem.graph.nodes)
+
+    def size(trial: Trial) -> int:
+        return sum(value.type.nbytes for value in trial.integer.values() if value.is_constant)
+
+    def port_types(trial: Trial) -> dict[str, DType]:
+        sides = (("input", trial.finished.inputs), ("output", trial.finished.outputs))
+        return {f"the {side} {port}": x.dtype for side, own in sides for port, x in own.items()}
+
+    for entry in widening.entries:
+        if entry.weights:
+            yield f"Widened to int8 weights: {', '.join(layers(entry.match))}."
+    old, new = port_types(before), port_types(after)
+    for dtype in WIDE_TYPES:
+        ports = [port for port in new if old[port] is not new[port] is dtype]
+        if widened := ports + layers(having(widening.layers, dtype)):
+            yield f"Widened to {dtype}: {', '.join(widened)}."
+    macs = sum(map(count_macs, graph.nodes))
+    narrow = sum(count_macs(node) for node in graph.nodes if type_of(after, node).bits == 8)
+    share = f" {narrow / macs:.0%} of the multiply-adds stay in 8 bits." if macs else ""
+    yield (
+        f"That takes roughly {time(after) / max(time(before), 1):.1f} times as long, and "
+        f"{abbreviated(max(size(after) - size(before), 0), 'B')} more of constants.{share}"
+    )
