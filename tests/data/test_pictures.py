@@ -10,6 +10,7 @@ from requant.data import SampleOptions, open_samples
 from requant.ir import DType, Quantization, TensorType
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import SamplesError
+from tests.helpers.needs import imported
 
 RGB = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)
 GREY = np.repeat(RGB[..., :1], 3, axis=2)
@@ -199,7 +200,7 @@ def test_resizing_without_antialiasing_reads_the_nearest_pixels_only():
 @pytest.mark.parametrize("suffix", ["avif", "heic"])
 def test_the_pictures_of_phones(tmp_path, suffix):
     if suffix == "heic":
-        pytest.importorskip("pillow_heif").register_heif_opener()
+        imported("pillow_heif").register_heif_opener()
     Image.new("RGB", (60, 40), (200, 100, 30)).save(tmp_path / f"a.{suffix}", quality=95)
     assert abs(pixels(tmp_path) - [200, 100, 30]).max() <= 3
 
@@ -207,7 +208,7 @@ def test_the_pictures_of_phones(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["avif", "heic", "png", "pgm"])
 def test_a_damaged_picture_is_read_or_refused_by_name(tmp_path, suffix):
     if suffix == "heic":
-        pytest.importorskip("pillow_heif").register_heif_opener()
+        imported("pillow_heif").register_heif_opener()
     path, rng, refusals = tmp_path / f"a.{suffix}", np.random.default_rng(0), []
     Image.fromarray(RGB).save(path)
     whole = path.read_bytes()

@@ -5,8 +5,9 @@ from numpy.testing import assert_array_equal
 from requant.data import SampleOptions, open_samples
 from requant.ir import DType, TensorType
 from requant.support.errors import SamplesError
+from tests.helpers.needs import imported
 
-soundfile = pytest.importorskip("soundfile")
+soundfile = imported("soundfile")
 
 PCM = np.random.default_rng(0).integers(-(2**15), 2**15, 300, np.int16)
 SOUND = PCM / 2**15

@@ -1,6 +1,7 @@
 """What some tests need from outside. Without it they skip with a reason; in CI they fail."""
 
 import os
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +17,11 @@ def missing(reason):
 def need_package(name):
     if find_spec(name) is None:
         missing(f"the package {name} is not installed")
+
+
+def imported(name):
+    need_package(name)
+    return import_module(name)
 
 
 def folder_from(variable, contents):
