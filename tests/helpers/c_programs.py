@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 from numpy.testing import assert_array_equal
@@ -12,20 +13,45 @@ from requant.backends.c.files import source_files
 from requant.ir import DType
 from requant.numerics.windows import Window
 from requant.runtime.oracle import NumPyRuntime
+from requant.targets.c import machines
 from tests.helpers.engines import Layers
 from tests.helpers.needs import missing
 
 STRICT = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
 SANITIZED = ("gcc", *STRICT, "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
+_HARNESS = Path(machines.__file__).with_name("harness")
+
+# A board has no sanitizer, so there the bytes on either side of an arena are watched.
+_ARENAS = """
+#ifdef __thumb__
+enum { MARGIN = 256 };
+static uint8_t pool[1 << 22] __attribute__((aligned(16)));
+static void *take(int bytes)
+{
+    return (uint8_t *)memset(pool, 0x5A, bytes + 2 * MARGIN) + MARGIN;
+}
+static int overran(uint8_t *arena, int bytes)
+{
+    int changed = 0;
+    for (int i = 0; i < MARGIN; i++) changed |= pool[i] != 0x5A || arena[bytes + i] != 0x5A;
+    return changed;
+}
+#else
+#include <stdlib.h>
+#define take(bytes) memset(malloc(bytes), 0x5A, bytes)
+#define overran(arena, bytes) (free(arena), 0)
+#endif
+"""
+
 _RUN = """
     for (int sample = 0; sample < {count}; sample++) {{
-        void *arena = memset(malloc({NAME}_ARENA_BYTES), 0x5A, {NAME}_ARENA_BYTES);
+        void *arena = take({NAME}_ARENA_BYTES);
         {name}_reset(arena);
         {reads}
         {name}_run(arena);
         {writes}
-        free(arena);
+        if (overran(arena, {NAME}_ARENA_BYTES)) return 1;
     }}
 """
 
@@ -43,23 +69,25 @@ def call(*command, folder, **options):
     return done.stdout
 
 
-def assert_c_agrees(trials, folder, compiler=SANITIZED):
+def assert_c_agrees(trials, folder, compiler=SANITIZED, machine=machines.HOST):
     """`trials` holds a graph of primitives, its compiled form and samples, by a C identifier."""
-    source, body, data = (
-        ["#include <stdio.h>", "#include <stdlib.h>", '#include "arithmetic.h"'],
-        [],
-        [],
-    )
+    source, body, data = ['#include "machine.h"', '#include "shared.h"', _ARENAS], [], []
     for name, (graph, compiled, batch) in trials.items():
         files, count = source_files(compiled, name), len(next(iter(batch.values()), [0]))
-        (folder / "arithmetic.h").write_text(files[f"{name}_arithmetic.h"])
+        shared = files[f"{name}_arithmetic.h"] + files.get(f"{name}_{compiled.core.header}", "")
+        (folder / "shared.h").write_text(shared)
         source.append(_joined(name, files))
         body.append(_runs(name, graph, count))
         data += [batch[port][i].tobytes() for i in range(count) for port in graph.inputs]
     (folder / "main.c").write_text("\n".join([*source, "int main(void) {", *body, "}\n"]))
-    call("clang", *STRICT, "-fsyntax-only", "main.c", folder=folder)
-    call(*compiler, "main.c", "-o", "program", folder=folder)
-    found, at = call(folder / "program", folder=folder, input=b"".join(data)), 0
+    (folder / "input.bin").write_bytes(b"".join(data))
+    if not machine.emulator:
+        call("clang", *STRICT, f"-I{_HARNESS}", "-fsyntax-only", "main.c", folder=folder)
+    call(*compiler, f"-I{_HARNESS}", "-c", "main.c", folder=folder)
+    linker = machine.compiler if machine.emulator else compiler
+    call(*linker, "main.o", *machine.support, "-o", "program", folder=folder)
+    call(*machine.emulator, folder / "program", folder=folder)
+    found, at = (folder / "output.bin").read_bytes(), 0
 
     for name, (graph, _, batch) in trials.items():
         expected = NumPyRuntime(graph, threads=1).run(batch)
@@ -79,15 +107,14 @@ def _joined(name, files):
 
 
 def _runs(name, graph, count):
-    def transfers(role, ports, verb, stream):
-        sizes = (f"{name.upper()}_{role.upper()}_{i}_BYTES" for i in range(len(ports)))
-        return " ".join(
-            f"if ({verb}({name}_{role}(arena, {i}), 1, {size}, {stream}) != {size}) return 1;\n"
-            for i, size in enumerate(sizes)
+    def transfers(role, ports, verb):
+        return "".join(
+            f"machine_{verb}({name}_{role}(arena, {i}), {name.upper()}_{role.upper()}_{i}_BYTES);\n"
+            for i in range(len(ports))
         )
 
-    reads = transfers("input", graph.inputs, "fread", "stdin")
-    writes = transfers("output", graph.outputs, "fwrite", "stdout")
+    reads = transfers("input", graph.inputs, "read")
+    writes = transfers("output", graph.outputs, "write")
     return _RUN.format(name=name, NAME=name.upper(), count=count, reads=reads, writes=writes)
 
 

@@ -25,6 +25,8 @@ class Needs(NamedTuple):
     """Bytes that are its own during each call."""
     stripe: int = 1
     """How many rows of its result it computes together."""
+    copies_input: bool = False
+    """Whether it copies the rows that its windows cover before it writes any of their stripe."""
 
 
 class Step(NamedTuple):
@@ -73,7 +75,11 @@ def cascade(groups: Sequence[Group], views: Views, needs: Mapping[Group, Needs])
         groups,
         steps,
         _line_buffers(steps, makers, needs),
-        {buffer: lead for buffer, lead in _leads(steps, views).items() if buffer not in makers},
+        {
+            buffer: lead
+            for buffer, lead in _leads(steps, views, needs).items()
+            if buffer not in makers
+        },
         max(needs[group].scratch for group in groups),
     )
 
@@ -84,6 +90,7 @@ class _Read(NamedTuple):
     """None for all of it."""
     is_pointwise: bool = False
     """Whether each element is read just before the result's element in that place is written."""
+    is_anchors: bool = False
 
 
 def _reads(step: Step) -> Iterator[_Read]:
@@ -94,9 +101,9 @@ def _reads(step: Step) -> Iterator[_Read]:
         top, bottom = (y * window.stride[0] - window.padding[0][0] for y in (rows[0], rows[-1]))
         inside = range(max(top, 0), min(bottom + window.reach[0], anchor.input.shape[1]))
         if inside:
-            yield _Read(anchor.input, inside)
+            yield _Read(anchor.input, inside, is_anchors=True)
     elif anchor:
-        yield from (_Read(operand, None) for operand in anchor.inputs)
+        yield from (_Read(operand, None, is_anchors=True) for operand in anchor.inputs)
     for operand in group.epilogue_operands:
         is_aligned = operand.shape == group.result.shape
         is_pointwise = is_aligned and nbytes(operand) == nbytes(group.result)
@@ -128,7 +135,7 @@ def _line_buffers(
 ) -> dict[Value, int]:
     held, written = dict.fromkeys(makers, 1), dict[Value, int]()
     for step in steps:
-        for value, rows, _ in _reads(step):
+        for value, rows, *_ in _reads(step):
             if value in makers:
                 held[value] = max(held[value], written[value] - (rows.start if rows else 0))
         written[step.group.result] = step.rows.stop
@@ -138,16 +145,18 @@ def _line_buffers(
     }
 
 
-def _leads(steps: Sequence[Step], views: Views) -> dict[Value, int]:
+def _leads(steps: Sequence[Step], views: Views, needs: Mapping[Group, Needs]) -> dict[Value, int]:
     """A result must stay behind all that is still to be read, or be computed exactly in place."""
     last = steps[-1].group
     leads: dict[Value, int] = {}
     in_the_way = set()
-    written = 0
+    after = 0
     for step in steps:
+        before = after
         if step.group is last:
-            written = step.rows.stop * nbytes(last.result) // height(last)
-        for value, rows, is_pointwise in _reads(step):
+            after = step.rows.stop * nbytes(last.result) // height(last)
+        for value, rows, is_pointwise, is_anchors in _reads(step):
+            written = before if is_anchors and needs[step.group].copies_input else after
             view = views[value]
             start = view.offset * value.dtype.numpy.itemsize
             start += rows.start * nbytes(value) // value.shape[1] if rows else 0

@@ -132,8 +132,10 @@ def _reduce(node: Node[prims.Reduce], x: Interval) -> Interval:
 
 
 @_RULES.register(prims.Rescale)
-def _rescale(node: Node[prims.Rescale], x: Interval, *_: Interval) -> Interval:
+def _rescale(node: Node[prims.Rescale], x: Interval, by: Interval, _: Interval) -> Interval | None:
     op = node.op
+    if not op.rounding.is_float and x.moved(-op.x_zero).magnitude * by.magnitude >= 2**62:
+        return None  # the product may wrap
     factors = np.stack([operand.array.ravel() for operand in node.inputs[1:]], axis=1)
     ratios = np.ldexp(factors[:, 0], -factors[:, 1].astype(np.int32), dtype=np.float64)
     extremes = factors[(ratios == ratios.min()) | (ratios == ratios.max())]

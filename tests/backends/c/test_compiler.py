@@ -13,7 +13,6 @@ from requant.backends.c.portable import portable_kernel
 from requant.ir import DType
 from requant.lowering import TFLITE_MICRO, lower
 from requant.plan.cascades import Needs
-from requant.prims.bounds import value_bounds
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import ModelError
 from tests.helpers.c_programs import STRICT, assert_c_agrees, random_network, resnet8
@@ -31,13 +30,6 @@ def lowered(case, scheme):
     graph = integer_graph(case, scheme)
     with collect_remarks():
         return trial(lower(graph, TFLITE_MICRO), code_samples(case, graph, count=3))
-
-
-def rescales_past_64_bits(graph):
-    """No lowering does, and the bounds take no account of it."""
-    bounds = value_bounds(graph)
-    rescales = (node for node in graph.nodes if isinstance(node.op, prims.Rescale))
-    return any(bounds[node.input].magnitude >= 2**48 for node in rescales)
 
 
 def demanding_core(needs, constants=0):
@@ -58,10 +50,7 @@ def demanding_core(needs, constants=0):
 
 
 def test_random_graphs_of_primitives(tmp_path):
-    graphs = {f"g{seed}": random_graph(seed, 5) for seed in range(56)}
-    assert_c_agrees(
-        {k: trial(g) for k, g in graphs.items() if not rescales_past_64_bits(g)}, tmp_path
-    )
+    assert_c_agrees({f"g{seed}": trial(random_graph(seed, 5)) for seed in range(56)}, tmp_path)
 
 
 def test_gcc_keeps_every_layer_when_it_optimizes(tmp_path):

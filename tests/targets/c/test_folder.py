@@ -28,15 +28,18 @@ def folder(tmp_path):
     ("target", "options"),
     [
         ("c", {"input_type": "float32", "output_type": "float32"}),
+        ("cortex-m4", {}),
         ("cortex-m4", {"weights": "int4"}),
+        ("cortex-m55", {}),
         ("cortex-m55", {"activations": "int16", "name": "digits"}),
     ],
 )
 def test_it_is_exact_here_and_on_the_board(target, options):
     need_programs("cc", "arm-none-eabi-gcc", "qemu-system-arm")
     result = quantized(target=target, **options)
-    host, board = requant.verify(result, TEST).checks
-    assert (host.status, board.status, board.compared) == ("passed", "passed", 40)
+    *host, board = requant.verify(result, TEST).checks
+    assert [check.status for check in host] == ["passed"] * (target == "c")
+    assert (board.status, board.compared) == ("passed", 40)
     assert 0.5 < result.summary.footprint.cycles / board.instructions < 3
 
 

@@ -105,10 +105,11 @@ def _generate(core: Core, plan: Plan, kernels: Mapping[Group, Kernel], memory: M
     constants, functions, costs = ConstantPool(), {}, []
     for stage in memory.stages:
         for group in stage.cascade.groups:
-            before = constants.nbytes
+            before = constants.nbytes + constants.routine_bytes
             f = functions[group] = Function(group, plan, stage.cascade, memory.arena, constants)
             kernels[group].write(f)
-            flash = constants.nbytes - before + _code_bytes(f, stage.cascade)
+            flash = constants.nbytes + constants.routine_bytes - before
+            flash += _code_bytes(f, stage.cascade)
             costs.append(LayerCost(group.layer, stage.live_bytes, flash, kernels[group].cycles))
     footprint = Footprint(
         ram=max(memory.arena.nbytes, 1),  # C has no empty arrays

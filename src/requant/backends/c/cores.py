@@ -1,6 +1,6 @@
 """All that differs between processors: a core may offer its own kernel for any group."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Kernel:
     """
 
     write: Callable[[Function], None]
-    """Writes the body. It adds its packed weights to the function's `constants`."""
+    """Writes the body. It adds its packed weights, and any routines, to the function's `constants`."""
     cycles: int
     """An estimate, for all rows."""
     needs: Needs = field(default_factory=Needs)
@@ -41,14 +41,13 @@ class Core:
     timing: Timing
     kernel: Callable[[Group, Bounds], Kernel | None] = lambda group, bounds: None
     """None leaves the group to the portable kernel."""
-    headers: Mapping[str, str] = field(default_factory=dict)
-    """What its kernels call: the text of each header, by the end of its file's name."""
+    header: str | None = None
+    """What its kernels call: a template, by the end of its name."""
     channel_multiple: int = 1
     """Pruning leaves channels in multiples of this."""
 
 
-_M4_TIMING = Timing(load=2, branch=3)
+M4_TIMING = Timing(load=2, branch=3)
+M55_TIMING = Timing(load=1, branch=2)
 
-PORTABLE = Core("c", _M4_TIMING)
-CORTEX_M4 = Core("cortex-m4", _M4_TIMING)
-CORTEX_M55 = Core("cortex-m55", Timing(load=1, branch=2))
+PORTABLE = Core("c", M4_TIMING)

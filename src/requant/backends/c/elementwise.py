@@ -4,7 +4,7 @@ A value is held in 32 bits wherever its bounds allow. Signed arithmetic is writt
 prove that it cannot overflow; what may wrap is computed unsigned.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -30,12 +30,13 @@ class Epilogue:
         return self.known[value]
 
 
-def finish(f: Function, position: Position, anchored: Scalar | None = None) -> None:
-    """Take the anchor's result through the epilogue, and store the group's."""
+def finish(f: Function, position: Position, known: Mapping[Value, Scalar]) -> None:
+    """Take what is known, such as the anchor's result, through the epilogue, and store the end."""
     e = Epilogue(f, position)
-    if f.group.anchor and anchored:
-        e.known[f.group.anchor.output] = anchored
+    e.known.update(known)
     for node in f.group.epilogue:
+        if node.output in known:
+            continue
         rule = _EXPRESSIONS.find(node.op)
         assert rule, node.op
         expression, register = rule(node, e), f.register_of(node.output)

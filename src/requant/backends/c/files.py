@@ -73,9 +73,9 @@ def source_files(
         "generator": (_MULTIPLIER, _INCREMENT),
         "fnv": (_FNV_BASIS, _FNV_PRIME),
     }
-    wanted = [*_FILES, "model_self_test.c"] if known_output else _FILES
+    wanted = [*_FILES, "model_self_test.c"] if known_output else [*_FILES]
+    wanted += [f"model_{compiled.core.header}"] if compiled.core.header else []
     files = {name + each.removeprefix("model"): _render(each, facts) for each in wanted}
-    files |= {f"{name}_{ending}": text for ending, text in compiled.core.headers.items()}
     return files | {"CMakeLists.txt": _render("CMakeLists.txt", facts)}
 
 

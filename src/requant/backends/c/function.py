@@ -71,10 +71,14 @@ class Function(Block):
     def register_of(self, value: Value) -> Register:
         return Register.FLOAT if value.dtype.is_float else Register.holding(self.bounds[value])
 
-    def let(self, register: Register, expression: object, qualifier: str = "const") -> Scalar:
+    def variable(self) -> str:
         self._variables += 1
-        self.line(f"{qualifier} {register} v{self._variables} = {expression};")
-        return Scalar(f"v{self._variables}", register)
+        return f"v{self._variables}"
+
+    def let(self, register: Register, expression: object, qualifier: str = "const") -> Scalar:
+        name = self.variable()
+        self.line(f"{qualifier} {register} {name} = {expression};")
+        return Scalar(name, register)
 
     def address(self, value: Value, position: Position) -> str:
         """Of an element in the arena. A row is dense, but the next may lie elsewhere."""
@@ -90,7 +94,7 @@ class Function(Block):
 
     def load(self, value: Value, position: Position) -> Scalar:
         register = self.register_of(value)
-        if value.is_constant and _is_uniform(value.array):
+        if value.is_constant and is_uniform(value.array):
             return Scalar(literal(value.array.flat[0]), register)
         return self.let(register, self.element(value, position))
 
@@ -105,14 +109,14 @@ class Function(Block):
     def entry(self, hint: str, table: Array, index: Index | str) -> str:
         """An expression that reads a constant table, which is stored in as few bits as hold it."""
         table = narrowed(table)
-        if table.size >= _LEAST_PACKED and _fits_nibbles(table):
+        if fits_nibbles(table):
             packed = np.frombuffer(pack_int4(table), np.uint8)
             return f"nibble({self.constants.add(hint, packed)}, {index})"
         return f"{self.constants.add(hint, table)}[{index}]"
 
     def per_channel(self, hint: str, values: Array, channel: Index) -> str:
         """`entry`, or a literal if all channels agree."""
-        return literal(values.flat[0]) if _is_uniform(values) else self.entry(hint, values, channel)
+        return literal(values.flat[0]) if is_uniform(values) else self.entry(hint, values, channel)
 
     def _offset(self, value: Value, position: Position) -> Index:
         indices = list(position[len(position) - value.rank :])
@@ -139,10 +143,10 @@ def _is_bytes(value: Value) -> bool:
     return value.dtype.numpy.itemsize == 1
 
 
-def _is_uniform(array: Array) -> bool:
+def is_uniform(array: Array) -> bool:
     return array.size > 0 and array.tobytes() == array.flat[0].tobytes() * array.size
 
 
-def _fits_nibbles(table: Array) -> bool:
-    is_signed_byte = table.dtype == np.int8
-    return is_signed_byte and DType.INT4.lowest <= table.min() <= table.max() <= DType.INT4.highest
+def fits_nibbles(table: Array) -> bool:
+    is_worthwhile = table.dtype == np.int8 and table.size >= _LEAST_PACKED
+    return is_worthwhile and DType.INT4.lowest <= table.min() <= table.max() <= DType.INT4.highest

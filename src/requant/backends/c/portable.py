@@ -16,6 +16,8 @@ from requant.numerics.windows import NO_PADDING, Window
 from requant.plan.fusion import Group
 from requant.prims.bounds import Interval, channel_bounds, unwrapped_bounds
 
+MEAN = "count ? (sum + (sum < 0 ? -count : count) / 2) / count : 0"
+
 
 def portable_kernel(group: Group, timing: Timing) -> Kernel:
     return Kernel(_write, _cycles(group, timing))
@@ -29,7 +31,7 @@ def _write(f: Function) -> None:
     with f.over(f.group.result.shape) as position:
         rule = anchor and _ANCHORS.find(anchor.op)
         assert rule or not anchor, anchor
-        finish(f, position, rule(anchor, f, position) if anchor and rule else None)
+        finish(f, position, {anchor.output: rule(anchor, f, position)} if anchor and rule else {})
 
 
 _ANCHORS: Registry[Callable[..., Scalar]] = Registry()
@@ -59,7 +61,7 @@ class _Sum:
 
 
 @contextmanager
-def _taps(
+def taps(
     node: Node, window: Window, f: Function, position: Position
 ) -> Iterator[tuple[list[Index], list[Index]]]:
     """Loops over the taps that fall inside the input: where in the kernel, and where in it."""
@@ -105,7 +107,7 @@ def _convolve(node: Node[prims.WindowProduct], f: Function, position: Position) 
         reach = Interval.around(*reach, 2**31)
 
     total = _Sum(node, f, reach, f.per_channel("bias", start, c))
-    with _taps(node, op.window, f, position) as (tap, pixel), f.loop("k", depth) as k:
+    with taps(node, op.window, f, position) as (tap, pixel), f.loop("k", depth) as k:
         at = [Index(), *tap, c] if is_depthwise else [c, *tap, k]
         total.add(
             plus(f.element(x, [n, *pixel, first + k]), -x_zero),
@@ -131,7 +133,7 @@ def _multiply(node: Node[prims.MatMul], f: Function, position: Position) -> Scal
 def _maximum(node: Node[prims.WindowMax], f: Function, position: Position) -> Scalar:
     register = Register.holding(Interval.of_type(node.input.dtype))
     f.line(f"{register} best = {literal(node.input.dtype.lowest)};")
-    with _taps(node, node.op.window, f, position) as (_, pixel):
+    with taps(node, node.op.window, f, position) as (_, pixel):
         x = f.let(register, f.element(node.input, [position[0], *pixel, position[3]]))
         f.line(f"best = {x} > best ? {x} : best;")
     return Scalar("best", register)
@@ -142,11 +144,10 @@ def _average(node: Node[prims.WindowAverage], f: Function, position: Position) -
     window = node.op.window
     register = Register.holding(f.bounds[node.input].times(2 * math.prod(window.kernel)))
     f.line(f"{register} sum = 0, count = 0;")
-    with _taps(node, window, f, position) as (_, pixel):
+    with taps(node, window, f, position) as (_, pixel):
         f.line(f"sum += {f.element(node.input, [position[0], *pixel, position[3]])};")
         f.line("count++;")
-    mean = "count ? (sum + (sum < 0 ? -count : count) / 2) / count : 0"
-    return f.let(f.register_of(node.output), mean)
+    return f.let(f.register_of(node.output), MEAN)
 
 
 @_ANCHORS.register(prims.Reduce)
@@ -227,19 +228,31 @@ def _concatenate(node: Node[ops.Concat], f: Function) -> None:
         start += part.shape[axis]
 
 
-_OPERATIONS = {prims.Rescale: 18, prims.Interpolate: 10, prims.Clip: 4, prims.Lookup: 4}
+_OPERATIONS = {
+    prims.Rescale: 18,
+    prims.Interpolate: 10,
+    prims.Clip: 4,
+    prims.Lookup: 4,
+    prims.Convert: 0,
+}
 """Roughly how many one-cycle instructions each takes; any other takes one."""
 
 
 def _cycles(group: Group, timing: Timing) -> int:
     """From the loads, taken branches and other instructions of each loop."""
-    taps, depth = _trips(group.anchor)
+    window, depth = _trips(group.anchor)
     loads = 2 if is_a(group.anchor, prims.Product) else 1
     innermost = loads * timing.load + timing.branch + 3
-    tap = depth * innermost + (timing.branch + 6 if taps > 1 else 0)
-    epilogue = sum(_OPERATIONS.get(type(node.op), 1) for node in group.epilogue)
-    epilogue += sum(timing.load for x in group.epilogue_operands if x.type.size > 1)
-    return group.result.type.size * (taps * tap + epilogue + timing.branch + 2)
+    tap = depth * innermost + (timing.branch + 6 if window > 1 else 0)
+    return group.result.type.size * (window * tap + epilogue_cycles(group, timing))
+
+
+def epilogue_cycles(group: Group, timing: Timing, done: Node | None = None) -> int:
+    """For one result, with its store and its turn of the loop. One node may be `done` already."""
+    nodes = [node for node in group.epilogue if node is not done]
+    loads = [x for x in group.epilogue_operands if any(x in node.inputs for node in nodes)]
+    cycles = sum(_OPERATIONS.get(type(node.op), 1) for node in nodes) + timing.branch + 2
+    return cycles + sum(timing.load for x in loads if x.type.size > 1)
 
 
 def _trips(anchor: Node | None) -> tuple[int, int]:

@@ -99,7 +99,10 @@ class Index:
         return str(self) if str(self).isidentifier() else f"({self})"
 
     def __str__(self) -> str:
-        parts = [name if times == 1 else f"{name} * {times}" for name, times in self.terms]
+        parts = [
+            "-" * (times < 0) + (name if abs(times) == 1 else f"{name} * {abs(times)}")
+            for name, times in self.terms
+        ]
         if self.constant or not parts:
             parts.append(str(self.constant))
         return " + ".join(parts).replace("+ -", "- ")
@@ -129,12 +132,15 @@ class Block:
         self.line("}")
 
     @contextmanager
-    def loop(self, name: str, stop: int | str, start: int | str = 0) -> Iterator[Index]:
+    def loop(
+        self, name: str, stop: int | str, start: int | str = 0, step: int = 1
+    ) -> Iterator[Index]:
         """A loop of one turn is left out."""
-        if (start, stop) == (0, 1):
+        if start == 0 and isinstance(stop, int) and 0 < stop <= step:
             yield Index()
             return
-        with self.nested(f"for (int {name} = {start}; {name} < {stop}; {name}++)"):
+        advance = f"{name}++" if step == 1 else f"{name} += {step}"
+        with self.nested(f"for (int {name} = {start}; {name} < {stop}; {advance})"):
             yield Index.of(name)
 
     def index(self, name: str, value: Index | str) -> Index:
@@ -151,11 +157,13 @@ def narrowed(array: Array) -> Array:
 
 
 class ConstantPool:
-    """The arrays in flash. Equal ones are stored once."""
+    """The arrays in flash, and the routines of assembly. Equal ones are stored once."""
 
     def __init__(self) -> None:
         self._arrays: dict[str, Array] = {}
-        self.nbytes = 0
+        self.nbytes = self.routine_bytes = 0
+        self.routines: dict[str, str] = {}
+        """Each one's name, by its parameters and body."""
         self._names: dict[tuple[str, bytes], str] = {}
 
     def add(self, hint: str, array: Array) -> str:
@@ -167,6 +175,12 @@ class ConstantPool:
             self._arrays[name] = flat
             self.nbytes += flat.nbytes
         return self._names[key]
+
+    def routine(self, hint: str, text: str, nbytes: int) -> str:
+        if text not in self.routines:
+            self.routines[text] = f"{hint}_{len(self.routines)}"
+            self.routine_bytes += nbytes
+        return self.routines[text]
 
     def definitions(self) -> Iterator[str]:
         return (_definition(name, flat) for name, flat in self._arrays.items())

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from requant.backends.c.compiler import Compiled, compile_graph
-from requant.backends.c.cores import CORTEX_M4, CORTEX_M55, PORTABLE, Core
+from requant.backends.c.cores import PORTABLE, Core
+from requant.backends.c.cortex import CORTEX_M4, CORTEX_M55
 from requant.backends.c.files import known_input, source_files
 from requant.formats.c_folder import CFolder
 from requant.formats.tflite import write_tflite
@@ -60,6 +61,6 @@ def _target(core: Core, *machines: Machine) -> Target:
 
 C_TARGETS = (
     _target(PORTABLE, HOST, MPS2_AN386),
-    _target(CORTEX_M4, HOST, MPS2_AN386),
-    _target(CORTEX_M55, HOST, MPS3_AN547),
+    _target(CORTEX_M4, MPS2_AN386),
+    _target(CORTEX_M55, MPS3_AN547),
 )
