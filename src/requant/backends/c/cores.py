@@ -21,7 +21,7 @@ class Kernel:
     """
 
     write: Callable[[Function], None]
-    """Writes the body. It adds its packed weights, and any routines, to the function's `constants`."""
+    """Writes the body. Its packed weights and its routines go into the function's `constants`."""
     cycles: int
     """An estimate, for all rows."""
     needs: Needs = field(default_factory=Needs)

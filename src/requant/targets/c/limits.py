@@ -4,26 +4,21 @@ from dataclasses import replace
 
 from requant import ops
 from requant.formats.tflite.limits import FORMAT_LIMITS
-from requant.ir import DType, Op
+from requant.ir import Op
 from requant.legalize import Limit, Limits, always
 from requant.lowering import is_left_to_litert
 from requant.passes.simplification import fold_constants
-from requant.targets.tflite.limits import ANY, INT8, MICRO_KERNELS, MICRO_LIMITS, kernel_limits
+from requant.targets.tflite.limits import (
+    ANY,
+    BOOL_TO_FLOAT,
+    LOWERED_TYPES,
+    MICRO_KERNELS,
+    MICRO_LIMITS,
+    kernel_limits,
+)
 
 _KERNELS = kernel_limits(
-    "requant's C",
-    {
-        (ops.Opaque, ops.Square): frozenset(),
-        (ops.Quantize, ops.Dequantize): ANY,
-        (ops.Elu, ops.HardSwish, ops.L2Normalize, ops.LogSoftmax): INT8,
-        Op: frozenset(dtype for dtype in DType if dtype.is_integer or dtype is DType.BOOL),
-    },
-    Limit(
-        ops.Cast,
-        lambda node: (node.input.dtype, node.op.to) == (DType.BOOL, DType.FLOAT32),
-        "has no float layers",
-        lambda node, b: b.add(ops.Select(), b.constant(1.0), b.constant(0.0), node.input),
-    ),
+    "requant's C", {(ops.Quantize, ops.Dequantize): ANY, **LOWERED_TYPES}, BOOL_TO_FLOAT
 )
 
 _MICRO_TYPES = MICRO_KERNELS[0]

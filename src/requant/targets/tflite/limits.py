@@ -37,6 +37,21 @@ ANY = frozenset(DType)
 
 _MOST_PARTS_ON_MICRO = 10
 
+LOWERED_TYPES: Mapping[Families, frozenset[DType]] = {
+    (ops.Opaque, ops.Square): frozenset(),
+    (ops.Elu, ops.HardSwish, ops.L2Normalize, ops.LogSoftmax): INT8,
+    Op: frozenset(dtype for dtype in DType if dtype.is_integer) | BOOL,
+}
+"""For a target that has whatever requant lowers to integer primitives, and nothing in float."""
+
+BOOL_TO_FLOAT = Limit(
+    ops.Cast,
+    lambda node: (node.input.dtype, node.op.to) == (DType.BOOL, DType.FLOAT32),
+    "has no float layers",
+    lambda node, b: b.add(ops.Select(), b.constant(1.0), b.constant(0.0), node.input),
+)
+"""A choice between two constants can be quantized."""
+
 
 def kernel_limits(
     runtime: str, types: Mapping[Families, frozenset[DType]], *limits: Limit

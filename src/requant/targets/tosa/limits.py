@@ -2,7 +2,7 @@
 
 from requant import ops, prims
 from requant.formats.tosa.profile import MAX_RANK, MAX_TENSOR_LIST, averages_exactly
-from requant.ir import DType, Node, Op, Rewriter, Value, is_a
+from requant.ir import DType, Op, is_a
 from requant.legalize import Limit, Limits, always, close_batch, rank_limit
 from requant.legalize.ranks import RANK_RULES
 from requant.legalize.windows import is_dilated
@@ -12,31 +12,18 @@ from requant.passes.plain_values import narrow_indices
 from requant.prims import Fold
 from requant.targets.tflite.limits import (
     ARITHMETIC_LIMITS,
+    BOOL_TO_FLOAT,
+    LOWERED_TYPES,
     MICRO_SCALE_LIMITS,
     PADDED_AVERAGE,
     kernel_limits,
 )
 from requant.targets.tosa import cures
 
-
-def _select_one_or_zero(node: Node, b: Rewriter) -> Value:
-    """A choice between two constants can be quantized."""
-    return b.add(ops.Select(), b.constant(1.0), b.constant(0.0), node.input)
-
-
 _KERNELS = kernel_limits(
     "TOSA's integer profile",
-    {
-        (ops.Opaque, ops.Square): frozenset(),
-        (ops.Elu, ops.HardSwish, ops.L2Normalize, ops.LogSoftmax): frozenset({DType.INT8}),
-        Op: frozenset(dtype for dtype in DType if dtype.is_integer or dtype is DType.BOOL),
-    },
-    Limit(
-        ops.Cast,
-        lambda n: (n.input.dtype, n.op.to) == (DType.BOOL, DType.FLOAT32),
-        "has no floats",
-        _select_one_or_zero,
-    ),
+    LOWERED_TYPES,
+    BOOL_TO_FLOAT,
     *ARITHMETIC_LIMITS,
     rank_limit(Op, MAX_RANK),
 )

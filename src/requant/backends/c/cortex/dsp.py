@@ -168,7 +168,7 @@ def _kernel(group: Group, bounds: Bounds) -> Kernel | None:
 
 
 def _convolution(group: Group, node: Node[prims.WindowProduct], codes_of: _Requantizer) -> Kernel:
-    _, rows, width, channels = node.output.shape
+    batch, rows, width, _ = node.output.shape
     stripe = stripe_within(group, 1 + width % 2)
     pixels = min(stripe * width, 2)
     strip = Strip(node, stripe, overrun=-Strip(node).runs[0].length % 4)
@@ -197,7 +197,7 @@ def _convolution(group: Group, node: Node[prims.WindowProduct], codes_of: _Requa
             multiply.call(f, "columns", weights, *(codes.pointer(f, at, p, x) for x in (p, q)))
             codes.finish(f, at, p, q)
 
-    calls = node.output.shape[0] * sum(
+    calls = batch * sum(
         math.ceil(min(stripe, rows - y) * width / pixels) for y in range(0, rows, stripe)
     )
     cycles = calls * (widen.cycles + multiply.cycles + 2 * _CYCLES_PER_CALL)
