@@ -73,15 +73,18 @@ def _rescale(node: Node[prims.Rescale], e: Epilogue) -> str:
     channel = e.position[-1] if e.position else Index()
     width = Register.holding(f.bounds[node.input], f.bounds[node.input].moved(-op.x_zero))
     centred = plus(x.widened(width), -op.x_zero)
-    if op.rounding is Rounding.FLOAT64:
-        ratios = np.ldexp(multipliers.astype(np.float64), -shifts.astype(np.int32))
+    ratios = np.ldexp(multipliers.astype(np.float64), -shifts.astype(np.int32))
+    if op.rounding is Rounding.FLOAT32:
+        ratio = f.per_channel("ratios", ratios.astype(np.float32), channel)
+        scaled, width = f"round_to_even((float){centred} * {ratio})", Register.INT32
+    elif op.rounding is Rounding.FLOAT64:
         ratio = f.per_channel("ratios", ratios, channel)
         scaled, width = f"round_double((double){centred} * {ratio})", Register.INT64
     else:
         is_fraction = shifts.min() >= 31 and 0 <= multipliers.min() <= multipliers.max() < 2**31
         if not (op.rounding is Rounding.DOUBLE and is_fraction):
             width = Register.INT64
-        name = "scale_by_fraction" if width is Register.INT32 else f"scale_{op.rounding.value}"
+        name = "scale_" + ("by_fraction" if width is Register.INT32 else op.rounding.name.lower())
         multiplier = f.per_channel("multipliers", multipliers, channel)
         scaled = f"{name}({centred}, {multiplier}, {f.per_channel('shifts', shifts, channel)})"
     if op.to.bits >= (32 if width is Register.INT32 else 64) and not op.zero:
@@ -129,6 +132,12 @@ def _interpolate(node: Node, e: Epilogue) -> str:
 @_EXPRESSIONS.register(prims.LeadingZeros)
 def _leading_zeros(node: Node, e: Epilogue) -> str:
     return f"leading_zeros((uint32_t){e[node.input]})"
+
+
+@_EXPRESSIONS.register(prims.MultiplyAdd)
+def _multiply_add(node: Node, e: Epilogue) -> str:
+    a, b, c = (e[each] for each in node.inputs)
+    return f"(float)((double){a} * (double){b} + (double){c})"
 
 
 @_EXPRESSIONS.register(ops.Select)

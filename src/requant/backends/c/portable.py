@@ -157,6 +157,11 @@ def _reduce(node: Node[prims.Reduce], f: Function, position: Position) -> Scalar
     def element(k: Index) -> str:
         return f.element(x, [*position[:axis], k, *position[axis + 1 :]])
 
+    if x.dtype.is_float:
+        f.line(f"float sum = {element(Index())};")
+        with f.loop("k", x.shape[axis], start=1) as k:
+            f.line(f"sum += {element(k)};")
+        return Scalar("sum", Register.FLOAT)
     if fold is prims.Fold.SUM:
         total = _Sum(node, f, unwrapped_bounds(node, f.bounds))
         with f.loop("k", x.shape[axis]) as k:
