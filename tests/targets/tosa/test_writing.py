@@ -1,5 +1,7 @@
 """What the user gets from the target: names, declarations, refusals and whole models."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -100,6 +102,28 @@ def test_uint8_ports_keep_their_type_and_scale():
     assert read.input_types == graph.input_types
     assert read.outputs["y0"].type == graph.outputs["y0"].type
     assert_exact_in_tosa(graph)
+
+
+@pytest.mark.parametrize(
+    ("model", "port_type"),
+    [(layer("conv"), "int8"), (layer("conv"), "uint8"), (layer("add", activations=INT16), "int16")],
+    ids=["int8", "uint8", "int16"],
+)
+def test_mlir_carries_the_scale_and_zero_point_of_each_port(model, port_type):
+    ports = {"input_type": port_type, "output_type": port_type}
+    graph = requant.convert(model, target="tosa", **ports).model.graph()
+    parsed = run_tool("tosa-opt", "--tosa-validate", text=to_mlir(compile_graph(graph)))
+    pattern = r'requant.scale = (\S+) : f32, requant.zero_point = (\S+) : i32, \S+ = "(\w+)"'
+    found = {
+        port: (np.float32(scale), int(zero_point))
+        for scale, zero_point, port in re.findall(pattern, parsed.stdout.decode())
+    }
+    values = {**graph.inputs, **graph.outputs}
+    assert found == {port: (x.scale, x.zero_point) for port, x in values.items()}
+
+
+def test_a_port_of_plain_integers_has_no_scale_in_mlir():
+    assert b"requant." not in to_mlir(compile_graph(awkward_ports()))
 
 
 HOSTILE = 'a"} loc("\\n\n%0 = évil\t'

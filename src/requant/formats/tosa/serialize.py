@@ -106,7 +106,14 @@ def _quote(text: str) -> str:
 
 
 def _port(tensor: Tensor) -> str:
-    return f"{_type(tensor)} {{tosa.tensor_name = {_quote(tensor.name)}}}"
+    """The scale stands beside the type, since TOSA 1.0 knows only plain integers."""
+    attributes = [f"tosa.tensor_name = {_quote(tensor.name)}"]
+    if grid := tensor.quantization:
+        attributes += [
+            f"requant.scale = {grid.scale:.8e} : f32",
+            f"requant.zero_point = {grid.zero_point} : i32",
+        ]
+    return f"{_type(tensor)} {{{', '.join(attributes)}}}"
 
 
 def _operator(operator: Operator, names: Mapping[Tensor, str]) -> str:
