@@ -3,20 +3,23 @@
 All are exact, but for those that warn and the last two.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from requant import ops
 from requant.ir import Array, DType, Node, Op, Quantization, Rewriter, Value
+from requant.legalize.movement import along
 from requant.legalize.windows import picture_size, unreached
 from requant.numerics.rounding import round_half_away
-from requant.numerics.windows import Pair, Window
+from requant.numerics.windows import NO_PADDING, Pair, Window
 from requant.passes.layout import reshaped
+from requant.passes.layout.permutations import cheaply_transposed
 from requant.support import diagnostics
+from requant.targets.hexagon.layout import DEPTH_BLOCK
 from requant.targets.hexagon.ranges import bias_codes, least_scales
 
-DEPTH_CHUNK = 32
 _MAX_DENSE_WEIGHTS = 2**24
 _SAFETY = 1.001  # over float32's rounding of a scale
 _ALL = ops.Span()
@@ -85,6 +88,17 @@ def coarsen_result(node: Node, b: Rewriter) -> Value:
     )
     coarse = b.add(node.op, *node.inputs, like=replace(y.type, quantization=grid))
     return b.add(ops.Quantize(), coarse, like=y.type)
+
+
+def reduce_one_axis(node: Node[ops.Reduction], b: Rewriter) -> Value:
+    """Bring the reduced axes together, and merge them."""
+    x, axes = node.input, sorted(node.op.axes)
+    outer = [axis for axis in range(axes[-1]) if axis not in axes]
+    order = (*outer, *axes, *range(axes[-1] + 1, x.rank))
+    lengths = (math.prod(x.shape[axis] for axis in group) for group in (outer, axes))
+    merged = reshaped(b, cheaply_transposed(b, x, order), (*lengths, -1))
+    reduced = _redo(node, b, replace(node.op, axes=(1,)), merged)
+    return reshaped(b, reduced, node.output.shape)
 
 
 def dense_to_convolution(node: Node[ops.FullyConnected], b: Rewriter) -> Value:
@@ -164,16 +178,31 @@ def pad_first(node: Node[ops.Windowed], b: Rewriter) -> Value:
     return _redo(node, b, replace(node.op, window=window.valid()), padded)
 
 
+def pad_before_folding(node: Node[ops.SpaceToBatch], b: Rewriter) -> Value:
+    padded = b.add(ops.Pad(node.op.amounts), node.input)
+    return _redo(node, b, replace(node.op, margins=NO_PADDING), padded)
+
+
+def average_to_maximum(node: Node[ops.AveragePool], b: Rewriter) -> Value:
+    """Of one pixel, they are the same."""
+    return _redo(node, b, ops.MaxPool(node.op.window, activation=node.op.activation))
+
+
 def split_channels(node: Node, b: Rewriter) -> Value:
     depth = node.output.shape[3]
-    starts = range(0, depth, DEPTH_CHUNK)
-    lengths = tuple(min(DEPTH_CHUNK, depth - start) for start in starts)
+    starts = range(0, depth, DEPTH_BLOCK)
+    lengths = tuple(min(DEPTH_BLOCK, depth - start) for start in starts)
     parts = []
     for start, x in zip(starts, b.add_many(ops.Split(3, lengths), node.input), strict=True):
-        chunk = slice(start, start + DEPTH_CHUNK)
+        chunk = slice(start, start + DEPTH_BLOCK)
         constants = [_some_channels(b, constant, chunk) for constant in node.inputs[1:]]
         parts.append(_redo(node, b, node.op, x, *constants))
     return b.add(ops.Concat(3), *parts)
+
+
+def split_batch(node: Node, b: Rewriter) -> Value:
+    pictures = b.add_many(ops.Split(0, (1,) * node.input.shape[0]), node.input)
+    return b.add(ops.Concat(0), *(_redo(node, b, node.op, x) for x in pictures))
 
 
 def _some_channels(b: Rewriter, constant: Value, chunk: slice) -> Value:
@@ -212,6 +241,12 @@ def split_by_slices(node: Node[ops.Split], b: Rewriter) -> list[Value]:
         parts.append(b.add(ops.Slice(tuple(spans)), node.input, like=part.type))
         start += length
     return parts
+
+
+def slice_channels_apart(node: Node[ops.Slice], b: Rewriter) -> Value:
+    *others, channels = node.op.spans
+    cropped = b.add(ops.Slice((*others, _ALL)), node.input)
+    return _redo(node, b, along(len(others), channels, node.input.rank), cropped)
 
 
 def broadcast_first(node: Node, b: Rewriter) -> Value:

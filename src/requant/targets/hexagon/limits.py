@@ -19,13 +19,21 @@ from requant.legalize import (
     has_computed_parameters,
 )
 from requant.legalize.elementwise import separate_activation, subtract_and_square
-from requant.legalize.movement import gather_pixels
+from requant.legalize.movement import gather_pixels, mirror_pad_by_concat
 from requant.legalize.ranks import RANK_RULES
-from requant.legalize.windows import has_odd_padding, is_dilated, spread_dilated_kernel, unreached
+from requant.legalize.windows import (
+    has_odd_padding,
+    is_dilated,
+    padding_mode,
+    picture_size,
+    spread_dilated_kernel,
+    unreached,
+)
 from requant.ops.pointwise import is_implied
 from requant.passes.movement import drop_empty_parts, merge_reshapes
 from requant.targets.hexagon import cures
-from requant.targets.hexagon.graph import RANK
+from requant.targets.hexagon.graph import RANK, as_4d
+from requant.targets.hexagon.layout import DEPTH_BLOCK
 from requant.targets.hexagon.operators import OPERATORS
 from requant.targets.hexagon.ranges import least_scales
 from requant.targets.tflite.limits import LITERT_SCALE_LIMITS, PADDED_AVERAGE
@@ -71,8 +79,8 @@ def _has_channel_factors(weights: Value) -> bool:
 
 
 def _overruns_32_channels(node: Node[ops.Windowed]) -> bool:
-    window, is_deep = node.op.window, node.output.shape[3] > cures.DEPTH_CHUNK
-    is_faulty_kernel = window.kernel[1] == 5 and window.stride[1] == 2
+    window, is_deep = node.op.window, node.output.shape[3] > DEPTH_BLOCK
+    is_faulty_kernel = (window.kernel[1], window.stride[1]) in ((5, 2), (7, 1))
     return is_deep and is_faulty_kernel and _has_channel_factors(node.inputs[1])
 
 
@@ -85,6 +93,32 @@ def _has_odd_or_far_padding(node: Node[ops.Windowed]) -> bool:
     return has_odd_padding(node) or max(map(max, node.op.window.padding)) > 3
 
 
+def _falls_to_plain_kernel(node: Node[ops.Conv2D]) -> bool:
+    """The kernel for shallow pictures with one scale takes no stride of 3, and hands those on."""
+    is_shallow = node.input.shape[3] <= 4 and len(node.inputs[1].quantization.scales) == 1
+    return is_shallow and node.op.window.stride[1] == 3
+
+
+def _pads_over_unread_pixels(node: Node[ops.MaxPool]) -> bool:
+    axes = zip(node.op.window.kernel, *map(picture_size, (node.input, node.output)), strict=True)
+    leaves_some = any(results == 1 and kernel < length for kernel, length, results in axes)
+    return leaves_some and padding_mode(node) == "SAME"
+
+
+def _averages_one_pixel(node: Node[ops.AveragePool]) -> bool:
+    return bool(node.op.window.counts(picture_size(node.input)).sum() == 1)
+
+
+def _crops_several_pictures(node: Node[ops.Slice]) -> bool:
+    (batch, *kept), (_, *whole) = as_4d(node.output.shape), as_4d(node.input.shape)
+    is_strided = any(span.step != 1 for span in node.op.spans)
+    return batch > 1 and not is_strided and bool(np.less(kept, whole).all())
+
+
+def _mirrors_whole_axis(node: Node[ops.MirrorPad]) -> bool:
+    return any(n in margins for n, margins in zip(node.input.shape, node.op.amounts, strict=True))
+
+
 def _misreads_corners(node: Node[ops.Resize]) -> bool:
     """The library ignores align_corners for both axes if either has one pixel."""
     return node.op.half_pixel or (node.op.align_corners and min(node.op.size) == 1)
@@ -92,6 +126,19 @@ def _misreads_corners(node: Node[ops.Resize]) -> bool:
 
 def _enlarges_evenly(node: Node[ops.Resize]) -> bool:
     return not node.op.align_corners and not np.remainder(node.op.size, node.input.shape[1:3]).any()
+
+
+def _overruns_batch(node: Node[ops.ResizeBilinear]) -> bool:
+    batch, _, _, depth = node.input.shape
+    return batch > 1 and math.ceil(depth / DEPTH_BLOCK) % 2 == 0
+
+
+def _reduces_groups_twice(node: Node[ops.Reduction]) -> bool:
+    axes = node.op.axes
+    outer = [
+        n for axis, n in enumerate(node.input.shape[: max(axes, default=0)]) if axis not in axes
+    ]
+    return len(axes) > 1 and math.prod(outer) > 1
 
 
 def _is_too_steep(node: Node[ops.Softmax]) -> bool:
@@ -225,6 +272,12 @@ _OF_INTEGER_LAYERS = (
         cures.fold_stride_into_depth,
     ),
     Limit(
+        ops.Conv2D,
+        _falls_to_plain_kernel,
+        "with one scale, up to 4 input channels and a stride of 3, a convolution is wrong",
+        cures.take_every_step,
+    ),
+    Limit(
         ops.DepthwiseConv2D,
         lambda node: node.op.window.kernel != _depthwise_kernel(node),
         "depthwise kernels are 3, 5 or 7 wide and several rows high",
@@ -243,15 +296,27 @@ _OF_INTEGER_LAYERS = (
         cures.pad_first,
     ),
     Limit(
+        ops.MaxPool,
+        _pads_over_unread_pixels,
+        "a max pool writes its padding over the pixels that a single window leaves unread",
+        cures.pad_first,
+    ),
+    Limit(
         ops.AveragePool,
         has_odd_padding,
         "an average pool's padding is SAME or VALID",
         cures.take_every_step,
     ),
     Limit(
+        ops.AveragePool,
+        _averages_one_pixel,
+        "the average of a lone pixel is over a code off",
+        cures.average_to_maximum,
+    ),
+    Limit(
         ops.DepthwiseConv2D,
         _overruns_32_channels,
-        "the depthwise kernel 5 wide with stride 2 is wrong from channel 32 on",
+        "depthwise kernels 5 wide at stride 2, or 7 wide at stride 1, are wrong from channel 32 on",
         cures.split_channels,
     ),
     Limit(
@@ -279,6 +344,12 @@ _OF_INTEGER_LAYERS = (
         cures.coarsen_result,
     ),
     Limit(
+        (ops.Mean, ops.Sum),
+        _reduces_groups_twice,
+        "a sum over a second axis is right only for its first group of values",
+        cures.reduce_one_axis,
+    ),
+    Limit(
         (ops.Add, ops.Sub),
         lambda node: max(x.type.size for x in node.inputs) < node.output.type.size,
         "only one operand of a sum can be broadcast",
@@ -291,6 +362,24 @@ _OF_INTEGER_LAYERS = (
         cures.split_by_slices,
     ),
     Limit(
+        ops.Slice,
+        _crops_several_pictures,
+        "a slice that cuts height, width and channels misplaces all pictures but the first",
+        cures.slice_channels_apart,
+    ),
+    Limit(
+        ops.SpaceToBatch,
+        lambda node: node.input.shape[2] < node.op.block[1],
+        "a picture narrower than its block is left partly unpadded",
+        cures.pad_before_folding,
+    ),
+    Limit(
+        ops.MirrorPad,
+        _mirrors_whole_axis,
+        "a mirrored margin must be shorter than its axis",
+        mirror_pad_by_concat.apply,
+    ),
+    Limit(
         ops.ResizeNearest,
         _misreads_corners,
         "resizing has no half-pixel centres",
@@ -301,6 +390,12 @@ _OF_INTEGER_LAYERS = (
         _misreads_corners,
         "resizing has no half-pixel centres",
         cures.resize_twice_as_fine,
+    ),
+    Limit(
+        ops.ResizeBilinear,
+        _overruns_batch,
+        "resizing several pictures of an even number of 32-channel blocks writes past the result",
+        cures.split_batch,
     ),
     Limit(
         ops.SquaredDifference,

@@ -1,7 +1,7 @@
 """From a legal graph to the library's nodes.
 
 An entry leaves its result in whatever range and shape the library gives. `emit_graph` adds the
-requantize or the reshape that is then needed.
+requantize or the reshape that is then needed, and those that the library's layout calls for.
 """
 
 import math
@@ -34,6 +34,7 @@ from requant.runtime.graph import GraphRuntime
 from requant.support.errors import UnsupportedError
 from requant.targets.hexagon.emitter import Emitted, Emitter, Operand, extent
 from requant.targets.hexagon.graph import BOUND, RANK, HexagonGraph, PaddingMode, as_4d
+from requant.targets.hexagon.layout import renew_halos
 from requant.targets.hexagon.ranges import SIGNED_UNIT, UNIT, MinMax, filters_of, unsigned
 
 
@@ -56,11 +57,12 @@ def emit_graph(graph: Graph) -> HexagonGraph:
 
     e.layer = ""
     e.append("OUTPUT", [e.tensor(value) for value in graph.outputs.values()], [])
-    return HexagonGraph(
+    emitted_graph = HexagonGraph(
         tuple(e.nodes),
         {port: _port_type(value) for port, value in graph.inputs.items()},
         {port: _port_type(value) for port, value in graph.outputs.items()},
     )
+    return renew_halos(emitted_graph)
 
 
 def _port_type(value: Value) -> TensorType:
