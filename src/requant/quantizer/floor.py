@@ -112,7 +112,7 @@ class _Search:
                 f"Under {flag} nothing is widened; add --min-sqnr {FLOOR_DB:g} to allow it."
             )
         if widening:
-            account = _account(widening, self._attempt(()).trial, refined.trial)
+            account = _account(widening, first.trial, refined.trial)
             note("\n".join([*self._reasons, *account]))
         if self._options.min_sqnr is not None and self._counts.any():
             note(f"--min-sqnr {self._goal:g} is met with {sqnr_at(reading.noise.max()):.1f} dB.")
