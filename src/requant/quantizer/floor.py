@@ -92,8 +92,11 @@ class _Search:
         self._gauge = gauge = Gauge(problem.graph, samples, problem.options.threads)
         self._steps = Steps(follow_entries(problem, demanded), demanded)
         self._attempt = lru_cache(maxsize=2)(attempt)
-        self._read = lru_cache(maxsize=2)(lambda entries: gauge.read(self._attempt(entries).trial))
         asked = problem.options.min_sqnr
+        witness = gauge.on(gauge.fitting) if asked else None
+        self._read = lru_cache(maxsize=2)(
+            lambda entries: gauge.read(self._attempt(entries).trial, witness)
+        )
         self._goal = FLOOR_DB if asked is None else asked
         self._counts = (gauge.are_quantities | (asked is not None)) & (self._goal > 0)
         """Which parts are held to the goal."""

@@ -95,8 +95,11 @@ class Gauge:
             }
         )
 
-    def read(self, trial: Trial) -> Reading:
-        """Plain ranges rest on all samples, so they are made again without the held-out ones."""
+    def read(self, trial: Trial, witness: "Gauge | None" = None) -> Reading:
+        """Plain ranges rest on all samples, so they are made again without the held-out ones.
+
+        A few samples can be lucky. Where a `witness` finds more noise on its own, that counts.
+        """
         problem = trial.problem
         rests_on_all = not trial.codes and problem.options.effort is Effort.MINMAX
         if self._is_held_out and rests_on_all and trial.has_choices:
@@ -105,13 +108,18 @@ class Gauge:
         graph = self.cut(trial.finished)
         # LiteRT spares us generating code, but its 16-bit kernels are slow.
         is_wide = any(value.dtype is DType.INT16 for value in graph.values())
+        runtime: Runtime
         if problem.description.runs_in_litert and not is_wide:
-            name, errors = "LiteRT", self._errors(LiteRTRuntime(graph, self._threads))
+            name, runtime = "LiteRT", LiteRTRuntime(graph, self._threads)
         else:
-            name, errors = problem.description.like, self._errors(trial.runtime(graph))
+            name, runtime = problem.description.like, trial.runtime(graph)
+        errors = self._errors(runtime)
         outputs = tuple(OutputFigures.of(port, self._parts[port], errors[port]) for port in errors)
         measurement = Measurement(None, outputs, len(self._samples.rows), name, self._is_held_out)
-        return Reading(trial, measurement, self._noise(errors))
+        noise = self._noise(errors)
+        if witness:
+            noise = np.maximum(noise, self._noise(witness._errors(runtime)))
+        return Reading(trial, measurement, noise)
 
     def noise_of(self, graph: Graph) -> Array:
         """As `Reading.noise`, for a float graph with some roundings in it."""
