@@ -48,7 +48,7 @@ def with_a_bottleneck():
 )
 def test_only_the_layers_that_matter_are_widened(goal, wide):
     graph = with_a_bottleneck()
-    outcome = quantize(graph, noise(graph, 128), MICRO.description, min_sqnr=goal)
+    outcome = quantize(graph, noise(graph, 128), min_sqnr=goal, integer_only=True)
     assert computing_in(outcome, DType.INT16) == wide
     assert outcome.is_wholly_integer
     assert outcome.sqnr(graph, noise(graph, 200, seed=1)) >= goal

@@ -52,8 +52,10 @@ PORT_DB = 25.0
 
 _EDGE_DB = PORT_DB + 3
 """Next to a widened port, the roundings together leave this, as those further in add to them."""
-_MARGINS_DB = (1.5, 4.0, math.inf)
-"""How far above the goal each try aims. The last takes every step there is."""
+_CHANCE_DB = 12.0
+"""What other samples may lose against one held-out one. Against more, it falls with their root."""
+_MARGINS_DB = (1.0, 4.0, math.inf)
+"""How far each try allows for the estimates to be wrong. The last takes every step there is."""
 _MOST_FITTING_GAIN = 2
 """Estimates leave out fitted weights, which are trusted to divide the noise by this at most."""
 
@@ -224,7 +226,8 @@ class _Search:
         # By the number of steps taken, the noise of the roundings that are left.
         left = np.cumsum([np.zeros_like(noises[0]), *noises[order[::-1]]], axis=0)[::-1]
 
-        taken, allowed = 0, noise_at(self._goal)
+        reserve = _CHANCE_DB / math.sqrt(reading.measurement.samples)
+        taken, allowed = 0, noise_at(self._goal + reserve)
         for margin in _MARGINS_DB:
             measured = reading.noise * self._counts
             unexplained = np.maximum(measured - left[taken], 0)
@@ -236,7 +239,7 @@ class _Search:
             taken = next((n for n in range(taken + 1, len(order)) if promising[n]), len(order))
             wider = reduce(or_, (steps[index] for index in order[:taken]), widening)
             reading = self._read(wider.entries)
-            if not self._is_short(reading) or taken == len(order):
+            if (reading.noise[self._counts] <= allowed).all() or taken == len(order):
                 break
         return wider, reading
 
