@@ -63,14 +63,16 @@ def _take_inventory(graph: Graph, ends: Graph, signature: str | None) -> Invento
     open_outputs = frozenset(
         port for port, value in ends.outputs.items() if varying.get(value.name, ())[:1] == (-1,)
     )
+    nodes = list(ops.nested_nodes(graph))
+    values = [value for each in ops.nested_graphs(graph) for value in each.values()]
     return Inventory(
         signature,
         describe_ports(ends.input_types, ends.open_batch),
         describe_ports(ends.output_types, open_outputs),
-        dict(Counter(node.op.name for node in graph.nodes).most_common()),
+        dict(Counter(node.op.name for node in nodes).most_common()),
         has_codes(graph),
-        tuple(dict.fromkeys(node.layer for node in graph.nodes if computes_in_float(node))),
-        sum(value.type.nbytes for value in graph.values() if value.is_constant),
+        tuple(dict.fromkeys(node.layer for node in nodes if computes_in_float(node))),
+        sum(value.type.nbytes for value in values if value.is_constant),
         sum(map(count_macs, graph.nodes)),
     )
 

@@ -29,6 +29,9 @@ class Rewriter(Builder):
         """What stands in the new graph for a value of the source."""
         return self.current(self._mapped.get(value, value))
 
+    def is_used(self, value: Value) -> bool:
+        return self._uses[value] > 0
+
     def is_used_once(self, value: Value) -> bool:
         """Whether one operand reads `value`, and nothing else does: it can be fused away."""
         return self._uses[value] == 1

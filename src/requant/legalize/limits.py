@@ -6,7 +6,7 @@ decompositions. For a node that stays illegal, that limit's reason is the refusa
 """
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from functools import partial
 
@@ -123,12 +123,23 @@ class Limits:
         """Rewrite a float graph that is to get `activations` or, without them, a finished one."""
         tables = filter(None, (self.accelerator, self))
         rules = [*self.cleanups, *(table._curing(activations) for table in tables)]
+        if activations is None:  # Until then, a body is quantized as a graph of its own.
+            rules.append(_within_loops(rules))
         return keeping_batch_open(self.prepare(graph), partial(apply_rules, rules=rules))
 
     def refusals(self, graph: Graph) -> list[Refusal]:
         """The layers of a finished graph that are illegal as they stand."""
-        found = (Refusal(n.layer, n.op.name, why) for n in graph.nodes if (why := self.why(n)))
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(self._refusals(graph, Phase.FINISHED)))
+
+    def _refusals(self, graph: Graph, phase: Phase) -> Iterator[Refusal]:
+        for node in graph.nodes:
+            if why := self.why(node, phase):
+                yield Refusal(node.layer, node.op.name, why)
+            elif is_a(node, ops.Nesting):
+                # A body that is written back as it came meets only the limits of the kernels.
+                inner = Phase.BOTH if isinstance(node.op, ops.Opaque) else phase
+                for body in node.op.bodies:
+                    yield from self._refusals(body, inner)
 
     def declines(
         self,
@@ -140,6 +151,10 @@ class Limits:
         scale: float = _MODEST_SCALE,
     ) -> str | None:
         """Why a float layer should not be given these types, and activations of this scale."""
+        if is_a(node, ops.Scan) and activations.is_float:
+            return next(
+                filter(None, (self.declines(n, activations) for n in node.op.body.nodes)), None
+            )
         return self.why(_quantized(node, activations, weights, per_channel, scale), Phase.CHOOSING)
 
     def why(self, node: Node, phase: Phase = Phase.FINISHED) -> str | None:
@@ -150,7 +165,7 @@ class Limits:
     def _first_broken(self, node: Node, phase: Phase) -> Limit | None:
         key = type(node.op), phase
         if key not in self._rows_by_op:
-            own = (row for row in self.rows if isinstance(node.op, row.families))
+            own = (row for row in self.rows if _applies(row, node.op))
             self._rows_by_op[key] = [row for row in own if phase in row.phase]
         return next((row for row in self._rows_by_op[key] if row.breaks(node)), None)
 
@@ -178,6 +193,23 @@ class Limits:
             return next(filter(None, attempts(limit, node, b)), None) if limit else None
 
         return cure
+
+
+def _applies(limit: Limit, op: Op) -> bool:
+    """A loop is no kernel, and any target can unroll it. Its body is what must be legal."""
+    return (
+        ops.Scan in limit.families if isinstance(op, ops.Scan) else isinstance(op, limit.families)
+    )
+
+
+def _within_loops(rules: Sequence[Rule]) -> Rule:
+    @rewrite(ops.Scan)
+    def rewrite_body(node: Node[ops.Scan], b: Rewriter) -> Replacement | None:
+        body = apply_rules(node.op.body, rules)
+        is_same = body.nodes == node.op.body.nodes
+        return None if is_same else replace(node.op, body=body).apply(b, *node.inputs)
+
+    return rewrite_body
 
 
 def _quantized(

@@ -1,5 +1,6 @@
 """The pass that replaces each integer operator by its lowering."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,25 +15,30 @@ from requant.lowering import (  # noqa: F401
     linear,
     movement,
     pointwise,
+    recurrent,
     reduction,
     scaling,
 )
 from requant.lowering.arithmetic import Arithmetic
 from requant.lowering.registry import NoMeaningError, has_codes, on_codes, on_integers, refuse
 from requant.lowering.term import Term
+from requant.passes.loops import unroll_loops
 from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError
 
 
-def lower(graph: Graph, arithmetic: Arithmetic) -> Graph:
+def lower(graph: Graph, arithmetic: Arithmetic, *, keep_loops: bool = False) -> Graph:
     """`graph` in primitives. Each operator's results keep their names and types.
 
-    Primitives, float operators and opaque ones stay as they are.
+    Primitives, float operators and opaque ones stay as they are. Loops are unrolled; with
+    `keep_loops`, those of several steps stay too.
     """
+    graph = unroll_loops(graph, most_steps=1 if keep_loops else math.inf)
     refusals = []
 
     def visit(source: Node, b: Rewriter) -> Sequence[Value]:
-        if not is_left_to_litert(source) and not _is_only_a_primitive(source.op):
+        stays = _is_only_a_primitive(source.op) or isinstance(source.op, ops.Scan)
+        if not stays and not is_left_to_litert(source):
             node = Node(source.op, tuple(map(b.mapped, source.inputs)), source.outputs, b.layer)
             try:
                 return _lower_node(node, b, arithmetic, bool(graph.open_batch))

@@ -244,17 +244,17 @@ def sigmoid(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
 def sigmoid_int16(node: Node, codes: Term) -> Term:
     require_codes(node.input, node.output)
     require(exponent_of(node.output.scale) == -15, "its output's scale must be 1/32768")
-    formula = _tanh_int16 if isinstance(node.op, ops.Tanh) else _logistic_int16
+    formula = tanh_int16 if isinstance(node.op, ops.Tanh) else logistic_int16
     return formula(codes, node.input.scale)
 
 
-def _logistic_int16(codes: Term, scale: float) -> Term:
+def logistic_int16(codes: Term, scale: float) -> Term:
     x = _in_table_steps(codes, scale, exact_exponents=(-12,))
     upper = _sigmoid_at(abs(x), bits=9, beyond=0x7FFF << 10)
     return upper.where(x >= 0, 2**25 - 1 - upper).shift_ties_up(10).to(DType.INT16)
 
 
-def _tanh_int16(codes: Term, scale: float) -> Term:
+def tanh_int16(codes: Term, scale: float) -> Term:
     """tanh(x) is 2 * logistic(2 * x) - 1."""
     x = _in_table_steps(codes, scale, exact_exponents=(-12, -11))
     upper = _sigmoid_at(abs(x), bits=8, beyond=0xFFFF << 8) - 2**23

@@ -8,9 +8,11 @@ from requant.ops.binary import *
 from requant.ops.conversion import *
 from requant.ops.evaluation import *
 from requant.ops.linear import *
+from requant.ops.loops import *
 from requant.ops.movement import *
 from requant.ops.opaque import *
 from requant.ops.pointwise import *
+from requant.ops.recurrent import *
 from requant.ops.reduction import *
 from requant.ops.resize import *
 from requant.ops.shapes import AlongAxis as AlongAxis

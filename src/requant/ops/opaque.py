@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from requant.ir import Op, Shape, expect
+from requant.ir import Graph, Shape, expect
+from requant.ops.loops import Nesting
 
 
 @dataclass(frozen=True)
-class Opaque(Op):
-    """A custom operator, an LSTM, control flow, or anything else that has no class here.
+class Opaque(Nesting):
+    """A custom operator, control flow that depends on data, or whatever else has no class here.
 
     `payload` belongs to the format that read it. It holds all that is needed to write the operator
     back unchanged (options, constant operands, state, subgraphs), so the node's inputs are only
@@ -18,6 +19,8 @@ class Opaque(Op):
     operand_shapes: tuple[Shape, ...] = field(repr=False)
     result_shapes: tuple[Shape, ...] = field(repr=False)
     payload: object = field(repr=False)
+    bodies: tuple[Graph, ...] = field(default=(), repr=False, compare=False)
+    """The subgraphs that it runs, to be judged and counted. They are written from `payload`."""
 
     has_effects = True
 

@@ -67,7 +67,7 @@ class _SignConverter:
     def visit(self, node: Node, b: Rewriter) -> list[Value]:
         inputs = list(map(b.mapped, node.inputs))
         types = [value.type for value in node.outputs]
-        if isinstance(node.op, ops.Opaque | ops.Cast):  # these read the codes themselves
+        if isinstance(node.op, ops.Nesting | ops.Cast):  # these read the codes themselves
             inputs = [
                 _requantized(b, new, old.type) for old, new in zip(node.inputs, inputs, strict=True)
             ]

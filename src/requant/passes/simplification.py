@@ -21,6 +21,7 @@ from requant.ops import (
 from requant.passes.batch import keeping_batch_open
 from requant.passes.fake_quant import FAKE_QUANT_RULES, pairs_to_fake_quant, warn_of_stacked_ranges
 from requant.passes.fusion import AFFINE_RULES, FUSION_RULES
+from requant.passes.loops import prune_loop, recurrence_by_scan
 from requant.passes.movement import MOVEMENT_RULES
 from requant.passes.patterns import ACTIVATION_RULES, EXPONENTIAL_RULES
 
@@ -90,6 +91,8 @@ def widen_halves(graph: Graph) -> Graph:
 _RULES = (
     fold_constants,
     widen_hybrid_weights,
+    recurrence_by_scan,
+    prune_loop,
     *FAKE_QUANT_RULES,
     *MOVEMENT_RULES,
     *FUSION_RULES,

@@ -19,7 +19,7 @@ from requant.ir import (
 from requant.ops.pointwise import activation_of
 from requant.quantizer.domains import domain_in_steps
 from requant.quantizer.problem import Problem
-from requant.quantizer.rules import operand_anchor, port_anchor
+from requant.quantizer.rules import layer_name, operand_anchor, port_anchor
 from requant.quantizer.trained import span, trained_grid
 from requant.quantizer.weights import bias_room
 from requant.solver import FLOAT, Anchor, Solution
@@ -60,7 +60,10 @@ class _Application:
             operands[2:] = [self._bias(node, *operands[:2])]
         like = [self._type(value) for value in node.outputs]
         names = [value.name for value in node.outputs]
-        return self._b.add_many(node.op, *operands, like=like, names=names)
+        op = node.op
+        if any(each.is_quantized for each in operands):
+            op = self._problem.loops.get(layer_name(node), op)
+        return self._b.add_many(op, *operands, like=like, names=names)
 
     def _bias(self, node: Node[ops.Weighted], x: Value, weights: Value) -> Value:
         anchor, zeros = operand_anchor(node, 2), np.zeros(node.output.shape[-1], np.float32)

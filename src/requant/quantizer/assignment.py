@@ -70,6 +70,8 @@ def _assign(problem: Problem, node: Node) -> Assignment | Refusal:
 def _wanted(problem: Problem, node: Node) -> LayerTypes:
     options = problem.options
     asked = problem.types.get(layer_name(node), LayerTypes(options.activations, options.weights))
+    if isinstance(node.op, ops.Scan) and not asked.activations.is_float:
+        return LayerTypes(problem.loop_type)
     if not isinstance(node.op, ops.Weighted) or asked.activations.is_float:
         return LayerTypes(asked.activations)
     if trained := problem.trained.get(node.inputs[1].name):

@@ -1,5 +1,7 @@
 """A rough cost of a layer, by which widening spends the least time on the device."""
 
+import math
+
 from requant import ops, prims
 from requant.ir import Node
 
@@ -13,7 +15,14 @@ def work(node: Node) -> int:
 
 
 def count_macs(node: Node) -> int:
+    """A subgraph that runs an unknown number of times counts once."""
     match node.op:
+        case ops.Nesting(bodies=bodies):
+            times = node.op.steps if isinstance(node.op, ops.Scan) else 1
+            return times * sum(count_macs(each) for body in bodies for each in body.nodes)
+        case ops.Stateful(states=states):
+            weights = node.inputs[1 + states : 3 + states]
+            return math.prod(node.input.shape[:-1]) * sum(each.type.size for each in weights)
         case ops.TransposeConv2D() | prims.TransposeConv():
             return node.input.type.size * node.inputs[1].type.size // node.input.shape[-1]
         case ops.BatchMatMul(transpose_a=True):

@@ -17,6 +17,7 @@ from requant.quantizer.concatenations import split_outputs
 from requant.quantizer.diagnostics import diagnose_solution
 from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.floor import hold_to_floor, widens
+from requant.quantizer.loops import quantize_loops
 from requant.quantizer.masks import tame_masks
 from requant.quantizer.measurement import Measurement
 from requant.quantizer.mixed_precision import keep_in_int8
@@ -117,7 +118,8 @@ def _observe(
         statistics = {value.name: assumed for value in observed_values(graph)}
     else:
         statistics = derive_ranges(graph)
-    return replace(problem, statistics=statistics)
+    observed = replace(problem, statistics=statistics)
+    return quantize_loops(observed, samples, partial(_observe, assume=assume))
 
 
 def _decide(

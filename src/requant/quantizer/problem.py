@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 from requant import ops
 from requant.ir import DType, Graph, Node, Registry, Value
@@ -91,6 +92,14 @@ class Problem:
 
     facts: tuple[Constraint, ...] = ()
     """What refinement proposes, and what a recipe demands."""
+
+    loops: Mapping[str, ops.Scan] = field(default_factory=dict)
+    """The integer form of each loop, by `layer_name`."""
+
+    @property
+    def loop_type(self) -> Literal[DType.INT8, DType.INT16]:
+        """The widest that the target has."""
+        return DType.INT16 if DType.INT16 in self.description.storage else DType.INT8
 
     def observed(self, value: Value) -> Interval:
         """The range of a tensor's values: the whole line where nothing is known."""

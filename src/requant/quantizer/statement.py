@@ -9,6 +9,7 @@ from requant.legalize import operand_type
 from requant.ops.pointwise import activation_of
 from requant.quantizer.assignment import Assignment, assign_types
 from requant.quantizer.problem import Problem
+from requant.quantizer.recurrent import recurrent_constraints
 from requant.quantizer.relevance import relevance_caps
 from requant.quantizer.rules import Layer, couple_all, independent, is_decision, port_anchor
 from requant.quantizer.softmax import softmax_constraints
@@ -46,8 +47,12 @@ def state_constraints(problem: Problem) -> Iterator[Constraint]:
     assignments = assign_types(problem)
     yield from input_constraints(problem)
     for position, assignment in enumerate(assignments.values()):
-        yield from _operands(problem, assignment, position)
-        yield from _results(problem, assignment)
+        layer = assignment.layer
+        if isinstance(layer.node.op, ops.Scan | ops.Lstm) and layer.candidate != FLOAT:
+            yield from recurrent_constraints(problem, layer, position)
+        else:
+            yield from _operands(problem, assignment, position)
+            yield from _results(problem, assignment)
     outputs = list(output_constraints(problem))
     yield from outputs
     layers = [each.layer for each in assignments.values()]

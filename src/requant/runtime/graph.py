@@ -9,6 +9,7 @@ from requant.lowering import LITERT_REFERENCE, Arithmetic, lower, why_not_xnnpac
 from requant.runtime.base import Runtime
 from requant.runtime.batches import by_port, count_samples, refuse_foreign_ports, thread_count
 from requant.runtime.litert import LiteRTRuntime
+from requant.runtime.loops import LoopRuntime
 from requant.runtime.native import NativeRuntime
 from requant.runtime.oracle import NumPyRuntime
 from requant.runtime.partitions import GraphPartition, detached, partition
@@ -36,7 +37,7 @@ class GraphRuntime:
         self.graph, self.arithmetic, self.threads, self._engine = graph, arithmetic, threads, engine
         self.inputs, self.outputs = graph.input_types, graph.output_types
         self._has_codes = any(each.is_quantized for each in graph.values() if not each.is_constant)
-        self._lowered = lower(graph, arithmetic)
+        self._lowered = lower(graph, arithmetic, keep_loops=True)
         is_mixed = self._has_codes and arithmetic.delegates
         parts = partition(self._lowered, _undelegated(graph) if is_mixed else ())
         if any(_passes_foreign_values(each.graph) for each in parts):
@@ -56,6 +57,11 @@ class GraphRuntime:
         return by_port(self._lowered, known, count)
 
     def _runtime_for(self, part: GraphPartition, threads: int) -> Runtime:
+        if part.is_loops:
+            load = partial(
+                GraphRuntime, arithmetic=self.arithmetic, threads=threads, engine=self._engine
+            )
+            return LoopRuntime(part.graph, load)
         if not part.is_primitive:
             reference = self._has_codes and not self.arithmetic.delegates
             return LiteRTRuntime(

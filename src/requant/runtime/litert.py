@@ -139,6 +139,7 @@ class LiteRTRuntime:
         self._computed = {value.name: value for value in graph.outputs.values() if value.producer}
         self._positions = {name: position for position, name in enumerate(self._computed)}
         self._opaque = [node for node in graph.nodes if is_a(node, ops.Opaque)]
+        self._is_stateful = any(is_a(node, ops.Stateful) for node in graph.nodes)
         self._has_variables = any("VARIABLE" in node.op.kind.upper() for node in self._opaque)
         # Some custom operators exist only in the delegate, but it mishandles resource variables.
         fastest = Resolver.DELEGATED if delegate and not self._has_variables else Resolver.OPTIMIZED
@@ -189,7 +190,7 @@ class LiteRTRuntime:
     def _with_fresh_state(self, interpreter: Interpreter) -> Interpreter:
         if self._has_variables:
             return self._load()
-        if self._opaque:
+        if self._opaque or self._is_stateful:
             interpreter.reset()
         return interpreter
 

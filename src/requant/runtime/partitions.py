@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
-from requant import prims
+from requant import ops, prims
 from requant.ir import Graph, Node, Value, rebuild
+from requant.lowering import is_left_to_litert
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,11 @@ class GraphPartition:
     is_primitive: bool
     is_delegated: bool = True
     """Whether LiteRT may hand it to XNNPACK."""
+    is_loops: bool = False
+    """Whether it has only integer loops, whose bodies are partitioned in turn."""
 
 
-_PRIMITIVE, _DELEGATED, _UNDELEGATED = _KINDS = range(3)
+_PRIMITIVE, _DELEGATED, _UNDELEGATED, _LOOPS = _KINDS = range(4)
 
 
 def partition(graph: Graph, undelegated: Container[str] = ()) -> list[GraphPartition]:
@@ -28,7 +31,10 @@ def partition(graph: Graph, undelegated: Container[str] = ()) -> list[GraphParti
     """
     parts = cut(graph, _turns(graph, undelegated))
     kinds = ((part, turn % len(_KINDS)) for turn, part in parts.items())
-    return [GraphPartition(part, kind == _PRIMITIVE, kind == _DELEGATED) for part, kind in kinds]
+    return [
+        GraphPartition(part, kind == _PRIMITIVE, kind == _DELEGATED, kind == _LOOPS)
+        for part, kind in kinds
+    ]
 
 
 def cut(graph: Graph, turn_of: Mapping[Node, int]) -> dict[int, Graph]:
@@ -68,7 +74,7 @@ def _turns(graph: Graph, undelegated: Container[str]) -> dict[Node, int]:
         if node.op.has_effects:
             turn = max(turn, last_effect)
         runs_anywhere = isinstance(node.op, prims.SHARED_WITH_OPERATORS) and _is_float(node)
-        if not runs_anywhere:
+        if not runs_anywhere or turn % len(_KINDS) == _LOOPS:
             turn += (_kind(node, undelegated) - turn) % len(_KINDS)
         if node.op.has_effects:
             last_effect = turn
@@ -79,6 +85,8 @@ def _turns(graph: Graph, undelegated: Container[str]) -> dict[Node, int]:
 def _kind(node: Node, undelegated: Container[str]) -> int:
     if prims.is_primitive(node.op):
         return _PRIMITIVE
+    if isinstance(node.op, ops.Scan) and not is_left_to_litert(node):
+        return _LOOPS
     return _UNDELEGATED if any(each.name in undelegated for each in node.outputs) else _DELEGATED
 
 

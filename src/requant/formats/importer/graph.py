@@ -119,6 +119,13 @@ class Importer(Generic[Key, Raw]):
         self.inputs.add(key)
         self._unknown.discard(key)
 
+    def add_constant(self, key: Key, value: Value) -> None:
+        """Let an input be a constant of another graph."""
+        grid, name = value.type.quantization, self.source.names[key]
+        self.define(key, self.b.constant(value.array, value.dtype, grid, name=name))
+        self.inputs.add(key)
+        self._unknown.discard(key)
+
     def compute(self, outputs: Collection[Key]) -> dict[Key, Value]:
         """The values of those of `outputs` that can be worked out."""
         self._outputs = set(outputs)

@@ -129,6 +129,10 @@ class SubgraphBuilder:
             self._enter(operand, tensor)
         return self._indices[operand]
 
+    def declare_variables(self, states: Iterable[Value]) -> None:
+        for value in states:
+            self.tensors[self.index(value)].isVariable = True
+
     def copied_index(self, file: Table, tensor: Table) -> int:
         """A tensor of another file. State that two operators share stays shared."""
         if id(tensor) not in self._indices:

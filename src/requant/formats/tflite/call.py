@@ -3,15 +3,17 @@
 Later stages rely on the latter: a node is float, or integer with every scale that it needs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from requant import ops
-from requant.formats.importer import Call, DeclinedError, require
+from requant.formats.importer import Call, DeclinedError, SourceGraph, require
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS
 from requant.formats.tflite.schema import Table, tfl
 from requant.ir import Array, Builder, DType, Node, Op, TensorType, Value
 from requant.ops import Clamp
+
+Subgraph = SourceGraph[int, Table]
 
 
 def only_if(condition: object) -> None:
@@ -26,6 +28,9 @@ class TfliteCall(Call):
     names: Sequence[str]
     types: Sequence[TensorType]
     """The results' names and types, as the file declares them."""
+    intermediates: Sequence[TensorType]
+    subgraph: Callable[[int], Subgraph]
+    """Another subgraph of the file, by its index."""
 
     def options(self, table: str) -> Table:
         kind = getattr(tfl, f"{table}OptionsT")

@@ -2,6 +2,7 @@
 
 from requant import ops
 from requant.formats.tflite.builtins import FUSED_ACTIVATIONS, builtin_for
+from requant.formats.tflite.recurrent import is_fused
 from requant.formats.tflite.write_operators import has_writer
 from requant.ir import DType, Graph, Node, Op, Rewriter, Value
 from requant.legalize import Limit, Limits, Phase, always, during, elementwise, windows
@@ -10,6 +11,7 @@ from requant.lowering import LITERT_REFERENCE
 from requant.lowering.pointwise import table_of_meaning
 from requant.lowering.term import Term
 from requant.numerics.tables import all_codes
+from requant.passes import loops
 from requant.passes.batch import keeping_batch_open
 
 _PADDING = "TFLite's padding is SAME or VALID"
@@ -79,6 +81,16 @@ FORMAT_LIMITS = Limits(
             _PADDING,
             windows.crop_after_transposed_convolution,
         ),
+        Limit(
+            ops.Recurrent,
+            lambda node: not is_fused(node.op),
+            "TFLite's fused layer cannot be given a state",
+            loops.recurrence_by_scan.apply,
+        ),
+        Limit(
+            ops.Scan, lambda node: node.op.steps == 1, "one step needs no loop", loops.unroll.apply
+        ),
+        Limit(ops.Scan, loops.has_sequences, "WHILE has no sequences", loops.sequences_to_queues),
         Limit(Op, lambda node: not has_writer(node.op), "TFLite has no such operator"),
     )
 )

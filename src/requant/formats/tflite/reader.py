@@ -1,7 +1,7 @@
 """From a TFLite file to a model: its entry points, and each subgraph as a source graph."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,9 @@ from requant.formats.importer import (
 from requant.formats.tflite.call import TfliteCall
 from requant.formats.tflite.carried import Carried, reachable_bodies, result_types
 from requant.formats.tflite.container import read_attachments, read_metadata, unpack
+from requant.formats.tflite.control_flow import read_between
 from requant.formats.tflite.read_operators import READERS
+from requant.formats.tflite.recurrent import STATE_OPERANDS
 from requant.formats.tflite.schema import (
     ABSENT,
     Table,
@@ -36,14 +38,16 @@ from requant.formats.tflite.schema import (
     tfl,
 )
 from requant.formats.tflite.tensors import open_axes, read_contents, read_type, stored_bytes
-from requant.ir import Array, DType, Model, Node, Shape, Signature, TensorType, Value
+from requant.ir import Array, DType, Graph, Model, Node, Shape, Signature, TensorType, Value
 from requant.ops import Dequantize, FakeQuant, Opaque
 from requant.options import ReadOptions
+from requant.passes.loops import tidy_loops
 from requant.support.diagnostics import note, warn
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_RANK
 
-_SEVERAL_RESULTS = ("SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK")
+_SEVERAL_RESULTS = ("IF", "SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK", "WHILE")
+_DEEPEST_NESTING = 3
 
 _Operator = SourceNode[int, Table]
 _Importer = Importer[int, Table]
@@ -59,10 +63,13 @@ def read_tflite(
         file = unpack(data)
         _refuse_compiled(file)
         _check_indices(file)
-        entries = [_Subgraph(source, file, each, is_cut=bool(cuts)) for each in _entry_points(file)]
+        entries = [
+            _Subgraph(source, file, each.subgraphIndex if each else 0, each, is_cut=bool(cuts))
+            for each in _entry_points(file)
+        ]
         if cuts:  # They are of the first entry point that has them all.
             entries = [next((each for each in entries if cuts <= each.tensors.keys()), entries[0])]
-        graphs, signatures = import_graphs(entries, options), []
+        graphs, signatures = import_graphs(entries, options, finish=tidy_loops), []
         for index, (graph, subgraph) in enumerate(zip(graphs, entries, strict=True)):
             if signature := subgraph.signature:
                 if cuts:
@@ -111,9 +118,17 @@ def _entry_points(file: Table) -> list[Table | None]:
 class _Subgraph(SourceGraph[int, Table]):
     """Tensors go by their indices, since their names may repeat."""
 
-    def __init__(self, path: str, file: Table, definition: Table | None, *, is_cut: bool) -> None:
-        self._file, self._is_cut = file, is_cut
-        index = definition.subgraphIndex if definition else 0
+    def __init__(
+        self,
+        path: str,
+        file: Table,
+        index: int,
+        definition: Table | None = None,
+        *,
+        is_cut: bool,
+        depth: int = 0,
+    ) -> None:
+        self._file, self._is_cut, self._depth = file, is_cut, depth
         self._table = table = entry(file.subgraphs, index, "subgraph")
         self._types: dict[int, TensorType] = {}
         inputs, outputs = (
@@ -181,16 +196,57 @@ class _Subgraph(SourceGraph[int, Table]):
 
     def _translate(self, node: _Operator, importer: _Importer) -> Sequence[Value]:
         read, b = READERS[node.kind], importer.b
-        if not all(self._is_ordinary(index, importer) for index in node.inputs + node.outputs):
+        indices, states = listed(node.raw.inputs), self._own_states(node)
+        others = {*node.inputs, *node.outputs} - states
+        if not all(self._is_ordinary(index, importer) for index in others):
             raise DeclinedError("it has state, or a type that requant lacks")
         if not node.outputs or (len(node.outputs) > 1 and node.kind not in _SEVERAL_RESULTS):
             raise DeclinedError("it does not have one result")
-        operands = [None if i == ABSENT else importer.value(i) for i in listed(node.raw.inputs)]
+        initial = {index: self._initial_state(index, b) for index in sorted(states)}
+        operands = [None if i == ABSENT else initial.get(i) or importer.value(i) for i in indices]
         names, types = [self.names[i] for i in node.outputs], list(map(self._type, node.outputs))
+        intermediates = list(map(self._type, listed(node.raw.intermediates)))
         first = len(b.nodes)
-        results = read(TfliteCall(node.kind, operands, b, node.raw, names, types))
+        call = TfliteCall(node.kind, operands, b, node.raw, names, types, intermediates, self._body)
+        results = read(call)
+        if len(results) != len(node.outputs):
+            raise MalformedError(f"it gives {len(results)} results")
         b.fold_from(first, _may_compute_shapes)  # Shapes are attributes here.
         return results
+
+    def _own_states(self, node: _Operator) -> set[int]:
+        """The variable tensors that a fused layer keeps its state in. Nothing else may see them."""
+        places = STATE_OPERANDS.get(node.kind, ())
+        states = {index for place, index in enumerate(listed(node.raw.inputs)) if place in places}
+        if states:
+            uses = [*self.outputs.values(), *(i for each in self.nodes for i in each.inputs)]
+            is_private = len(states) == len(places) and all(uses.count(i) == 1 for i in states)
+            if not is_private or not all(self._table.tensors[i].isVariable for i in states):
+                raise DeclinedError("its state is not its own")
+        return states
+
+    def _initial_state(self, index: int, b: ImportBuilder) -> Value:
+        """Runtimes reset a variable tensor to real zero."""
+        type = self._type(index)
+        if type.dtype is DType.FOREIGN:
+            raise DeclinedError("it has a type that requant lacks")
+        b.allot(type.dtype, type.shape)
+        zero = type.quantization.zero_points[0] if type.quantization else 0
+        return b.constant(np.full(type.shape, zero), type.dtype, type.quantization)
+
+    def _body(self, index: int) -> "_Subgraph":
+        if self._depth >= _DEEPEST_NESTING:
+            raise DeclinedError("its subgraphs nest too deeply")
+        return _Subgraph(self.path, self._file, index, is_cut=True, depth=self._depth + 1)
+
+    def _as_graphs(self, bodies: Sequence[Table]) -> Iterator[Graph]:
+        """Those that can be read, each apart from the subgraphs that it runs in turn."""
+        for table in bodies if self._depth < _DEEPEST_NESTING else ():
+            index = self._file.subgraphs.index(table)
+            with suppress(DeclinedError, ModelError):
+                body = _Subgraph(self.path, self._file, index, is_cut=False, depth=_DEEPEST_NESTING)
+                given = {key: body._type(key) for key in body.inputs.values()}
+                yield read_between(body, given, body.outputs.values())
 
     def _is_ordinary(self, index: int, importer: _Importer) -> bool:
         type = importer.values[index].type if index in importer.values else self._type(index)
@@ -212,7 +268,7 @@ class _Subgraph(SourceGraph[int, Table]):
         types = result_types(carried, operands, node.name)
         shapes = tuple(value.shape for value in operands), tuple(type.shape for type in types)
         names = [self.names[index] for index in node.outputs]
-        op = Opaque(node.kind, *shapes, carried)
+        op = Opaque(node.kind, *shapes, carried, tuple(self._as_graphs(bodies)))
         return importer.b.add_many(op, *operands, like=types, names=names)
 
     def _is_own(self, index: int, importer: _Importer) -> bool:

@@ -82,11 +82,14 @@ _TABLE = {
     "STRIDED_SLICE": f"any:1@1.6 {_INT8} bool:3@2.1 rank5:4@2.2",
     "SUB": f"any:1@1.6 {_INT8} wide_broadcast:3@2.3 int64:4@2.4 int16:5@2.4",
     "SUM": "any:1@1.10 int8:2@1.15",
+    "SVDF": "int8:3@2.2",
     "TILE": "any:1@1.10 int8:3@2.8",
     "TOPK_V2": f"any:1@1.7 {_INT8} int16:3@2.13",
     "TRANSPOSE": f"any:1@1.6 {_INT8} bool:3@1.15 rank5:4@2.3 int16:5@2.4 rank6:6@2.12 rank7:8@2.22",
     "TRANSPOSE_CONV": "any:1@1.9 int8_weights:2@2.2 bias:3@2.3 activation:4@2.13"
     " narrow_bias:5@2.15",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "any:1@1.13 int16:5@2.12",
+    "WHILE": "any:1@1.15",
 }
 
 FIRST_RUNTIME = (1, 5)

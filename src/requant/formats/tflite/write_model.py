@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
-from requant.formats.tflite.builder import FileBuilder, SubgraphBuilder
+from requant import ops
+from requant.formats.tflite.builder import FileBuilder, SubgraphBuilder, integers
 from requant.formats.tflite.container import pack
 from requant.formats.tflite.limits import FORMAT_LIMITS, with_own_outputs
 from requant.formats.tflite.schema import Table, tfl
 from requant.formats.tflite.write_operators import WRITERS
-from requant.ir import Graph, Model, Signature, Value
+from requant.ir import Builder, DType, Graph, Model, Node, Signature, TensorType, Value
 from requant.passes.batch import open_shapes
+from requant.passes.loops import inline
 from requant.support.errors import UnsupportedError
 
 
@@ -45,6 +47,29 @@ def _write_graph(graph: Graph, file: FileBuilder, is_signed: bool) -> Table:
         writer(node, out)
     outputs = list(map(out.index, graph.outputs.values()))
     return tfl.SubGraphT(out.tensors, inputs, outputs, out.operators, graph.name)
+
+
+@WRITERS.register(ops.Scan)
+def _write_loop(node: Node[ops.Scan], out: SubgraphBuilder) -> None:
+    """A WHILE that counts its steps. The limits have left it nothing but carries."""
+    indices = []
+    for graph in _counting(node.op):
+        indices.append(len(out.file.subgraphs))
+        out.file.subgraphs.append(None)
+        out.file.subgraphs[indices[-1]] = _write_graph(graph, out.file, is_signed=True)
+    options = tfl.WhileOptionsT(*indices)
+    out.add("WHILE", [0, *node.inputs], [integers(()), *node.outputs], options)
+
+
+def _counting(loop: ops.Scan) -> tuple[Graph, Graph]:
+    """The condition and the body, which take a counter before the carries."""
+    b = Builder(reserved=loop.body.by_name)
+    counter = b.input("step", TensorType(DType.INT32, ()))
+    carried = {x: b.input(x.name, x.type) for x in loop.body.inputs.values()}
+    goes_on = b.add(ops.Compare(ops.Relation.LESS), counter, b.constant(loop.steps, DType.INT32))
+    results = inline(b, loop.body, carried, list(loop.body.outputs.values()))
+    body = ops.finish_body(b, [b.add(ops.Add(), counter, b.constant(1, DType.INT32)), *results])
+    return b.finish([goes_on], name="condition"), with_own_outputs(body)
 
 
 def _tensor_names(graph: Graph, ports: Mapping[Value, str]) -> dict[Value, str]:

@@ -12,6 +12,7 @@ from requant.lowering.arithmetics.litert_reference import LITERT_REFERENCE
 from requant.lowering.linear import rescale_in_fixed_point
 from requant.lowering.movement import overrun_fault
 from requant.lowering.pointwise import gated_product, rsqrt_by_newton, tabulate_every_code
+from requant.lowering.recurrent import micro_lstm
 from requant.lowering.reduction import softmax_int16
 from requant.lowering.registry import EIGHT_BITS, require, require_codes, require_fixed_output
 from requant.lowering.scaling import activate
@@ -21,6 +22,7 @@ from requant.numerics.rounding import to_multiplier
 from requant.support import diagnostics
 
 _overrides: Registry[Override] = Registry()
+_overrides.register(ops.Lstm)(micro_lstm)
 
 
 @_overrides.register(ops.Clamp)

@@ -23,11 +23,11 @@ _KERNELS: Mapping[Families, frozenset[DType]] = {
     ops.Elu: _FLOAT | {DType.INT8},
     (ops.Div, ops.Minimum, ops.Maximum, ops.Prelu, ops.SquaredDifference): _FLOAT,
     (ops.Abs, ops.Neg, ops.Clamp, ops.HardSwish, ops.Gelu, ops.AveragePool, ops.Softmax): _FLOAT,
-    (ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt, ops.Square): _FLOAT,
+    (ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt, ops.Square, ops.Sin, ops.Cos): _FLOAT,
 }
 
 _OPAQUE_KERNELS = frozenset(
-    {"CEIL", "COS", "FLOOR", "ROUND", "SIN", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
+    {"CEIL", "FLOOR", "ROUND", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
 )
 _MOST_AXES = 6
 

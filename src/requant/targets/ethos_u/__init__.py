@@ -7,6 +7,7 @@ from requant.formats.tflite.limits import FORMAT_LIMITS, with_own_outputs
 from requant.ir import DType, Graph
 from requant.legalize import close_batch
 from requant.passes import to_signed
+from requant.passes.loops import unroll_loops
 from requant.quantizer.problem import INT8_STORAGE, INT16_STORAGE, Description
 from requant.support import diagnostics
 from requant.support.errors import Refusal
@@ -28,7 +29,7 @@ _DESCRIPTION = Description(
 def _cpu_layers(graph: Graph) -> list[Refusal]:
     """The layers that Vela leaves to the CPU on an Ethos-U55 or U65, given the graph as it is."""
     found = []
-    for node in FORMAT_LIMITS.legalize(close_batch(graph)).nodes:
+    for node in FORMAT_LIMITS.legalize(close_batch(unroll_loops(graph))).nodes:
         if reason := U55.why(node):
             newer = "" if U85.why(node) else " (an Ethos-U85 takes it)"
             found.append(Refusal(node.layer, node.op.name, reason + newer))
@@ -36,7 +37,7 @@ def _cpu_layers(graph: Graph) -> list[Refusal]:
 
 
 def _legalize(graph: Graph, options: WriteOptions) -> Graph:
-    graph = ETHOS_U_LIMITS.legalize(to_signed(graph))
+    graph = ETHOS_U_LIMITS.legalize(to_signed(unroll_loops(graph)))
     refuse(_DESCRIPTION.name, ETHOS_U_LIMITS.refusals(graph))
     if left := _cpu_layers(graph):
         listed = "".join(f"\n  {each}" for each in left)

@@ -42,7 +42,7 @@ _ON_EVERY_NPU = (
     ops.Gelu, ops.HardSwish, ops.LeakyRelu, ops.Log, ops.Logistic, ops.Maximum, ops.Minimum,
     ops.Mul, ops.Neg, ops.Padding, ops.Pool, ops.Prelu, ops.Quantize, ops.Reduction, ops.Reshape,
     ops.Resize, ops.Rsqrt, ops.Slice, ops.Softmax, ops.Split, ops.SquaredDifference, ops.Sub,
-    ops.Tanh, ops.Tile, ops.Transpose, ops.Weighted,
+    ops.Tanh, ops.Tile, ops.Transpose, ops.Weighted, ops.Lstm,
 )
 _ON_THE_U85 = (ops.Cast, ops.Compare, ops.Div, ops.Gather, ops.Select)
 _WITHOUT_SCALES = (ops.ArgMax, ops.Padding, ops.Quantize, ops.Transpose)
@@ -52,12 +52,11 @@ _ALSO_IN_32_BITS = (
 )
 # fmt: on
 _MOST_WEIGHT = 127 * 2**16
-_OPAQUE_ON_EVERY_NPU = ("UNIDIRECTIONAL_SEQUENCE_LSTM",)
 
 
 def _feature_maps(node: Node) -> tuple[Value, ...]:
     """The operands that are data, and the results."""
-    only_first = isinstance(node.op, ops.Weighted | ops.Gather | ops.Pad)
+    only_first = isinstance(node.op, ops.Weighted | ops.Gather | ops.Pad | ops.Lstm)
     return (*node.inputs[: 1 if only_first else None], *node.outputs)
 
 
@@ -66,8 +65,7 @@ def _as_picture(shape: Shape) -> Shape:
 
 
 def _is_unknown(node: Node) -> bool:
-    known = isinstance(node.op, _ON_EVERY_NPU + _ON_THE_U85)
-    return not (known or node.op.name in _OPAQUE_ON_EVERY_NPU)
+    return not isinstance(node.op, _ON_EVERY_NPU + _ON_THE_U85)
 
 
 def _has_channel_scales(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from requant.ir import DType, Graph, Model
 from requant.legalize import close_batch
 from requant.passes import set_io_types
+from requant.passes.loops import unroll_loops
 from requant.quantizer.problem import INT8_STORAGE, Description
 from requant.support import diagnostics
 from requant.support.errors import ModelError, Refusal, UsageError
@@ -38,7 +39,7 @@ def _legalize(graph: Graph, options: WriteOptions) -> Graph:
             raise UsageError(f"hexagon-nn cannot take {option} {asked}. Its ports are uint8.")
     if any(x.dtype is DType.INT8 for x in (*graph.inputs.values(), *graph.outputs.values())):
         diagnostics.note("Hexagon NN's ports are uint8: each code is the int8 one plus 128.")
-    graph = HEXAGON_LIMITS.legalize(_with_uint8_ports(graph, options))
+    graph = HEXAGON_LIMITS.legalize(_with_uint8_ports(unroll_loops(graph), options))
     refuse(_DESCRIPTION.name, HEXAGON_LIMITS.refusals(graph) + _idle_ports(graph))
     return graph
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from requant.ir import DType, Graph, Model, apply_rules
 from requant.legalize.ranks import RANK_RULES
+from requant.passes.loops import unroll_loops
 from requant.passes.movement import merge_reshapes
 from requant.quantizer.problem import INT8_STORAGE, INT16_STORAGE
 from requant.support import extras
@@ -41,7 +42,7 @@ _DESCRIPTION = replace(
 
 def _legalize(graph: Graph, options: WriteOptions) -> Graph:
     """Each node is then one ONNX node, and the ports are the file's."""
-    graph = QNN_LIMITS.legalize(to_unsigned(graph))
+    graph = QNN_LIMITS.legalize(to_unsigned(unroll_loops(graph)))
     refuse(_DESCRIPTION.name, QNN_LIMITS.refusals(graph) + _deep_ports(graph))
     graph = to_channels_first(graph, keep_layout=options.keep_layout)
     graph = compute_every_output(apply_rules(graph, (*RANK_RULES, merge_reshapes)))

@@ -232,11 +232,13 @@ LITERT_KERNELS = kernel_limits(
         (ops.BatchMatMul, ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt): SIGNED,
         (ops.Sin, ops.Cos): SIGNED,
         ops.TopK: NUMBERS,
+        ops.Stateful: FLOAT | INT8,
         (ops.HardSwish, ops.LogSoftmax, ops.L2Normalize): EIGHT_BITS,
         ops.Elu: FLOAT | INT8,
         ops.Square: FLOAT,
     },
     *_SHARED_LIMITS,
+    Limit(ops.Svdf, lambda node: node.inputs[1].dtype is DType.INT8, "needs an int16 memory"),
 )
 
 LITERT_LIMITS = Limits(
@@ -248,6 +250,10 @@ LITERT_LIMITS = Limits(
 
 def _lacks_operator(node: Node[ops.Opaque]) -> bool:
     return not set(getattr(node.op.payload, "kinds", ())) <= MICRO_OPERATORS.keys()
+
+
+def _slices_by_data(node: Node[ops.Opaque]) -> bool:
+    return node.op.kind in ("SLICE", "STRIDED_SLICE") and node.output.dtype is DType.FOREIGN
 
 
 def _is_rescaling_relu6(node: Node) -> bool:
@@ -271,7 +277,8 @@ MICRO_KERNELS = kernel_limits(
         (ops.HardSwish, ops.Elu, ops.LogSoftmax, ops.L2Normalize, ops.ResizeBilinear): FLOAT | INT8,
         (ops.ReduceMin, ops.ReduceMax, ops.ArgExtreme): FLOAT | INT8,
         (ops.MirrorPad, ops.Gather, ops.DepthShuffle, ops.BatchShuffle): FLOAT | INT8,
-        (ops.Sin, ops.Cos, ops.TopK): FLOAT | INT8,
+        (ops.Sin, ops.Cos, ops.TopK, ops.Svdf): FLOAT | INT8,
+        ops.Lstm: SIGNED,
         (ops.Exp, ops.Log, ops.Sqrt, ops.Square, ops.Neg): FLOAT,
     },
     Limit(
@@ -282,6 +289,7 @@ MICRO_KERNELS = kernel_limits(
     ),
     *_SHARED_LIMITS,
     Limit(ops.TopK, always, "lacks it", top_k_by_arg_max, Phase.FINISHED),
+    Limit(ops.Opaque, _slices_by_data, "cannot hold a result whose shape depends on the data"),
     Limit(ops.Opaque, _lacks_operator, "lacks it, or an operator that it runs"),
     Limit(
         ops.SquaredDifference,

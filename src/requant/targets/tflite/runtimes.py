@@ -56,15 +56,16 @@ class TFLiteLibrary:
 
     def load(self, flatbuffer: bytes, graph: Graph, signature: str | None = None) -> Runtime:
         """`graph` is the file's first, or the one behind `signature`."""
-        has_opaque = any(isinstance(node.op, ops.Opaque) for node in graph.nodes)
+        may_keep_state = any(isinstance(node.op, ops.Opaque | ops.Stateful) for node in graph.nodes)
         ports = list(graph.inputs), list(graph.outputs)
-        job = _Job(self.start, flatbuffer, signature, *ports, _arena_size(graph), has_opaque)
+        job = _Job(self.start, flatbuffer, signature, *ports, _arena_size(graph), may_keep_state)
         return ExternalRuntime(_evaluate, job, graph.input_types, graph.output_types)
 
 
 def _arena_size(graph: Graph) -> int:
     """Room for every tensor with a 64-bit scratch copy. Pages that stay untouched cost nothing."""
-    return min(2**24 + sum(12 * value.type.size + 1024 for value in graph.values()), 2**31 - 1)
+    values = (value for each in ops.nested_graphs(graph) for value in each.values())
+    return min(2**24 + sum(12 * value.type.size + 1024 for value in values), 2**31 - 1)
 
 
 def _evaluate(job: _Job, samples: Rows) -> Rows:

@@ -13,6 +13,7 @@ from requant.formats.onnx.operators import (  # noqa: F401 (they enter their rea
     indexing,
     movement,
     quantization,
+    recurrent,
     reduction,
     resize,
     volumes,
