@@ -152,8 +152,8 @@ def test_inspect_counts_operators_and_macs():
 
 def test_inspect_names_what_a_target_declines():
     fits = {fit.target: fit for fit in requant.inspect(corpus("models/mnist_lstm.tflite")).targets}
-    assert "in float" in fits["litert"].verdict
-    assert ["LSTM" in each.operator for each in fits["tosa"].refusals] == [True]
+    assert fits["litert"].verdict == "takes every layer"
+    assert [each.operator for each in fits["tosa"].refusals] == ["Lstm"]
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,8 @@ and for the layers that an Ethos-U leaves to its CPU, run `requant inspect`.
 Some operators go by another's name here. Clamp is every ReLU, Compare every comparison, and Slice
 the strided one too. Squeeze and expand-dims are Reshape; pack and unpack add a Concat or a Split.
 Quantize and Dequantize are placed by requant itself, and a FakeQuant becomes its tensor's scale.
-Casts, custom operators, LSTMs and control flow pass through unchanged where the target can run
-them, and are refused elsewhere.
+Casts and custom operators pass through unchanged where the target can run them, and are refused
+elsewhere. [Loops and recurrent layers](loops.md) have a page of their own.
 """
 
 

@@ -23,7 +23,8 @@ def concrete_operators():
 
 def test_every_operator_has_a_case():
     placed_by_requant = {ops.Quantize, ops.Dequantize, ops.Opaque}
-    assert concrete_operators() - placed_by_requant == {type(case.op) for case in CASES}
+    over_time = {each for each in concrete_operators() if issubclass(each, ops.Stateful | ops.Scan)}
+    assert concrete_operators() - placed_by_requant - over_time == {type(case.op) for case in CASES}
 
 
 def test_every_case_with_an_integer_meaning_has_a_lowering():
