@@ -2,7 +2,7 @@
 
     python dev.py example          quantize the bundled example, and compare it with the original
     python dev.py test [OPTIONS]   lint, check types and imports, and run pytest with OPTIONS
-    python dev.py pin              pin the newest versions of all packages in constraints.txt
+    python dev.py pin [--upgrade]  bring constraints.txt up to date with pyproject.toml
 
 Packages go into .venv, beside this file.
 """
@@ -23,6 +23,7 @@ def call(program, *arguments):
     print("$", program, *arguments, flush=True)
     path = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"
     variables = os.environ | {"PATH": path, "VIRTUAL_ENV": str(ENVIRONMENT)}
+    variables["PYTHONUTF8"] = "1"  # the files that the tests read are UTF-8 on Windows too
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start many processes
     if status := subprocess.call([PROGRAMS / program, *arguments], cwd=ROOT, env=variables):
         sys.exit(status)
@@ -52,10 +53,10 @@ def test(*options):
     call("pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadgroup", *options)
 
 
-def pin():
+def pin(*options):
     everything = ("pyproject.toml", "--all-extras", "--group", "dev", "--universal")
     bare = ("--no-header", "--no-annotate")
-    uv("compile", *everything, *bare, "--python-version", "3.11", "--upgrade", "-o", PINS)
+    uv("compile", *everything, *bare, "--python-version", "3.11", *options, "-o", PINS)
 
 
 if __name__ == "__main__":
@@ -66,7 +67,7 @@ if __name__ == "__main__":
             example()
         case ["test", *options]:
             test(*options)
-        case ["pin"]:
-            pin()
+        case ["pin", *options]:
+            pin(*options)
         case _:
             sys.exit(__doc__)

@@ -33,7 +33,7 @@ def main() -> None:
         warnings.simplefilter("default", RequantWarning)
     try:
         with show_progress(progress_bar) if os.isatty(_STDERR) else nullcontext():
-            app(prog_name="requant")
+            app(prog_name="requant", windows_expand_args=False)  # a * stands for layers, not files
     except Exception as error:
         if is_debugging:
             raise

@@ -1,5 +1,6 @@
 """Writing to the terminal. Names come from models, so nothing is printed as markup or escapes."""
 
+import errno
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,15 +18,16 @@ from rich.text import Text
 from requant.support.diagnostics import Advance
 from requant.support.errors import OutputError
 
+_READER_LEFT = (errno.EPIPE, errno.EINVAL)  # Windows gives either
+
 
 def say(lines: Iterable[str]) -> None:
     """A reader that has seen enough, such as `head`, does not undo the work."""
     try:
         _write(lines, sys.stdout)
-    except BrokenPipeError:
-        pass
     except OSError as failure:
-        raise OutputError(f"Cannot write to standard output ({failure.strerror}).") from None
+        if failure.errno not in _READER_LEFT:
+            raise OutputError(f"Cannot write to standard output ({failure.strerror}).") from None
 
 
 def complain(kind: str, message: str) -> None:

@@ -162,4 +162,4 @@ def _visible_files(folder: Path) -> list[Path]:
             if not name.startswith((".", "__MACOSX")) and Path(root, name).resolve() not in seen
         ]
         files += [Path(root, name) for name in names if not name.startswith(".")]
-    return sorted(files)
+    return sorted(files, key=lambda file: file.parts)  # on Windows, paths sort without case

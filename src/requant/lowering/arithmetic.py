@@ -8,6 +8,7 @@ from requant import ops
 from requant.ir import Node, Registry, Value
 from requant.lowering.term import Term
 from requant.numerics.tables import RealFunction
+from requant.support import host
 
 RescalePolicy = Callable[[Node, Term, float], Term]
 """From a convolution's or a matrix product's sums, and a bound on their size, to its codes."""
@@ -39,6 +40,9 @@ class Machine(Enum):
     def fuses(self) -> bool:
         """Whether the compiler makes one instruction of a float `a * b + c`, which rounds once."""
         return self is Machine.ARM64
+
+
+THIS_MACHINE = Machine.ARM64 if host.architecture() == "aarch64" else Machine.X86_64
 
 
 @dataclass(frozen=True)

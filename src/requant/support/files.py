@@ -2,11 +2,11 @@
 
 import io
 import os
+import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from requant.support.errors import ModelError, OutputError, RequantError
@@ -32,13 +32,13 @@ def read_file(path: Path, error: type[RequantError] = ModelError, size: int | No
 
 def check_writable(path: Path, *, folder: bool = False) -> None:
     """Fail before long work, not after it, where `path` plainly cannot be written."""
+    if _is_device(path) and not folder:
+        return
     parent = path.resolve().parent
     if not os.path.isdir(parent):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
         raise _unwritable(path, f"there is no folder {path.parent}")
     if os.path.exists(path) and path.is_dir() != folder:  # noqa: PTH110
         raise _unwritable(path, "it is a file" if folder else "it is a folder")
-    if _is_device(path):
-        return
     if not os.access(parent, os.W_OK):
         raise _unwritable(path, "its folder is read-only")
     if os.path.exists(path) and not os.access(path, os.W_OK):  # noqa: PTH110
@@ -99,9 +99,16 @@ def _is_device(path: Path) -> bool:
 
 @contextmanager
 def _folder_beside(path: Path) -> Iterator[Path]:
-    """On the same file system, so that moving out of it is atomic."""
-    with TemporaryDirectory(prefix=".requant-", dir=path.parent) as folder:
-        yield Path(folder)
+    """On the same file system, so that moving out of it is atomic.
+
+    On Windows, what moves out of one of `tempfile`'s folders stays closed to other users.
+    """
+    folder = path.parent / f".requant-{secrets.token_hex(6)}"
+    try:
+        folder.mkdir()
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

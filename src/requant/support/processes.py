@@ -106,7 +106,8 @@ class Child:
 
 
 def _describe_exit(status: int) -> str:
-    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    number = f"{status:#x}" if status > 255 else status  # as Windows lists its exceptions
+    cause = signal.strsignal(-status) if status < 0 else f"exit status {number}"
     return f"Its process ended ({cause})."
 
 

@@ -1,7 +1,6 @@
 """Functions for this machine: from the cache or compiled, and loaded into this process."""
 
 import os
-import platform
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -17,10 +16,10 @@ from requant import version
 from requant.backends.llvm.cache import code_cache, name_for
 from requant.backends.llvm.ir_builder import Ir
 from requant.backends.llvm.isa import INSTRUCTION_SETS, InstructionSet
+from requant.support import host
 from requant.support.errors import UsageError, suggest
 from requant.support.processes import Child
 
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _MODULES_FOR_A_WORKER = 16  # starting one takes as long as compiling several
 _MOST_WORKERS = 3  # more would wait for this process to write their IR
 
@@ -90,8 +89,7 @@ def choose_instruction_set() -> InstructionSet:
 
 
 def is_supported(isa: InstructionSet) -> bool:
-    machine = platform.machine().lower()
-    if isa.architecture not in (None, _ARCHITECTURES.get(machine, machine)):
+    if isa.architecture not in (None, host.architecture()):
         return False
     return all(_host_features().get(feature) for feature in isa.features)
 
@@ -101,11 +99,19 @@ def processor_for(isa: InstructionSet, triple: str | None = None) -> Processor:
     features = dict.fromkeys(isa.features, True) if isa.cpu else _host_features()
     listed = ",".join(("+" if has else "-") + name for name, has in features.items())
     cpu = isa.cpu or _llvm().get_host_cpu_name()
-    return Processor(triple or _llvm().get_process_triple(), cpu, listed)
+    return Processor(triple or _host_triple(), cpu, listed)
+
+
+def _host_triple() -> str:
+    """LLVM's loader aborts on Windows's own objects. ELF ones keep its calling convention."""
+    triple = str(_llvm().get_process_triple())
+    return f"{triple}-elf" if sys.platform == "win32" else triple
 
 
 @cache
 def _host_features() -> Mapping[str, bool]:
+    if host.architecture() == "aarch64":  # LLVM knows only a few of its features
+        return {"neon": True, "dotprod": host.has_arm_dot_product()}
     try:
         return dict(sorted(_llvm().get_host_cpu_features().items()))
     except RuntimeError:  # LLVM cannot tell on every system
@@ -171,7 +177,7 @@ def _machine(processor: Processor) -> Ir:
 def _engine() -> Ir:
     """What loads object code into this process."""
     llvm = _llvm()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    machine = llvm.Target.from_triple(_host_triple()).create_target_machine(jit=True)
     # llvmlite's own memory manager keeps an object's constants within reach of its code.
     return llvm.create_mcjit_compiler(_module("", machine), machine, use_lmm=True)
 

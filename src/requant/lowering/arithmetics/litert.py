@@ -1,11 +1,10 @@
 """LiteRT as it comes: XNNPACK, and the optimized builtin kernels for what that leaves."""
 
-import platform
 from dataclasses import replace
 from functools import partial
 
 from requant.ir import Node
-from requant.lowering.arithmetic import Arithmetic, Machine
+from requant.lowering.arithmetic import THIS_MACHINE, Arithmetic, Machine
 from requant.lowering.arithmetics.litert_optimized import optimized_kernels
 from requant.lowering.arithmetics.xnnpack import xnnpack_kernels
 from requant.lowering.arithmetics.xnnpack_limits import why_not_xnnpack
@@ -23,7 +22,5 @@ def _litert(machine: Machine) -> Arithmetic:
 
 LITERT_BY_MACHINE = {machine: _litert(machine) for machine in Machine}
 
-_HOST = Machine.ARM64 if platform.machine().lower() in ("aarch64", "arm64") else Machine.X86_64
-
-LITERT = replace(LITERT_BY_MACHINE[_HOST], name="litert")
+LITERT = replace(LITERT_BY_MACHINE[THIS_MACHINE], name="litert")
 """As it runs on this machine."""

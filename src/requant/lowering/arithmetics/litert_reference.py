@@ -1,8 +1,10 @@
 """LiteRT's reference kernels. The common lowerings follow them, so they need no override."""
 
+from functools import partial
+
 from requant import ops, prims
 from requant.ir import DType, Node, Registry
-from requant.lowering.arithmetic import Arithmetic, Fault
+from requant.lowering.arithmetic import THIS_MACHINE, Arithmetic, Fault
 from requant.lowering.linear import SAFE_IN_INT32, rescale_in_fixed_point, sum_ratio
 from requant.lowering.movement import overrun_fault
 from requant.lowering.pointwise import tabulate_every_code
@@ -37,5 +39,11 @@ def _misread_weights(node: Node) -> str | None:
 
 
 LITERT_REFERENCE = Arithmetic(
-    "litert-reference", _rescale, tabulate_every_code, activate, faults=_faults
+    "litert-reference",
+    _rescale,
+    partial(tabulate_every_code, fused=THIS_MACHINE.fuses),
+    activate,
+    faults=_faults,
+    machine=THIS_MACHINE,
 )
+"""As they run on this machine, whose float arithmetic fills their tables."""

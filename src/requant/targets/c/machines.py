@@ -53,7 +53,8 @@ def _board(name: str, cpu: str, board: str, hertz: int, memory: range) -> Machin
     return Machine(f"Emulated {name}", compiler, support, emulator, hertz)
 
 
-HOST = Machine("This computer", ("cc",), (str(_HARNESS / "host.c"),))
+_HOST_COMPILER = next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
+HOST = Machine("This computer", (_HOST_COMPILER,), (str(_HARNESS / "host.c"),))
 MPS2_AN386 = _board(
     "Cortex-M4", "cortex-m4", "mps2-an386", 25_000_000, range(0x21000000, 0x22000000)
 )
@@ -89,8 +90,9 @@ def execute(
         (work / "input.bin").write_bytes(b"".join(samples))
         _call([*compiler, "-c", str(folder / f"{name}.c"), "-o", "model.o"], work)
         others = str(folder / f"{name}_self_test.c"), str(_HARNESS / "main.c"), *machine.support
-        _call([*compiler, "-I.", "model.o", *others, "-o", "program"], work)
-        _call([*machine.emulator, str(work / "program")], work, time_allowed())
+        program = str(work / "program.exe")  # Windows needs the suffix, and no other system minds
+        _call([*compiler, "-I.", "model.o", *others, "-o", program], work)
+        _call([*machine.emulator, program], work, time_allowed())
         data = (work / "output.bin").read_bytes()
         flash = _object_size(work) if machine.emulator else 0
 

@@ -1,5 +1,6 @@
 """Running a .tflite on LiteRT as it comes, on its reference kernels, and on TFLite Micro."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from requant.lowering import LITERT, LITERT_REFERENCE, TFLITE_MICRO, Arithmetic
 from requant.runtime.base import Runtime
 from requant.runtime.external import ExternalRuntime, Rows, with_version
 from requant.runtime.litert import Interpreter, Resolver
-from requant.support import extras
+from requant.support import extras, host
 
 _Invoke = Callable[[Sequence[Array]], list[Array]]
 """A loaded model, from one sample's inputs to its outputs."""
@@ -48,6 +49,8 @@ class TFLiteLibrary:
     @property
     def absence(self) -> str:
         advice = 'In a clone of requant, run: pip install ".[micro]"'
+        if (sys.platform, host.architecture()) != ("linux", "x86_64"):
+            advice = "It is made only for Linux on x86-64, so check there, or with --target litert."
         return f"the package {self.package} is not installed. {advice}"
 
     @property
