@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +10,18 @@ from pathlib import Path
 import pytest
 
 from tests.helpers.example import ROOT
-from tests.helpers.needs import need_package
+from tests.helpers.needs import need_package, need_programs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUNNERS = {"sh": ["bash", "-euc"], "python": [sys.executable, "-c"]}
-EXTRAS = {"tosa.md": "tosa_tools", "ethos-u.md": "ethosu", "qnn.md": "onnx", "onnx.md": "onnx"}
+EXTRAS = {
+    "tflite.md": ["tflite_micro"],
+    "tosa.md": ["tosa_tools"],
+    "ethos-u.md": ["ethosu"],
+    "qnn.md": ["onnx"],
+    "onnx.md": ["onnx"],
+}
+PROGRAMS = {"c.md": ["cc", "arm-none-eabi-gcc", "qemu-system-arm"]}
 
 
 def examples(page):
@@ -24,9 +32,15 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run_in_order(page, tmp_path):
-    need_package(EXTRAS.get(page.name, "requant"))
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for package in EXTRAS.get(page.name, ()):
+        need_package(package)
+    if page.name in PROGRAMS:
+        need_programs(*PROGRAMS[page.name])
+    if os.name != "posix" and "sh" in dict(examples(page)):
+        pytest.skip("its examples are for a POSIX shell")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = os.environ | {"PATH": path}
     for kind, code in examples(page):
         command = [*RUNNERS[kind], code]
         done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)

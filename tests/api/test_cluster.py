@@ -1,7 +1,6 @@
 """Shards on a real local cluster of worker processes."""
 
 import os
-import signal
 from contextlib import contextmanager
 
 import numpy as np
@@ -49,11 +48,13 @@ def test_a_bad_sample_keeps_its_number(client):
 
 
 def test_a_worker_killed_midway_changes_nothing(client):
+    from psutil import Process
+
     victims = list(client.run(os.getpid).values())[:1]
 
     @contextmanager
     def kill_after_first_shard(label, total):
-        yield lambda steps: victims and os.kill(victims.pop(), signal.SIGKILL)
+        yield lambda steps: victims and Process(victims.pop()).kill()
 
     with show_progress(kill_after_first_shard):
         there = requant.run(quantized(), MANY, scheduler=client)

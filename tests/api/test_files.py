@@ -12,13 +12,13 @@ from numpy.testing import assert_array_equal
 
 import requant
 from tests.helpers.example import CALIBRATION, MODEL, TEST, pictures, quantized
-from tests.helpers.needs import need_package
+from tests.helpers.needs import make_link, need_package, needs_full_device, posix_only
 
 
 def test_no_output_takes_the_place_of_an_input_or_of_another_output(tmp_path):
     model, samples = (shutil.copy(each, tmp_path) for each in (MODEL, TEST))
     link, output = tmp_path / "link.tflite", tmp_path / "out.tflite"
-    link.symlink_to(model)
+    make_link(link, model)
     for call in (
         lambda: requant.quantize(model, samples, link),
         lambda: requant.quantize(model, samples, output, report=output),
@@ -33,6 +33,7 @@ def test_no_output_takes_the_place_of_an_input_or_of_another_output(tmp_path):
     assert link.read_bytes() == MODEL.read_bytes()
 
 
+@needs_full_device
 @pytest.mark.parametrize("failing", ["output", "report", "save_recipe"])
 def test_where_one_file_cannot_be_written_none_is(tmp_path, failing):
     paths = {key: tmp_path / key for key in ("output", "report", "save_recipe")}
@@ -137,6 +138,7 @@ def command(folder, prelude):
     return done
 
 
+@posix_only
 def test_a_full_disk_gives_one_message(tmp_path):
     done = command(tmp_path, "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (100, 100))")
     assert done.returncode == 1
@@ -144,6 +146,7 @@ def test_a_full_disk_gives_one_message(tmp_path):
     assert "Free some space" in done.stderr
 
 
+@posix_only
 def test_a_hangup_while_writing_leaves_nothing(tmp_path):
     hang_up = "shutil.copyfileobj = lambda *_: signal.raise_signal(signal.SIGHUP)"
     prelude = f"import shutil, signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); {hang_up}"

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import signal
 import subprocess
 
@@ -12,6 +11,7 @@ from requant.cli.terminal import say_json
 from requant.formats.tflite import write_tflite
 from requant.ir import Model
 from tests.helpers.example import CALIBRATION, MODEL, TEST, call, command, pictures
+from tests.helpers.needs import needs_full_device, posix_only
 from tests.helpers.quantizing import Net
 
 
@@ -87,10 +87,11 @@ def test_names_reach_the_terminal_as_text(tmp_path):
     assert r"[red]\x1b[2J\xe9" in done.stdout
 
 
+@posix_only
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_progress_shows_on_a_terminal_and_an_interrupt_leaves_nothing(tmp_path, number):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (20_000_000, 8, 8, 1))
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     arguments = command("run", MODEL, "--samples", tmp_path / "x.npy", "-o", tmp_path / "out.npz")
     process = subprocess.Popen(
         arguments,
@@ -113,19 +114,24 @@ def test_json_has_no_nan_and_no_infinity(capsys):
     assert json.loads(capsys.readouterr().out) == {"figures": [None, None, 3, 0.5]}
 
 
-def test_a_closed_pipe_is_no_failure_but_a_full_disk_is(tmp_path):
-    arguments = command("convert", MODEL, "-o", tmp_path / "m.tflite")
+def ending_with(stdout, folder):
+    arguments = command("convert", MODEL, "-o", folder / "m.tflite")
+    environment = os.environ | {"REQUANT_DEBUG": ""}
+    done = subprocess.run(arguments, stdout=stdout, stderr=subprocess.PIPE, env=environment)
+    os.close(stdout)
+    return done.returncode, done.stderr.decode()
+
+
+def test_a_closed_pipe_is_no_failure(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
-    full = os.open("/dev/full", os.O_WRONLY)
-    environment = os.environ | {"REQUANT_DEBUG": ""}
-    endings = []
-    for stdout in (writer, full):
-        done = subprocess.run(arguments, stdout=stdout, stderr=subprocess.PIPE, env=environment)
-        endings.append((done.returncode, done.stderr.decode()))
-        os.close(stdout)
+    assert ending_with(writer, tmp_path) == (0, "")
+
+
+@needs_full_device
+def test_a_full_disk_behind_standard_output_is_a_failure(tmp_path):
     complaint = "error: Cannot write to standard output (No space left on device).\n"
-    assert endings == [(0, ""), (1, complaint)]
+    assert ending_with(os.open("/dev/full", os.O_WRONLY), tmp_path) == (1, complaint)
 
 
 def test_the_shell_can_complete_options():

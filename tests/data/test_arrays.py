@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from requant.data import SampleOptions, open_samples
+from requant.data.sources import sample_files
 from requant.ir import DType, Quantization, TensorType
 from requant.support.errors import SamplesError, UsageError
 
@@ -182,6 +183,12 @@ def test_a_header_that_claims_too_much_takes_no_memory(tmp_path):
         archive.writestr("x.npy", header.getvalue())
     with pytest.raises(SamplesError, match="cut off"):
         read(tmp_path / "a.npz")
+
+
+def test_files_come_in_one_order_on_every_system(tmp_path):
+    for name in ("a.npy", "B.npy"):
+        np.save(tmp_path / name, X)
+    assert [file.name for file in sample_files(tmp_path)] == ["B.npy", "a.npy"]
 
 
 def test_what_was_read_no_longer_depends_on_the_file(tmp_path):

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 
 import numpy as np
@@ -8,7 +7,7 @@ from requant import ops
 from requant.formats.c_source import write_c_array
 from requant.formats.tflite import write_tflite
 from requant.ir import Builder, DType, Model, Quantization, TensorType
-from tests.helpers.needs import missing
+from tests.helpers.needs import need_programs
 
 AWKWARD_NAME = 'x */ #error "??/\n\\é'
 
@@ -34,8 +33,7 @@ def flatbuffer():
 
 
 def compiled_output(folder, compiler, program):
-    if not shutil.which(compiler[0]):
-        missing(f"{compiler[0]} is not installed")
+    need_programs(compiler[0])
     (folder / "main.c").write_text(program)
     flags = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-trigraphs"]
     subprocess.run([*compiler, *flags, "main.c", "-o", "main"], cwd=folder, check=True)

@@ -1,7 +1,6 @@
 """Holding generated C equal to the primitives' plain meaning, many graphs to a compilation."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from requant.numerics.windows import Window
 from requant.runtime.oracle import NumPyRuntime
 from requant.targets.c import machines
 from tests.helpers.engines import Layers
-from tests.helpers.needs import missing
+from tests.helpers.needs import need_programs
 
 STRICT = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
 SANITIZED = ("gcc", *STRICT, "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -54,12 +53,6 @@ _RUN = """
         if (overran(arena, {NAME}_ARENA_BYTES)) return 1;
     }}
 """
-
-
-def need_programs(*names):
-    for name in names:
-        if not shutil.which(name):
-            missing(f"{name} is not installed; .ci/install-tools installs it")
 
 
 def call(*command, folder, **options):

@@ -4,7 +4,6 @@ The kernels are linked into a program that holds all memory, runs the driver, an
 """
 
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from requant.backends.llvm.jit import compile_object, processor_for
 from requant.backends.llvm.pipeline import make_schedule
 from requant.backends.llvm.routines import emit_driver
 from requant.runtime.batches import empty_batch
-from tests.helpers.needs import missing
+from tests.helpers.needs import missing, need_programs
 
 ARM, X86 = "aarch64-unknown-linux-gnu", "x86_64-unknown-linux-gnu"
 
@@ -49,7 +48,7 @@ log: log.txt
 
 def run_on_arm(graph, isa, batch, folder):
     """Under qemu-user."""
-    need_tools("aarch64-linux-gnu-gcc", "qemu-aarch64")
+    need_programs("aarch64-linux-gnu-gcc", "qemu-aarch64")
     sources, results = write_program(graph, isa, ARM, batch, folder)
     call(folder, "aarch64-linux-gnu-gcc", "-static", *sources)
     return filled(results, call(folder, "qemu-aarch64", "-cpu", "max", "a.out"))
@@ -57,7 +56,7 @@ def run_on_arm(graph, isa, batch, folder):
 
 def run_on_bochs(graph, isa, batch, folder):
     """qemu knows no AVX-512. Bochs does, but it is a whole PC, so the program goes into its ROM."""
-    need_tools("gcc", "bochs")
+    need_programs("gcc", "bochs")
     if platform.machine() != "x86_64":
         missing("the compiler is not one for x86-64")
     sources, results = write_program(graph, isa, X86, batch, folder)
@@ -73,12 +72,6 @@ def run_on_bochs(graph, isa, batch, folder):
     subprocess.run(command, cwd=folder, input=b"c\n", capture_output=True, timeout=300)
     assert "shutdown requested" in (folder / "log.txt").read_text()
     return filled(results, (folder / "results.bin").read_bytes())
-
-
-def need_tools(*tools):
-    for tool in tools:
-        if not shutil.which(tool):
-            missing(f"{tool} is not installed")
 
 
 def call(folder, *command):

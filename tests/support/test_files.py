@@ -2,6 +2,7 @@ import pytest
 
 from requant.support.errors import OutputError
 from requant.support.files import replacing, write_file, write_folder
+from tests.helpers.needs import make_link
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_no_other(tmp_path):
@@ -19,14 +20,18 @@ def test_an_interrupted_write_leaves_the_old_file_and_no_other(tmp_path):
 
 
 def test_a_link_is_written_through(tmp_path):
-    (tmp_path / "link").symlink_to(tmp_path / "real")
+    make_link(tmp_path / "link", tmp_path / "real")
     write_file(tmp_path / "link", b"new")
     assert (tmp_path / "real").read_bytes() == b"new"
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("nowhere/model", "no folder"), (".", "is a folder"), ("x" * 300, "too long")],
+    [
+        ("nowhere/model", "no folder"),
+        (".", "is a folder"),
+        ("x" * 300, "too long|incorrect|invalid"),
+    ],
 )
 def test_an_unwritable_place_is_named_with_the_cause(tmp_path, name, cause):
     with pytest.raises(OutputError, match=cause):

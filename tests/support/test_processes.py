@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from requant.support.processes import Child, RuntimeFailedError, call_in_child
+from tests.helpers.needs import posix_only
 
 
 def test_one_child_serves_call_after_call():
@@ -24,18 +25,19 @@ def test_an_exception_becomes_an_error_with_its_words():
 
 
 def test_an_abort_becomes_an_error_and_the_next_call_works():
-    with pytest.raises(RuntimeFailedError, match=r"Its process ended \(Abort"):
+    cause = "Abort" if os.name == "posix" else "exit status"
+    with pytest.raises(RuntimeFailedError, match=rf"Its process ended \({cause}"):
         call_in_child(os.abort)
-    assert call_in_child(os.getppid) == os.getpid()
+    assert call_in_child(os.getpid) != os.getpid()
 
 
 def test_an_error_quotes_only_what_its_own_call_printed():
     call_in_child(os.write, 2, b"an earlier call's noise\n")
     with pytest.raises(RuntimeFailedError, match=r"^\[Errno \d+\] Bad file descriptor$"):
         call_in_child(os.write, -1, b"")
-    call_in_child(os.write, 2, b"an earlier call's noise\n")
+    call_in_child(exec, 'import os; os.write(2, b"earlier noise")', {})
     with pytest.raises(RuntimeFailedError, match=r"status 3\)\. last words$"):
-        call_in_child(os.execv, "/bin/sh", ["sh", "-c", "echo last words; exit 3"])
+        call_in_child(exec, 'import os; os.write(1, b"last words"); os._exit(3)', {})
 
 
 def test_a_call_that_takes_too_long_is_ended():
@@ -43,6 +45,7 @@ def test_a_call_that_takes_too_long_is_ended():
         child.call(time.sleep, 600)
 
 
+@posix_only
 def test_a_fork_gets_children_of_its_own():
     script = (
         "import os; from requant.support.processes import call_in_child; call_in_child(os.getppid);"

@@ -18,10 +18,10 @@ from tests.helpers.c_programs import (
     added,
     assert_c_agrees,
     call,
-    need_programs,
     random_network,
 )
 from tests.helpers.engines import Layers
+from tests.helpers.needs import need_programs
 from tests.helpers.primitive_graphs import random_samples
 
 on_both_boards = pytest.mark.parametrize(

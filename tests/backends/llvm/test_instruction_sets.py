@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from requant import prims
+from requant.backends.llvm import jit
 from requant.backends.llvm.codegen import emit_kernel
 from requant.backends.llvm.isa import INSTRUCTION_SETS
 from requant.backends.llvm.jit import (
@@ -19,6 +20,7 @@ from requant.backends.llvm.pipeline import make_schedule
 from requant.ir import DType
 from requant.numerics.rounding import Rounding, to_significand
 from requant.runtime.oracle import NumPyRuntime
+from requant.support import host
 from requant.support.errors import UsageError
 from tests.helpers.emulators import ARM, X86, run_on_arm, run_on_bochs
 from tests.helpers.engines import Layers, assert_same, small_network
@@ -65,6 +67,15 @@ def test_the_environment_chooses(monkeypatch):
     monkeypatch.setenv("REQUANT_ISA", absent)
     with pytest.raises(UsageError, match="this CPU lacks"):
         choose_instruction_set()
+
+
+@pytest.mark.parametrize(("has_dot_product", "name"), [(True, "arm-dot"), (False, "portable")])
+def test_on_arm_the_system_tells_of_dot_products(has_dot_product, name, monkeypatch):
+    monkeypatch.delenv("REQUANT_ISA", raising=False)
+    monkeypatch.setattr(host, "architecture", lambda: "aarch64")
+    monkeypatch.setattr(host, "has_arm_dot_product", lambda: has_dot_product)
+    monkeypatch.setattr(jit, "_host_features", jit._host_features.__wrapped__)
+    assert choose_instruction_set().name == name
 
 
 def requantizing_in_float32():

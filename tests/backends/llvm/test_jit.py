@@ -1,3 +1,4 @@
+import ctypes
 import shutil
 import sys
 import threading
@@ -17,7 +18,26 @@ HERE = processor_for(choose_instruction_set())
 TEXTS = [f"define i64 @f{i}() {{ ret i64 {i} }}" for i in range(20)]
 
 
-@pytest.mark.parametrize("python", [sys.executable, shutil.which("false"), "/no/such/python"])
+def test_a_function_may_call_the_c_library_and_use_many_pages_of_stack():
+    """On Windows it must probe them, with a routine of the system's."""
+    text = """
+    declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+    define i8 @NAME(i8 %byte, i64 %count) {
+      %room = alloca [200000 x i8]
+      call void @llvm.memset.p0.i64(ptr %room, i8 %byte, i64 %count, i1 true)
+      %last = getelementptr i8, ptr %room, i64 199999
+      %found = load volatile i8, ptr %last
+      ret i8 %found
+    }"""
+    emitters = {text: lambda name: text.replace("NAME", name)}
+    (address,) = jit.load_functions(emitters, choose_instruction_set())
+    signature = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_int8, ctypes.c_int64)
+    assert signature(address)(42, 200_000) == 42
+
+
+@pytest.mark.parametrize(
+    "python", [sys.executable, shutil.which("false") or "false", "/no/such/python"]
+)
 def test_the_code_is_the_same_whatever_becomes_of_the_workers(python, monkeypatch):
     monkeypatch.setattr(sys, "executable", python)
     assert compile_all(TEXTS, HERE, workers=2) == [compile_object(text, HERE) for text in TEXTS]

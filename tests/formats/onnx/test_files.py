@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from requant.formats.loading import stored_bytes
 from requant.support.errors import ModelError
+from tests.helpers.needs import make_link
 from tests.helpers.onnx_models import check_meaning, kinds, make_model, read_graph, save_model
 
 
@@ -36,7 +37,8 @@ def test_external_data_outside_the_folder_are_refused(tmp_path, way):
     outside.write_bytes(bytes(48))
     location = {"relative": "../outside", "absolute": str(outside), "link": "link"}[way]
     path = with_external_data(tmp_path / "model", location=location)
-    (path.parent / "link").symlink_to(outside)
+    if way == "link":
+        make_link(path.parent / "link", outside)
     with pytest.raises(ModelError, match="outside the model's folder"):
         read_graph(path)
 

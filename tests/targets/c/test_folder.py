@@ -12,8 +12,9 @@ from requant.formats.c_source import c_string
 from requant.ir import Builder, DType, Model, Quantization, TensorType
 from requant.support.errors import ModelError, UnsupportedError, UsageError
 from requant.targets.c.machines import MPS2_AN386, execute
-from tests.helpers.c_programs import SANITIZED, STRICT, call, need_programs
+from tests.helpers.c_programs import SANITIZED, STRICT, call
 from tests.helpers.example import MODEL, TEST, quantized
+from tests.helpers.needs import need_programs
 
 HOSTILE = 'a "b" */ ??/ \\\n#error é'
 
@@ -61,6 +62,7 @@ def test_it_quantizes_as_for_tflite_micro():
 
 
 def test_verify_catches_an_edit(folder):
+    need_programs("cc", "arm-none-eabi-gcc", "qemu-system-arm")
     source = folder / "model.c"
     source.write_text(source.read_text().replace("sum +=", "sum -=", 1))
     assert {check.status for check in requant.verify(folder).checks} == {"failed"}

@@ -1,7 +1,6 @@
 """model.c, linked to a recorder of the API, builds exactly the graph in graph.json."""
 
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,8 +16,7 @@ STRICT = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
 
 @pytest.fixture(scope="module")
 def program(written, tmp_path_factory):
-    if not shutil.which("cc"):
-        needs.missing("there is no C compiler")
+    needs.need_programs("cc")
     path = tmp_path_factory.mktemp("recorder") / "program"
     sources = [written / "model.c", Path(__file__).with_name("recorder.c")]
     subprocess.run(["cc", *STRICT, "-I", written, *sources, "-o", path], check=True)

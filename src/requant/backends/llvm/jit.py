@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -110,12 +110,12 @@ def _host_triple() -> str:
 
 @cache
 def _host_features() -> Mapping[str, bool]:
-    if host.architecture() == "aarch64":  # LLVM knows only a few of its features
-        return {"neon": True, "dotprod": host.has_arm_dot_product()}
-    try:
-        return dict(sorted(_llvm().get_host_cpu_features().items()))
-    except RuntimeError:  # LLVM cannot tell on every system
-        return {}
+    features = {}
+    with suppress(RuntimeError):  # LLVM cannot tell on every system
+        features = dict(_llvm().get_host_cpu_features())
+    if host.architecture() == "aarch64":  # and on Arm it looks for few
+        features |= {"neon": True, "dotprod": host.has_arm_dot_product()}
+    return dict(sorted(features.items()))
 
 
 def compile_all(modules: Iterable[str], processor: Processor, workers: int) -> list[bytes]:
