@@ -18,21 +18,18 @@ HERE = processor_for(choose_instruction_set())
 TEXTS = [f"define i64 @f{i}() {{ ret i64 {i} }}" for i in range(20)]
 
 
-def test_a_function_may_call_the_c_library_and_use_many_pages_of_stack():
+def test_a_function_may_use_many_pages_of_stack():
     """On Windows it must probe them, with a routine of the system's."""
     text = """
-    declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
-    define i8 @NAME(i8 %byte, i64 %count) {
+    define i8 @NAME(i8 %byte) {
       %room = alloca [200000 x i8]
-      call void @llvm.memset.p0.i64(ptr %room, i8 %byte, i64 %count, i1 true)
-      %last = getelementptr i8, ptr %room, i64 199999
-      %found = load volatile i8, ptr %last
+      store volatile i8 %byte, ptr %room
+      %found = load volatile i8, ptr %room
       ret i8 %found
     }"""
     emitters = {text: lambda name: text.replace("NAME", name)}
     (address,) = jit.load_functions(emitters, choose_instruction_set())
-    signature = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_int8, ctypes.c_int64)
-    assert signature(address)(42, 200_000) == 42
+    assert ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_int8)(address)(42) == 42
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,10 @@ def _machine(processor: Processor) -> Ir:
     """No pass runs on the IR, which is written as it should be. Level 1 is enough for the rest."""
     options = {"opt": 1, "reloc": "pic", "codemodel": "small", "jit": True}
     triple, cpu, features = processor
+    if "windows" in triple:
+        # There a frame of over a page calls the system's __chkstk. The loader has no room for the
+        # table that a short call would go through, and no other code calls anything.
+        options |= {"reloc": "static", "codemodel": "large"}
     return _llvm().Target.from_triple(triple).create_target_machine(cpu, features, **options)
 
 
