@@ -85,7 +85,7 @@ def test_a_cast_to_float_leaves_no_float(dtype):
 
 
 def test_an_lstm_is_refused_by_name():
-    with pytest.raises(UnsupportedError, match="Lstm.*keeps a state") as caught:
+    with pytest.raises(UnsupportedError, match=r"Lstm.*keeps a state") as caught:
         requant.convert(corpus("models/dtln_int8_lstm.tflite"), target="tosa")
     assert len(caught.value.refusals) == 2
 
