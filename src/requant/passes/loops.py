@@ -43,6 +43,18 @@ def _ports(loop: ops.Scan) -> tuple[list[Value], list[Value]]:
     return list(loop.body.inputs.values()), list(loop.body.outputs.values())
 
 
+def _rows(b: Builder, x: Value, start: int, stop: int) -> Value:
+    return b.add(ops.Slice((ops.Span(start, stop), *[ops.Span()] * (x.rank - 1))), x)
+
+
+def _is_rows(node: Node | None, start: int, stop: int) -> bool:
+    if not is_a(node, ops.Slice):
+        return False
+    first, *others = node.input.shape
+    picked = list(map(ops.Span.indices, node.op.spans, (first, *others)))
+    return picked == [range(start, stop), *map(range, others)]
+
+
 def _as_row(b: Builder, x: Value) -> Value:
     return b.add(ops.Reshape((1, *x.shape)), x)
 
@@ -85,8 +97,7 @@ def unroll(node: Node[ops.Scan], b: Rewriter) -> Sequence[Value]:
     loop, (inputs, outputs) = node.op, _ports(node.op)
     carried, rows, known = node.inputs[: loop.carries], [], dict[Value, Value]()
     for step in range(loop.steps):
-        spans = ((ops.Span(step, step + 1), *[ops.Span()] * x.rank) for x in inputs[loop.carries :])
-        now = map(b.add, map(ops.Slice, spans), node.inputs[loop.carries :])
+        now = [_rows(b, x, step, step + 1) for x in node.inputs[loop.carries :]]
         known |= zip(inputs, [*carried, *(_from_row(b, x) for x in now)], strict=True)
         results = inline(b, loop.body, known, outputs)
         carried = tuple(results[: loop.carries])
@@ -125,12 +136,13 @@ def sequences_to_queues(node: Node[ops.Scan], b: Rewriter) -> Sequence[Value]:
     inner = Builder(reserved=loop.body.by_name)
     inner.layer = node.layer
     taken = [inner.input(f"carried_{index}", x.type) for index, x in enumerate(operands)]
-    queues = [inner.add_many(ops.Split(0, (1, loop.steps - 1)), x) for x in taken[loop.carries :]]
-    heads = [head for head, _ in queues[: len(inputs) - loop.carries]]
+    queues = taken[loop.carries :]
+    heads = [_rows(inner, x, 0, 1) for x in taken[loop.carries : len(inputs)]]
+    rests = [_rows(inner, x, 1, loop.steps) for x in queues]
     given = [*taken[: loop.carries], *(_from_row(inner, head) for head in heads)]
     results = inline(inner, loop.body, dict(zip(inputs, given, strict=True)), outputs)
     tails = [*heads, *(_as_row(inner, y) for y in results[loop.carries :])]
-    moved = (inner.add(ops.Concat(0), q[1], tail) for q, tail in zip(queues, tails, strict=True))
+    moved = (inner.add(ops.Concat(0), *pair) for pair in zip(rests, tails, strict=True))
     body = ops.finish_body(inner, [*results[: loop.carries], *moved])
     found = ops.Scan(body, loop.steps, len(operands)).apply(b, *operands)
     return found[: loop.carries] + found[len(inputs) :]
@@ -143,12 +155,13 @@ def queue_to_sequences(node: Node[ops.Scan], b: Rewriter) -> Sequence[Value] | N
     index = next((i for i in range(loop.carries) if _is_queue(loop, inputs[i], outputs[i])), None)
     if index is None:
         return None
-    (split,), join = loop.body.users[inputs.pop(index)], outputs.pop(index).producer
+    queue, join = inputs.pop(index), outputs.pop(index).producer
     assert join is not None
-    head, inner = split.outputs[0], Builder(reserved=loop.body.by_name)
+    inner = Builder(reserved=loop.body.by_name)
     inner.layer = node.layer
     known = {x: inner.input(x.name, x.type) for x in inputs}
-    known[head] = _as_row(inner, inner.input(head.name, replace(head.type, shape=head.shape[1:])))
+    head = _as_row(inner, inner.input(queue.name, replace(queue.type, shape=queue.shape[1:])))
+    known |= {each.output: head for each in loop.body.users[queue] if each.output is not join.input}
     *results, tail = inline(inner, loop.body, known, [*outputs, join.inputs[1]])
     body = ops.finish_body(inner, [*results, _from_row(inner, tail)])
     operands = list(node.inputs)
@@ -159,15 +172,14 @@ def queue_to_sequences(node: Node[ops.Scan], b: Rewriter) -> Sequence[Value] | N
 
 def _is_queue(loop: ops.Scan, before: Value, after: Value) -> bool:
     join = made_by(after, ops.Concat)
-    split = made_by(join.input, ops.Split) if join else None
-    if not join or not split or (join.op.axis, len(join.inputs)) != (0, 2):
+    if not join or (join.op.axis, len(join.inputs), before.shape[:1]) != (0, 2, (loop.steps,)):
         return False
-    users, outputs = loop.body.users, list(loop.body.outputs.values())
-    rest = join.input
-    is_private = (users[before], users[rest], users[after]) == ((split,), (join,), ())
+    users, outputs, rest = loop.body.users, loop.body.outputs.values(), join.input
+    heads = [each for each in users[before] if each is not rest.producer]
+    is_shift = rest.producer in users[before] and _is_rows(rest.producer, 1, loop.steps)
+    is_private = (users[rest], users[after]) == ((join,), ()) and rest is not join.inputs[1]
     leaves_once = [each for each in outputs if each in (before, rest, after)] == [after]
-    is_shift = split.op == ops.Split(0, (1, loop.steps - 1)) and rest is split.outputs[1]
-    return is_private and leaves_once and is_shift
+    return is_shift and is_private and leaves_once and all(_is_rows(each, 0, 1) for each in heads)
 
 
 def tidy_loops(graph: Graph) -> Graph:
