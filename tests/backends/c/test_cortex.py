@@ -10,7 +10,7 @@ from requant.backends.c.compiler import compile_graph
 from requant.backends.c.cortex import CORTEX_M4, CORTEX_M55
 from requant.backends.c.cortex.assembly import Routine
 from requant.ir import DType, TensorType
-from requant.numerics.rounding import Rounding
+from requant.numerics.rounding import Rounding, to_short_multiplier
 from requant.numerics.windows import Window
 from requant.targets.c.machines import MPS2_AN386, MPS3_AN547
 from tests.helpers.c_programs import (
@@ -30,11 +30,12 @@ on_both_boards = pytest.mark.parametrize(
 
 
 class RandomLayer(Layers):
-    """One int8 layer of any geometry, with any of the epilogues that lowerings make."""
+    """One layer of any geometry and types, with any of the epilogues that lowerings make."""
 
     def __init__(self, seed):
         super().__init__()
         self.rng = np.random.default_rng(seed)
+        self.dtype = self.pick(*[DType.INT8] * 4, DType.INT16)
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -60,7 +61,7 @@ class RandomLayer(Layers):
         window = self.pick(window, window.valid())
         size = [reach + self.pick(0, 1, 2, 4, 7, 12, 26) for reach in window.reach]
         shape = self.pick(1, 1, 1, 2), *size, self.channels()
-        return window, self.input("x", TensorType(DType.INT8, shape))
+        return window, self.input("x", TensorType(self.dtype, shape))
 
     def convolution(self):
         window, x = self.window_and_input()
@@ -68,7 +69,9 @@ class RandomLayer(Layers):
         return self.codes(prims.Conv, window, x, weights)
 
     def dense(self):
-        x = self.picture(1, self.pick(1, 1, 2, 3, 67), self.pick(7, 64, 130, 333, 1201))
+        x = self.picture(
+            1, self.pick(1, 1, 2, 3, 67), self.pick(7, 64, 130, 333, 1201), dtype=self.dtype
+        )
         weights = self.weights(self.channels(), 1, 1, x.shape[3])
         return self.codes(prims.Conv, Window((1, 1)), x, weights)
 
@@ -88,7 +91,9 @@ class RandomLayer(Layers):
         channels = weights.shape[0 if kind is prims.Conv else 3]
         ratios = self.rng.uniform(0.002, 0.01, channels) / (weights.size / channels) ** 0.5
         bias = self.rng.integers(-3000, 3000, channels)
-        match self.pick("usual", "usual", "one ratio", "ties", "lowest", "large ratios", "dead"):
+        match self.pick(
+            "usual", "usual", "one ratio", "ties", "lowest", "large ratios", "dead", "int4"
+        ):
             case "one ratio":
                 ratios = ratios[0]
             case "ties":
@@ -98,8 +103,17 @@ class RandomLayer(Layers):
             case "large ratios":
                 weights = np.where(self.rng.random(weights.shape) < 0.1, weights // 12, 0)
                 bias, ratios = bias // 50, self.rng.choice([0.125, 0.3, 0.5, 0.7, 1.5], channels)
+            case "int4":
+                weights, ratios = weights >> 4, ratios * 16
             case "dead":
                 bias[::2], ratios[::2] = self.pick(-(2**30), 2**30), 3e-8
+        if self.dtype is DType.INT16:
+            op = kind(window, accumulator=DType.INT64)
+            sums = self.add(
+                op, x, self.constant(weights, DType.INT8), self.constant(bias, DType.INT64)
+            )
+            factors = (self.constant(each, DType.INT32) for each in to_short_multiplier(ratios))
+            return self.add(prims.Rescale(Rounding.SINGLE, DType.INT16), sums, *factors)
         operands = self.constant(weights, DType.INT8), self.constant(bias, DType.INT32)
         sums = self.add(kind(window, x_zero=self.zero()), x, *operands)
         rounding = self.pick(*[Rounding.DOUBLE] * 9, Rounding.SINGLE)
@@ -109,7 +123,7 @@ class RandomLayer(Layers):
         match self.pick("none", "none", "clip", "table", "add", "add a row"):
             case "clip":
                 return self.add(prims.Clip(-100, 90), x)
-            case "table":
+            case "table" if x.dtype is DType.INT8:
                 return self.add(prims.Lookup(), x, self.constant(self.weights(256), DType.INT8))
             case "add":
                 return added(self, x, self.input("y", x.type))

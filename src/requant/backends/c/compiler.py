@@ -1,8 +1,10 @@
 """From primitives to C functions, within the budgets for RAM and flash."""
 
 import re
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from requant import ops, prims
 from requant.backends.c.cores import Core, Kernel
@@ -49,6 +51,7 @@ class Compiled:
     kernels: Mapping[Group, Kernel]
     functions: Mapping[Group, Function]
     constants: ConstantPool
+    costs: Mapping[Group, LayerCost]
     footprint: Footprint
 
     def offset(self, port: Value) -> int:
@@ -63,13 +66,42 @@ def compile_graph(
     plan = make_plan(_with_stored_outputs(simplify(graph, channel_multiple=core.channel_multiple)))
     portable = {group: portable_kernel(group, core.timing) for group in plan.groups}
     kernels = {group: core.kernel(group, plan.bounds) or portable[group] for group in plan.groups}
-    compiled = _generate(core, plan, *_within_ram(plan, kernels, portable, ram))
-    if flash is not None and compiled.footprint.flash > flash:
-        plain = _generate(core, plan, *_within_ram(plan, portable, portable, ram))
+
+    def generate(kernels: Mapping[Group, Kernel]) -> Compiled:
+        return _generate(core, plan, *_within_ram(plan, kernels, portable, ram))
+
+    compiled = generate(kernels)
+    if flash is None or compiled.footprint.flash <= flash:
+        return compiled
+    plain = generate(portable)
+    while compiled.footprint.flash > flash and (
+        giving_way := _least_missed(compiled, plain, flash)
+    ):
+        compiled = generate(
+            {**compiled.kernels, **{group: portable[group] for group in giving_way}}
+        )
+    if compiled.footprint.flash > flash:
         compiled = min(compiled, plain, key=lambda each: each.footprint.flash)
-        if compiled.footprint.flash > flash:
-            raise ModelError(_over_flash(compiled.footprint, flash))
+    if compiled.footprint.flash > flash:
+        raise ModelError(_over_flash(compiled.footprint, flash))
     return compiled
+
+
+def _least_missed(tuned: Compiled, plain: Compiled, flash: int) -> list[Group]:
+    """Enough of the groups that lose the fewest cycles for each byte that they would save."""
+    savings = {
+        group: cost.flash - plain.costs[group].flash
+        for group, cost in tuned.costs.items()
+        if cost.flash > plain.costs[group].flash
+        and tuned.kernels[group] is not plain.kernels[group]
+    }
+
+    def price(group: Group) -> float:
+        return (plain.costs[group].cycles - tuned.costs[group].cycles) / savings[group]
+
+    order = sorted(savings, key=price)
+    saved = list(accumulate(savings[group] for group in order))
+    return order[: bisect_left(saved, tuned.footprint.flash - flash) + 1]
 
 
 def _with_stored_outputs(graph: Graph) -> Graph:
@@ -102,7 +134,7 @@ def _within_ram(
 
 
 def _generate(core: Core, plan: Plan, kernels: Mapping[Group, Kernel], memory: Memory) -> Compiled:
-    constants, functions, costs = ConstantPool(), {}, []
+    constants, functions, costs = ConstantPool(), {}, {}
     for stage in memory.stages:
         for group in stage.cascade.groups:
             before = constants.nbytes + constants.routine_bytes
@@ -110,15 +142,15 @@ def _generate(core: Core, plan: Plan, kernels: Mapping[Group, Kernel], memory: M
             kernels[group].write(f)
             flash = constants.nbytes + constants.routine_bytes - before
             flash += _code_bytes(f, stage.cascade)
-            costs.append(LayerCost(group.layer, stage.live_bytes, flash, kernels[group].cycles))
+            costs[group] = LayerCost(group.layer, stage.live_bytes, flash, kernels[group].cycles)
     footprint = Footprint(
         ram=max(memory.arena.nbytes, 1),  # C has no empty arrays
-        flash=_BYTES_OF_INTERFACE + sum(cost.flash for cost in costs),
+        flash=_BYTES_OF_INTERFACE + sum(cost.flash for cost in costs.values()),
         constants=constants.nbytes,
-        cycles=sum(cost.cycles for cost in costs),
-        layers=_by_layer(costs),
+        cycles=sum(cost.cycles for cost in costs.values()),
+        layers=_by_layer(costs.values()),
     )
-    return Compiled(core, plan, memory, kernels, functions, constants, footprint)
+    return Compiled(core, plan, memory, kernels, functions, constants, costs, footprint)
 
 
 def _code_bytes(f: Function, cascade: Cascade) -> int:
@@ -127,7 +159,7 @@ def _code_bytes(f: Function, cascade: Cascade) -> int:
     return round(tokens * _BYTES_PER_TOKEN) + turns
 
 
-def _by_layer(costs: Sequence[LayerCost]) -> tuple[LayerCost, ...]:
+def _by_layer(costs: Iterable[LayerCost]) -> tuple[LayerCost, ...]:
     """A layer such as softmax takes several kernels."""
     layers: dict[str, LayerCost] = {}
     for new in costs:

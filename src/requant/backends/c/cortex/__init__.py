@@ -1,11 +1,12 @@
-"""Kernels for int8 layers on Arm's Cortex-M. C walks the picture, and assembly multiplies.
+"""Tuned kernels for Arm's Cortex-M. C walks the picture, and assembly multiplies.
 
-assembly  routines in Thumb-2, which count their own cycles
-strips    the padded rows that a window slides along
-dsp       convolutions for the DSP extension
-helium    convolutions for Helium
-lanes     epilogues in Helium's vectors
-pooling   pools for both
+assembly      routines in Thumb-2, which count their own cycles
+strips        the padded rows that a window slides along
+dsp           convolutions for the DSP extension
+requantizing  their epilogues
+helium        convolutions for Helium
+lanes         their epilogues, and elementwise kernels
+pooling       pools for both
 """
 
 from requant.backends.c.cortex.dsp import CORTEX_M4

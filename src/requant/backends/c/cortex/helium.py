@@ -18,11 +18,11 @@ from requant.backends.c.cortex.strips import (
     Run,
     Strip,
     filters_and_bias,
-    int8_convolution,
     padded,
     stripe_within,
+    tunable_convolution,
 )
-from requant.backends.c.function import Function
+from requant.backends.c.function import Function, fits_nibbles
 from requant.backends.c.source import Index
 from requant.ir import Node
 from requant.plan.arena import round_up
@@ -57,7 +57,7 @@ def _unit(instruction: str) -> str:
 def _kernel(group: Group, bounds: Bounds) -> Kernel | None:
     if not group.anchor:
         return elementwise_kernel(group, bounds)
-    if node := int8_convolution(group):
+    if node := tunable_convolution(group):
         make = _convolution if isinstance(node.op, prims.Conv) else _depthwise
         return make(group, node, bounds)
     return pooling_kernel(group, M55_TIMING, sum_lanes=8, max_lanes=16)
@@ -70,7 +70,7 @@ def _stripe(group: Group) -> int:
 
 def _convolution(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) -> Kernel:
     """Windows are read from the strip, unless gathering their runs (im2col) saves vectors."""
-    _, rows, width, channels = node.output.shape
+    _, _, width, channels = node.output.shape
     window, row = node.op.window, Strip(node)
     length = sum(run.length for run in row.runs)
     gathers = len(row.runs) * round_up(row.runs[0].length, _VECTOR) > round_up(length, _VECTOR)
@@ -86,12 +86,19 @@ def _convolution(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) 
     most = min(max(_MOST_GATHERED // step, 2), _MOST_PIXELS) if gathers else _MOST_PIXELS
     tile = round_up(math.ceil(stripe * width / math.ceil(stripe * width / most)), together)
     patches = tile * step + _VECTOR if gathers else 0
-    gather, multiply = _gathering(strip.runs), _multiplying(runs, step, together)
+    has_nibbles = fits_nibbles(node.inputs[1].array)
+    gather, multiply = (
+        _gathering(strip.runs),
+        _multiplying(runs, step, together, strip.itemsize, has_nibbles=has_nibbles),
+    )
 
     def write(f: Function) -> None:
         filters, _ = filters_and_bias(node)
-        vectors = padded(filters.reshape(channels, len(runs), -1), block, 1, _VECTOR)
-        vectors = vectors.reshape(-1, block, vectors[0].size // _VECTOR, _VECTOR)
+        lanes = _VECTOR // strip.itemsize
+        vectors = padded(filters.reshape(channels, len(runs), -1), block, 1, lanes)
+        vectors = vectors.reshape(-1, block, vectors[0].size // lanes, lanes)
+        if has_nibbles:
+            vectors = vectors[:, 0::2] << 4 | vectors[:, 1::2] & 15
         weights = f.constants.add("weights", vectors.swapaxes(1, 2).astype(np.int8))
         f.line(f"int32_t *const sums = (int32_t *)({f.scratch} + {strip.nbytes + patches});")
         with strip.stripes(f) as at, f.loop("p", str(at.rows * width), step=tile) as p:
@@ -103,11 +110,11 @@ def _convolution(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) 
                 with f.loop("i", str(count)) as i:
                     gather.call(f, f"&patches[{i * step}]", strip.corner(p + i))
             with f.loop("block", channels, step=block) as c:
-                stream = f"&{weights}[{c * vectors[0, 0].size}]"
+                stream = f"&{weights}[{c // block * vectors[0].size}]"
                 multiply.call(f, windows, stream, (count + (together - 1)) // together, "sums")
                 finisher.write(f, at, p, c, count)
 
-    counts = [min(stripe, rows - y) * width for y in range(0, rows, stripe)] * node.output.shape[0]
+    counts = strip.pixel_counts
     calls = sum(math.ceil(count / tile) for count in counts) * math.ceil(channels / block)
     turns = sum(math.ceil(count / together) for count in counts) * math.ceil(channels / block)
     cycles = _cycles_of_calls(multiply, calls, turns) + finisher.cycles(calls * block // LANES)
@@ -139,20 +146,29 @@ def _gathering(runs: Sequence[Run]) -> Routine:
     return a
 
 
-def _multiplying(runs: Sequence[Run], step: int, together: int) -> Routine:
+def _multiplying(
+    runs: Sequence[Run], step: int, together: int, itemsize: int, *, has_nibbles: bool
+) -> Routine:
     """Each turn stores the sums of `together` pixels, whose windows are `step` bytes apart."""
     parameters = "const int8_t *windows, const int8_t *weights, int turns, int32_t *sums"
     a = Routine("multiply", parameters, _cycles)
     pointers, block = ("r5", "r7")[:together], len(_SUMS) // together
 
+    bits, lanes = 8 * itemsize, _VECTOR // itemsize
+
     def vector(a: Routine, verb: str = "vmladava") -> None:
         for channel in range(block):
             weights = f"q{2 + channel % 2}"
-            a.emit(f"vldrb.8 {weights}, [r1], #16")
+            if not has_nibbles:
+                a.emit(f"vldrb.s{bits} {weights}, [r1], #{lanes}")
+            elif channel % 2:  # the low half of the bytes that the channel before it loaded
+                a.emit(f"vshl.i{bits} q3, q3, #{bits - 4}", f"vshr.s{bits} q3, q3, #{bits - 4}")
+            else:
+                a.emit(f"vldrb.s{bits} q3, [r1], #{lanes}", f"vshr.s{bits} q2, q3, #4")
             for pixel, pointer in enumerate(pointers):
                 if not channel:
                     a.emit(f"vldrb.8 q{pixel}, [{pointer}], #16")
-                a.emit(f"{verb}.s8 {_SUMS[pixel * block + channel]}, q{pixel}, {weights}")
+                a.emit(f"{verb}.s{bits} {_SUMS[pixel * block + channel]}, q{pixel}, {weights}")
 
     a.emit("push {r4-r11, lr}", "mov r5, r0", "mov r11, r2")
     if together == 2:
@@ -169,7 +185,8 @@ def _multiplying(runs: Sequence[Run], step: int, together: int) -> Routine:
         a.emit(f"stm r3!, {{{', '.join(_SUMS)}}}")
         for pointer in pointers:
             a.advance(pointer, together * step - place)
-        a.advance("r1", -block * len(runs) * round_up(runs[0].length, _VECTOR))
+        loads = block // (1 + has_nibbles) * len(runs) * math.ceil(runs[0].length / _VECTOR)
+        a.advance("r1", -loads * lanes)
     a.emit("pop {r4-r11, pc}")
     return a
 
@@ -177,7 +194,7 @@ def _multiplying(runs: Sequence[Run], step: int, together: int) -> Routine:
 def _depthwise(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) -> Kernel:
     batch, rows, width, channels = node.output.shape
     block = _DEPTHWISE_BLOCK
-    strip = Strip(node, _stripe(group), overrun=-channels % block)
+    strip = Strip(node, _stripe(group), overrun=-channels % block * node.input.dtype.numpy.itemsize)
     slide, finisher = _sliding(strip), Finisher(group, node, bounds, block)
 
     def write(f: Function) -> None:
@@ -186,12 +203,18 @@ def _depthwise(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) ->
         weights = f.constants.add("weights", vectors.astype(np.int8))
         f.line(f"int32_t *const sums = (int32_t *)({f.scratch} + {strip.nbytes});")
         with strip.stripes(f) as at, f.loop("block", channels, step=block) as c:
-            slide.call(f, f"&strip[{c}]", f"&{weights}[{c * len(strip.taps)}]", at.rows, "sums")
+            slide.call(
+                f,
+                f"&strip[{c * strip.itemsize}]",
+                f"&{weights}[{c * len(strip.taps)}]",
+                at.rows,
+                "sums",
+            )
             finisher.write(f, at, Index(), c, at.rows * width)
 
-    blocks = math.ceil(channels / block)
-    cycles = _cycles_of_calls(slide, strip.count * blocks, batch * rows * blocks)
-    cycles += finisher.cycles(strip.count * math.ceil(channels / LANES))
+    stripes, blocks = len(strip.pixel_counts), math.ceil(channels / block)
+    cycles = _cycles_of_calls(slide, stripes * blocks, batch * rows * blocks)
+    cycles += finisher.cycles(stripes * math.ceil(channels / LANES))
     needs = strip.needs(4 * block * strip.stripe * width)
     return Kernel(write, cycles + strip.cycles(_CYCLES_PER_BYTE_COPIED), needs)
 
@@ -205,7 +228,7 @@ def _sliding(strip: Strip) -> Routine:
         with a.loop(strip.width, "r12"):
             x, weights = (Cursor(a, register, range(-127, 128)) for register in ("r0", "r1"))
             for number, tap in enumerate(strip.taps):
-                a.emit(f"vldrb.s16 q2, {x.at(tap)}")
+                a.emit(f"vldrb.{'s16' if strip.itemsize == 1 else 8} q2, {x.at(tap)}")
                 a.emit(f"vldrb.s16 q3, {weights.at(number * _DEPTHWISE_BLOCK)}")
                 for total, half in (("q0", "b"), ("q1", "t")):
                     a.emit(f"vmull{half}.s16 {'q4' if number else total}, q2, q3")

@@ -8,8 +8,7 @@ import numpy as np
 
 from requant import prims
 from requant.backends.c.cores import M55_TIMING, Kernel
-from requant.backends.c.cortex.strips import Stripe, filters_and_bias, padded
-from requant.backends.c.elementwise import finish
+from requant.backends.c.cortex.strips import Stripe, filters_and_bias, finish_sum, padded
 from requant.backends.c.function import Function, Position, is_uniform
 from requant.backends.c.portable import epilogue_cycles
 from requant.backends.c.source import Index, literal
@@ -74,9 +73,7 @@ class Finisher:
             with_pixels = f.nested(f"for (int i = 0; i < {count}; i++)")
             if step == 1:
                 with with_pixels:
-                    own = f.per_channel("bias", bias, start + k)
-                    wrapped = f"(int32_t)((uint32_t)load_int32({address}) + (uint32_t){own})"
-                    finish(f, position, {total: f.let(f.register_of(total), wrapped)})
+                    finish_sum(f, self.anchor, position, address)
                 return
             lanes = _Lanes(f, position)
             lanes.known[total] = lanes.apply("vaddq", f"vldrwq_s32({address})", bias, "bias")

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from requant import prims
-from requant.backends.c.function import Function, Position, fits_nibbles
-from requant.backends.c.source import Index
+from requant.backends.c.elementwise import finish
+from requant.backends.c.function import Function, Position
+from requant.backends.c.source import Index, c_type
 from requant.ir import Array, DType, Node, is_a
 from requant.numerics.windows import NO_PADDING, Window
 from requant.plan.arena import round_up
@@ -25,19 +26,34 @@ _MOST_TAPS = 256  # the code for each is written out
 _CYCLES_PER_ROW = 25
 
 
-def int8_convolution(group: Group) -> Node[prims.WindowProduct] | None:
-    """The anchor, if the tuned kernels take it. They would double the size of int4 weights."""
+def tunable_convolution(group: Group) -> Node[prims.WindowProduct] | None:
+    """The anchor, if the tuned kernels take it."""
     node = group.anchor
     if not is_a(node, prims.Conv, prims.DepthwiseConv):
         return None
     op, (x, weights, _) = node.op, node.inputs
-    is_int8 = x.dtype is weights.dtype is DType.INT8 and not fits_nibbles(weights.array)
-    is_plain = op.accumulator is DType.INT32 and not op.weight_zero and -128 <= op.x_zero < 128
+    is_signed = x.dtype in (DType.INT8, DType.INT16) and weights.dtype is DType.INT8
+    is_padded_by_bytes = -128 <= op.x_zero < 128 if x.dtype is DType.INT8 else not op.x_zero
     is_ungrouped = weights.shape[3] == x.shape[3]
     is_small = isinstance(op, prims.Conv) and op.window.dilation[1] == 1
     is_small |= math.prod(op.window.kernel) <= _MOST_TAPS
     is_computed = not x.is_constant and x.type.size > 0
-    return node if is_int8 and is_plain and is_ungrouped and is_small and is_computed else None
+    suits = is_signed and is_padded_by_bytes and is_ungrouped and is_small and is_computed
+    return node if suits and not op.weight_zero and sums_fit(node, 32) else None
+
+
+def sums_fit(node: Node[prims.WindowProduct], bits: int) -> bool:
+    """The sums of the bare codes, without the bias."""
+    filters, _ = filters_and_bias(node)
+    return int(np.abs(filters).sum(1).max()) << node.input.dtype.bits < 1 << bits
+
+
+def finish_sum(f: Function, node: Node[prims.WindowProduct], at: Position, address: str) -> None:
+    """Take one such sum through the bias and the epilogue, in portable code."""
+    dtype = node.output.dtype
+    bias = f.per_channel("bias", filters_and_bias(node)[1].astype(dtype.numpy), at[-1])
+    total = f"({c_type(dtype.numpy)})((uint64_t)load_int32({address}) + (uint64_t){bias})"
+    finish(f, at, {node.output: f.let(f.register_of(node.output), total)})
 
 
 def filters_and_bias(node: Node[prims.WindowProduct]) -> tuple[Array, Array]:
@@ -95,8 +111,13 @@ class Strip:
         return self.node.op.window
 
     @property
+    def itemsize(self) -> int:
+        return self.node.input.dtype.numpy.itemsize
+
+    @property
     def depth(self) -> int:
-        return self.node.input.shape[3]
+        """The bytes of a pixel."""
+        return self.node.input.shape[3] * self.itemsize
 
     @property
     def width(self) -> int:
@@ -134,10 +155,10 @@ class Strip:
         return 0 if is_in_place else round_up(self.rows * self.pitch + self.overrun, 8)
 
     @property
-    def count(self) -> int:
-        """Of strips in the whole layer."""
-        batch, rows, _, _ = self.node.output.shape
-        return batch * math.ceil(rows / self.stripe)
+    def pixel_counts(self) -> list[int]:
+        """Of each stripe of the layer."""
+        batch, rows, width, _ = self.node.output.shape
+        return batch * [min(self.stripe, rows - y) * width for y in range(0, rows, self.stripe)]
 
     def needs(self, other_scratch: int) -> Needs:
         is_whole_step = self.node.output.shape[0] == 1
@@ -145,7 +166,7 @@ class Strip:
 
     def cycles(self, per_byte: float) -> int:
         per_row = _CYCLES_PER_ROW + per_byte * self.pitch
-        return round(self.count * self.rows * per_row) if self.nbytes else 0
+        return round(len(self.pixel_counts) * self.rows * per_row) if self.nbytes else 0
 
     def corner(self, pixel: Index) -> str:
         """A pointer to the window of one of the stripe's pixels."""
@@ -168,9 +189,12 @@ class Strip:
             if self.nbytes:
                 self._copy_rows(f, n, y)
             else:
-                row = [n, y * self.window.stride[0], Index(), Index()]
-                f.line(f"const int8_t *const strip = {f.address(self.node.input, row)};")
+                f.line(f"const int8_t *const strip = {self._row(f, n, y * self.window.stride[0])};")
             yield Stripe(n, y, rows, self.width)
+
+    def _row(self, f: Function, n: Index, y: Index) -> str:
+        cast = "" if self.itemsize == 1 else "(const int8_t *)"
+        return cast + f.address(self.node.input, [n, y, Index(), Index()])
 
     def _pad_sides(self, f: Function) -> None:
         left, right = (columns * self.depth for columns in self.window.padding[1])
@@ -188,6 +212,6 @@ class Strip:
             source = f.index("iy", y * window.stride[0] + row * window.dilation[0] - top)
             to, length = f"&strip[{row * self.pitch + left * self.depth}]", x.shape[2] * self.depth
             with f.nested(f"if ({source} >= 0 && {source} < {x.shape[1]})"):
-                f.line(f"copy({to}, {f.address(x, [n, source, Index(), Index()])}, {length});")
+                f.line(f"copy({to}, {self._row(f, n, source)}, {length});")
             with f.nested("else"):
                 f.line(f"fill({to}, {self.node.op.x_zero}, {length});")
