@@ -139,12 +139,19 @@ def _quantize(
     check_source(source)
     reading = with_stated_scale(options, model)
     opened = [] if samples is None else samples_by_graph(source, samples, reading)
-    quantized = quantize_model(source, opened or None, target.description, options)
+    excess = partial(_excess_flash, target, options) if options.flash else None
+    quantized = quantize_model(source, opened or None, target.description, options, excess=excess)
     graphs = quantized.source.graphs
     opened = [own.retyped(graph.input_types) for graph, own in zip(graphs, opened, strict=False)]
     for graph, own in zip(graphs, opened, strict=False):
         check_samples(graph, own)
     return quantized, opened
+
+
+def _excess_flash(target: Target, options: QuantizeOptions, graph: Graph) -> int:
+    """With the fastest kernels, which give way only once int4 has saved what it can."""
+    footprint = target.footprint_of(Model((graph,)), WriteOptions(ram=options.ram))
+    return footprint.flash - options.flash if footprint and options.flash else 0
 
 
 @dataclass(frozen=True)

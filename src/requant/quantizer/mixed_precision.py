@@ -1,7 +1,7 @@
-"""Which layers keep int8 weights where the rest get int4, as a recipe's entries."""
+"""Which layers get int4 weights and which keep int8, as a recipe's entries."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 from requant import ops
@@ -9,7 +9,7 @@ from requant.data import Samples
 from requant.ir import DType, Graph, Node
 from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries, Entry
-from requant.quantizer.recipe.matching import follow_entries
+from requant.quantizer.recipe.matching import follow_entries, layers_matching
 from requant.quantizer.refine.trial import Evaluator, Trial, has_weights, without_heads
 from requant.quantizer.rules import layer_name
 from requant.quantizer.sensitivity import (
@@ -21,6 +21,7 @@ from requant.quantizer.sensitivity import (
 )
 from requant.runtime.litert import LiteRTRuntime
 from requant.support.diagnostics import note
+from requant.support.wording import counted, some
 
 _ALLOWANCE = 0.1
 """The share of the int4 weights that sensitive layers may take back."""
@@ -65,6 +66,59 @@ def _unfit_for_int4(problem: Problem, samples: Samples | None) -> dict[str, list
     return kept
 
 
+class Narrowing:
+    """Layers go to int4 to save flash: first those that add the least noise for their size."""
+
+    def __init__(self, problem: Problem, samples: Samples, demanded: Entries) -> None:
+        self._problem, self._samples, self._demanded = problem, samples, demanded
+        self._taken: list[Node] = []
+
+    @property
+    def entries(self) -> Entries:
+        names = tuple(map(layer_name, self._taken))
+        return (Entry(names, weights=DType.INT4),) if names else ()
+
+    def save(self, nbytes: int) -> bool:
+        """Take enough further layers, or all that are left. Whether there were any."""
+        before = len(self._taken)
+        while nbytes > 0 and self._waiting:
+            source = self._waiting.pop()
+            self._taken += source.layers
+            nbytes -= _size(source) // 2
+        return len(self._taken) > before
+
+    def report(self, trial: Trial) -> None:
+        """The floor may have taken some back."""
+        narrow = {layer_name(n) for x in weight_sources(trial) if x.bits < 8 for n in x.layers}
+        if layers := dict.fromkeys(n.layer for n in self._taken if layer_name(n) in narrow):
+            note(
+                f"For --flash, {counted(len(layers), 'layer')} got int4 weights: {some(layers)}. "
+                "--weights int8 forbids that, and leaves only slower, smaller code to try."
+            )
+
+    @cached_property
+    def _waiting(self) -> list[NoiseSource]:
+        """The most sensitive first. Depthwise layers would lose much and save little."""
+        problem, options = self._problem, self._problem.options
+        if options.names("weights") and options.weights is DType.INT8:
+            return []
+        named = layers_matching(problem.graph, [e for e in self._demanded if e.weights])
+        wide = {x.layers[0] for x in weight_sources(Trial(problem)) if x.bits == 8}
+        free = {
+            node
+            for node in wide.intersection(Trial(problem).untrained_layers)
+            if layer_name(node) not in named and not isinstance(node.op, ops.DepthwiseConv2D)
+        }
+        narrow = follow_entries(problem, [Entry(tuple(map(layer_name, free)), weights=DType.INT4)])
+        sources = [x for x in weight_sources(Trial(narrow)) if x.bits < 8 and x.layers[0] in free]
+        noises = _with_noises(problem, sources, self._samples)
+        return [x for x, _ in sorted(noises, key=lambda pair: -pair[1] / _size(pair[0]))]
+
+
+def _size(source: NoiseSource) -> int:
+    return sum(node.inputs[1].type.size for node in source.weights)
+
+
 def _with_noises(
     problem: Problem, sources: Sequence[NoiseSource], samples: Samples
 ) -> list[tuple[NoiseSource, float]]:
@@ -88,15 +142,12 @@ def _first_layers(graph: Graph) -> set[Node]:
 
 
 def _very_sensitive(noises: Sequence[tuple[NoiseSource, float]]) -> list[Node]:
-    def size(source: NoiseSource) -> int:
-        return sum(node.inputs[1].type.size for node in source.weights)
-
     all_noise = sum(noise for _, noise in noises)
-    all_size = sum(size(source) for source, _ in noises)
+    all_size = sum(_size(source) for source, _ in noises)
     allowance = _ALLOWANCE
     chosen: list[Node] = []
-    for source, noise in sorted(noises, key=lambda pair: -pair[1] / size(pair[0])):
-        share = size(source) / all_size
+    for source, noise in sorted(noises, key=lambda pair: -pair[1] / _size(pair[0])):
+        share = _size(source) / all_size
         if noise / all_noise >= max(_DISPROPORTION * share, _LEAST_SHARE) and share <= allowance:
             allowance -= share
             chosen += source.layers

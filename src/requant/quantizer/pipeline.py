@@ -1,6 +1,6 @@
 """Quantizing a model, from the float graphs to the integer ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -20,7 +20,7 @@ from requant.quantizer.floor import hold_to_floor, widens
 from requant.quantizer.loops import quantize_loops
 from requant.quantizer.masks import tame_masks
 from requant.quantizer.measurement import Measurement
-from requant.quantizer.mixed_precision import keep_in_int8
+from requant.quantizer.mixed_precision import Narrowing, keep_in_int8
 from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Description, Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe
@@ -31,10 +31,12 @@ from requant.quantizer.trained import trained_grid
 from requant.quantizer.variances import steady_variances
 from requant.quantizer.widening import Widening, with_entries
 from requant.solver import Solution, UnknownRangeError
-from requant.support.diagnostics import note
+from requant.support.diagnostics import collect_remarks, note, repeat
 from requant.support.errors import SamplesError
 
 _MOST_TENSORS_LISTED = 40
+
+_Settled = tuple[Widening, Refined, Measurement | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +61,14 @@ def quantize_model(
     *,
     assume: tuple[float, float] | None = None,
     measure: bool = True,
+    excess: Callable[[Graph], int] | None = None,
 ) -> Quantized:
     """Quantize each graph on its own samples.
 
     Without samples, ranges must come from training or a recipe, unless each tensor is to `assume`
     one: that tells the types and the refusals, and nothing about accuracy. Unless it is to
-    `measure`, the result is measured only where the floor needs that.
+    `measure`, the result is measured only where the floor needs that. `excess` tells by how
+    many bytes an integer graph is too large, which int4 weights then save.
     """
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
     samples = samples or [None] * len(model.graphs)
@@ -86,7 +90,7 @@ def quantize_model(
             signatures = _rename_outputs(signatures, index, successors)
     source = replace(model, graphs=tuple(each.graph for each in problems), signatures=signatures)
 
-    decide = partial(_decide, recipe.layers, measure or widens(options))
+    decide = partial(_decide, recipe.layers, measure or widens(options), excess)
     decided = map(decide, problems, samples, shared_layers(source.graphs))
     choices, trials, measurements = zip(*decided, strict=True)
     return Quantized(
@@ -125,24 +129,35 @@ def _observe(
 def _decide(
     demanded: Entries,
     measure: bool,
+    excess: Callable[[Graph], int] | None,
     problem: Problem,
     samples: Samples | None,
     shared: frozenset[str],
 ) -> tuple[Entries, Trial, Measurement | None]:
-    """What was given wider types, the trial, and its error. A recipe has the last word."""
-    spared = Entries()
+    """What was given other types, the trial, and its error. A recipe has the last word."""
+    chosen = Entries()
     if problem.options.weights is DType.INT4:
-        spared = keep_in_int8(problem, samples, demanded)
+        chosen = keep_in_int8(problem, samples, demanded)
 
-    def attempt(widened: Entries) -> Refined:
-        return refine(with_entries(problem, spared + widened + demanded, samples), samples, shared)
+    def settle(chosen: Entries) -> _Settled:
+        def attempt(widened: Entries) -> Refined:
+            typed = with_entries(problem, chosen + widened + demanded, samples)
+            return refine(typed, samples, shared)
 
-    if samples is not None and measure:
-        widening, refined, measurement = hold_to_floor(problem, samples, demanded, attempt)
-    elif (problem.options.min_sqnr or 0) > 0:
-        raise SamplesError("--min-sqnr has nothing to measure on. Give --samples.")
+        if samples is not None and measure:
+            return hold_to_floor(problem, samples, demanded, attempt)
+        if (problem.options.min_sqnr or 0) > 0:
+            raise SamplesError("--min-sqnr has nothing to measure on. Give --samples.")
+        return Widening(), attempt(()), None
+
+    if excess and samples is not None:
+        typed = with_entries(problem, chosen + demanded, samples)
+        narrowed, (widening, refined, measurement) = _within_flash(
+            typed, samples, demanded, excess, lambda narrowed: settle(chosen + narrowed)
+        )
+        chosen += narrowed
     else:
-        widening, refined, measurement = Widening(), attempt(()), None
+        widening, refined, measurement = settle(chosen)
     trial = refined.trial
     wide = {node.layer for node in problem.graph.nodes if layer_name(node) in widening.layers}
     try:
@@ -151,7 +166,28 @@ def _decide(
         raise error if samples else _needs_samples(problem, error) from None
     for message in refined.notes:
         note(message)
-    return spared + widening.entries, trial, measurement
+    return chosen + widening.entries, trial, measurement
+
+
+def _within_flash(
+    problem: Problem,
+    samples: Samples,
+    demanded: Entries,
+    excess: Callable[[Graph], int],
+    settle: Callable[[Entries], _Settled],
+) -> tuple[Entries, _Settled]:
+    """Plain trials, which are quick, find the layers. Whatever the floor adds then takes more."""
+    narrowing, trial = Narrowing(problem, samples, demanded), Trial(problem)
+    while narrowing.save(excess(trial.finished)):
+        trial = Trial(follow_entries(problem, narrowing.entries))
+    while True:
+        with collect_remarks() as remarks:
+            settled = settle(narrowing.entries)
+        trial = settled[1].trial
+        if not narrowing.save(excess(trial.finished)):
+            repeat(remarks)
+            narrowing.report(trial)
+            return narrowing.entries, settled
 
 
 def _needs_samples(problem: Problem, error: UnknownRangeError) -> SamplesError:

@@ -149,6 +149,15 @@ def test_layers_of_any_shape(core, board, tmp_path):
     assert_exact(graphs, core, board, tmp_path, (*board.compiler, "-O1"))
 
 
+def test_gcc_keeps_the_stores_that_a_predicated_one_overlaps(tmp_path):
+    """Rows narrower than a vector are padded by such stores, of which gcc 12.2 dropped some."""
+    b = Layers()
+    window, weights = Window((3, 5), padding=((1, 0), (0, 2))), b.weights(4, 3, 5, 1)
+    operands = b.constant(weights, DType.INT8), b.constant(np.zeros(4, int), DType.INT32)
+    graph = b.finish([b.add(prims.Conv(window, x_zero=-71), b.picture(2, 12, 1), *operands)])
+    assert_exact({"g": graph}, CORTEX_M55, MPS3_AN547, tmp_path, (*MPS3_AN547.compiler, "-O2"))
+
+
 @on_both_boards
 def test_cascades_built_by_clang(core, board, tmp_path):
     library = call(board.compiler[0], "-print-file-name=libc.a", folder=tmp_path).decode().strip()

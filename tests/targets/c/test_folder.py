@@ -137,6 +137,30 @@ def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
     assert least < roomy <= 65536
 
 
+def test_a_flash_budget_moves_as_few_layers_to_int4_as_it_must(tmp_path):
+    def int4_layers(result):
+        layers = (node for node in result.model.graph().nodes if isinstance(node.op, ops.Weighted))
+        return {node.layer for node in layers if node.inputs[1].dtype is DType.INT4}
+
+    whole = quantized(target="cortex-m4").summary.footprint
+    assert not int4_layers(quantized(target="cortex-m4", flash=whole.flash))
+    recipe = tmp_path / "recipe.toml"
+    near = quantized(target="cortex-m4", flash=whole.flash - 1, save_recipe=recipe)
+    assert near.summary.footprint.flash < whole.flash
+    assert near.summary.footprint.cycles < 1.5 * whole.cycles
+    (layer,) = int4_layers(near)
+    assert any("--flash" in note and layer in note for note in near.summary.notes)
+    assert int4_layers(quantized(recipe=recipe)) == {layer}
+
+    forbidden = quantized(target="cortex-m4", flash=whole.flash - 1, weights="int8")
+    assert not int4_layers(forbidden)
+    assert forbidden.summary.footprint.flash < whole.flash
+    with pytest.raises(ModelError, match="least possible is about") as refusal:
+        quantized(target="cortex-m4", flash=1000)
+    least = int(re.search(r"--flash (\d+)", str(refusal.value))[1])
+    assert int4_layers(quantized(target="cortex-m4", flash=least)) > {layer}
+
+
 def test_float_layers_are_refused():
     with pytest.raises(UnsupportedError, match="it computes in float"):
         requant.convert(MODEL, target="c")

@@ -183,6 +183,6 @@ def _over_flash(footprint: Footprint, budget: int) -> str:
     share = f", and the layer {largest.layer} takes most: {largest.flash:,}" if largest else ""
     return (
         f"The model does not fit in {budget:,} bytes of flash. The least possible is about "
-        f"{footprint.flash:,}{share}. Pass --flash {footprint.flash}, or quantize the float model "
-        "with --weights int4."
+        f"{footprint.flash:,}{share}. Pass --flash {footprint.flash}, or make the model "
+        "smaller. From a float model and samples, `quantize --flash` tries int4 weights too."
     )

@@ -145,8 +145,9 @@ class _Lanes:
             assert rule, node.op
             self.known[node.output] = rule(node, self)
         arguments = f"{self.f.address(group.result, self._position)}, {self[group.result]}"
-        store = f"p_s32({arguments}, {self._mask})" if self._mask else f"s32({arguments})"
-        return [*self._body, f"vstrbq_{store};"]
+        if self._mask:
+            return [*self._body, f"PREDICATED(vstrbq_p_s32({arguments}, {self._mask}));"]
+        return [*self._body, f"vstrbq_s32({arguments});"]
 
     def __getitem__(self, value: Value) -> str:
         if value.is_constant:
