@@ -115,9 +115,8 @@ def _is_exact(node: Node, bounds: Bounds) -> bool:
         shifted = (
             bounds[node.input].moved(-node.op.x_zero).times(2 ** max(31 - int(shifts.min()), 0))
         )
-        has_room = node.op.to.bits <= 16 or not node.op.zero
         is_double = node.op.rounding is Rounding.DOUBLE and multipliers.min() >= 0
-        return is_double and has_room and shifted.fits(DType.INT32) and node.op.to.bits <= 32
+        return is_double and shifted.fits(DType.INT32) and node.op.to.bits <= 32
     if is_a(node, prims.Lookup):
         return node.input.dtype is node.output.dtype is DType.INT8
     if is_a(node, prims.Combine) and node.op.function not in (*_INTRINSICS, _F.SHIFT_RIGHT):
@@ -184,6 +183,10 @@ class _Lanes:
         return self.let(f"{intrinsic}_{form}_s32({x}, {literal(values[0])})")
 
     def clamp(self, x: str, low: int, high: int) -> str:
+        """To a signed type's range it takes no constants, and so none of the eight registers."""
+        if low == ~high and high.bit_count() == high.bit_length() > 0:
+            spare = 31 - high.bit_length()
+            return self.let(f"vshrq_n_s32(vqshlq_n_s32({x}, {spare}), {spare})") if spare else x
         return self.apply("vminq", self.apply("vmaxq", x, low), high)
 
 
@@ -194,7 +197,6 @@ _RULES: Registry[Callable[..., str]] = Registry()
 def _rescale(node: Node[prims.Rescale], v: _Lanes) -> str:
     op, x = node.op, v[node.input]
     multipliers, shifts = (each.array.astype(np.int64) for each in node.inputs[1:])
-    low, high = Interval.of_type(op.to).moved(-op.zero)
     if op.x_zero:
         x = v.apply("vsubq", x, op.x_zero)
     if shifts.min() < 31:
@@ -202,13 +204,11 @@ def _rescale(node: Node[prims.Rescale], v: _Lanes) -> str:
     x = v.apply("vqrdmulhq", x, multipliers, "multipliers")
     if shifts.max() > 31:
         amounts = v.constant(np.minimum(31 - shifts, 0), "shifts")
-        if low < 0:  # VRSHL takes ties up, so what is negative, and is shifted, first loses 1
+        if op.zero > op.to.lowest:  # VRSHL takes ties up, so what is negative first loses 1
             marked = x if shifts.min() > 31 else f"vandq_s32({x}, {amounts})"
             x = v.let(f"vqaddq_s32({x}, vshrq_n_s32({marked}, 31))")
         x = v.let(f"vrshlq_s32({x}, {amounts})")
-    if op.to is not DType.INT32:
-        x = v.clamp(x, low, min(high, DType.INT32.highest))
-    return v.apply("vaddq", x, op.zero) if op.zero else x
+    return v.clamp(v.apply("vqaddq", x, op.zero) if op.zero else x, op.to.lowest, op.to.highest)
 
 
 @_RULES.register(prims.Clip)
