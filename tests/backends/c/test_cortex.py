@@ -1,5 +1,7 @@
 """The tuned kernels equal the primitives' meaning on emulated boards, many graphs to a firmware."""
 
+import re
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +9,13 @@ import pytest
 
 from requant import prims
 from requant.backends.c.compiler import compile_graph
+from requant.backends.c.cores import PORTABLE
 from requant.backends.c.cortex import CORTEX_M4, CORTEX_M55
 from requant.backends.c.cortex.assembly import Routine
 from requant.ir import DType, TensorType
 from requant.numerics.rounding import Rounding, to_short_multiplier
 from requant.numerics.windows import Window
+from requant.support.errors import ModelError
 from requant.targets.c.machines import MPS2_AN386, MPS3_AN547
 from tests.helpers.c_programs import (
     STRICT,
@@ -166,6 +170,19 @@ def test_cascades_built_by_clang(core, board, tmp_path):
     graphs = {f"g{seed}": random_network(seed) for seed in range(4)}
     graphs |= {f"g{seed}": RandomLayer(seed).graph() for seed in range(40, 48)}
     assert_exact(graphs, core, board, tmp_path, clang)
+
+
+def test_the_least_ram_may_need_a_tuned_kernel():
+    """It copies its rows first, and so can overwrite them sooner than a portable one."""
+    b = Layers()
+    x = b.picture(25, 5, 64)
+    graph = b.finish([reduce(lambda x, _: b.depthwise(b.conv(x, 64)), range(3), x)])
+    least = compile_graph(graph, CORTEX_M4).footprint.ram
+    assert least < compile_graph(graph, PORTABLE).footprint.ram
+    with pytest.raises(ModelError) as refusal:
+        compile_graph(graph, CORTEX_M4, ram=1000)
+    named = int(re.search(r"--ram (\d+)", str(refusal.value))[1])
+    assert compile_graph(graph, CORTEX_M4, ram=named).footprint.ram == named <= least
 
 
 def test_a_routine_counts_what_it_executes():

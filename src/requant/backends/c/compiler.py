@@ -70,21 +70,19 @@ def compile_graph(
     def generate(kernels: Mapping[Group, Kernel]) -> Compiled:
         return _generate(core, plan, *_within_ram(plan, kernels, portable, ram))
 
-    compiled = generate(kernels)
-    if flash is None or compiled.footprint.flash <= flash:
-        return compiled
-    plain = generate(portable)
-    while compiled.footprint.flash > flash and (
-        giving_way := _least_missed(compiled, plain, flash)
-    ):
-        compiled = generate(
-            {**compiled.kernels, **{group: portable[group] for group in giving_way}}
-        )
-    if compiled.footprint.flash > flash:
-        compiled = min(compiled, plain, key=lambda each: each.footprint.flash)
-    if compiled.footprint.flash > flash:
-        raise ModelError(_over_flash(compiled.footprint, flash))
-    return compiled
+    fastest = generate(kernels)
+    if ram is not None and fastest.memory.arena.nbytes > ram:
+        raise ModelError(_over_ram(fastest.memory, ram))
+    if flash is None or fastest.footprint.flash <= flash:
+        return fastest
+    tried, plain = [fastest], generate(portable)
+    while tried[-1].footprint.flash > flash and (groups := _least_missed(tried[-1], plain, flash)):
+        tried.append(generate({**tried[-1].kernels, **{each: portable[each] for each in groups}}))
+    possible = [each for each in (*tried, plain) if ram is None or each.memory.arena.nbytes <= ram]
+    best = min(possible, key=lambda each: max(each.footprint.flash, flash))
+    if best.footprint.flash > flash:
+        raise ModelError(_over_flash(best.footprint, flash))
+    return best
 
 
 def _least_missed(tuned: Compiled, plain: Compiled, flash: int) -> list[Group]:
@@ -121,16 +119,22 @@ def _with_stored_outputs(graph: Graph) -> Graph:
 def _within_ram(
     plan: Plan, kernels: Mapping[Group, Kernel], portable: Mapping[Group, Kernel], ram: int | None
 ) -> tuple[Mapping[Group, Kernel], Memory]:
+    """The first choice that fits, or else the smallest, which need not be all portable.
+
+    Planning is slow, so twice as many kernels give way in each round.
+    """
+    tried = []
     while True:
         memory = plan.memory({group: kernel.needs for group, kernel in kernels.items()}, ram)
         if ram is None or memory.arena.nbytes <= ram:
             return kernels, memory
+        tried.append((kernels, memory))
         fullest_first = sorted(memory.stages, key=lambda stage: -stage.live_bytes)
         groups = (group for stage in fullest_first for group in stage.cascade.groups)
-        needy = next((group for group in groups if kernels[group].needs != Needs()), None)
-        if needy is None:
-            raise ModelError(_over_ram(memory, ram))
-        kernels = {**kernels, needy: portable[needy]}
+        needy = [group for group in groups if kernels[group].needs != Needs()]
+        if not needy:
+            return min(tried, key=lambda each: each[1].arena.nbytes)
+        kernels = {**kernels, **{group: portable[group] for group in needy[: 2 ** len(tried) // 2]}}
 
 
 def _generate(core: Core, plan: Plan, kernels: Mapping[Group, Kernel], memory: Memory) -> Compiled:
