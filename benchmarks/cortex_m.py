@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import requant
-from requant.backends.c.files import known_input
+from requant.backends.c.interface import known_input
 from requant.lowering import TFLITE_MICRO
 from requant.runtime.graph import GraphRuntime
 from requant.targets.c.machines import MPS2_AN386, MPS3_AN547, execute

@@ -153,20 +153,30 @@ class ReadOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleOptions(Options):
+class ScalingOptions(Options):
+    """What makes real values of raw readings: of samples here, and in C on the device."""
+
     mean: Annotated[Numbers | None, Help("Samples become (x - mean) / std.", "M[,M...]")] = None
     std: Annotated[
         Divisors | None, Help("Like --mean, one value or one per channel.", "S[,S...]")
     ] = None
+    bgr: Annotated[StrictBool, Help("Reverse the colour channels, before --mean and --std.")] = (
+        False
+    )
+
+    @property
+    def normalizes(self) -> bool:
+        return self.mean is not None or self.std is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions(ScalingOptions):
     resize: Annotated[
         Resizing | None, Help("How pictures of other sizes are fitted. Default: stretch.")
     ] = None
     no_antialias: Annotated[
         StrictBool, Help("Resize without smoothing, as OpenCV and TensorFlow do.")
     ] = False
-    bgr: Annotated[StrictBool, Help("Reverse the colour channels, before --mean and --std.")] = (
-        False
-    )
     columns: Annotated[
         Names, Help("The columns of a table to read, by heading or by number from 1.")
     ] = ()
@@ -184,10 +194,6 @@ class SampleOptions(Options):
     ] = None
     stated_scale: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The mean and deviation of pixels, where the model's metadata states them."""
-
-    @property
-    def normalizes(self) -> bool:
-        return self.mean is not None or self.std is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,7 +214,7 @@ class InspectOptions(ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertOptions(ReadOptions):
+class ConvertOptions(ScalingOptions, ReadOptions):
     target: Annotated[
         TargetName | None, Help("The runtime or device. Default: what the output's name implies.")
     ] = None

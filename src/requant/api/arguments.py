@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,7 +31,7 @@ from requant.runtime.graph import GraphRuntime
 from requant.support import extras
 from requant.support.diagnostics import note
 from requant.support.errors import ModelError, OutputError, UsageError
-from requant.support.files import PathLike, check_writable, read_file, replacing
+from requant.support.files import PathLike, check_writable, read_file
 from requant.targets.base import Feed
 from requant.targets.catalog import find_target, suffix_for, target_of
 from requant.targets.hexagon.folder import BLOBS_FILE, GRAPH_FILE
@@ -79,17 +79,6 @@ def _files_read(inputs: Iterable[object]) -> Iterator[Path]:
             with suppress(ModelError):  # Loading it will say what is wrong.
                 files += external_files(read_file(path), path)
         yield from filter(os.path.exists, files)
-
-
-@contextmanager
-def also_writing(texts: Mapping[Path, str]) -> Iterator[None]:
-    """Write these files aside first, and put them in place once the block has written its own."""
-    with ExitStack() as pending:
-        for path, text in texts.items():
-            file = pending.enter_context(replacing(path))
-            file.write(text.encode())
-            file.flush()
-        yield
 
 
 def load(path: PathLike, **keywords: object) -> Model:

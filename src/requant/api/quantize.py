@@ -14,7 +14,6 @@ from requant.analysis.sample_checks import check_samples
 from requant.analysis.support import slow_layers
 from requant.api.arguments import (
     ModelLike,
-    also_writing,
     as_model,
     as_path,
     calibration_feed,
@@ -24,8 +23,10 @@ from requant.api.arguments import (
     samples_by_graph,
     with_stated_scale,
 )
-from requant.api.result import Result, Summary, container_suffix
+from requant.api.result import Result, Summary, header_beside
+from requant.backends.c.array import CArray
 from requant.data import Samples, SamplesLike
+from requant.formats.c_source import C_SUFFIXES
 from requant.ir import DType, Graph, Model
 from requant.lowering import ARITHMETICS
 from requant.ops import FakeQuant
@@ -44,8 +45,8 @@ from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.shards import on_cluster
 from requant.support.diagnostics import Remarks, collect_remarks, note
 from requant.support.errors import ModelError, UsageError
-from requant.support.files import PathLike, write_file
-from requant.targets.base import Artifact, Feed, Target, WriteOptions
+from requant.support.files import PathLike, also_writing, write_file
+from requant.targets.base import Artifact, Target, WriteOptions
 from requant.targets.catalog import check_source, find_target, suffix_for, target_for
 
 MEASURED_SAMPLES = 32
@@ -73,7 +74,7 @@ def quantize(
     with collect_remarks() as remarks, on_cluster(options.scheduler):
         quantized, opened = _quantize(model, samples, destination.target, options)
         if opened:
-            destination = destination.fed_by(calibration_feed(opened[0], MEASURED_SAMPLES))
+            destination = destination.knowing(opened[0])
         artifact = destination.write(quantized.model)
         errors = _measurements(quantized)
         figures = (each.sqnr_db for error in errors for each in error.outputs)
@@ -98,11 +99,14 @@ def convert(model: ModelLike, output: PathLike | None = None, **keywords: object
     options = ConvertOptions.of(keywords)
     destination = Destination.of(output, options)
     check_outputs([output], [model], first_is_folder=destination.is_folder)
+    for key in sorted(options.given & {"mean", "std", "bgr"}):
+        if output is not None and not destination.is_c and options.names(key):
+            raise UsageError(f"--{key} goes into C code, and {output} holds none. Leave it out.")
     port_types = options.input_type, options.output_type
     with collect_remarks() as remarks:
         converted = destination.target.entry_points(as_model(model, options), options.signature)
         check_source(converted, destination.target.name)
-        if destination.options.suffix == ".tflite" or DType.INT8 in port_types:
+        if destination.options.suffix in (".tflite", *C_SUFFIXES) or DType.INT8 in port_types:
             converted = converted.map(to_signed)
         converted = converted.map(lambda graph: set_io_types(graph, *port_types))
         artifact = destination.write(converted)
@@ -168,7 +172,9 @@ class Destination:
         for key in sorted(options.given & {"name", "ram", "flash"}):
             if not find_target(name).footprint:
                 raise UsageError(f"--{key} applies to the targets that write C, not {name}.")
-        suffix = container_suffix(suffix_for(path, name))
+        suffix = suffix_for(path, name)
+        if path:
+            header_beside(path)  # to refuse before the work starts
         writing = WriteOptions(suffix=suffix, feed=noise_feed(MEASURED_SAMPLES))
         return Destination(find_target(name), writing.filled_from(options))
 
@@ -176,8 +182,13 @@ class Destination:
     def is_folder(self) -> bool:
         return not self.options.suffix
 
-    def fed_by(self, feed: Feed) -> Self:
-        return replace(self, options=replace(self.options, feed=feed))
+    @property
+    def is_c(self) -> bool:
+        return self.options.suffix in C_SUFFIXES or self.target.footprint is not None
+
+    def knowing(self, samples: Samples) -> Self:
+        feed, names = calibration_feed(samples, MEASURED_SAMPLES), samples.all_labels.names
+        return replace(self, options=replace(self.options, feed=feed, class_names=names))
 
     def write(self, model: Model) -> Artifact:
         return self.target.write(model, self.options)
@@ -190,20 +201,26 @@ class Destination:
         remarks: Remarks,
         errors: tuple[Measurement, ...] = (),
     ) -> Result:
-        files = artifact.values() if isinstance(artifact, Mapping) else [artifact]
         as_written = model.map(lambda graph: self.target.ports(graph, self.options))
         summary = Summary(
             target=self.target.name,
             source_bytes=file_size(source),
-            bytes=sum(map(len, files)),
+            bytes=_size(artifact),
             graphs=inventories(model, as_written),
             errors=errors,
             notes=tuple(remarks.notes),
             warnings=tuple(remarks.warnings),
             outside_xnnpack=slow_layers(model, self.target),
             footprint=self.target.footprint_of(model, self.options),
+            arena=artifact.arena if isinstance(artifact, CArray) else None,
         )
         return Result(model, summary, artifact, self.options)
+
+
+def _size(artifact: Artifact) -> int:
+    if isinstance(artifact, CArray):
+        return len(artifact.flatbuffer)
+    return sum(map(len, artifact.values())) if isinstance(artifact, Mapping) else len(artifact)
 
 
 def _measurements(quantized: Quantized) -> tuple[Measurement, ...]:

@@ -12,6 +12,7 @@ from requant.analysis.sample_checks import check_codes
 from requant.api.arguments import ModelLike, as_on_device, check_outputs, with_stated_scale
 from requant.data import Samples, SamplesLike, open_samples
 from requant.data.results import save_arrays
+from requant.formats.provenance import names_a_format
 from requant.ir import Array, Batch
 from requant.options import (
     Like,
@@ -22,6 +23,7 @@ from requant.options import (
 )
 from requant.runtime.base import Runtime, real
 from requant.runtime.shards import map_shards, on_cluster
+from requant.support.errors import UsageError
 from requant.support.files import PathLike
 
 
@@ -36,6 +38,8 @@ def run(
     With `output`, results stream to that .npz file, and the arrays returned are mapped from disk.
     """
     options = RunOptions.of(keywords)
+    if output and (suffix := Path(output).suffix.lower()) != ".npz" and names_a_format(suffix):
+        raise UsageError(f"{output}: run writes .npz. Rename the output.")
     check_outputs([output], inputs=[model, samples, options.labels])
     runtime, signature = as_on_device(model, options)
     opened = open_samples(samples, runtime.inputs, with_stated_scale(options, model), signature)

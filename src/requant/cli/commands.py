@@ -22,7 +22,7 @@ from requant.options import (
 from requant.support.diagnostics import collect_remarks
 
 _SAMPLES = path_option("An .npy, .npz, CSV, sound or picture file, or a folder of them.")
-_OUTPUT = "A .tflite, .h, .cc, .tosa, .mlir or .onnx file; a folder for C or hexagon-nn."
+_OUTPUT = "A .tflite, .h, .c, .cc, .tosa, .mlir or .onnx file; a folder for C or hexagon-nn."
 
 ModelFile = Annotated[Path, argument("A .tflite, .onnx, .pb or .tosa file.", "MODEL")]
 Output = Annotated[Path, path_option(_OUTPUT, "OUT", "-o", "--output")]

@@ -33,6 +33,11 @@ def summary(summary: Summary, output: Path) -> Iterator[str]:
     yield from _outside_xnnpack(summary.outside_xnnpack)
     if summary.footprint:
         yield from _footprint(summary.footprint)
+    if arena := summary.arena:
+        yield (
+            f"An arena of {arena.bytes:,} bytes: {arena.measured:,} measured on TFLite Micro, "
+            f"and {arena.margin:,} for CMSIS-NN."
+        )
     yield from _notes(summary.notes)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from requant.data.arrays import Piece
 from requant.data.pictures import Frame, read_picture
 from requant.ir import Array, DType, Shape, TensorType
-from requant.options import SampleOptions
+from requant.options import SampleOptions, ScalingOptions
 from requant.support.diagnostics import note
 from requant.support.errors import SamplesError, UsageError
 
@@ -154,7 +154,7 @@ def are_codes(dtype: np.dtype[Any], port: InputPort, options: SampleOptions) -> 
     return is_own_type and not _normalizes(port, options)
 
 
-def _normalizes(port: InputPort, options: SampleOptions) -> bool:
+def _normalizes(port: InputPort, options: ScalingOptions) -> bool:
     """--mean and --std pass over token numbers and masks beside a picture."""
     is_real = port.type.dtype.is_float or port.type.quantization is not None
     return options.normalizes and (is_real or port.frame is not None)
@@ -165,7 +165,7 @@ def fit_values(
 ) -> Array:
     """Rows in the input's own type. `name` says what to call a row in a message."""
     dtype, quantization = port.type.dtype, port.type.quantization
-    if options.bgr and port.frame and port.frame.channels == 3:
+    if reverses_channels(port, options):
         rows = np.flip(rows, port.channel_axis)
     if are_codes(rows.dtype, port, options):
         return rows.astype(dtype.numpy, copy=False)
@@ -173,8 +173,7 @@ def fit_values(
     with np.errstate(over="ignore", invalid="ignore"):
         real = rows if is_plain_integer else rows.astype(np.float32, copy=False)
         if _normalizes(port, options):
-            mean = _per_channel("--mean", 0 if options.mean is None else options.mean, port)
-            std = _per_channel("--std", 1 if options.std is None else options.std, port)
+            mean, std = mean_and_std(port, options)
             real = (real - mean) / std
         _require(np.isfinite(real), rows, name, "Remove or repair the sample")
         if quantization:
@@ -184,6 +183,16 @@ def fit_values(
         kind = "true or false" if dtype is DType.BOOL else f"whole numbers within {dtype}"
         _require(converted == real, real, name, f"The input {port.name} takes {kind}")
     return converted
+
+
+def reverses_channels(port: InputPort, options: ScalingOptions) -> bool:
+    return bool(options.bgr and port.frame and port.frame.channels == 3)
+
+
+def mean_and_std(port: InputPort, options: ScalingOptions) -> tuple[Array, Array]:
+    """In float32, and shaped to meet the port's rows."""
+    mean, std = options.mean or 0, options.std or 1
+    return _per_channel("--mean", mean, port), _per_channel("--std", std, port)
 
 
 def _per_channel(option: str, given: float | Sequence[float], port: InputPort) -> Array:

@@ -1,18 +1,29 @@
 """Telling the files that requant wrote, and may write again, from other people's work."""
 
+import mimetypes
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from requant.formats.c_source import C_SUFFIXES
 from requant.formats.tflite import read_tflite, recorded_target
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import ModelError, OutputError
 from requant.support.files import read_file
 
-_SOURCE_CODE = frozenset({".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".ino", ".py", ".s"})
+_SOURCE_CODE = frozenset({*C_SUFFIXES, ".inc", ".ino", ".py", ".rs", ".s"})
 _FRAMEWORKS = frozenset({".h5", ".hdf5", ".keras", ".pb", ".pt", ".pt2", ".pth", ".safetensors"})
+_MODELS = frozenset({".mlir", ".onnx", ".tflite", ".tosa"})
+_DATA = frozenset({".elf", ".gz", ".hex", ".md", ".npy", ".npz", ".pkl", ".toml", ".yaml", ".yml"})
 _MARK = b"written by requant"
 _ONNX_PRODUCER = b"\x12\x07requant"
+
+
+def names_a_format(suffix: str) -> bool:
+    """Whether it promises some kind of contents, as .txt does, and .bin or .v2 does not."""
+    _, standard = mimetypes.MimeTypes().types_map  # Python's own, the same on every system
+    is_standard = suffix in standard and suffix != ".bin"
+    return is_standard or suffix in _SOURCE_CODE | _FRAMEWORKS | _MODELS | _DATA
 
 
 def check_replaceable(path: Path) -> None:

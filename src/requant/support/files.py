@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -66,6 +66,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_file(path: Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
+
+
+@contextmanager
+def also_writing(texts: Mapping[Path, str]) -> Iterator[None]:
+    """Write these files aside first, and put them in place once the block has written its own."""
+    with ExitStack() as pending:
+        for path, text in texts.items():
+            file = pending.enter_context(replacing(path))
+            file.write(text.encode())
+            file.flush()
+        yield
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:

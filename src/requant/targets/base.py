@@ -7,6 +7,7 @@ from typing import Literal, Protocol, Self
 
 import numpy as np
 
+from requant.backends.c.array import CArray
 from requant.backends.c.compiler import Footprint
 from requant.ir import Batch, Graph, Model, TensorType
 from requant.options import ConvertOptions
@@ -14,8 +15,8 @@ from requant.quantizer.problem import Description
 from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError, UsageError
 
-Artifact = bytes | Mapping[str, bytes]
-"""A file's contents, or a folder's by file name."""
+Artifact = bytes | Mapping[str, bytes] | CArray
+"""A file's contents, a folder's by file name, or source code that awaits its name."""
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -31,6 +32,8 @@ class WriteOptions(ConvertOptions):
     """The output's suffix, in lower case, for a target with several formats."""
     feed: Feed | None = None
     """Samples on which to measure what legalizing the model changed."""
+    class_names: Sequence[str] = ()
+    """Those of the samples' labels, for a target that writes C."""
 
 
 @dataclass(frozen=True)

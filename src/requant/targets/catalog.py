@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from requant import prims
+from requant.formats.c_source import C_SUFFIXES
+from requant.formats.provenance import names_a_format
 from requant.formats.tflite import recorded_target
 from requant.ir import Model
 from requant.support.errors import ModelError, UsageError, suggest
@@ -19,11 +21,9 @@ TARGETS = {
 }
 TARGET_NAMES = tuple(TARGETS)
 
-C_SUFFIXES = (".h", ".cc")
 _BY_SUFFIX = {
     ".tflite": "litert",
-    ".h": "tflite-micro",
-    ".cc": "tflite-micro",
+    **dict.fromkeys(C_SUFFIXES, "tflite-micro"),
     ".tosa": "tosa",
     ".mlir": "tosa",
     ".onnx": "qnn",
@@ -63,7 +63,7 @@ def suffix_for(output: Path | None, name: str) -> str:
     suffix = output.suffix.lower() if output else ""
     if suffix in own:
         return suffix
-    if suffix in _BY_SUFFIX:
+    if names_a_format(suffix):
         writes = " or ".join(own) or "a folder"
         raise UsageError(f"{output}: the target {name} writes {writes}. Rename the output.")
     return own[0] if own else ""

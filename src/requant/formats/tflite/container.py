@@ -119,6 +119,20 @@ def pack(file: Table, attachments: Mapping[str, bytes]) -> bytes:
     return stream.getvalue()
 
 
+def without_inner_names(data: bytes) -> bytes:
+    """The same model, in which only the tensors at an entry point's ports have names."""
+    file = unpack(data)
+    entry_points = {0, *(each.subgraphIndex for each in listed(file.signatureDefs))}
+    for number, subgraph in enumerate(listed(file.subgraphs)):
+        ports = {*listed(subgraph.inputs), *listed(subgraph.outputs)}
+        for index, tensor in enumerate(listed(subgraph.tensors)):
+            if number not in entry_points or index not in ports:
+                tensor.name = None
+    contents = (b"" if each.data is None else bytes(each.data) for each in listed(file.buffers))
+    file.buffers = list(map(AlignedBuffer, contents))
+    return pack(file, read_attachments(data))
+
+
 MIN_RUNTIME_VERSION = "min_runtime_version"
 _TARGET = "requant_target"
 

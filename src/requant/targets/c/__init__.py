@@ -6,7 +6,8 @@ from functools import partial
 from requant.backends.c.compiler import Compiled, compile_graph
 from requant.backends.c.cores import PORTABLE, Core
 from requant.backends.c.cortex import CORTEX_M4, CORTEX_M55
-from requant.backends.c.files import known_input, source_files
+from requant.backends.c.files import source_files
+from requant.backends.c.interface import Legend, known_input
 from requant.formats.c_folder import CFolder
 from requant.formats.tflite import write_tflite
 from requant.ir import Graph, Model
@@ -41,7 +42,8 @@ def _serialize(core: Core, model: Model, options: WriteOptions) -> dict[str, byt
     compiled = _compile(core, graph, options)
     with diagnostics.collect_remarks():
         known_output = GraphRuntime(graph, TFLITE_MICRO, engine="numpy").run(known_input(graph))
-    sources = source_files(compiled, folder.name, known_output)
+    legend = Legend.of(model, options, options.class_names)
+    sources = source_files(compiled, folder.name, known_output, legend)
     return {name: text.encode() for name, text in sources.items()} | folder.files(
         write_tflite(model)
     )

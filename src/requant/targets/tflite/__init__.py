@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from requant import ops
+from requant.formats.c_source import C_SUFFIXES
 from requant.formats.tflite import serialize_tflite, with_target
 from requant.formats.tflite.limits import with_own_outputs
 from requant.ir import DType, Graph, Model, Registry, is_a
@@ -16,7 +17,8 @@ from requant.quantizer.rules import RULES, Layer, ScaleRule, fixed_result
 from requant.solver import Constraint, Floor
 from requant.support.diagnostics import note
 from requant.support.errors import Refusal
-from requant.targets.base import Target, WriteOptions, ports_after, refuse
+from requant.targets.base import Artifact, Target, WriteOptions, ports_after, refuse
+from requant.targets.tflite.firmware import as_c_array
 from requant.targets.tflite.limits import LITERT_LIMITS, MICRO_LIMITS
 from requant.targets.tflite.runtimes import DEFAULT_LITERT_LIBRARY, MICRO_LIBRARY
 from requant.targets.tflite.verify import verify_tflite
@@ -75,8 +77,9 @@ def _outside_xnnpack(graph: Graph) -> list[Refusal]:
     return list(dict.fromkeys(found))
 
 
-def serialize_for(target: str, model: Model, options: WriteOptions) -> bytes:
-    return serialize_tflite(with_target(model, target))
+def serialize_for(target: str, model: Model, options: WriteOptions) -> Artifact:
+    flatbuffer = serialize_tflite(with_target(model, target))
+    return as_c_array(flatbuffer, options) if options.suffix in C_SUFFIXES else flatbuffer
 
 
 _WEIGHTS = (DType.INT8, DType.INT4)
@@ -91,7 +94,7 @@ LITERT: Target = Target(
         costs={DType.INT8: 1, DType.FLOAT32: 2, DType.INT16: 10},  # XNNPACK has no int16
         runs_in_litert=True,
     ),
-    (".tflite", ".h", ".cc"),
+    (".tflite", *C_SUFFIXES),
     _legalize_for_litert,
     partial(serialize_for, "litert"),
     partial(verify_tflite, DEFAULT_LITERT_LIBRARY),

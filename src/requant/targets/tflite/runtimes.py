@@ -1,9 +1,12 @@
 """Running a .tflite on LiteRT as it comes, on its reference kernels, and on TFLite Micro."""
 
+import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import numpy as np
@@ -57,15 +60,19 @@ class TFLiteLibrary:
     def name(self) -> str:
         return with_version(self.title, self.package)
 
-    def load(self, flatbuffer: bytes, graph: Graph, signature: str | None = None) -> Runtime:
+    def load(
+        self, flatbuffer: bytes, graph: Graph, signature: str | None = None, arena: int = 0
+    ) -> Runtime:
         """`graph` is the file's first, or the one behind `signature`."""
         may_keep_state = any(isinstance(node.op, ops.Opaque | ops.Stateful) for node in graph.nodes)
         ports = list(graph.inputs), list(graph.outputs)
-        job = _Job(self.start, flatbuffer, signature, *ports, _arena_size(graph), may_keep_state)
+        job = _Job(
+            self.start, flatbuffer, signature, *ports, arena or ample_arena(graph), may_keep_state
+        )
         return ExternalRuntime(_evaluate, job, graph.input_types, graph.output_types)
 
 
-def _arena_size(graph: Graph) -> int:
+def ample_arena(graph: Graph) -> int:
     """Room for every tensor with a 64-bit scratch copy. Pages that stay untouched cost nothing."""
     values = (value for each in ops.nested_graphs(graph) for value in each.values())
     return min(2**24 + sum(12 * value.type.size + 1024 for value in values), 2**31 - 1)
@@ -105,6 +112,21 @@ def _start_micro(job: _Job) -> _Invoke:
         return [np.array(interpreter.get_output(index)) for index in range(len(job.outputs))]
 
     return invoke
+
+
+def micro_arena_used(flatbuffer: bytes, arena: int) -> int:
+    """For a child process: Micro tells this only to standard error."""
+    from tflite_micro.python.tflite_micro.runtime import Interpreter as Micro
+
+    interpreter = Micro.from_bytes(flatbuffer, arena_size=arena)
+    with TemporaryFile() as log, os.fdopen(os.dup(2), "wb") as standard_error:
+        os.dup2(log.fileno(), 2)
+        interpreter.print_allocations()
+        os.dup2(standard_error.fileno(), 2)
+        log.seek(0)
+        if total := re.search(rb"Arena allocation total (\d+)", log.read()):
+            return int(total[1])
+    raise RuntimeError("It does not tell how much of the arena it uses.")
 
 
 DEFAULT_LITERT_LIBRARY = TFLiteLibrary(
