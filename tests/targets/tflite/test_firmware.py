@@ -1,6 +1,5 @@
 """A model as a C array: its source is compiled, and its functions are run."""
 
-import shutil
 import subprocess
 
 import numpy as np
@@ -16,7 +15,7 @@ from requant.numerics.windows import Window
 from requant.options import SampleOptions
 from requant.support.processes import RuntimeFailedError
 from requant.targets.tflite.runtimes import MICRO_LIBRARY, TFLiteLibrary
-from tests.helpers.needs import missing
+from tests.helpers.needs import need_package, need_programs
 
 AWKWARD_NAME = 'x */ #error "??/\n\\é'
 C99, CPP11 = ["gcc", "-std=c99"], ["g++", "-std=c++11"]
@@ -37,13 +36,11 @@ def without_micro(monkeypatch):
 
 @pytest.fixture
 def with_micro():
-    if not MICRO_LIBRARY.is_installed:
-        missing("tflite_micro is not installed")
+    need_package("tflite_micro")
 
 
 def output_of(folder, body, compiler=C99, include="net.h", sources=(), stdin=b""):
-    if not shutil.which(compiler[0]):
-        missing(f"{compiler[0]} is not installed")
+    need_programs(compiler[0])
     program = f'#include <stdio.h>\n#include "{include}"\nint main(void) {{ {body} return 0; }}\n'
     (folder / "main.c").write_text(program)
     flags = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-trigraphs", "-Wdouble-promotion"]
@@ -144,7 +141,7 @@ NAMES = 'for (int i = 0; net_class_name(i); i++) printf("%s|", net_class_name(i)
 @pytest.mark.usefixtures("without_micro")
 @pytest.mark.parametrize("target", ["tflite-micro", "c"])
 def test_folders_name_the_classes_and_a_recipe_scales_the_input(tmp_path, target):
-    names = ['"a"??', "b\\n", "c*", "é"]
+    names = ["#a", "b%s", "c'", "é"]
     for number, name in enumerate(names):
         (tmp_path / "samples" / name).mkdir(parents=True)
         np.save(tmp_path / "samples" / name / "x.npy", np.arange(4.0) * number + 1000)

@@ -31,7 +31,9 @@ def as_c_array(flatbuffer: bytes, options: WriteOptions) -> CArray:
     flatbuffer = without_inner_names(flatbuffer)
     is_exact = not any(map(is_left_to_litert, nested_nodes(graph)))
     arena = answer = None
-    if any(value.dtype is DType.FOREIGN for value in (graph.inputs | graph.outputs).values()):
+    if any(
+        value.dtype is DType.FOREIGN for value in (*graph.inputs.values(), *graph.outputs.values())
+    ):
         note("A port has no fixed type and shape, so the header has no arena size or self-test.")
     elif MICRO_LIBRARY.is_installed:
         try:
@@ -98,8 +100,10 @@ def _scratch_bytes(node: Node) -> int:
             sums = 4 * reach * row * node.output.shape[-1]
             as_convolution = weights.type.size + _im2col_bytes(math.prod(weights.shape[1:]), width)
             return max(sums, as_convolution) + _ALIGNMENT
-        case ops.FullyConnected() | ops.BatchMatMul() | ops.AveragePool():
+        case ops.FullyConnected() if node.output.rank > 2:
             return 8 * node.output.shape[-1]
+        case ops.BatchMatMul() | ops.AveragePool():
+            return 4 * node.output.shape[-1]
     return 0
 
 
