@@ -38,9 +38,9 @@ def run(
     With `output`, results stream to that .npz file, and the arrays returned are mapped from disk.
     """
     options = RunOptions.of(keywords)
+    check_outputs([output], inputs=[model, samples, options.labels])
     if output and (suffix := Path(output).suffix.lower()) != ".npz" and names_a_format(suffix):
         raise UsageError(f"{output}: run writes .npz. Rename the output.")
-    check_outputs([output], inputs=[model, samples, options.labels])
     runtime, signature = as_on_device(model, options)
     opened = open_samples(samples, runtime.inputs, with_stated_scale(options, model), signature)
     check_codes(opened)
