@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,9 @@ from requant.numerics.windows import Window
 
 _GATE_EXPONENT = -12
 """A gate's sum is in Q3.12, and its result in Q0.15."""
+
+
+_Curve = Callable[[Term], Term]
 
 
 class _Dense:
@@ -42,6 +46,11 @@ def _shared(constant: Term) -> Term:
     return Term(constant.builder, constant.value())
 
 
+def _looking_up(table: Term) -> _Curve:
+    shared = _shared(table)
+    return lambda codes: codes.apply(prims.Lookup(), shared)
+
+
 def _part(x: Term, axis: int, start: int, stop: int | None) -> Term:
     spans = (ops.Span(start, stop) if each == axis else ops.Span() for each in range(len(x.shape)))
     return x.apply(ops.Slice(tuple(spans)))
@@ -61,8 +70,8 @@ class _LstmKernel(ABC):
         self.cell_exponent = round(math.log2(self.cell.scale))
 
     @abstractmethod
-    def tables(self, codes: Term) -> Sequence[Term]:
-        """Logistic and tanh of a gate, and tanh of the cell."""
+    def curves(self, codes: Term) -> Sequence[_Curve]:
+        """Logistic and tanh of a gate, and tanh of the cell. `codes` are all of int16."""
 
     @abstractmethod
     def gates(self, given: Term, recalled: Term) -> Term:
@@ -78,7 +87,7 @@ class _LstmKernel(ABC):
 
     def lower(self, x: Term, hidden: Term, cell: Term, *parameters: Term) -> list[Term]:
         (weights, recurrent, bias), (batch, steps, _), units = parameters, x.shape, cell.shape[1]
-        tables = list(map(_shared, self.tables(x.constant(all_codes(DType.INT16), DType.INT16))))
+        curves = self.curves(x.constant(all_codes(DType.INT16), DType.INT16))
         given = self._to_gates(_Dense(weights, bias, self.x.zero_point)(x), self.x, 3)
         given = given.saturate(DType.INT16).reshape((batch, steps * 4 * units))
         recall = _Dense(recurrent, bias.like(np.zeros(bias.shape)), self.hidden.zero_point)
@@ -86,7 +95,7 @@ class _LstmKernel(ABC):
         for step in range(steps):
             now = _part(given, 1, step * 4 * units, (step + 1) * 4 * units).to(DType.INT32)
             sums = self.gates(now, self._to_gates(recall(hidden), self.hidden, 4))
-            hidden, cell = self._update(sums.saturate(DType.INT16), cell, *tables)
+            hidden, cell = self._update(sums.saturate(DType.INT16), cell, *curves)
             sequence.append(hidden)
         joined = sequence[0].apply(ops.Concat(1), *sequence[1:]) if steps > 1 else hidden
         return [joined.apply(ops.Reshape((batch, steps, units))), hidden, cell]
@@ -98,13 +107,11 @@ class _LstmKernel(ABC):
         by = to_short_multiplier(checked(ratio, limit=2**14 - 1))
         return rescale(sums, by, prims.Rescale(Rounding.SINGLE, DType.INT32))
 
-    def _update(self, sums: Term, cell: Term, *tables: Term) -> tuple[Term, Term]:
-        (logistic, tanh, cell_tanh), units = tables, cell.shape[1]
+    def _update(self, sums: Term, cell: Term, *curves: _Curve) -> tuple[Term, Term]:
+        (logistic, tanh, cell_tanh), units = curves, cell.shape[1]
         admit, keep, new, show = (
-            _part(sums, 1, gate * units, (gate + 1) * units)
-            .apply(prims.Lookup(), table)
-            .to(DType.INT32)
-            for gate, table in enumerate((logistic, logistic, tanh, logistic))
+            curve(_part(sums, 1, gate * units, (gate + 1) * units)).to(DType.INT32)
+            for gate, curve in enumerate((logistic, logistic, tanh, logistic))
         )
         kept = self.shifted(keep * cell.to(DType.INT32), 15)
         admitted = self.shifted(admit * new, 30 + self.cell_exponent)
@@ -112,16 +119,16 @@ class _LstmKernel(ABC):
         if math.isfinite(limit := self.node.op.cell_clip.high):
             highest = int(min(limit / self.cell.scale, DType.INT16.highest))
             cell = cell.clip(-highest, highest)
-        product = show * cell.apply(prims.Lookup(), cell_tanh).to(DType.INT32)
+        product = show * cell_tanh(cell).to(DType.INT32)
         return scale(product, multiplier(self.output_ratio()), self.hidden, reach=2.0**30), cell
 
 
 class _LiteRTLstm(_LstmKernel):
-    def tables(self, codes: Term) -> Sequence[Term]:
+    def curves(self, codes: Term) -> Sequence[_Curve]:
         integer_bits = 15 + self.cell_exponent
         require(0 <= integer_bits <= 6, "its cell's scale must lie between 2**-15 and 2**-9")
         found = sigmoids.logistic_table(), sigmoids.tanh_table(3), sigmoids.tanh_table(integer_bits)
-        return list(map(codes.like, found))
+        return [_looking_up(codes.like(table)) for table in found]
 
     def gates(self, given: Term, recalled: Term) -> Term:
         return given + recalled
@@ -134,13 +141,17 @@ class _LiteRTLstm(_LstmKernel):
 
 
 class _MicroLstm(_LstmKernel):
-    def tables(self, codes: Term) -> Sequence[Term]:
-        gate = 2.0**_GATE_EXPONENT
-        return (
-            logistic_int16(codes, gate),
-            tanh_int16(codes, gate),
-            tanh_int16(codes, self.cell.scale),
+    def __init__(self, node: Node[ops.Lstm], *, is_tabulated: bool = True) -> None:
+        super().__init__(node)
+        self.is_tabulated = is_tabulated
+
+    def curves(self, codes: Term) -> Sequence[_Curve]:
+        formulas = (
+            partial(logistic_int16, scale=2.0**_GATE_EXPONENT),
+            partial(tanh_int16, scale=2.0**_GATE_EXPONENT),
+            partial(tanh_int16, scale=self.cell.scale),
         )
+        return [_looking_up(each(codes)) for each in formulas] if self.is_tabulated else formulas
 
     def gates(self, given: Term, recalled: Term) -> Term:
         return given + recalled.clip(DType.INT16.lowest, DType.INT16.highest)
@@ -159,8 +170,10 @@ def lstm(node: Node[ops.Lstm], _: Arithmetic, *operands: Term) -> list[Term]:
     return kernel(node).lower(*operands)
 
 
-def micro_lstm(node: Node[ops.Lstm], _: Arithmetic, *operands: Term) -> list[Term]:
-    return _MicroLstm(node).lower(*operands)
+def micro_lstm(
+    node: Node[ops.Lstm], _: Arithmetic, *operands: Term, is_tabulated: bool = True
+) -> list[Term]:
+    return _MicroLstm(node, is_tabulated=is_tabulated).lower(*operands)
 
 
 @on_codes.register(ops.Svdf)

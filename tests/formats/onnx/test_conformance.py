@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import numpy_helper
 
 from requant.formats.onnx.call import READERS
-from requant.formats.onnx.operators import WITH_BODIES
+from requant.formats.onnx.operators.control_flow import WITH_BODIES
 from requant.support.errors import ModelError
 from tests.helpers.onnx_cases import CASES, read_case, recorded, run_as_tflite
 

@@ -170,3 +170,19 @@ def test_layers_of_volumes_keep_only_the_ports_transposes(tmp_path):
 def test_activations_that_are_spelled_with_where(tmp_path, body, kind):
     path = save_model(tmp_path, "float[1,3,4,4] x", body, zero=0.0, five=5.0, a=(3, 1, 1))
     assert kinds(check_meaning(path))[-1] == kind
+
+
+def test_scan_runs_along_any_axis_in_either_direction(tmp_path):
+    body = """last, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
+        scan_output_axes=[-1], body = step (float[2] h, float[2] row) => (float[2] g, float[2] o) {
+            s = Add(h, row)  g = Tanh(s)  o = Mul(g, w) }>(start, x)"""
+    outputs = "float last, float y"
+    check_meaning(save_model(tmp_path, "float[2] start, float[2,4] x", body, outputs, w=(2,)))
+
+
+def test_a_loop_ends_when_its_condition_on_the_step_fails(tmp_path):
+    body = """last, y = Loop<body = step (int64 i, bool c, float[3] h)
+        => (bool d, float[3] g, float[3] o) {
+        d = Less(i, two)  row = Gather(x, i)  g = Add(h, row)  o = Relu(g) }>(, go, start)"""
+    constants = {"two": np.int64(2), "go": np.True_, "start": (3,)}
+    check_meaning(save_model(tmp_path, "float[5,3] x", body, "float last, float y", **constants))

@@ -189,6 +189,11 @@ class Call:
     def pick(self, x: Value, axis: int, indices: npt.ArrayLike) -> Value:
         return self.emit(ops.Gather(axis), x, self.b.constant(indices, DType.INT32))
 
+    def stack(self, parts: Sequence[Value], axis: int) -> Value:
+        """Join them along a new axis."""
+        rows = [self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+        return rows[0] if len(rows) == 1 else self.emit(ops.Concat(axis), *rows)
+
     def filled(self, shape: Shape, value: npt.ArrayLike, dtype: DType) -> Value:
         self.b.allot(dtype, shape)
         return self.b.constant(np.full(shape, value, dtype.numpy))

@@ -1,10 +1,10 @@
 """An ONNX model as a source graph: its ports' types, and nodes that hold or stand for others."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from onnx import FunctionProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
 
 from requant.formats.importer import (
     OPEN,
@@ -24,7 +24,8 @@ from requant.formats.importer import (
 )
 from requant.formats.onnx.call import OnnxCall
 from requant.formats.onnx.functions import callee, instantiate, own_functions
-from requant.formats.onnx.operators import WITH_BODIES, apply_reader, check_known
+from requant.formats.onnx.operators import apply_reader, check_known
+from requant.formats.onnx.operators.control_flow import WITH_BODIES
 from requant.formats.onnx.parser import domain_of, infer_types, parse_model, source_nodes
 from requant.formats.onnx.tensors import TensorStore, element
 from requant.ir import Array, DType, Model, Shape, TensorType, Value
@@ -78,16 +79,19 @@ class _OnnxGraph(SourceGraph[str, NodeProto]):
         opset = self._opsets.get(domain_of(proto.domain), 0)
         call = OnnxCall(node.kind, operands, importer.b, proto, opset, self._store)
         call.check_schema()
-        results = self._inline(call, importer) if node.kind in WITH_BODIES else apply_reader(call)
+        if node.kind in WITH_BODIES:
+            results = WITH_BODIES[node.kind](call, partial(self._inline, call, importer))
+        else:
+            results = apply_reader(call)
         return {name: value for name, value in zip(proto.output, results, strict=False) if name}
 
-    def _inline(self, call: OnnxCall, importer: _Importer) -> Sequence[Value]:
-        if call.kind == "If":  # Exporters leave conditions on shapes, which are settled by now.
-            body = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
-        else:
-            body = call.definition()
+    def _inline(
+        self, call: OnnxCall, importer: _Importer, body: GraphProto, inputs: Sequence[Value]
+    ) -> Sequence[Value]:
         for tensor in body.initializer:
             importer.define(tensor.name, _constant(call.b, tensor, self._store.decode(tensor)))
+        for declared, value in zip(body.input, inputs, strict=bool(inputs)):
+            importer.define(declared.name, value)
         outputs = [each.name for each in body.output]
         importer.inline(source_nodes(body), outputs)
         return [importer.value(name) if name else call.x for name in outputs]

@@ -11,7 +11,12 @@ from requant.lowering.arithmetic import Arithmetic, Fault, Override
 from requant.lowering.arithmetics.litert_reference import LITERT_REFERENCE
 from requant.lowering.linear import rescale_in_fixed_point
 from requant.lowering.movement import overrun_fault
-from requant.lowering.pointwise import gated_product, rsqrt_by_newton, tabulate_every_code
+from requant.lowering.pointwise import (
+    gated_product,
+    rsqrt_by_newton,
+    sigmoid_int16,
+    tabulate_every_code,
+)
 from requant.lowering.recurrent import micro_lstm
 from requant.lowering.reduction import softmax_int16
 from requant.lowering.registry import EIGHT_BITS, require, require_codes, require_fixed_output
@@ -83,6 +88,16 @@ def _sigmoid_by_series(node: Node, codes: Term) -> Term:
     else:
         result = fixed_point.logistic(x).shift_ties_up(23) - 128
     return result.unless(steps >= radius, 127).where(steps > -radius, -128).saturate(DType.INT8)
+
+
+COMPUTED_SIGMOIDS: Registry[Override] = Registry()
+"""The same int16 results from the kernels' own formula, where a table of 128 kB is too dear."""
+COMPUTED_SIGMOIDS.register(ops.Lstm)(partial(micro_lstm, is_tabulated=False))
+
+
+@COMPUTED_SIGMOIDS.register(ops.Logistic, ops.Tanh)
+def _computed_sigmoid(node: Node, _: Arithmetic, x: Term) -> Term | None:
+    return sigmoid_int16(node, x) if x.dtype is DType.INT16 else None
 
 
 _faults: Registry[Fault] = Registry()

@@ -5,11 +5,11 @@ from dataclasses import replace
 from requant import ops
 from requant.ir import DType, Node, Registry
 from requant.lowering.arithmetic import Arithmetic, Override
-from requant.lowering.arithmetics.tflite_micro import TFLITE_MICRO
+from requant.lowering.arithmetics.tflite_micro import COMPUTED_SIGMOIDS, TFLITE_MICRO
 from requant.lowering.binary import aligned_sum, unshifted_quotient
 from requant.lowering.fixed_point import shift_ties_away
 from requant.lowering.linear import rescale_in_fixed_point
-from requant.lowering.pointwise import int16_table, interpolate, sigmoid_int16, tabulate_every_code
+from requant.lowering.pointwise import int16_table, interpolate, tabulate_every_code
 from requant.lowering.scaling import activate, scale, to_codes
 from requant.lowering.term import Term
 from requant.numerics.tables import RealFunction
@@ -43,17 +43,15 @@ def _divide(node: Node[ops.Div], _: Arithmetic, a: Term, b: Term) -> Term:
     return activate(to_codes(steps, node.output), node.op.activation, node.output)
 
 
-@_overrides.register(ops.Logistic, ops.Tanh)
-def _sigmoid(node: Node, _: Arithmetic, x: Term) -> Term | None:
-    """The int16 formula is computed, and not tabulated."""
-    return sigmoid_int16(node, x) if x.dtype is DType.INT16 else None
-
-
-_LIKE_LITERT = Arithmetic("tosa", _rescale, _tabulate, activate, overrides=(_overrides,))
+_LIKE_LITERT = Arithmetic(
+    "tosa", _rescale, _tabulate, activate, overrides=(_overrides, COMPUTED_SIGMOIDS)
+)
 
 
 def _fallback(node: Node, _: bool) -> Arithmetic | None:
     return None if TFLITE_MICRO.for_node(node) is TFLITE_MICRO else _LIKE_LITERT
 
 
-TOSA = replace(_LIKE_LITERT, overrides=(_overrides, *TFLITE_MICRO.overrides), fallback=_fallback)
+TOSA = replace(
+    _LIKE_LITERT, overrides=(*_LIKE_LITERT.overrides, *TFLITE_MICRO.overrides), fallback=_fallback
+)

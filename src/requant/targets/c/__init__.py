@@ -13,6 +13,7 @@ from requant.formats.tflite import write_tflite
 from requant.ir import Graph, Model
 from requant.legalize import close_batch
 from requant.lowering import TFLITE_MICRO, lower
+from requant.lowering.arithmetics.tflite_micro import COMPUTED_SIGMOIDS
 from requant.runtime.graph import GraphRuntime
 from requant.support import diagnostics
 from requant.targets.base import Target, WriteOptions, refuse
@@ -20,6 +21,8 @@ from requant.targets.c.limits import FINISHED_LIMITS, QUANTIZER_LIMITS
 from requant.targets.c.machines import HOST, MPS2_AN386, MPS3_AN547, Machine
 from requant.targets.c.verify import verify_folder
 from requant.targets.tflite import MICRO
+
+_COMPACT = replace(TFLITE_MICRO, overrides=(COMPUTED_SIGMOIDS, *TFLITE_MICRO.overrides))
 
 
 def _legalize(core: Core, graph: Graph, options: WriteOptions) -> Graph:
@@ -33,7 +36,7 @@ def _legalize(core: Core, graph: Graph, options: WriteOptions) -> Graph:
 
 def _compile(core: Core, graph: Graph, options: WriteOptions) -> Compiled:
     with diagnostics.collect_remarks():
-        lowered = lower(graph, TFLITE_MICRO)
+        lowered = lower(graph, _COMPACT)
     return compile_graph(lowered, core, options.ram, options.flash)
 
 

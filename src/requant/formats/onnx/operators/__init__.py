@@ -18,11 +18,9 @@ from requant.formats.onnx.operators import (  # noqa: F401 (they enter their rea
     resize,
     volumes,
 )
+from requant.formats.onnx.operators.control_flow import WITH_BODIES
 from requant.formats.onnx.parser import domain_of
 from requant.ir import Value
-
-WITH_BODIES = ("If", "Attention", "RotaryEmbedding")
-"""Operators that are read as the nodes they hold, or as those that the standard defines them by."""
 
 _FOREIGN = {"com.microsoft": ("QuantizeLinear", "DequantizeLinear", "Gelu")}
 _INTEGER_PREFIXES = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "DynamicQuantize")

@@ -1,7 +1,5 @@
 """Recurrent layers. Each direction is an operator of ours."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from requant import ops
@@ -31,10 +29,10 @@ def recurrent(n: OnnxCall) -> list[Value]:
         states = (_initial(n, 5 + state, index) for state in range(op.states))
         runs.append(n.b.fold(op, x, *states, *map(n.b.constant, _parameters(n, op, index))))
     sequences, *finals = zip(*runs, strict=True)
-    y = _stacked(n, sequences, 2)  # [batch, time, direction, units]
+    y = n.stack(sequences, 2)  # [batch, time, direction, units]
     return [
         y if n.attribute("layout") else n.transpose(y, (1, 2, 0, 3)),
-        *(_batch_first(n, _stacked(n, each, 1)) for each in finals),
+        *(_batch_first(n, n.stack(each, 1)) for each in finals),
     ]
 
 
@@ -81,9 +79,3 @@ def _initial(n: OnnxCall, index: int, direction: int) -> Value:
 def _batch_first(n: OnnxCall, x: Value) -> Value:
     """From the node's own layout to one with the batch first, or back."""
     return x if n.attribute("layout") else n.transpose(x, (1, 0, 2))
-
-
-def _stacked(n: OnnxCall, parts: Sequence[Value], axis: int) -> Value:
-    shape = parts[0].shape
-    joined = parts[0] if len(parts) == 1 else n.emit(ops.Concat(axis), *parts)
-    return n.reshape(joined, (*shape[:axis], len(parts), *shape[axis:]))
