@@ -120,9 +120,7 @@ def test_wrong_options_are_named(options, message):
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("saved_model.pb", b"\x08\x01\x12", "from_saved_model"),
-        ("model.keras", b"PK\x03\x04", "from_keras_model"),
-        ("model.pt", b"PK\x03\x04", r"torch\.onnx\.export"),
+        ("model.pt", b"PK\x03\x04", r"torch\.export\.save"),
         ("model.tflite", b"version https://git-lfs", "git lfs pull"),
     ],
 )

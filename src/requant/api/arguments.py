@@ -15,8 +15,16 @@ from requant.data import Samples, SamplesLike, open_samples, read_source
 from requant.data.samples import noise
 from requant.data.scaling import could_be_real
 from requant.data.sources import sample_files
-from requant.formats.loading import Format, identify, is_hexagon_folder, load_model, stored_bytes
+from requant.formats.loading import (
+    Format,
+    identify,
+    is_hexagon_folder,
+    load_model,
+    load_module,
+    stored_bytes,
+)
 from requant.formats.provenance import check_replaceable
+from requant.formats.pytorch import is_pytorch_model
 from requant.formats.tflite.container import stored_metadata, unpack
 from requant.formats.tflite.normalization import stated_normalization
 from requant.ir import Batch, Model
@@ -81,18 +89,25 @@ def _files_read(inputs: Iterable[object]) -> Iterator[Path]:
         yield from filter(os.path.exists, files)
 
 
-def load(path: PathLike, **keywords: object) -> Model:
-    """Read a TFLite, ONNX, TOSA or frozen TensorFlow model.
+def load(path: object, *, example_inputs: object = None, **keywords: object) -> Model:
+    """Read a model from its file, or take a PyTorch module with its `example_inputs`.
 
     `input_shape` fixes open dimensions, by input name. `inputs` and `outputs` cut the graph at
     named tensors. Channels-first pictures become NHWC, unless `keep_layout`.
     """
-    return as_model(path, ReadOptions.of(keywords))
+    options = ReadOptions.of(keywords)
+    if is_pytorch_model(path):
+        return load_module(path, example_inputs, options)
+    if example_inputs is not None:
+        raise UsageError("example_inputs applies only to a PyTorch module. Leave it out.")
+    return as_model(path, options)
 
 
-def as_model(model: ModelLike, options: ReadOptions) -> Model:
+def as_model(model: object, options: ReadOptions) -> Model:
     if path := as_path(model):
         return load_model(path, options)
+    if is_pytorch_model(model):
+        raise UsageError("Pass a PyTorch module to requant.load first, with its example_inputs.")
     if not isinstance(model, Model | Result):
         raise UsageError(
             f"A model cannot be {type(model).__name__}. "

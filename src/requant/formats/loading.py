@@ -1,13 +1,15 @@
-"""Telling a model's format from its bytes, and calling its reader or saying how to export it."""
+"""Telling a model's format from its bytes, and calling its reader or its framework."""
 
 import os
 from enum import Enum
 from pathlib import Path
-from textwrap import indent
 from typing import NoReturn
 
 from requant.formats.c_folder import CFolder, is_c_folder
 from requant.formats.graphdef import read_graphdef
+from requant.formats.keras import HDF5_MAGIC, read_keras
+from requant.formats.pytorch import export_archive, export_module
+from requant.formats.saved_model import GRAPH_FILE, export_saved_model
 from requant.formats.tflite import read_tflite
 from requant.formats.tosa import read_tosa
 from requant.ir import Model
@@ -17,26 +19,12 @@ from requant.support import extras
 from requant.support.errors import ModelError
 from requant.support.files import read_file
 
-_SAVED_MODEL = """import tensorflow as tf
-converter = tf.lite.TFLiteConverter.from_saved_model({path!r})
-open("model.tflite", "wb").write(converter.convert())"""
-
-_KERAS = """import tensorflow as tf
-converter = tf.lite.TFLiteConverter.from_keras_model(tf.keras.models.load_model({path!r}))
-open("model.tflite", "wb").write(converter.convert())"""
-
-_PYTORCH = """import torch
-model = ...  # your module, with the weights of {path!r} loaded
-torch.onnx.export(model.eval(), (example_input,), "model.onnx")"""
-
 
 def is_hexagon_folder(path: Path) -> bool:
     return os.path.lexists(path / "graph.json")
 
 
 def refuse_folder(path: Path) -> NoReturn:
-    if (path / "saved_model.pb").exists():
-        _export(path, "a TensorFlow SavedModel", _SAVED_MODEL, path)
     if is_hexagon_folder(path):
         raise ModelError(
             f"{path}: this is a Hexagon NN graph, which only run and compare take. "
@@ -53,24 +41,15 @@ def refuse_folder(path: Path) -> NoReturn:
 def refuse_foreign(path: Path, head: bytes) -> None:
     """Raise if the file, which starts with `head`, is of a kind that we know but do not read."""
     suffix = path.suffix.lower()
-    if path.name == "saved_model.pb" and not head.startswith(b"\x0a"):
-        _export(path, "a TensorFlow SavedModel", _SAVED_MODEL, path.parent)
-    if suffix in (".h5", ".hdf5", ".keras") or head.startswith(b"\x89HDF"):
-        _export(path, "a Keras model", _KERAS, path)
-    if suffix in (".pt", ".pt2", ".pth", ".safetensors"):
-        _export(path, "a PyTorch model", _PYTORCH, path)
     if head.startswith(b"version https:"):
         raise ModelError(f"{path}: this is a Git LFS pointer, not the model. Run: git lfs pull")
+    if suffix in (".pt", ".pth", ".safetensors"):
+        raise ModelError(
+            f"{path}: this is a checkpoint, which needs the model's own code. In PyTorch, save a "
+            ".pt2 with torch.export.save, or pass the module to requant.load: see docs/pytorch.md."
+        )
     if suffix == ".mlir":
         raise ModelError(f"{path}: requant writes MLIR but does not read it. Use the .tosa form.")
-
-
-def _export(path: Path, kind: str, lines: str, loaded: Path) -> NoReturn:
-    script = indent(lines.format(path=str(loaded)), "    ")
-    raise ModelError(
-        f"{path}: this is {kind}, which only its own framework can read. "
-        f"Export it, and give requant the result:\n\n{script}"
-    )
 
 
 class Format(Enum):
@@ -78,26 +57,39 @@ class Format(Enum):
     TOSA = "TOSA"
     ONNX = "ONNX"
     GRAPHDEF = "TensorFlow GraphDef"
+    KERAS = "Keras"
+    PYTORCH = "PyTorch"
+    SAVED_MODEL = "TensorFlow SavedModel"
 
 
 _BY_IDENTIFIER = {b"TFL3": Format.TFLITE, b"TOSA": Format.TOSA}
-_BY_SUFFIX = {".onnx": Format.ONNX, ".pb": Format.GRAPHDEF}
+_CONTAINERS = {
+    **dict.fromkeys((".h5", ".hdf5", ".keras"), Format.KERAS),
+    ".pt2": Format.PYTORCH,
+}
+_PROTOBUFS = {".onnx": Format.ONNX, ".pb": Format.GRAPHDEF}
 # A protobuf has no magic number, but ONNX starts with its version and a GraphDef with a node.
 _BY_FIRST_FIELD = {b"\x08": Format.ONNX, b"\x0a": Format.GRAPHDEF}
 
 
 def identify(path: Path) -> Format:
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        if (path / GRAPH_FILE).exists():
+            return Format.SAVED_MODEL
         refuse_folder(path)
     head = read_file(path, size=16)
     if head[4:8] in _BY_IDENTIFIER:
         return _BY_IDENTIFIER[head[4:8]]
     refuse_foreign(path, head)
     suffix = path.suffix.lower()
-    if suffix in _BY_SUFFIX:
-        return _BY_FIRST_FIELD.get(head[:1], _BY_SUFFIX[suffix])
+    if head.startswith(HDF5_MAGIC) or suffix in _CONTAINERS:
+        return _CONTAINERS.get(suffix, Format.KERAS)
+    if path.name == GRAPH_FILE and not head.startswith(b"\x0a"):
+        return Format.SAVED_MODEL
+    if suffix in _PROTOBUFS:
+        return _BY_FIRST_FIELD.get(head[:1], _PROTOBUFS[suffix])
     raise ModelError(
-        f"{path}: this is not a TFLite, ONNX, TOSA or frozen TensorFlow model. "
+        f"{path}: this is not a TFLite, Keras, ONNX, PyTorch, TensorFlow or TOSA model. "
         "Check that it is the right file, and that it was copied whole."
     )
 
@@ -105,6 +97,8 @@ def identify(path: Path) -> Format:
 def stored_bytes(path: Path) -> int:
     """The size of a model that has been read, with the files that hold its weights."""
     files = {path}
+    if (path / GRAPH_FILE).exists():
+        files = {path / GRAPH_FILE, *path.glob("variables/*")}
     if path.is_file() and identify(path) is Format.ONNX:
         from requant.formats.onnx.parser import external_files
 
@@ -122,8 +116,23 @@ def load_model(path: Path, options: ReadOptions | None = None) -> Model:
             return read_tosa(read_file(path), str(path), options)
         case Format.ONNX:
             extras.require("onnx", extra="onnx", purpose=f"Reading {path}")
-            from requant.formats.onnx import read_onnx
-
-            return read_onnx(path, options).map(simplify)
+            return _read_onnx(path, options)
         case Format.GRAPHDEF:
             return read_graphdef(read_file(path), str(path), options).map(simplify)
+        case Format.KERAS:
+            return read_keras(read_file(path), str(path), options).map(simplify)
+        case Format.PYTORCH:
+            return _read_onnx(path, options, export_archive(path))
+        case Format.SAVED_MODEL:
+            return read_tflite(export_saved_model(path), str(path), options)
+
+
+def load_module(module: object, example_inputs: object, options: ReadOptions) -> Model:
+    """A PyTorch model that is in memory."""
+    return _read_onnx(Path(type(module).__name__), options, export_module(module, example_inputs))
+
+
+def _read_onnx(path: Path, options: ReadOptions, exported: bytes | None = None) -> Model:
+    from requant.formats.onnx import read_onnx
+
+    return read_onnx(path, options, exported).map(simplify)

@@ -1,12 +1,12 @@
 """Layers with a state. They take it as operands, and give its last values as further results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 
-from requant.ir import Array, Builder, Op, Shape, Value, expect
+from requant.ir import Array, Builder, Graph, Op, Shape, Value, expect
 from requant.ops.binary import Add, Mul, Sub
 from requant.ops.evaluation import evaluate, real_values
 from requant.ops.linear import FullyConnected
@@ -59,8 +59,14 @@ class Recurrent(Stateful):
         b = Builder()
         return list(evaluate(b.finish(self.as_scan(b, *map(b.constant, operands))), {}).values())
 
-    def as_scan(self, b: Builder, x: Value, *others: Value) -> Sequence[Value]:
-        """The results, from a loop over `step`."""
+    def as_scan(
+        self,
+        b: Builder,
+        x: Value,
+        *others: Value,
+        vary: Callable[[Graph], Graph] = lambda step: step,
+    ) -> Sequence[Value]:
+        """The results, from a loop over `step`, or over what `vary` makes of it."""
         batch, steps, inputs = x.shape
         states = [
             each if each.shape[0] == batch else b.add(Broadcast((batch, 1)), each)
@@ -72,7 +78,7 @@ class Recurrent(Stateful):
         now = inner.input(f"{b.layer}/input", replace(x.type, shape=(batch, inputs)))
         parameters = (inner.constant(real_values(v), name=v.name) for v in others[self.states :])
         after = self.step(inner, now, *before, *parameters)
-        loop = Scan(finish_body(inner, [*after, after[0]]), steps, self.states)
+        loop = Scan(vary(finish_body(inner, [*after, after[0]])), steps, self.states)
         *last, sequence = loop.apply(b, *states, self._in_order(b, _swapped(b, x)))
         return [_swapped(b, self._in_order(b, sequence)), *last]
 

@@ -16,3 +16,12 @@ def require(package: str, *, extra: str, purpose: str) -> None:
             f"{purpose} needs the package {package}, which is not installed.\n"
             f'In a clone of requant, run: pip install ".[{extra}]"'
         )
+
+
+def require_framework(*packages: str, purpose: str) -> None:
+    """A training framework is the user's own, in the version that they chose, and so no extra."""
+    if missing := [package for package in packages if not is_installed(package)]:
+        raise MissingExtraError(
+            f"{purpose} needs {' and '.join(missing)}, which this Python does not have.\n"
+            f"Install requant where you train, or run: pip install {' '.join(missing)}"
+        )

@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar, cast
 
@@ -109,6 +109,14 @@ def _describe_exit(status: int) -> str:
     number = f"{status:#x}" if status > 255 else status  # as Windows lists its exceptions
     cause = signal.strsignal(-status) if status < 0 else f"exit status {number}"
     return f"Its process ended ({cause})."
+
+
+def call_once_in_child(
+    function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Result:
+    """`Child.call`, in a child that then gives its memory back."""
+    with closing(Child()) as child:
+        return child.call(function, *args, **kwargs)
 
 
 _idle: dict[tuple[int, str], list[Child]] = {}

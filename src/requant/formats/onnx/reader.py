@@ -37,9 +37,9 @@ from requant.support.files import read_file
 _Importer = Importer[str, NodeProto]
 
 
-def read_onnx(path: Path, options: ReadOptions) -> Model:
-    """The model in `path`, with its constants folded and its pictures NHWC."""
-    data = read_file(path)
+def read_onnx(path: Path, options: ReadOptions, exported: bytes | None = None) -> Model:
+    """The model in `path`, or `exported` from it, with constants folded and pictures NHWC."""
+    data = exported or read_file(path)
     with reading(str(path)):
         return import_model(_OnnxGraph(data, path, options), options)
 
