@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from requant.support.extras import is_installed
 from tests.helpers.example import ROOT
 from tests.helpers.needs import need_package, need_programs
 
@@ -25,9 +26,13 @@ PROGRAMS = {"c.md": ["cc", "arm-none-eabi-gcc", "qemu-system-arm"]}
 
 
 def examples(page):
-    """Those that set the project up would run these tests again, and are left to CI itself."""
+    """Those that set the project up would run these tests again, and are left to CI itself.
+
+    Those that need PyTorch run where it is installed.
+    """
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-    return [(kind, code) for kind, code in blocks if not re.search(r"dev\.py|pip install", code)]
+    left_out = r"dev\.py|pip install" + ("" if is_installed("torch") else r"|torch|\.pt2")
+    return [(kind, code) for kind, code in blocks if not re.search(left_out, code)]
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)

@@ -104,7 +104,7 @@ def _without_code(data: bytes) -> bytes:
     members = unzip(data, "PyTorch archive", lambda name: not _IGNORED_MEMBERS.fullmatch(name))
     if not any(name.endswith("/models/model.json") for name in members):
         raise ModelError(
-            "it holds no exported program. Use torch.export.save, in PyTorch 2.9 or later."
+            "it holds no exported program. Use torch.export.save, in a recent PyTorch."
         )
     copy = io.BytesIO()
     with zipfile.ZipFile(copy, "w") as archive:

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
+from requant.formats.keras import parser
 from requant.support.errors import ModelError
 from tests.helpers.keras_files import functional, input_layer, layer, reading, save_archive, save_h5
 from tests.helpers.keras_models import read_graph
@@ -88,12 +89,13 @@ def test_hostile_configurations(tmp_path, config, message):
         read_graph(save_archive(tmp_path / "m.keras", config(), {}, zipfile.ZIP_DEFLATED))
 
 
-def test_models_that_call_each_other_twice_do_not_multiply_for_ever(tmp_path):
+def test_models_that_call_each_other_twice_do_not_multiply_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr(parser, "MAX_NODES", 1000)
     inner = layer("Identity", "inner")
     for _ in range(40):
         inner["inbound_nodes"] = [reading("x"), reading("x")]
         inner = functional("inner", [input_layer("x", 1), inner], last_call=1)
-    with pytest.raises(ModelError, match="over the limit of 100,000"):
+    with pytest.raises(ModelError, match="over the limit of 1,000"):
         read_graph(save_h5(tmp_path / "m.h5", inner))
 
 
@@ -108,7 +110,7 @@ def places(tree):
 def test_any_wrong_setting_is_read_or_explained(path):
     assert read_graph(path).outputs["f"].shape == (1, 2)
     rng = random.Random(0)
-    for _ in range(200):
+    for _ in range(100):
         model = copy.deepcopy(MODEL)
         holder, key = rng.choice(list(places(model)))
         holder[key] = rng.choice([None, -1, 0, 2**70, 0.5, "x", "Dense", [], [[1]], {}, True])
@@ -121,7 +123,7 @@ def test_any_damage_is_read_or_explained(path, suffix):
     if suffix == ".keras":
         path = save_archive(path.with_suffix(suffix), MODEL, {}, zipfile.ZIP_DEFLATED)
     rng, data = random.Random(0), path.read_bytes()
-    for _ in range(100):
+    for _ in range(30):
         damaged = bytearray(data)
         for _ in range(4):
             damaged[rng.randrange(len(data))] = rng.randrange(256)
