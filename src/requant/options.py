@@ -67,6 +67,13 @@ def _parse_shapes(texts: list[str]) -> dict[str, list[int]]:
     return shapes
 
 
+def _parse_pairs(texts: list[str]) -> dict[str, str]:
+    pairs = [pair.split("=") for pair in _parse_names(texts)]
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError
+    return dict(pairs)
+
+
 _LARGEST = float(np.finfo(np.float32).max)
 _LISTED = BeforeValidator(_one_or_more)
 
@@ -111,6 +118,15 @@ Shapes = Annotated[
         "it as NAME=1,3,224,224",
     ),
 ]
+Pairs = Annotated[
+    Mapping[Text, Text],
+    Form(
+        "an output for each input, by name, as for h_in: h_out",
+        "IN=OUT",
+        _parse_pairs,
+        "it as IN=OUT, once for each input",
+    ),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +157,14 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions(Options):
+class StateOptions(Options):
+    state: Annotated[
+        Pairs, Help("The output OUT feeds the input IN at the next step. Repeatable.")
+    ] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(StateOptions):
     """Names are ports or tensors of the source model, and shapes are in its own layout."""
 
     input_shape: Annotated[Shapes, Help("Fix an input's shape. Repeatable.")] = field(
@@ -309,8 +332,10 @@ class CompareOptions(RuntimeOptions, ReportOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyOptions(SampleOptions):
-    count: Annotated[Count, Help("How many samples to try. Default: 4.")] = 4
+class VerifyOptions(SampleOptions, StateOptions):
+    count: Annotated[
+        Count | None, Help("How many samples to try. Default: 4, or 100 steps of a stream.")
+    ] = None
     target: Annotated[
         TargetName | None, Help("Whose runtime must run the model. Default: the model's target's.")
     ] = None

@@ -11,6 +11,7 @@ import requant
 from requant.support.diagnostics import show_progress
 from tests.helpers.example import MODEL, TEST, pictures, quantized
 from tests.helpers.needs import need_package
+from tests.helpers.streams import leaky_filter, random_steps
 
 need_package("distributed")
 pytestmark = pytest.mark.xdist_group("cluster")
@@ -38,6 +39,14 @@ def test_calibration_and_comparison_equal_those_of_one_process(client, tmp_path)
     assert tasks_done(client) > before + 2
     here, there = (requant.compare(MODEL, quantized(), TEST, scheduler=s) for s in (None, client))
     assert here == there
+
+
+def test_a_stream_stays_with_one_worker(client, tmp_path):
+    for number, steps in enumerate((700, 20, 600, 30)):
+        np.savez(tmp_path / f"{number}.npz", x=random_steps(steps, seed=number))
+    model = leaky_filter(variables=True)
+    here, there = (requant.run(model, tmp_path, scheduler=each) for each in (None, client))
+    assert_array_equal(here["y"], there["y"])
 
 
 def test_a_bad_sample_keeps_its_number(client):

@@ -8,7 +8,9 @@ from requant import ops
 from requant.data import open_samples
 from requant.formats.tflite import read_tflite
 from requant.quantizer.calibration import calibrate
+from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.observers import merged
+from requant.runtime.streams import with_true_states
 from requant.support.errors import SamplesError
 from tests.helpers.quantizing import Net, noise
 from tests.helpers.tflite_files import running_total
@@ -51,11 +53,12 @@ def test_each_tensor_of_a_deep_graph_gets_its_own_range():
         assert sorted(found[value.name].histogram.counts) == sorted(Counter(values.flat).values())
 
 
-def test_a_graph_with_state_is_never_cut(monkeypatch):
+def test_a_state_is_calibrated_on_what_it_holds_in_the_stream(monkeypatch):
     monkeypatch.setattr("requant.runtime.observers._PARTITION_NODES", 1)
     graph = read_tflite(running_total("float32")).graph()
-    samples = open_samples(np.float32([[1], [5], [2]]), graph.input_types)
-    assert calibrate(graph, samples, threads=1)["sum"].range == (11, 15)
+    samples = open_samples(np.float32([[1], [5], [2]]), graph.signals).as_streams()
+    samples = with_true_states(samples, graph, LiteRTRuntime)
+    assert calibrate(graph, samples, threads=1)["sum"].range == (11, 18)
 
 
 def test_parts_merge_to_the_whole_on_any_number_of_threads():

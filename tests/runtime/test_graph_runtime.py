@@ -23,7 +23,7 @@ from requant.targets.tflite.runtimes import LITERT_LIBRARY
 from tests.helpers.engines import assert_same, small_network
 from tests.helpers.needs import corpus
 from tests.helpers.primitive_graphs import random_samples
-from tests.helpers.tflite_files import running_total
+from tests.helpers.tflite_files import RawFile
 
 CODES = TensorType(DType.INT8, (1, 12), Quantization.per_tensor(0.05, -3))
 FLOATS = TensorType(DType.FLOAT32, (1, 12))
@@ -118,16 +118,15 @@ def test_each_sample_starts_from_a_fresh_state():
     assert_array_equal(first, second)
 
 
-def test_a_variable_starts_afresh_for_each_sample():
-    runtime = LiteRTRuntime(read_tflite(running_total("float32")).graph(), threads=1)
-    (results,) = runtime.run({"x": np.float32([[1], [2], [3]])}).values()
-    assert results.tolist() == [[-11], [-12], [-13]]
+def cumulative_sum():
+    f = RawFile()
+    return f.finish(f.apply("CUMSUM", [f.input([1]), f.constant(0)], [1]))
 
 
 def test_a_layer_that_crashes_litert_is_named(monkeypatch):
     monkeypatch.setattr(litert, "call_in_child", lambda *_: call_in_child(os.abort))
-    runtime = LiteRTRuntime(read_tflite(running_total("float32")).graph())
-    with pytest.raises(ModelError, match=r"(?s)cannot execute .*CALL_ONCE.*Aborted.*--outputs"):
+    runtime = LiteRTRuntime(read_tflite(cumulative_sum()).graph())
+    with pytest.raises(ModelError, match=r"(?s)cannot execute .*CUMSUM.*Aborted.*--outputs"):
         runtime.run({"x": np.float32([[1]])})
 
 

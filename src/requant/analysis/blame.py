@@ -13,6 +13,7 @@ from requant.data import Samples
 from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
 from requant.quantizer.measurement import Gauge, sqnr_at
 from requant.runtime.litert import LiteRTRuntime
+from requant.runtime.streams import streamed
 from requant.support.diagnostics import progress
 
 
@@ -26,7 +27,8 @@ def sqnrs_at_outputs(
     """That of the worst part, for each error: a tensor, and what is added to it on `some`."""
     batch = some.read()
     ports = {value: f"{value.name}/error" for value, _ in errors}
-    runtime = LiteRTRuntime(gauge.cut(_disturbed(reference, ports)), threads)
+    step = LiteRTRuntime(gauge.cut(_disturbed(reference, ports)), threads)
+    runtime = streamed(step, reference.states, some.stream_starts)
     batch |= {ports[value]: np.zeros_like(error) for value, error in errors}
     expected, figures = runtime.run(batch), []
     with progress("Following errors to the outputs", len(errors)) as advance:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from requant.analysis.diagnosis import Finding, diagnose, worst_layers
+from requant.analysis.drift import Drift
 from requant.analysis.figures import LayerFigures
 from requant.analysis.layers import measure_layers
 from requant.analysis.matching import match_values
@@ -14,6 +15,7 @@ from requant.ir import Graph
 from requant.runtime.base import Runtime, RuntimeFactory, pair_ports
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.measure import OutputFigures
+from requant.runtime.streams import states_of, step_of, streamed
 from requant.support.diagnostics import note
 
 Verdict = Literal["good", "fair", "poor"]
@@ -39,26 +41,39 @@ class Comparison:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     rmse: Regression | None = None
+    drift: tuple[Drift, ...] = ()
+    """For a model with state, each output's error against time."""
 
 
 def compare_models(
     reference: Graph, load: RuntimeFactory, quantized: Runtime, samples: Samples
 ) -> Comparison:
     """`load` runs `reference`. Layers are compared too, where `quantized` runs a graph."""
-    if isinstance(quantized, GraphRuntime):
-        reference = _with_outputs_of(reference, quantized.graph)
-    outputs, top1, rmse = measure_outputs(reference, load(reference), quantized, samples)
+    step = step_of(quantized)
+    if isinstance(step, GraphRuntime):
+        reference = _with_outputs_of(reference, step.graph)
+    original = streamed(load(reference), reference.states)
+    outputs, top1, rmse, drift = measure_outputs(reference, original, quantized, samples)
     layers: tuple[LayerFigures, ...] = ()
     layer_samples = 0
-    if isinstance(quantized, GraphRuntime):
-        layers, layer_samples = measure_layers(reference, load, quantized, samples)
+    if isinstance(step, GraphRuntime):
+        layers, layer_samples = measure_layers(reference, load, step, states_of(quantized), samples)
     if not layers:
         note("No inner layer could be paired with the float model's, so only outputs are shown.")
     verdict, headline = _verdict(outputs, top1, rmse, layers)
     findings = diagnose(layers, verdict == "good")
     count = len(samples.rows)
     return Comparison(
-        verdict, headline, count, layer_samples, outputs, top1, findings, layers, rmse=rmse
+        verdict,
+        headline,
+        count,
+        layer_samples,
+        outputs,
+        top1,
+        findings,
+        layers,
+        rmse=rmse,
+        drift=drift,
     )
 
 

@@ -43,6 +43,10 @@ class Inventory:
     weight_bytes: int
     macs: int
     """Multiply-accumulates for one run."""
+    state: Mapping[str, str]
+    """For each input that is a state, the output that feeds it."""
+    variables: tuple[Port, ...]
+    """The states that the model keeps inside."""
 
 
 def signature_keys(model: Model) -> list[str | None]:
@@ -63,17 +67,21 @@ def _take_inventory(graph: Graph, ends: Graph, signature: str | None) -> Invento
     open_outputs = frozenset(
         port for port, value in ends.outputs.items() if varying.get(value.name, ())[:1] == (-1,)
     )
+    inputs, outputs = ends.public_types
+    variables = {port: x for port, x in ends.input_types.items() if port not in inputs}
     nodes = list(ops.nested_nodes(graph))
     values = [value for each in ops.nested_graphs(graph) for value in each.values()]
     return Inventory(
         signature,
-        describe_ports(ends.input_types, ends.open_batch),
-        describe_ports(ends.output_types, open_outputs),
+        describe_ports(inputs, ends.open_batch),
+        describe_ports(outputs, open_outputs),
         dict(Counter(node.op.name for node in nodes).most_common()),
         has_codes(graph),
         tuple(dict.fromkeys(node.layer for node in nodes if computes_in_float(node))),
         sum(value.type.nbytes for value in values if value.is_constant),
         sum(map(count_macs, graph.nodes)),
+        {state.input: state.output for state in ends.states if not state.is_variable},
+        describe_ports(variables),
     )
 
 

@@ -21,7 +21,7 @@ from requant.analysis.weights import (
     weights_of,
 )
 from requant.data import Samples
-from requant.ir import Array, Batch, Graph, Node, Op, Value
+from requant.ir import Array, Batch, Graph, Node, Op, State, Value
 from requant.quantizer.costs import count_macs
 from requant.quantizer.measurement import Gauge
 from requant.quantizer.relevance import unsaturated
@@ -29,6 +29,7 @@ from requant.runtime.base import RuntimeFactory, laid_out, pair_ports, real, sto
 from requant.runtime.fidelity import Energy, ModelPair
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.observers import tap
+from requant.runtime.streams import streamed
 from requant.solver import Interval
 from requant.support.diagnostics import progress, warn
 
@@ -47,10 +48,14 @@ Gains = Mapping[Value, Array]
 
 
 def measure_layers(
-    reference: Graph, load: RuntimeFactory, quantized: GraphRuntime, samples: Samples
+    reference: Graph,
+    load: RuntimeFactory,
+    quantized: GraphRuntime,
+    states: Sequence[State],
+    samples: Samples,
 ) -> tuple[tuple[LayerFigures, ...], int]:
     """The figures of each layer that has a twin, and the number of samples behind them."""
-    graph = quantized.graph
+    graph = replace(quantized.graph, states=tuple(states))
     inputs = pair_ports(reference.input_types, quantized.inputs, "inputs")
     matched = match_values(reference, graph, inputs)
     if are_unrelated(matched):
@@ -71,7 +76,8 @@ def measure_layers(
 
     names = {value.name: twin.name for value, twin in twins.items()}
     tapped = GraphRuntime(tap(graph, names), quantized.arithmetic, threads=quantized.threads)
-    pair = ModelPair(load(tap(reference, names.values())), tapped, names)
+    original = streamed(load(tap(reference, names.values())), reference.states)
+    pair = ModelPair(original, streamed(tapped, states), names)
     per_sample = sum(value.type.size for value in twins)
     some = samples.spread(min(max(_VALUES_IN_ALL // per_sample, _FEWEST_SAMPLES), _MOST_SAMPLES))
     read = partial(_read, pair, some, max(_VALUES_AT_ONCE // per_sample, 1))
@@ -83,8 +89,10 @@ def measure_layers(
             observer.add(wanted, actual)
     figures = [each.figures() for each in observers]
     if reference.nodes and not has_codes(reference):
-        few = samples.spread(min(max(_VALUES_AT_ONCE // per_sample, 2), _MOST_TO_FOLLOW))
-        wanted, _ = pair.run(few.read())
+        count = min(max(_VALUES_AT_ONCE // per_sample, 2), _MOST_TO_FOLLOW)
+        # An error can be followed through a state only from each step to the next.
+        few = samples[:count] if reference.states else samples.spread(count)
+        ((wanted, _),) = pair.on(few, count)
         measured = (i for i, each in enumerate(figures) if each.own_sqnr_db is not None)
         suspects = sorted(measured, key=lambda i: figures[i].own_sqnr_db or 0)[:_MOST_SUSPECTS]
         errors = [observers[i].own_error(wanted, figures[i].is_refitted) for i in suspects]
@@ -123,8 +131,8 @@ def _read(
     pair: ModelPair, samples: Samples, size: int, title: str
 ) -> Iterator[tuple[Batch, Batch]]:
     with progress(title, len(samples)) as advance:
-        for batch in samples.batches(size):
-            yield pair.run(batch)
+        for both in pair.on(samples, size):
+            yield both
             advance(size)
 
 

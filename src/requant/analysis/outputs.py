@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from requant.analysis.drift import Drift, PeriodErrors, Periods
 from requant.analysis.sample_checks import CURE
 from requant.data import Samples
 from requant.ir import Array, Batch, Graph, TensorType
@@ -15,6 +16,7 @@ from requant.runtime.fidelity import ModelPair
 from requant.runtime.measure import Errors, Layout, Moments, OutputFigures, find_parts
 from requant.runtime.observers import merged
 from requant.runtime.shards import map_shards
+from requant.runtime.streams import for_results, over
 from requant.support.diagnostics import note, warn
 
 BY_CHANCE = 0.2
@@ -166,8 +168,11 @@ def _measure_regression(output: str, targets: Array, answers: Sequence[Array]) -
 
 def measure_outputs(
     graph: Graph, reference: Runtime, quantized: Runtime, samples: Samples
-) -> tuple[tuple[OutputFigures, ...], Accuracy | None, Regression | None]:
+) -> tuple[tuple[OutputFigures, ...], Accuracy | None, Regression | None, tuple[Drift, ...]]:
     """The error of each output of `graph`, and with labels how well both models answer them."""
+    samples = samples.steps(range(len(samples))) if samples.stream_starts else samples
+    periods = Periods.of(samples) if samples.stream_starts else None
+    reference, quantized = (over(for_results(each), samples) for each in (reference, quantized))
     pair_ports(reference.inputs, quantized.inputs, "inputs")
     twins = pair_ports(reference.outputs, quantized.outputs, "outputs")
     labels, targets, per_run = samples.labels, samples.targets, samples.rows_per_run
@@ -178,10 +183,14 @@ def measure_outputs(
         for port, type in quantized.outputs.items()
     }
     task = partial(
-        _measure_shard, ModelPair(reference, quantized, twins), layouts, scores or values
+        _measure_shard, ModelPair(reference, quantized, twins), layouts, periods, scores or values
     )
     moments, errors, answers = dict[str, Moments](), dict[str, Errors](), list[Array]()
-    for more_moments, more_errors, both in map_shards(task, samples, "Comparing outputs"):
+    in_time: dict[str, PeriodErrors] = {}
+    for more_moments, more_errors, more_in_time, both in map_shards(
+        task, samples, "Comparing outputs"
+    ):
+        in_time = merged([*in_time.items(), *more_in_time.items()])
         moments = merged([*moments.items(), *more_moments.items()])
         errors = merged([*errors.items(), *more_errors.items()])
         if both is not None:
@@ -191,17 +200,35 @@ def measure_outputs(
         OutputFigures.of(port, find_parts(layout, moments[port]), errors[port])
         for port, layout in layouts.items()
     )
+    drift = tuple(
+        periods.drift(port, each, variance)
+        for port, each in in_time.items()
+        if periods and (variance := moments[port].variance(range(len(layouts[port].sizes))))
+    )
     if labels is not None and scores:
-        return figures, measure_accuracy(labels, answers), None
+        return figures, measure_accuracy(labels, answers), None, drift
     if targets is not None and values:
-        return figures, None, _measure_regression(values, targets, answers)
-    return figures, None, None
+        return figures, None, _measure_regression(values, targets, answers), drift
+    return figures, None, None, drift
 
 
 def _measure_shard(
-    pair: ModelPair, layouts: Mapping[str, Layout], answer: str | None, batch: Batch, first: int
-) -> tuple[dict[str, Moments], dict[str, Errors], Array | None]:
+    pair: ModelPair,
+    layouts: Mapping[str, Layout],
+    periods: Periods | None,
+    answer: str | None,
+    batch: Batch,
+    first: int,
+) -> tuple[dict[str, Moments], dict[str, Errors], dict[str, PeriodErrors], Array | None]:
     expected, actual = pair.run(batch, first)
     moments = {port: Moments.of(each, expected[port]) for port, each in layouts.items()}
     errors = {port: Errors.of(each, expected[port], actual[port]) for port, each in layouts.items()}
-    return moments, errors, np.stack([expected[answer], actual[answer]]) if answer else None
+    in_time = {
+        port: periods.errors(expected[port], actual[port], first) for port in layouts if periods
+    }
+    return (
+        moments,
+        errors,
+        in_time,
+        np.stack([expected[answer], actual[answer]]) if answer else None,
+    )

@@ -1,7 +1,8 @@
 """Models, samples and paths, from whatever the caller has."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,9 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from requant.analysis.inventory import signature_keys
-from requant.analysis.sample_checks import check_codes
 from requant.api.result import Result
-from requant.data import Samples, SamplesLike, open_samples, read_source
+from requant.api.streams import implied_pairs, open_for, port_pairs, with_pairs
+from requant.data import Samples, SamplesLike, read_source
 from requant.data.samples import noise
 from requant.data.scaling import could_be_real
 from requant.data.sources import sample_files
@@ -33,9 +34,12 @@ from requant.options import (
     ReadOptions,
     RuntimeOptions,
     SampleOptions,
+    WorkOptions,
 )
+from requant.passes.states import with_states
 from requant.runtime.base import Ports, Runtime, feed, pair_ports
 from requant.runtime.graph import GraphRuntime
+from requant.runtime.streams import ports_of, streamed
 from requant.support import extras
 from requant.support.diagnostics import note
 from requant.support.errors import ModelError, OutputError, UsageError
@@ -115,7 +119,7 @@ def as_model(model: object, options: ReadOptions) -> Model:
         )
     if key := _reshaping(options):
         raise UsageError(f"{key} applies when a model is read. Pass it to requant.load.")
-    return model.model if isinstance(model, Result) else model
+    return with_states(model.model if isinstance(model, Result) else model, options.state)
 
 
 def as_runtime(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str | None]:
@@ -126,17 +130,20 @@ def as_runtime(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str 
         target = find_target(model.summary.target)
         if like is None and not target.is_exact:  # only its files tell what it computes
             with saved(model) as written:
-                return as_runtime(written, options)
+                runtime, key = as_runtime(written, options)
+            return with_pairs(runtime, port_pairs(model.model.graph())), key
         like = like or target.like
     elif (folder := as_path(model)) and is_hexagon_folder(folder):
         if key := "like" if like else _reshaping(options):
             option = key.replace("_", "-")
             raise UsageError(f"{folder} is simulated just as it is written. Leave --{option} out.")
-        return Simulator.open(folder), None
+        simulator = Simulator.open(folder)
+        ports = with_states(Model((ports_of(simulator),), source=str(folder)), options.state)
+        return streamed(simulator, ports.graph().states), None
     loaded = as_model(model, options)
     arithmetic = ARITHMETICS[like or target_of(loaded).like]
     runtime = GraphRuntime(loaded.graph(signature), arithmetic, threads=options.threads)
-    return runtime, signature or signature_keys(loaded)[0]
+    return streamed(runtime, runtime.graph.states), signature or signature_keys(loaded)[0]
 
 
 def as_on_device(model: ModelLike, options: RuntimeOptions) -> tuple[Runtime, str | None]:
@@ -178,33 +185,29 @@ def with_stated_scale(options: SampleOptionsT, model: ModelLike) -> SampleOption
     return replace(options, stated_scale=stated_normalization(metadata))
 
 
-def samples_by_graph(model: Model, samples: SamplesLike, options: SampleOptions) -> list[Samples]:
-    """Signatures share samples by input name, unless a key is `signature/input` or a signature."""
+def with_samples(
+    read: Callable[[ReadOptions], Model], samples: SamplesLike, options: WorkOptions
+) -> tuple[Model, list[Samples]]:
+    """A model, with a state for each input that the samples lack, and the samples of each graph.
+
+    Signatures share samples by input name, unless a key is `signature/input` or a signature.
+    """
+    model = read(options)
     keys = signature_keys(model)
     if isinstance(samples, Mapping) and len(keys) > 1 and all(key in samples for key in keys):
         sources = [read_source(samples[str(key)]) for key in keys]
     else:
         sources = [read_source(samples)] * len(keys)
-    return [
-        open_samples(source, graph.input_types, options, key)
+    if pairs := dict(ChainMap(*map(implied_pairs, model.graphs, sources, keys))):
+        model = read(replace(options, state={**options.state, **pairs}))  # Layouts depend on it.
+    return model, [
+        open_for(graph, source, options, key)
         for source, graph, key in zip(sources, model.graphs, keys, strict=True)
     ]
 
 
 def noise_feed(count: int) -> Feed:
     return lambda inputs, signature=None: noise(inputs, count)
-
-
-def samples_feed(samples: SamplesLike, options: SampleOptions, count: int) -> Feed:
-    """Some of the user's samples, read for whichever inputs are asked for."""
-    source = read_source(samples)
-
-    def some(inputs: Ports, signature: str | None = None) -> Batch:
-        opened = open_samples(source, inputs, options, signature)
-        check_codes(opened)
-        return opened.spread(count).read()
-
-    return some
 
 
 def calibration_feed(samples: Samples, count: int) -> Feed:

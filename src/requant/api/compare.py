@@ -17,7 +17,8 @@ from requant.api.arguments import (
     with_codes_decoded,
     with_stated_scale,
 )
-from requant.data import SamplesLike, open_samples
+from requant.api.streams import implied_pairs, open_for, port_pairs, with_pairs
+from requant.data import SamplesLike, Source, read_source
 from requant.ir import Graph, Model
 from requant.lowering import LITERT_REFERENCE
 from requant.options import (
@@ -30,6 +31,7 @@ from requant.runtime.base import Runtime, RuntimeFactory
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.shards import on_cluster
+from requant.runtime.streams import step_of, with_true_states
 from requant.support.diagnostics import collect_remarks, note, warn
 from requant.support.files import write_file
 from requant.targets.base import DEFAULT_SIGNATURE
@@ -52,7 +54,10 @@ def compare(
         reading = _for_both(float_model, quantized_model, options)
         quantized, key = as_runtime(quantized_model, reading)
         signature = options.signature or _same_entry_point(source, key)
-        comparison = _compare(source, signature, quantized, samples, options)
+        found = read_source(samples)
+        if pairs := implied_pairs(source.graph(signature), found, signature):
+            source = as_model(float_model, replace(options, state={**options.state, **pairs}))
+        comparison = _compare(source, signature, quantized, found, options)
     comparison = replace(comparison, notes=tuple(remarks.notes), warnings=tuple(remarks.warnings))
     if options.report:
         title = (as_path(quantized_model) or Path(source.source)).name
@@ -69,7 +74,9 @@ def _for_both(
     shapes = options.input_shape if is_alike else {}
     is_one_graph = second and second.suffix.lower() != ".tflite"
     signature = None if is_one_graph else options.signature
-    return replace(options, input_shape=shapes, inputs=(), outputs=(), signature=signature)
+    return replace(
+        options, input_shape=shapes, inputs=(), outputs=(), state={}, signature=signature
+    )
 
 
 def _same_entry_point(source: Model, wanted: str | None) -> str | None:
@@ -85,14 +92,16 @@ def _compare(
     source: Model,
     signature: str | None,
     quantized: Runtime,
-    samples: SamplesLike,
+    samples: Source,
     options: RuntimeOptions,
 ) -> Comparison:
     graph = simplify(source.graph(signature))
-    load = _reference_runtime(graph, quantized, options.threads)
-    opened = open_samples(samples, graph.input_types, options, signature)
+    load = _reference_runtime(graph, step_of(quantized), options.threads)
+    quantized = with_pairs(quantized, port_pairs(graph))
+    opened = open_for(graph, samples, options, signature)
     opened = with_codes_decoded(opened, quantized.inputs)
     check_samples(graph, opened)
+    opened = with_true_states(opened, graph, load)
     with collect_remarks():  # an attention mask's huge constant is no part of the signal
         graph = tame_masks(graph, opened)
     return compare_models(graph, load, quantized, opened)

@@ -20,7 +20,7 @@ from requant.api.arguments import (
     check_outputs,
     file_size,
     noise_feed,
-    samples_by_graph,
+    with_samples,
     with_stated_scale,
 )
 from requant.api.result import Result, Summary, header_beside
@@ -35,6 +35,7 @@ from requant.options import (
     ExplainOptions,
     QuantizeCommandOptions,
     QuantizeOptions,
+    ReadOptions,
 )
 from requant.passes import set_io_types, to_signed
 from requant.quantizer.measurement import Measurement
@@ -43,6 +44,7 @@ from requant.quantizer.recipe import Recipe, format_recipe, with_recipe
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.shards import on_cluster
+from requant.runtime.streams import streamed, with_true_states
 from requant.support.diagnostics import Remarks, collect_remarks, note
 from requant.support.errors import ModelError, UsageError
 from requant.support.files import PathLike, also_writing, write_file
@@ -139,10 +141,17 @@ def explain(
 def _quantize(
     model: ModelLike, samples: SamplesLike | None, target: Target, options: QuantizeOptions
 ) -> tuple[Quantized, Sequence[Samples]]:
-    source = target.entry_points(as_model(model, options), options.signature)
-    check_source(source)
-    reading = with_stated_scale(options, model)
-    opened = [] if samples is None else samples_by_graph(source, samples, reading)
+    def read(reading: ReadOptions) -> Model:
+        source = target.entry_points(as_model(model, reading), options.signature)
+        check_source(source)
+        return source
+
+    if samples is None:
+        source, opened = read(options), list[Samples]()
+    else:
+        source, opened = with_samples(read, samples, with_stated_scale(options, model))
+        load = partial(LiteRTRuntime, threads=options.threads)
+        opened = list(map(partial(with_true_states, load=load), opened, source.graphs))
     excess = partial(_excess_flash, target, options) if options.flash else None
     quantized = quantize_model(source, opened or None, target.description, options, excess=excess)
     graphs = quantized.source.graphs
@@ -201,7 +210,9 @@ class Destination:
         remarks: Remarks,
         errors: tuple[Measurement, ...] = (),
     ) -> Result:
-        as_written = model.map(lambda graph: self.target.ports(graph, self.options))
+        with collect_remarks():
+            respelled = model.map(self.target.with_own_states)
+        as_written = respelled.map(lambda graph: self.target.ports(graph, self.options))
         summary = Summary(
             target=self.target.name,
             source_bytes=file_size(source),
@@ -253,7 +264,7 @@ def report_on(
         raise ModelError("No output has a fixed shape to measure. Leave --report out.")
     arithmetic = ARITHMETICS[find_target(summary.target).like]
     with collect_remarks():
-        runtime = GraphRuntime(graph, arithmetic, threads=threads)
+        runtime = streamed(GraphRuntime(graph, arithmetic, threads=threads), graph.states)
         comparison = compare_models(
             source, partial(LiteRTRuntime, threads=threads), runtime, samples
         )

@@ -10,7 +10,8 @@ import numpy as np
 from requant.analysis.inventory import Port, describe_ports
 from requant.analysis.sample_checks import check_codes
 from requant.api.arguments import ModelLike, as_on_device, check_outputs, with_stated_scale
-from requant.data import Samples, SamplesLike, open_samples
+from requant.api.streams import fed_by, open_for
+from requant.data import Samples, SamplesLike, read_source
 from requant.data.results import save_arrays
 from requant.formats.provenance import names_a_format
 from requant.ir import Array, Batch
@@ -23,6 +24,7 @@ from requant.options import (
 )
 from requant.runtime.base import Runtime, real
 from requant.runtime.shards import map_shards, on_cluster
+from requant.runtime.streams import StreamRuntime, over, ports_of
 from requant.support.errors import UsageError
 from requant.support.files import PathLike
 
@@ -42,10 +44,12 @@ def run(
     if output and (suffix := Path(output).suffix.lower()) != ".npz" and names_a_format(suffix):
         raise UsageError(f"{output}: run writes .npz. Rename the output.")
     runtime, signature = as_on_device(model, options)
-    opened = open_samples(samples, runtime.inputs, with_stated_scale(options, model), signature)
+    source = read_source(samples)
+    runtime = fed_by(runtime, source, signature)
+    opened = open_for(ports_of(runtime), source, with_stated_scale(options, model), signature)
     check_codes(opened)
     with on_cluster(options.scheduler):
-        batches = map_shards(runtime.run, opened, "Running", 2 * opened.batch_size)
+        batches = map_shards(over(runtime, opened).run, opened, "Running", 2 * opened.batch_size)
         results = by_sample(batches, runtime, opened, options.dequantize)
         return joined(results) if output is None else save_arrays(Path(output), results)
 
@@ -55,6 +59,8 @@ class Executor:
 
     `like` is by default that of the model's target: "litert" for most .tflite files. `threads` is
     by default the number of cores. `signature` picks an entry point other than the first.
+
+    A model with state keeps it from call to call, so an executor serves one stream at a time.
     """
 
     def __init__(
@@ -85,21 +91,35 @@ class Executor:
         """An array for each output, with samples along its first axis, as codes or real values.
 
         An array of exactly an integer input's type is taken as codes; anything else as real values.
+        For a model with state, the samples are its next steps.
         """
-        if isinstance(samples, np.ndarray) and not keywords and self._are_ready(samples):
-            batch = self._runtime.run(dict.fromkeys(self._runtime.inputs, samples[:, None]))
-            return folded(batch, self._runtime, 1, dequantize)
+        if not keywords and (ready := self._as_they_are(samples)):
+            return folded(self._runtime.run(ready), self._runtime, 1, dequantize)
+        source = read_source(samples)
+        runtime = self._runtime = fed_by(self._runtime, source, self._signature)
         reading = replace(SampleOptions.of(keywords), stated_scale=self._stated_scale)
-        opened = open_samples(samples, self._runtime.inputs, reading, self._signature)
+        opened = open_for(ports_of(runtime), source, reading, self._signature)
+        if len(opened.stream_starts) > 1:  # Such streams have nothing to do with the current one.
+            runtime = over(runtime, opened)
         size = 8 * opened.batch_size
-        batches = map(self._runtime.run, opened.batches(size), count(0, size))
-        return joined(by_sample(batches, self._runtime, opened, dequantize))
+        batches = map(runtime.run, opened.batches(size), count(0, size))
+        return joined(by_sample(batches, runtime, opened, dequantize))
 
-    def _are_ready(self, x: Array) -> bool:
-        """Whether these are codes just as the only input takes them, with nothing to check."""
-        takes = [(type.dtype.numpy, type.shape) for type in self._runtime.inputs.values()]
-        are_codes = x.dtype.kind in "iu" and x.ndim > 0 and len(x) > 0 and x.flags.c_contiguous
-        return are_codes and takes == [(x.dtype, (1, *x.shape[1:]))]
+    def reset(self) -> None:
+        """Forget any state, so that the next step is the first of a stream."""
+        if isinstance(self._runtime, StreamRuntime):
+            self._runtime.reset()
+
+    def _as_they_are(self, samples: SamplesLike) -> Batch | None:
+        """Codes just as the only input takes them, which leave nothing to check."""
+        if len(self._runtime.inputs) != 1:
+            return None
+        ((port, type),) = self._runtime.inputs.items()
+        x = samples.get(port) if isinstance(samples, dict) else samples
+        if not isinstance(x, np.ndarray) or x.dtype != type.dtype.numpy or type.dtype.is_float:
+            return None
+        fits = x.ndim and len(x) and type.shape in (x.shape[1:], (1, *x.shape[1:]))
+        return {port: x.reshape(-1, *type.shape)} if fits and type.shape[:1] == (1,) else None
 
 
 def by_sample(

@@ -42,7 +42,8 @@ def summary(summary: Summary, output: Path) -> Iterator[str]:
 
 
 def _errors(error: Measurement) -> Iterator[str]:
-    samples = counted(error.samples, "held-out sample" if error.held_out else "calibration sample")
+    kind = "held-out" if error.held_out else "calibration"
+    samples = counted(error.samples, f"{kind} {'streamed step' if error.streamed else 'sample'}")
     yield f"SQNR against float, about the mean, on {samples} ({error.runtime}):"
     rows = [
         (each.title, "constant" if each.sqnr_db is None else f"{each.sqnr_db:.1f} dB")
@@ -71,8 +72,11 @@ def _shortened(name: str) -> str:
 def _interface(graph: Inventory, is_one_of_several: bool) -> Iterator[str]:
     if is_one_of_several:
         yield f"Signature {graph.signature}:"
-    sides = (("input", graph.inputs), ("output", graph.outputs))
+    sides = (("input", graph.inputs), ("output", graph.outputs), ("variable", graph.variables))
     yield from table([(side, *_port(port)) for side, ports in sides for port in ports])
+    if graph.state:
+        pairs = ", ".join(f"{output} to {port}" for port, output in graph.state.items())
+        yield f"After each step, copy {pairs}."
 
 
 def _port(port: Port) -> tuple[str, str, str]:

@@ -49,12 +49,16 @@ def open_samples(
     return Samples(source.origin, columns, range(runs), labels, starts)
 
 
+def named_arrays(source: Source, signature: str | None) -> Mapping[str, Sequence[Piece]]:
+    return _for_signature(source, signature).arrays
+
+
 def _bind_files(
     source: Source, inputs: Mapping[str, TensorType], options: SampleOptions
 ) -> tuple[dict[str, Column], Labels]:
     """Pictures, sound or tables, for the only input."""
     if len(inputs) != 1:
-        raise _lacking(source, list(inputs), [UNNAMED])
+        raise lacking(source, list(inputs), [UNNAMED])
     ((name, type),) = inputs.items()
     port, suffix, labels = choose_port(name, type, ()), source.files[0].suffix.lower(), Labels()
     if suffix in pictures.SUFFIXES:
@@ -128,7 +132,7 @@ def _keys(source: Source, inputs: Sequence[str]) -> tuple[Sequence[str], str | N
     unlabelled = [key for key in keys if not names_labels(key)] or keys
     marked = [key for key in unlabelled if key_words(key) & _SAMPLE_WORDS]
     if len(inputs) != 1 or not (marked or len(unlabelled) == 1):
-        raise _lacking(source, [name for name in inputs if name not in keys], keys)
+        raise lacking(source, [name for name in inputs if name not in keys], keys)
     chosen = min(marked or unlabelled, key=lambda key: len(key_words(key)))
     if len(marked) > 1:
         note(f"Of {', '.join(marked)} in {source.origin}, only {chosen} was read.")
@@ -140,7 +144,7 @@ def _are_alike(source: Source, one: str, other: str) -> bool:
     return source.arrays[one][0].shape == source.arrays[other][0].shape
 
 
-def _lacking(source: Source, missing: Sequence[str], keys: Sequence[str]) -> SamplesError:
+def lacking(source: Source, missing: Sequence[str], keys: Sequence[str]) -> SamplesError:
     found = f"it has {', '.join(keys)}" if any(keys) else "it is one unnamed array"
     return SamplesError(
         f"{source.origin}: there are no samples for {', '.join(missing)}; {found}. "

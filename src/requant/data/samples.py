@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from requant.data.arrays import Spool
 from requant.data.labels import Labels
 from requant.data.preprocessing import Fitted, InputPort, are_codes, fit_values
 from requant.ir import Array, Batch, Quantization, TensorType
@@ -98,6 +99,10 @@ class Samples:
     all_labels: Labels = field(default_factory=Labels)
     file_starts: Sequence[int] = (0,)
     """The number of each file's first sample. What is in memory counts as one file."""
+    stream_starts: Sequence[int] = ()
+    """For a model with state, the first run of each stream. Its other runs are the next steps."""
+    states: Mapping[str, Column] = field(default_factory=dict)
+    """The float model's states at each step, with which any run can be computed by itself."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -113,6 +118,26 @@ class Samples:
         if len(self) <= most:
             return self
         return self.take(sorted(np.random.default_rng(0).choice(len(self), most, replace=False)))
+
+    def as_streams(self) -> Self:
+        """Each file is a stream, and each run a step."""
+        starts = {-(-row // self.rows_per_run) for row in self.file_starts}
+        return replace(self, stream_starts=sorted(starts))
+
+    def with_states(self, types: Mapping[str, TensorType], batches: Iterable[Batch]) -> Self:
+        """`batches` holds the states at every step. They wait on disk."""
+        spool, parts = Spool(), {name: list[Fitted]() for name in types}
+        for batch in batches:
+            for name, type in types.items():
+                piece = spool.keep(f"the state {name}", batch[name])
+                parts[name].append(Fitted.of(piece, len(batch[name]), type.shape))
+        ports = (InputPort(name, type, type.shape) for name, type in types.items())
+        as_stored = SampleOptions(codes=True)
+        return replace(self, states={x.name: Column(x, as_stored, parts[x.name]) for x in ports})
+
+    def steps(self, runs: range) -> Self:
+        """These of all the runs, with no values for states."""
+        return replace(self, indices=runs, states={})
 
     def glimpse(self) -> Batch:
         """A few runs, enough to tell what kind of values these are."""
@@ -133,7 +158,11 @@ class Samples:
 
     @property
     def input_types(self) -> dict[str, TensorType]:
-        return {name: column.port.type for name, column in self.columns.items()}
+        return {name: column.port.type for name, column in self._all_columns.items()}
+
+    @property
+    def _all_columns(self) -> Mapping[str, Column]:
+        return {**self.columns, **self.states}
 
     @property
     def rows_per_run(self) -> int:
@@ -180,7 +209,7 @@ class Samples:
         is_one_span = isinstance(runs, range) and runs and runs.step == 1
         spans = [(runs[0], runs[-1] + 1)] if is_one_span else [(i, i + 1) for i in runs]
         batch = {}
-        for name, column in self.columns.items():
+        for name, column in self._all_columns.items():
             type = column.port.type
             parts = [column.read(*span) for span in spans]
             parts = parts or [np.empty((0, *type.shape), type.dtype.numpy)]

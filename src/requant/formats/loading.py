@@ -15,6 +15,7 @@ from requant.formats.tosa import read_tosa
 from requant.ir import Model
 from requant.options import ReadOptions
 from requant.passes import simplify
+from requant.passes.states import with_states
 from requant.support import extras
 from requant.support.errors import ModelError
 from requant.support.files import read_file
@@ -109,6 +110,10 @@ def stored_bytes(path: Path) -> int:
 def load_model(path: Path, options: ReadOptions | None = None) -> Model:
     """A training framework's graph is simplified, so that it is as a converter would leave it."""
     options = options or ReadOptions()
+    return with_states(_read(path, options), options.state)
+
+
+def _read(path: Path, options: ReadOptions) -> Model:
     match identify(path):
         case Format.TFLITE:
             return read_tflite(read_file(path), str(path), options)

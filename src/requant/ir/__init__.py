@@ -1,7 +1,7 @@
 """The intermediate representation: immutable graphs of typed values, and how to rewrite them."""
 
 from requant.ir.builder import Builder
-from requant.ir.graph import Graph, Model, Node, Signature, Value, is_a
+from requant.ir.graph import Graph, Model, Node, Signature, State, Value, is_a
 from requant.ir.op import Op, Registry, ShapeError, expect
 from requant.ir.printer import format_graph
 from requant.ir.rewrite import Rewriter, Rule, apply_rules, keep_output_names, rebuild, rewrite
@@ -29,6 +29,7 @@ __all__ = [
     "Shape",
     "ShapeError",
     "Signature",
+    "State",
     "TensorType",
     "Value",
     "apply_rules",

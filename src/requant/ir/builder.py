@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import numpy.typing as npt
 
-from requant.ir.graph import Graph, Node, Value
+from requant.ir.graph import Graph, Node, State, Value
 from requant.ir.op import Op, ShapeError
 from requant.ir.types import TensorType
 from requant.numerics.dtypes import DType
@@ -124,12 +124,19 @@ class Builder:
         *,
         name: str = "main",
         open_batch: Iterable[str] = (),
+        states: Iterable[State] = (),
     ) -> Graph:
         """The graph of the nodes that `outputs` need."""
         ports = outputs if isinstance(outputs, Mapping) else {each.name: each for each in outputs}
         ports = {port: self.current(value) for port, value in ports.items()}
         graph = Graph(dict(self.inputs), tuple(self.nodes), ports, name, frozenset(open_batch))
-        return graph.with_outputs(ports)
+        return replace(graph, states=tuple(states)).with_outputs(ports)
+
+    def finish_as(self, source: Graph, outputs: Mapping[str, Value]) -> Graph:
+        """A new form of `source`, with ports of the same names and roles."""
+        return self.finish(
+            outputs, name=source.name, open_batch=source.open_batch, states=source.states
+        )
 
     def _update_readers(self, start: int) -> None:
         for position, node in enumerate(self.nodes[start:], start):

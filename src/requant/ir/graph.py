@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Self, TypeGuard
 
+import numpy as np
 from typing_extensions import TypeVar
 
 from requant.ir.op import Op
@@ -113,11 +114,31 @@ def is_a(node: Node | None, *classes: type[OpT]) -> TypeGuard[Node[OpT]]:
 
 
 @dataclass(frozen=True, eq=False)
+class State:
+    """An output that feeds an input at the next step. Both go by the names of their ports."""
+
+    input: str
+    output: str
+    is_variable: bool = False
+    """Whether the model's file keeps it inside, so that its user sees neither port."""
+    initial: Array | None = field(default=None, repr=False)
+    """Its real values at the first step, unless they are zeros."""
+
+    def start(self, type: TensorType) -> Array:
+        """What an input of this type holds at the first step."""
+        values = np.zeros(type.shape, np.float32) if self.initial is None else self.initial
+        if type.quantization:
+            return type.quantization.quantize(values, type.dtype)
+        return values.astype(type.dtype.numpy)
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in execution order, between named ports.
 
     A port's name is the signature's name for it, or the tensor's where there is no signature.
-    `open_batch` names the inputs whose first dimension the model's user may resize.
+    `open_batch` names the inputs whose first dimension the model's user may resize. A graph with
+    `states` is one step of a stream, and as pure a function of its inputs as any other.
     """
 
     inputs: Mapping[str, Value]
@@ -125,6 +146,7 @@ class Graph:
     outputs: Mapping[str, Value]
     name: str = "main"
     open_batch: frozenset[str] = frozenset()
+    states: tuple[State, ...] = ()
 
     def values(self) -> Iterator[Value]:
         """Every value once, each before its first use."""
@@ -154,22 +176,62 @@ class Graph:
     def output_types(self) -> dict[str, TensorType]:
         return {port: value.type for port, value in self.outputs.items()}
 
+    @property
+    def signals(self) -> dict[str, TensorType]:
+        """The inputs that samples feed, as no state does."""
+        carried = {state.input for state in self.states}
+        return {port: x.type for port, x in self.inputs.items() if port not in carried}
+
+    @cached_property
+    def free_outputs(self) -> Mapping[str, Value]:
+        """Those that feed no input."""
+        carried = {state.output for state in self.states}
+        return {port: y for port, y in self.outputs.items() if port not in carried}
+
+    @property
+    def results(self) -> Mapping[str, Value]:
+        """The outputs that the model is run for. A lone recurrent cell gives only its state."""
+        return self.free_outputs or self.public_outputs
+
+    @property
+    def public_inputs(self) -> dict[str, Value]:
+        """Those that a file shows."""
+        hidden = {state.input for state in self.states if state.is_variable}
+        return {port: x for port, x in self.inputs.items() if port not in hidden}
+
+    @property
+    def public_types(self) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
+        """Of the inputs, and of the outputs."""
+        inputs, outputs = self.public_inputs.items(), self.public_outputs.items()
+        return {port: x.type for port, x in inputs}, {port: y.type for port, y in outputs}
+
+    @property
+    def public_outputs(self) -> dict[str, Value]:
+        hidden = {state.output for state in self.states if state.is_variable}
+        return {port: y for port, y in self.outputs.items() if port not in hidden}
+
+    def with_state_as(self, *, variables: bool) -> Self:
+        """The same graph, for a file that holds every state inside, or none."""
+        return replace(self, states=tuple(replace(s, is_variable=variables) for s in self.states))
+
     def with_outputs(self, outputs: Mapping[str, Value]) -> Self:
-        """The part of this graph that computes `outputs`."""
+        """The part of this graph that computes `outputs`, and its states."""
+        carried = (state.output for state in self.states if state.output not in outputs)
+        outputs = {**outputs, **{port: self.outputs[port] for port in carried}}
         live = set(outputs.values())
         kept = []
         for node in reversed(self.nodes):
             if node.op.has_effects or not live.isdisjoint(node.outputs):
                 kept.append(node)
                 live.update(node.inputs)
-        return replace(self, nodes=tuple(reversed(kept)), outputs=dict(outputs))
+        return replace(self, nodes=tuple(reversed(kept)), outputs=outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle flat lists, as following producers would overflow the stack in a deep graph."""
         values = [(value.name, value.type, value.data) for value in self.values()]
         nodes = [(n.op, _names(n.inputs), _names(n.outputs), n.layer) for n in self.nodes]
         ports = [{port: v.name for port, v in side.items()} for side in (self.inputs, self.outputs)]
-        return _unpickle, (values, nodes, *ports, self.name, self.open_batch)
+        return _unpickle, (values, nodes, *ports, self.name, self.open_batch, self.states)
 
 
 def _names(values: tuple[Value, ...]) -> list[str]:
@@ -183,6 +245,7 @@ def _unpickle(
     outputs: dict[str, str],
     name: str,
     open_batch: frozenset[str],
+    states: tuple[State, ...],
 ) -> Graph:
     known = {name: Value(name, type, data=data) for name, type, data in values}
     linked = []
@@ -193,7 +256,7 @@ def _unpickle(
     sources, sinks = (
         {port: known[key] for port, key in side.items()} for side in (inputs, outputs)
     )
-    return Graph(sources, tuple(linked), sinks, name, open_batch)
+    return Graph(sources, tuple(linked), sinks, name, open_batch, states)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,10 @@ def format_graph(graph: Graph) -> str:
     lines = [f"input {_port(port, value)}: {value.type}" for port, value in graph.inputs.items()]
     lines += map(format_node, graph.nodes)
     lines += (f"output {_port(port, value)}" for port, value in graph.outputs.items())
+    for state in graph.states:
+        lines.append(
+            f"{'variable' if state.is_variable else 'state'} {state.input} = {state.output}"
+        )
     return "\n".join(lines)
 
 

@@ -109,7 +109,7 @@ def rebuild(
         for old, new in zip(node.outputs, _several(visit(node, b)), strict=True):
             b.substitute(old, new)
     outputs = {port: b.mapped(value) for port, value in graph.outputs.items()}
-    return b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
+    return b.finish_as(graph, outputs)
 
 
 def keep_output_names(new: Graph, old: Graph) -> Graph:

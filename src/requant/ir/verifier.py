@@ -33,6 +33,10 @@ def _breaches(graph: Graph) -> Iterator[str]:
             yield f"nothing computes the output {port}"
     for port in graph.open_batch - graph.inputs.keys():
         yield f"{port} has an open batch but is no input"
+    for state in graph.states:
+        ends = graph.inputs.get(state.input), graph.outputs.get(state.output)
+        if None in ends or len({(end.dtype, end.shape) for end in ends if end}) > 1:
+            yield f"{state.output} cannot feed {state.input}"
 
 
 def _data_flaw(value: Value) -> str | None:

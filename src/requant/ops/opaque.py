@@ -11,7 +11,7 @@ class Opaque(Nesting):
     """A custom operator, control flow that depends on data, or whatever else has no class here.
 
     `payload` belongs to the format that read it. It holds all that is needed to write the operator
-    back unchanged (options, constant operands, state, subgraphs), so the node's inputs are only
+    back unchanged (options, constant operands, subgraphs), so the node's inputs are only
     the operands that the graph computes.
     """
 
@@ -21,6 +21,8 @@ class Opaque(Nesting):
     payload: object = field(repr=False)
     bodies: tuple[Graph, ...] = field(default=(), repr=False, compare=False)
     """The subgraphs that it runs, to be judged and counted. They are written from `payload`."""
+    updates: tuple[int, ...] = field(default=(), repr=False)
+    """The operands that are states, held in place. Its last results are their next values."""
 
     has_effects = True
 

@@ -6,12 +6,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from requant.ir import Array, Builder, Graph, Op, Shape, Value, expect
+from requant.ir import Array, Builder, Graph, Node, Op, Shape, State, Value, expect
 from requant.ops.binary import Add, Mul, Sub
 from requant.ops.evaluation import evaluate, real_values
 from requant.ops.linear import FullyConnected
 from requant.ops.loops import Scan, finish_body
 from requant.ops.movement import Broadcast, Reshape, Slice, Span, Split, Transpose
+from requant.ops.opaque import Opaque
 from requant.ops.pointwise import UNCLAMPED, Clamp, Logistic, Pointwise, Tanh
 
 
@@ -20,9 +21,31 @@ class Stateful(Op):
     """The operands after the first are the states, and so are the results after the first."""
 
     in_place: bool = field(default=False, kw_only=True)
-    """Whether the states are TFLite's variable tensors, which keep their values between calls."""
+    """Whether it is TFLite's fused layer, which updates its states where they lie."""
 
     states: ClassVar[int] = 1
+
+
+def held_states(node: Node) -> dict[Value, Value]:
+    """For each operand that a node updates in place, the result that it becomes."""
+    match node.op:
+        case Stateful(in_place=True, states=count):
+            before = node.inputs[1 : 1 + count]
+        case Opaque(updates=places) if places:
+            before = tuple(node.inputs[place] for place in places)
+        case _:
+            return {}
+    return dict(zip(before, node.outputs[-len(before) :], strict=True))
+
+
+def held_variables(graph: Graph) -> list[State]:
+    """The variables that one node alone reads and updates, from zero: TFLite's variable tensors."""
+
+    def is_held(x: Value, y: Value) -> bool:
+        return [held_states(node).get(x) for node in graph.users[x]] == [y] and x.type == y.type
+
+    variables = (each for each in graph.states if each.is_variable and each.initial is None)
+    return [s for s in variables if is_held(graph.inputs[s.input], graph.outputs[s.output])]
 
 
 @dataclass(frozen=True)

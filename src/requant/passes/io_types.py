@@ -128,7 +128,10 @@ def _requantized(b: Rewriter, value: Value, type: TensorType) -> Value:
 
 
 def set_io_types(graph: Graph, input_type: DType | None, output_type: DType | None) -> Graph:
-    """None keeps the types as they are. Ports for plain integers, such as indices, always stay."""
+    """None keeps the types as they are. Ports for plain integers, such as indices, always stay.
+
+    So do those of a state, which must be alike.
+    """
     if input_type is not None:
         graph = _retype_inputs(graph, input_type)
     if output_type is not None:
@@ -182,7 +185,7 @@ def _copy(b: Builder, node: Node, mapped: dict[Value, Value], names: list[str]) 
 def _retype_inputs(graph: Graph, dtype: DType) -> Graph:
     b, mapped, bypassed = Builder(graph.by_name), dict[Value, Value](), set[Node]()
     for port, old in graph.inputs.items():
-        if not _must_change(old, dtype):
+        if port not in graph.signals or not _must_change(old, dtype):
             b.inputs[port] = old
             continue
         b.layer = old.name
@@ -197,12 +200,13 @@ def _retype_inputs(graph: Graph, dtype: DType) -> Graph:
         if node not in bypassed:
             _copy(b, node, mapped, [value.name for value in node.outputs])
     outputs = {port: mapped.get(value, value) for port, value in graph.outputs.items()}
-    return b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
+    return b.finish_as(graph, outputs)
 
 
 def _retype_outputs(graph: Graph, dtype: DType) -> Graph:
     """The tensor at a port keeps its name, so the one that it is now made from gets another."""
-    changing = {v: port for port, v in graph.outputs.items() if _must_change(v, dtype)}
+    free = graph.free_outputs
+    changing = {v: port for port, v in free.items() if _must_change(v, dtype)}
     sources = {value: _inside_boundary(value) for value in changing}
     types = {v: _reach(port, dtype, [sources[v].type, v.type]) for v, port in changing.items()}
     names = {value: f"{value.name}/{value.dtype}" for value in changing if value.producer}
@@ -217,9 +221,9 @@ def _retype_outputs(graph: Graph, dtype: DType) -> Graph:
         _copy(b, node, mapped, [names.get(value, value.name) for value in node.outputs])
     outputs = {}
     for port, value in graph.outputs.items():
-        source = sources.get(value, value)
+        source = sources.get(value, value) if port in free else value
         outputs[port] = mapped.get(source, source)
-        if value in changing:
+        if port in free and value in changing:
             b.layer = value.name
             name = value.name if value.producer else f"{value.name}/{dtype}"
             outputs[port] = _convert(b, outputs[port], types[value], name)

@@ -65,7 +65,7 @@ def _from_row(b: Builder, x: Value) -> Value:
 
 @rewrite(ops.Recurrent)
 def recurrence_by_scan(node: Node[ops.Recurrent], b: Rewriter) -> Sequence[Value] | None:
-    """A loop would not keep a state that is held in place from one call to the next."""
+    """A fused layer stays one, as the runtimes have a kernel for it."""
     return None if node.op.in_place else node.op.as_scan(b, *node.inputs)
 
 

@@ -61,10 +61,16 @@ class MemoryPlanner:
                 return tried[-1]
         return min(tried, key=lambda memory: memory.arena.nbytes)
 
+    @property
+    def _kept(self) -> list[Value]:
+        """What outlasts a run: the outputs, and the states, which are then written anew."""
+        graph = self.graph
+        return [*graph.outputs.values(), *(graph.inputs[state.input] for state in graph.states)]
+
     def _options(self) -> Iterator[list[Stage]]:
         """For each group, the stages that could end with it."""
         lifetimes = self._lifetimes([[group] for group in self.groups])
-        ports = {self.views[value].buffer for value in self.graph.outputs.values()}
+        ports = {self.views[value].buffer for value in self._kept}
         changes = [0] * (len(self.groups) + 2)
         for buffer, (first, last, size) in lifetimes.items():
             changes[first + (buffer.producer is not None)] += size
@@ -113,7 +119,7 @@ class MemoryPlanner:
     def _lifetimes(self, series: Sequence[Sequence[Group]]) -> dict[Value, Lifetime]:
         steps = [[x for g in groups for x in (*g.operands, g.result)] for groups in series] or [[]]
         steps[0][:0] = self.graph.inputs.values()
-        steps[-1] += self.graph.outputs.values()
+        steps[-1] += self._kept
         return liveness(map(self._buffers, steps), nbytes)
 
     def _buffers(self, values: Sequence[Value]) -> list[Value]:

@@ -51,7 +51,7 @@ class _Application:
             results = (self._snap(node),) if trained_grid(node) else self._layer(node)
             self._mapped.update(zip(node.outputs, results, strict=True))
         outputs = {port: self._output(port, value) for port, value in source.outputs.items()}
-        graph = b.finish(outputs, name=source.name, open_batch=source.open_batch)
+        graph = b.finish_as(source, outputs)
         return keep_output_names(graph, source)
 
     def _layer(self, node: Node) -> tuple[Value, ...]:

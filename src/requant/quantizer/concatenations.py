@@ -24,7 +24,7 @@ def split_outputs(problem: Problem) -> tuple[Problem, dict[str, list[str]]]:
     successors = {}
     for port, value in graph.outputs.items():
         parts = {port: value}
-        if _is_unlike(problem, value):
+        if port in graph.free_outputs and _is_unlike(problem, value):
             stem = port
             while any(other.startswith(f"{stem}_") for other in [*graph.outputs, *outputs]):
                 stem += "_"
@@ -38,7 +38,7 @@ def split_outputs(problem: Problem) -> tuple[Problem, dict[str, list[str]]]:
 
 def has_unlike_outputs(problem: Problem) -> bool:
     """Whether `split_outputs` would split any."""
-    return any(_is_unlike(problem, value) for value in problem.graph.outputs.values())
+    return any(_is_unlike(problem, value) for value in problem.graph.free_outputs.values())
 
 
 def _is_unlike(problem: Problem, output: Value) -> bool:
@@ -46,7 +46,8 @@ def _is_unlike(problem: Problem, output: Value) -> bool:
 
 
 def warn_of_lost_parts(problem: Problem, solution: Solution) -> None:
-    heads = {node for value in problem.graph.outputs.values() for node in _concatenations(value)}
+    free = problem.graph.free_outputs.values()
+    heads = {node for value in free for node in _concatenations(value)}
     for node in problem.graph.nodes:
         cluster = solution.by_anchor.get(Anchor(layer_name(node)))
         if not isinstance(node.op, _JOINING) or cluster is None or cluster.quantization is None:

@@ -164,7 +164,7 @@ class _Search:
         """From each port that is too narrow inwards, for as long as roundings are too coarse."""
         graph, gauge = start.problem.graph, self._gauge
         probe = gauge.on(some_for(graph, gauge.fitting))
-        outputs = {value.name for value in graph.outputs.values()}
+        outputs = {value.name for value in graph.results.values()}
         known: dict[Hashable, Array] = {}
 
         def noise_of(source: NoiseSource) -> Array:

@@ -14,7 +14,7 @@ from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.refine.search import split_samples
 from requant.quantizer.refine.trial import Trial
 from requant.quantizer.rules import is_decision
-from requant.runtime.base import Runtime, run_real
+from requant.runtime.base import Runtime
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.measure import (
     Errors,
@@ -25,6 +25,7 @@ from requant.runtime.measure import (
     part_title,
 )
 from requant.runtime.observers import merged
+from requant.runtime.streams import for_results, real_outputs, streamed
 
 _FEWEST_TO_SPLIT = 8
 _KEPT_VALUES = 2**23
@@ -42,6 +43,8 @@ class Measurement:
     runtime: str
     held_out: bool
     """Whether no range or weight rests on those samples. It is so unless there were very few."""
+    streamed: bool = False
+    """Whether they are steps, which each model came to on its own state."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +60,13 @@ class Gauge:
     """It measures forms of one float graph. How much each part varies is taken from all samples."""
 
     def __init__(self, graph: Graph, samples: Samples, threads: int | None) -> None:
-        self._threads, self._judged = threads, dict(_judged(graph))
+        self._threads, self._judged, self._states = threads, dict(_judged(graph)), graph.states
         graph = self.cut(graph)
         self._reference = LiteRTRuntime(graph, self._threads)
-        values = sum(value.type.size for value in graph.outputs.values())
+        values = sum(value.type.size for value in graph.results.values())
         self._most = int(np.clip(_KEPT_VALUES // max(values, 1), *_SAMPLES))
 
-        self._layouts = {port: Layout.of(y, samples.labels) for port, y in graph.outputs.items()}
+        self._layouts = {port: Layout.of(y, samples.labels) for port, y in graph.results.items()}
         moments = merged(
             (port, Moments.of(layout, batch[port]))
             for batch in self._run(self._reference, samples.spread(self._most))
@@ -115,7 +118,8 @@ class Gauge:
             name, runtime = problem.description.like, trial.runtime(graph)
         errors = self._errors(runtime)
         outputs = tuple(OutputFigures.of(port, self._parts[port], errors[port]) for port in errors)
-        measurement = Measurement(None, outputs, len(self._samples.rows), name, self._is_held_out)
+        count, is_streamed = len(self._samples.rows), bool(self._states)
+        measurement = Measurement(None, outputs, count, name, self._is_held_out, is_streamed)
         noise = self._noise(errors)
         if witness:
             noise = np.maximum(noise, self._noise(witness._errors(runtime)))
@@ -137,7 +141,7 @@ class Gauge:
         self._expected = list(self._run(self._reference, self._samples))
 
     def _run(self, runtime: Runtime, samples: Samples) -> Iterator[Batch]:
-        return (run_real(runtime, batch, self._reference.inputs) for batch in samples.batches())
+        return real_outputs(for_results(streamed(runtime, self._states)), samples)
 
     def _errors(self, runtime: Runtime) -> dict[str, Errors]:
         return merged(
@@ -167,7 +171,7 @@ def _judged(graph: Graph) -> Iterator[tuple[str, str | None]]:
     A class number or a detector's sorted list changes by much or not at all, and so tells little.
     """
     seen = set[Value]()
-    for port, output in graph.outputs.items():
+    for port, output in graph.results.items():
         if output.dtype is DType.FOREIGN:
             continue
         grounds = _grounds(output) if is_decision(output) else []

@@ -1,5 +1,6 @@
 """Quantizing a model, from the float graphs to the integer ones."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -77,6 +78,7 @@ def quantize_model(
         own and own.retyped(problem.graph.input_types)
         for own, problem in zip(samples, problems, strict=True)
     ]
+    problems = [_sharing_variables(problem, model) for problem in problems]
     # Refuse now, rather than after calibration.
     check_patterns(recipe, [problem.graph for problem in problems])
     for problem in problems:
@@ -109,6 +111,13 @@ def _prepare(
     graph = steady_variances(tame_masks(widen_halves(graph), samples), samples)
     graph = with_index_inputs(graph, options, samples)
     return tabulate_casts(prepare(graph, description, options), samples)
+
+
+def _sharing_variables(problem: Problem, model: Model) -> Problem:
+    """Entry points are quantized apart, so a variable that several have must stay in float."""
+    owners = Counter(s.input for graph in model.graphs for s in graph.states if s.is_variable)
+    shared = {x.name: DType.FLOAT32 for port, x in problem.graph.inputs.items() if owners[port] > 1}
+    return replace(problem, port_types=shared) if shared else problem
 
 
 def _observe(

@@ -1,5 +1,6 @@
 """From a graph as it was read to a problem that is ready for calibration."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from requant.options import QuantizeOptions
 from requant.passes import simplify
 from requant.passes.plain_values import take_bytes_as_codes
 from requant.quantizer.problem import Description, Problem
+from requant.quantizer.rules import LayerTypes
 from requant.quantizer.trained import bits, snap_constants
 from requant.support.diagnostics import note
 from requant.support.errors import ModelError, UsageError
@@ -18,7 +20,7 @@ from requant.support.wording import some
 
 def prepare(graph: Graph, description: Description, options: QuantizeOptions) -> Problem:
     _check_options(description, options)
-    graph = simplify(graph)
+    graph = simplify(_unfused(graph, description, options))
     _check_is_float(graph)
     options = _widen_for_trained_grids(graph, description, options)
     graph = take_bytes_as_codes(graph)
@@ -35,6 +37,21 @@ def _check_options(description: Description, options: QuantizeOptions) -> None:
         if asked not in known:
             listed = " or ".join(map(str, known))
             raise UsageError(f"{description.name} cannot take {option} {asked}. Choose {listed}.")
+
+
+def _unfused(graph: Graph, description: Description, options: QuantizeOptions) -> Graph:
+    """A fused LSTM that the target lacks at these types becomes a loop, as any other is."""
+
+    @rewrite(ops.Lstm)
+    def unfuse(node: Node[ops.Lstm], b: Rewriter) -> Sequence[Value] | None:
+        is_lacking = node.op.in_place and description.declines(
+            node, LayerTypes(options.activations)
+        )
+        if not is_lacking or node.input.is_quantized:
+            return None
+        return b.add_many(replace(node.op, in_place=False), *node.inputs)
+
+    return apply_rules(graph, [unfuse])
 
 
 def _check_is_float(graph: Graph) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from requant import ops
-from requant.ir import DType, Node, Quantization, Registry, Value
+from requant.ir import DType, Node, Quantization, Registry, Value, is_a
 from requant.solver import Anchor, Candidate, Constraint, Couple, Fixed, Floor
 
 
@@ -43,7 +43,7 @@ def is_decision(value: Value) -> bool:
     Those hold classes and counts in floats, which any scale would spoil.
     """
     node = value.producer
-    is_foreign = node is not None and isinstance(node.op, ops.Opaque) and len(node.outputs) > 1
+    is_foreign = is_a(node, ops.Opaque) and len(node.outputs) - len(node.op.updates) > 1
     return is_foreign or not value.dtype.is_float
 
 

@@ -11,7 +11,14 @@ from requant.quantizer.assignment import Assignment, assign_types
 from requant.quantizer.problem import Problem
 from requant.quantizer.recurrent import recurrent_constraints
 from requant.quantizer.relevance import relevance_caps
-from requant.quantizer.rules import Layer, couple_all, independent, is_decision, port_anchor
+from requant.quantizer.rules import (
+    Layer,
+    couple_all,
+    independent,
+    is_decision,
+    operand_anchor,
+    port_anchor,
+)
 from requant.quantizer.softmax import softmax_constraints
 from requant.quantizer.trained import TRAINED_REASON, span, store, trained_grid
 from requant.quantizer.weights import weight_constraints
@@ -22,6 +29,7 @@ from requant.solver import (
     Candidate,
     Cap,
     Constraint,
+    Couple,
     Fixed,
     Floor,
     Link,
@@ -55,6 +63,7 @@ def state_constraints(problem: Problem) -> Iterator[Constraint]:
             yield from _results(problem, assignment)
     outputs = list(output_constraints(problem))
     yield from outputs
+    yield from _states(problem)
     layers = [each.layer for each in assignments.values()]
     yield from relevance_caps(problem, layers)
     yield from softmax_constraints(problem, layers, outputs)
@@ -180,11 +189,14 @@ def _allow(assignment: Assignment, anchor: Anchor) -> Allow:
 
 
 def input_constraints(problem: Problem) -> Iterator[Constraint]:
-    for value in problem.graph.inputs.values():
-        if value.dtype.is_float:
+    signals = problem.graph.signals
+    for port, value in problem.graph.inputs.items():
+        if not value.dtype.is_float:
+            continue
+        if port in signals:
             allowed = _allowed(problem, value, problem.options.input_type)
             yield Allow(Anchor(value.name), allowed, why="it is an input")
-            yield problem.range_of(value, Anchor(value.name))
+        yield problem.range_of(value, Anchor(value.name))
 
 
 def output_constraints(problem: Problem) -> Iterator[Constraint]:
@@ -194,11 +206,32 @@ def output_constraints(problem: Problem) -> Iterator[Constraint]:
             continue
         anchor = port_anchor(port, value.name)
         asked = problem.options.output_type or (DType.FLOAT32 if is_decision(value) else None)
-        yield Allow(anchor, _allowed(problem, value, asked), why="it is an output")
+        if port in graph.free_outputs:
+            yield Allow(anchor, _allowed(problem, value, asked), why="it is an output")
         if value.is_constant:
             yield problem.range_of(value, anchor)
         else:
             yield Link(anchor, Anchor(value.name), len(graph.nodes), why="it is an output")
+
+
+def _states(problem: Problem) -> Iterator[Constraint]:
+    graph, held = problem.graph, ops.held_variables(problem.graph)
+    for state in graph.states:
+        x, y = graph.inputs[state.input], graph.outputs[state.output]
+        if not x.dtype.is_float:
+            continue
+        anchor, why = Anchor(x.name), f"{state.output} is copied to {state.input} for the next step"
+        yield Couple(anchor, port_anchor(state.output, y.name), why=why)
+        if state in held:
+            (holder,) = graph.users[x]
+            for other in (operand_anchor(holder, holder.inputs.index(x)), Anchor(y.name)):
+                yield Couple(anchor, other, why=f"{holder.layer} updates it in place")
+            continue
+        widest = max(x, y, key=lambda end: problem.port_types.get(end.name, DType.BOOL).bits)
+        allowed = _allowed(problem, widest, None)
+        if state.is_variable and widest.name not in problem.port_types:
+            allowed |= {FLOAT}  # Nobody sees it, so it may follow float layers.
+        yield Allow(anchor, allowed, why="it is a state")
 
 
 def _allowed(problem: Problem, port: Value, asked: DType | None) -> frozenset[Candidate]:

@@ -115,21 +115,24 @@ class Steps:
             self._named_weights |= {
                 layer_name(node) for node in graph.nodes if isinstance(node.op, ops.Weighted)
             }
-        sides = (graph.inputs, options.input_type), (graph.outputs, options.output_type)
-        self.ports = {
-            value.name: problem.port_types.get(value.name, dtype)
-            for ports, dtype in sides
-            for value in ports.values()
+        unnamed = {value.name: None for value in (*graph.inputs.values(), *graph.outputs.values())}
+        self.ports: dict[str, DType | None] = {
+            **unnamed,
+            **{graph.inputs[port].name: options.input_type for port in graph.signals},
+            **{y.name: options.output_type for y in graph.free_outputs.values()},
+            **problem.port_types,
         }
         """The type that was named for each, if any."""
         offered = {*description.storage, *([] if options.integer_only else [DType.FLOAT32])}
-        self.ladder = sorted(
-            (dtype for dtype in WIDE_TYPES if dtype in offered), key=description.costs.__getitem__
-        )
-        """The types to widen to, the cheapest first."""
+        self.ladder = [dtype for dtype in WIDE_TYPES if dtype in offered]
+        """The types to widen to, the cheapest first. For a stream that is int16, in less memory."""
+        if not graph.states:
+            self.ladder.sort(key=description.costs.__getitem__)
 
     def cheapest(self, trial: Trial, source: NoiseSource) -> Widening | None:
-        return next(filter(None, (self.removing(trial, source, t) for t in self.ladder)), None)
+        """For a port. That of a stream stays an integer, which only the floor itself overrules."""
+        types = self.ladder[:1] if self._graph.states else self.ladder
+        return next(filter(None, (self.removing(trial, source, t) for t in types)), None)
 
     def removing(self, trial: Trial, source: NoiseSource, dtype: WideType) -> Widening | None:
         """What takes a rounding away, or makes it far finer, with nothing wider than `dtype`."""

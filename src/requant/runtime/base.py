@@ -24,7 +24,7 @@ class Runtime(Protocol):
     def outputs(self) -> Ports: ...
 
     def run(self, batch: Batch, first: int = 0) -> Batch:
-        """The outputs for each sample, from a fresh state. Messages number them from `first`."""
+        """The outputs for each sample. Messages number the samples from `first`."""
 
 
 RuntimeFactory = Callable[[Graph], Runtime]

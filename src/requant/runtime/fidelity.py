@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from requant.data import Samples
 from requant.ir import Array, Batch
 from requant.runtime.base import Runtime, laid_out, run_real
+from requant.runtime.streams import real_outputs
 
 EXACT_DB = 200.0
 """What no error at all is reported as, since JSON has no infinity."""
@@ -67,7 +69,16 @@ class ModelPair:
         """The real values that each gives, by the quantized model's ports and in its layout."""
         given = self._reference.inputs
         floats = run_real(self._reference, batch, given, first)
-        actual = run_real(self._quantized, batch, given, first)
-        shapes = {port: type.shape for port, type in self._quantized.outputs.items()}
-        expected = {port: laid_out(floats[self._twins[port]], shapes[port]) for port in actual}
-        return expected, actual
+        return self._matched(floats, run_real(self._quantized, batch, given, first))
+
+    def on(self, samples: Samples, size: int | None = None) -> Iterator[tuple[Batch, Batch]]:
+        """As `run`, on a choice of samples."""
+        both = (real_outputs(each, samples, size) for each in (self._reference, self._quantized))
+        return map(self._matched, *both)
+
+    def _matched(self, floats: Batch, actual: Batch) -> tuple[Batch, Batch]:
+        types = self._quantized.outputs
+        expected = {
+            port: laid_out(floats[twin], types[port].shape) for port, twin in self._twins.items()
+        }
+        return expected, {port: actual[port] for port in expected}

@@ -86,10 +86,10 @@ def _passes_foreign_values(graph: Graph) -> bool:
 
 
 def _left_whole(graph: Graph, arithmetic: Arithmetic) -> GraphPartition:
-    """A variable's handle, or a tensor whose shape varies, cannot pass between interpreters."""
+    """A string, a spectrum, or a tensor whose shape varies cannot pass between interpreters."""
     if arithmetic != LITERT_REFERENCE:
         diagnostics.warn(
-            "The model carries state across its integer layers, so LiteRT runs all of it. "
+            "Tensors that requant cannot hold cross the integer layers, so LiteRT runs them all. "
             f"{arithmetic.name} may give other codes."
         )
     return GraphPartition(detached(graph), is_primitive=False)

@@ -61,10 +61,6 @@ class Interpreter:
         self._outputs = [each["index"] for each in self._litert.get_output_details()]
         self._views = [self._litert.tensor(index) for index in self._outputs]
 
-    def reset(self) -> None:
-        """Clear recurrent state. Resource variables keep theirs."""
-        self._litert.reset_all_variables()
-
     def invoke(self, inputs: Sequence[Array]) -> None:
         for index, array in zip(self._inputs, inputs, strict=True):
             self._litert.set_tensor(index, array)
@@ -139,15 +135,14 @@ class LiteRTRuntime:
         self._computed = {value.name: value for value in graph.outputs.values() if value.producer}
         self._positions = {name: position for position, name in enumerate(self._computed)}
         self._opaque = [node for node in graph.nodes if is_a(node, ops.Opaque)]
-        self._is_stateful = any(is_a(node, ops.Stateful) for node in graph.nodes)
-        self._has_variables = any("VARIABLE" in node.op.kind.upper() for node in self._opaque)
-        # Some custom operators exist only in the delegate, but it mishandles resource variables.
-        fastest = Resolver.DELEGATED if delegate and not self._has_variables else Resolver.OPTIMIZED
+        # XNNPACK would not keep the copies to and from a variable tensor in their order.
+        delegate = delegate and not any(map(ops.held_states, graph.nodes))
+        fastest = Resolver.DELEGATED if delegate else Resolver.OPTIMIZED
         self._resolvers = [Resolver.REFERENCE, fastest] if reference else [fastest]
         self._interpreters = Spares[Interpreter]()
         self._is_trusted = not self._opaque
         if self._computed:
-            written = replace(graph, outputs=self._computed, open_batch=frozenset())
+            written = replace(graph, outputs=self._computed, open_batch=frozenset(), states=())
             self._flatbuffer = write_tflite(Model((written,)))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -178,21 +173,13 @@ class LiteRTRuntime:
             self._is_trusted = True
 
     def _work(self, inputs: list[Array], first: int, hook: Hook, share: range) -> None:
-        with self._interpreters.borrow(self._load) as borrowed:
+        with self._interpreters.borrow(self._load) as interpreter:
             for sample in share:
-                interpreter = self._with_fresh_state(borrowed)
                 try:
                     interpreter.invoke(_sample(inputs, sample))
                     hook(sample, partial(self._read, interpreter))
                 except FAILURES as failure:
                     raise self._explain(failure, first + sample) from None
-
-    def _with_fresh_state(self, interpreter: Interpreter) -> Interpreter:
-        if self._has_variables:
-            return self._load()
-        if self._opaque or self._is_stateful:
-            interpreter.reset()
-        return interpreter
 
     def _read(self, interpreter: Interpreter, tensors: Sequence[Value]) -> Array:
         flat = interpreter.read([self._positions[x.name] for x in tensors], tensors[0].dtype.numpy)

@@ -117,7 +117,7 @@ class _ObservedGraph(Generic[SummaryT]):
         self, graph: Graph, reducers: Mapping[str, Reducer[SummaryT]], threads: int | None
     ) -> None:
         graph = tap(graph, reducers)
-        # State, and tensors that are no arrays, cannot pass between interpreters.
+        # Tensors that are no arrays cannot pass between interpreters.
         is_whole = any(isinstance(node.op, ops.Opaque) for node in graph.nodes)
         turns = {n: 0 if is_whole else i // _PARTITION_NODES for i, n in enumerate(graph.nodes)}
         self._reducers, self._threads = reducers, threads

@@ -61,7 +61,7 @@ def detached(graph: Graph) -> Graph:
     """With ports named after their tensors, and inputs that no rewrite can look past."""
     inputs = {value.name: value for value in graph.inputs.values()}
     outputs = {value.name: value for value in graph.outputs.values()}
-    part = replace(graph, inputs=inputs, outputs=outputs, open_batch=frozenset())
+    part = replace(graph, inputs=inputs, outputs=outputs, open_batch=frozenset(), states=())
     return rebuild(part, lambda node, b: b.reconnect(node).outputs, part.input_types)
 
 

@@ -4,11 +4,11 @@ import os
 import pickle
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import starmap
+from itertools import chain, pairwise, starmap
 from typing import Any, TypeVar
 
 from requant.data import Samples
@@ -35,14 +35,30 @@ def map_shards(
     `task` must pickle. Shards are the same on a cluster as here, and so are the results.
     """
     size = size or samples.batch_size
-    starts = range(0, len(samples), size)
-    shards = ((samples.read(start, start + size), samples.indices[start]) for start in starts)
-    client = _client.get()
-    results = _remotely(client, task, shards) if client else starmap(task, shards)
+    series = [
+        [part[start : start + size] for start in range(0, len(part), size)]
+        for part in _independent_parts(samples, size)
+    ]
+    shards, client = list(chain.from_iterable(series)), _client.get()
+    results = _remotely(client, task, series) if client else starmap(task, map(_read, shards))
     with progress(label, len(samples)) as advance:
-        for start, result in zip(starts, results, strict=True):
+        for shard, result in zip(shards, results, strict=True):
             yield result
-            advance(min(size, len(samples) - start))
+            advance(len(shard))
+
+
+def _independent_parts(samples: Samples, size: int) -> Iterator[Samples]:
+    """A step needs the one before it, so a stream stays whole, unless its states are known."""
+    cuts = [0]
+    are_chained = samples.stream_starts and not samples.states
+    for start in samples.stream_starts if are_chained else range(0, len(samples), size):
+        if cuts[-1] + size <= start < len(samples):
+            cuts.append(start)
+    return (samples[start:stop] for start, stop in pairwise([*cuts, len(samples)]))
+
+
+def _read(shard: Samples) -> tuple[Batch, int]:
+    return shard.read(), shard.indices[0]
 
 
 @contextmanager
@@ -69,9 +85,9 @@ def on_cluster(scheduler: object | None) -> Iterator[None]:
 
 
 def _remotely(
-    client: Any, task: Task[Result], shards: Iterator[tuple[Batch, int]]
+    client: Any, task: Task[Result], series: Iterable[Iterable[Samples]]
 ) -> Iterator[Result]:
-    """Only a few shards are under way at once, so memory stays flat.
+    """A worker takes a series of shards. Only a few are under way at once, so memory stays flat.
 
     Samples and the job travel in tasks, not as scattered data, which would die with its worker.
     """
@@ -81,19 +97,19 @@ def _remotely(
     key = os.urandom(8).hex()
     job = client.submit(bytes, pickle.dumps(task), key=f"job-{key}")
     pending: deque[Any] = deque()
-    for batch, first in shards:
-        pending.append(client.submit(_work, key, job, batch, first, pure=False))
+    for shards in series:
+        pending.append(client.submit(_work, key, job, list(map(_read, shards)), pure=False))
         if len(pending) > 2 * threads:
-            yield _collect(pending.popleft())
+            yield from _collect(pending.popleft())
     while pending:
-        yield _collect(pending.popleft())
+        yield from _collect(pending.popleft())
 
 
-def _work(key: str, job: bytes, batch: Batch, first: int) -> object:
+def _work(key: str, job: bytes, shards: Iterable[tuple[Batch, int]]) -> list[object]:
     """Run on a cluster's thread, which keeps the task of its latest job."""
     if getattr(_on_this_thread, "key", None) != key:
         _on_this_thread.task, _on_this_thread.key = pickle.loads(job), key
-    return _on_this_thread.task(batch, first)
+    return list(starmap(_on_this_thread.task, shards))
 
 
 def _collect(future: Any) -> Any:

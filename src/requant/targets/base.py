@@ -90,6 +90,8 @@ class Target:
     """Whether `like` predicts it exactly."""
     has_signatures: bool = False
     """Whether its files hold several graphs."""
+    state_as: Literal["ports", "variables", "either"] = "ports"
+    """How its files hold a state. With either, that is as the source did."""
 
     @property
     def name(self) -> str:
@@ -120,15 +122,32 @@ class Target:
         metadata = model.metadata if graph is model.graph() else {}
         return replace(model, graphs=(graph,), signatures=kept, metadata=metadata)
 
+    def with_own_states(self, graph: Graph) -> Graph:
+        if self.state_as == "either":
+            return graph
+        for state in graph.states if self.state_as == "ports" else ():
+            if state.is_variable:
+                diagnostics.note(
+                    f"{self.name} has no variables, so feed the output {state.output} back to the "
+                    f"input {state.input}."
+                )
+            if state.initial is not None:
+                codes = state.start(graph.inputs[state.input].type).ravel().tolist()
+                listed = codes[0] if len(set(codes)) == 1 else codes
+                diagnostics.warn(f"{state.input} does not start at zero. Fill it with {listed}.")
+        return graph.with_state_as(variables=self.state_as == "variables")
+
     def write(self, model: Model, options: WriteOptions) -> Artifact:
-        model = self.entry_points(model, options.signature)
+        model = self.entry_points(model, options.signature).map(self.with_own_states)
         return self.serialize(model.map(lambda graph: self.legalize(graph, options)), options)
 
     def footprint_of(self, model: Model, options: WriteOptions) -> Footprint | None:
         if self.footprint is None:
             return None
         with diagnostics.collect_remarks():
-            return self.footprint(self.legalize(model.graph(), options), options)
+            return self.footprint(
+                self.legalize(self.with_own_states(model.graph()), options), options
+            )
 
     def refusals(self, graph: Graph) -> Sequence[Refusal]:
         """The layers for which `write` would fail."""

@@ -81,7 +81,7 @@ def test_an_absent_runtime_is_skipped(check, monkeypatch):
     assert "not installed" in micro.detail
 
 
-def test_each_sample_starts_from_a_fresh_state(tmp_path):
+def test_a_variable_is_carried_from_step_to_step(tmp_path):
     path = tmp_path / "counter.tflite"
     path.write_bytes(running_total("int32"))
     with collect_remarks():

@@ -4,12 +4,30 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from requant.analysis.drift import Drift
 from requant.analysis.figures import LayerFigures
 
 DEPTH_WIDTH, DEPTH_HEIGHT = 1000, 200
 SMALL_WIDTH, SMALL_HEIGHT = 144, 32
 _CEILING_DB = 80
 _MOST_BARS = 72
+
+
+@dataclass(frozen=True)
+class _DecibelAxis:
+    top: int
+
+    @staticmethod
+    def of(figures: Sequence[float]) -> "_DecibelAxis":
+        finite = [db for db in figures if db < _CEILING_DB] or [_CEILING_DB]
+        return _DecibelAxis(max(10 * math.ceil(max(finite) / 10), 20))
+
+    def y(self, db: float) -> float:
+        return round(DEPTH_HEIGHT * (1 - min(max(db, 0), self.top) / self.top), 1)
+
+    @property
+    def ticks(self) -> list[tuple[int, float]]:
+        return [(db, self.y(db)) for db in range(0, self.top + 1, 10)]
 
 
 @dataclass(frozen=True)
@@ -31,20 +49,27 @@ class Depth:
 
 def depth(layers: Sequence[LayerFigures]) -> Depth:
     figures = [db for each in layers for db in (each.sqnr_db, each.own_sqnr_db) if db is not None]
-    finite = [db for db in figures if db < _CEILING_DB] or [_CEILING_DB]
-    top = max(10 * math.ceil(max(finite) / 10), 20)
-    step = DEPTH_WIDTH / len(layers)
-
-    def y(db: float) -> float:
-        return round(DEPTH_HEIGHT * (1 - min(max(db, 0), top) / top), 1)
+    axis, step = _DecibelAxis.of(figures), DEPTH_WIDTH / len(layers)
 
     def place(row: int, own_db: float | None) -> Mark:
-        return Mark(row, round((row + 0.5) * step, 1), None if own_db is None else y(own_db))
+        return Mark(row, round((row + 0.5) * step, 1), None if own_db is None else axis.y(own_db))
 
     marks = [place(row, layer.own_sqnr_db) for row, layer in enumerate(layers)]
-    line = " ".join(f"{mark.x},{y(layers[mark.row].sqnr_db)}" for mark in marks)
-    ticks = [(db, y(db)) for db in range(0, top + 1, 10)]
-    return Depth(line, marks, ticks, radius=min(max(step / 2, 2), 4))
+    line = " ".join(f"{mark.x},{axis.y(layers[mark.row].sqnr_db)}" for mark in marks)
+    return Depth(line, marks, axis.ticks, radius=min(max(step / 2, 2), 4))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    line: str
+    ticks: Sequence[tuple[int, float]]
+
+
+def timeline(drift: Drift) -> Timeline:
+    """SQNR against time, as steps: each period has one figure."""
+    axis, width = _DecibelAxis.of(drift.sqnr_db), DEPTH_WIDTH / len(drift.sqnr_db)
+    corners = ((i + end, db) for i, db in enumerate(drift.sqnr_db) for end in (0, 1))
+    return Timeline(" ".join(f"{i * width:.1f},{axis.y(db)}" for i, db in corners), axis.ticks)
 
 
 def histogram(layer: LayerFigures) -> str:

@@ -11,7 +11,7 @@ from requant.backends.c.cores import Core, Kernel
 from requant.backends.c.function import Function
 from requant.backends.c.portable import portable_kernel
 from requant.backends.c.source import ConstantPool
-from requant.ir import Graph, Node, Value
+from requant.ir import Graph, Node, Value, is_a
 from requant.plan.cascades import Cascade, Needs
 from requant.plan.fusion import Group
 from requant.plan.memory import Memory
@@ -103,17 +103,30 @@ def _least_missed(tuned: Compiled, plain: Compiled, flash: int) -> list[Group]:
 
 
 def _with_stored_outputs(graph: Graph) -> Graph:
-    """An output lies in the arena, so one that is a constant, or a view of one, is copied there."""
+    """An output must outlast the run in the arena. A view of a constant or a state is copied."""
     nodes, outputs = list(graph.nodes), dict(graph.outputs)
+    states = {graph.inputs[state.input] for state in graph.states}
     for port, value in graph.outputs.items():
         source = value
-        while source.producer and isinstance(source.producer.op, ops.Movement):
+        while is_a(source.producer, ops.Movement):
             source = source.producer.input
-        if source.is_constant and value.type.size:
+        may_be_view = source.is_constant or (source in states and not _is_joined(value))
+        if may_be_view and value.type.size:
             result = [(f"{value.name}/copy", value.type)]
             nodes.append(Node.producing(prims.Convert(value.dtype), [value], result, port))
             outputs[port] = nodes[-1].output
     return replace(graph, nodes=tuple(nodes), outputs=outputs)
+
+
+def _is_joined(value: Value) -> bool:
+    """Whether it comes of a concatenation of several parts, which has a buffer of its own."""
+    while is_a(value.producer, ops.Movement):
+        if sum(part.type.size > 0 for part in value.producer.inputs) > 1 and is_a(
+            value.producer, ops.Concat
+        ):
+            return True
+        value = value.producer.input
+    return False
 
 
 def _within_ram(

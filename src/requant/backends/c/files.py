@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 
 from requant.backends.c.compiler import Compiled
+from dataclasses import dataclass
 from requant.backends.c.interface import CPort, Legend, checksum, render
 from requant.formats.c_source import c_identifier
-from requant.ir import Batch, Value
+from requant.ir import Batch, State, Value
 from requant.plan.fusion import Group
 
 _FILES = ("model.h", "model.c", "model_constants.h", "model_arithmetic.h")
 _LONGEST_NAME = 40
+
+
+@dataclass(frozen=True)
+class _CState:
+    before: CPort
+    after: CPort
+    initial: bytes
 
 
 def source_files(
@@ -22,12 +30,13 @@ def source_files(
         "NAME": name.upper(),
         "compiled": compiled,
         "roles": {
-            "input": _ports(graph.inputs, compiled),
-            "output": _ports(graph.outputs, compiled),
+            "input": _ports(graph.public_inputs, compiled),
+            "output": _ports(graph.public_outputs, compiled),
         },
+        "states": [_state(each, compiled) for each in graph.states if each.is_variable],
         "function_names": {g: _function_name(i, g) for i, g in enumerate(compiled.plan.groups)},
         "layer_numbers": {layer: number for number, layer in enumerate(layers)},
-        "checksum": known_output and checksum([known_output[port] for port in graph.outputs]),
+        "checksum": known_output and checksum([known_output[port] for port in graph.public_outputs]),
         "legend": legend or Legend(),
     }
     wanted = [*_FILES, "model_self_test.c"] if known_output else [*_FILES]
@@ -38,6 +47,13 @@ def source_files(
 
 def _ports(values: Mapping[str, Value], compiled: Compiled) -> list[CPort]:
     return [CPort(port, x, compiled.offset(x) if x.type.size else 0) for port, x in values.items()]
+
+
+def _state(state: State, compiled: Compiled) -> _CState:
+    graph = compiled.plan.graph
+    x, y = graph.inputs[state.input], graph.outputs[state.output]
+    (before,), (after,) = _ports({state.input: x}, compiled), _ports({state.output: y}, compiled)
+    return _CState(before, after, state.start(x.type).tobytes())
 
 
 def _function_name(number: int, group: Group) -> str:

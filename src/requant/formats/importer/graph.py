@@ -9,7 +9,7 @@ import numpy as np
 
 from requant import ops
 from requant.formats.importer.call import DeclinedError, ImportBuilder, MalformedError
-from requant.ir import DType, Quantization, Shape, ShapeError, TensorType, Value
+from requant.ir import DType, Quantization, Shape, ShapeError, State, TensorType, Value
 from requant.support.errors import ModelError, Refusal, UnsupportedError
 
 Key = TypeVar("Key", bound=Hashable)
@@ -58,6 +58,8 @@ class SourceGraph(ABC, Generic[Key, Raw]):
     """If not, `inputs` are only candidates, and those that no output needs are dropped."""
     trial_batches: tuple[int, int] | None = (2, 3)
     """The sizes at which to try an open batch (see `for_any_batch`), if it may stay open."""
+    states: Sequence[State] = ()
+    """The file's variables, whose ports are among `inputs` and `outputs`."""
 
     @abstractmethod
     def input_type(self, port: str, key: Key, given: Shape | None) -> InputType:
@@ -233,17 +235,14 @@ def nodes_between(
     wanted: Iterable[Key],
     *,
     in_file_order: bool = True,
-    keep_effects: bool = False,
 ) -> list[SourceNode[Key, Raw]]:
     """The nodes that compute `wanted` from `given`, each after those whose results it reads.
 
-    `keep_effects` adds the nodes without results. A cycle shows later, as a missing tensor.
+    A cycle shows later, as a missing tensor.
     """
     makers = {key: i for i, node in enumerate(nodes) for key in node.outputs if key not in given}
     needs = [[makers[key] for key in node.inputs if key in makers] for node in nodes]
     roots = [makers[key] for key in wanted if key in makers]
-    if keep_effects:
-        roots += [index for index, node in enumerate(nodes) if not node.outputs]
     order = _depth_first(roots, needs)
     if in_file_order:
         order = _depth_first(sorted(order), needs)

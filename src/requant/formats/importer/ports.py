@@ -18,6 +18,7 @@ from requant.ir import Graph, Model, Signature, TensorType, Value
 from requant.options import ReadOptions
 from requant.passes.batch import close_mixed_batch, for_any_batch
 from requant.passes.layout import settle_layout
+from requant.passes.states import pair_states
 from requant.support.errors import ModelError, UnsupportedError, UsageError, suggest
 
 
@@ -37,7 +38,7 @@ def reading(path: str) -> Iterator[None]:
 def import_model(source: SourceGraph[Key, Raw], options: ReadOptions) -> Model:
     """A training framework's graph, with what its exporter spelled out found again, and NHWC."""
     (graph,) = import_graphs([source], options, finish=recover_operators)
-    graph = settle_layout(graph, keep_layout=options.keep_layout)
+    graph = settle_layout(pair_states(graph, options.state), keep_layout=options.keep_layout)
     signature = Signature("serving_default", 0, tuple(graph.inputs), tuple(graph.outputs))
     return Model((graph,), (signature,), source=source.path)
 
@@ -66,6 +67,7 @@ def _import_graph(
     types = {port: _OpenType(source, port, key, options) for port, key in inputs.items()}
     _check_fixed(source, {port: type.shape for port, type in types.items()})
     open_batch = [port for port, type in types.items() if any(map(is_open, type.shape))]
+    states = [s for s in source.states if s.input in inputs and s.output in outputs]
 
     def at_batch(size: int) -> Graph:
         importer = Importer(source)
@@ -75,7 +77,8 @@ def _import_graph(
         if importer.refusals:
             raise unreadable(source.path, importer.refusals, source.hint())
         results = {port: values[key] for port, key in outputs.items()}
-        return finish(importer.b.finish(results, name=source.name, open_batch=open_batch))
+        graph = importer.b.finish(results, name=source.name, open_batch=open_batch, states=states)
+        return finish(graph)
 
     if open_batch and source.trial_batches:
         return close_mixed_batch(for_any_batch(at_batch, source.trial_batches))
@@ -98,10 +101,17 @@ def _cut(
         return source.inputs, source.outputs
     tensors = source.tensors
     inputs = {name: tensors[name] for name in options.inputs}
-    outputs = {name: tensors[name] for name in options.outputs} or source.outputs
+    variables = {state.output: source.inputs[state.input] for state in source.states}
+    outputs = {name: tensors[name] for name in options.outputs}
+    outputs = outputs or {port: y for port, y in source.outputs.items() if port not in variables}
     given = set(inputs.values())
-    nodes = source.schedule(given, outputs.values())
-    read = set(outputs.values()).union(*(node.inputs for node in nodes))
+    while True:  # A variable that is read must be kept up to date, which may take others.
+        nodes = source.schedule(given, outputs.values())
+        read = set(outputs.values()).union(*(node.inputs for node in nodes))
+        kept = {port: source.outputs[port] for port, x in variables.items() if x in read - given}
+        if kept.keys() <= outputs.keys():
+            break
+        outputs |= kept
     for name, key in inputs.items():
         if key not in read:
             raise UsageError(f"--inputs: no output depends on {name!r}. Leave it out.")

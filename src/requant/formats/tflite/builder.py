@@ -1,7 +1,8 @@
 """A TFLite file while it is being written, and the subgraphs in it."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
 
 import numpy as np
@@ -129,12 +130,28 @@ class SubgraphBuilder:
             self._enter(operand, tensor)
         return self._indices[operand]
 
-    def declare_variables(self, states: Iterable[Value]) -> None:
-        for value in states:
-            self.tensors[self.index(value)].isVariable = True
+    def hold(self, name: str, before: Value, after: Value) -> None:
+        """Let one variable tensor be both ends of a state."""
+        self._indices[after] = index = self.index(before)
+        self.tensors[index].name, self.tensors[index].isVariable = name, True
+
+    @contextmanager
+    def updating(self, states: Mapping[Value, Value]) -> Iterator[list[Value]]:
+        """Variable tensors for an operator to update. A state that is none is copied in and out."""
+        copies = {
+            before: Value("", after.type)
+            for before, after in states.items()
+            if self.index(before) != self.index(after)
+        }
+        for before, variable in copies.items():
+            self.tensors[self.index(variable)].isVariable = True
+            self.add("RESHAPE", [before, before.shape], [variable])
+        yield [copies.get(before, before) for before in states]
+        for before, variable in copies.items():
+            self.add("RESHAPE", [variable, variable.shape], [states[before]])
 
     def copied_index(self, file: Table, tensor: Table) -> int:
-        """A tensor of another file. State that two operators share stays shared."""
+        """A tensor of another file. One that two operators share stays shared."""
         if id(tensor) not in self._indices:
             self._enter(id(tensor), self.file.copy_tensor(file, tensor))
         return self._indices[id(tensor)]

@@ -32,7 +32,7 @@ _BODY_FIELDS = frozenset(
 
 @dataclass(frozen=True, eq=False)
 class Carried:
-    """An operator in its file, where its constants, state, intermediates and subgraphs are."""
+    """An operator in its file, where its constants, intermediates and subgraphs are."""
 
     file: Table
     subgraph: Table

@@ -102,10 +102,10 @@ def with_own_outputs(graph: Graph) -> Graph:
 
 
 def _copy_shared_outputs(graph: Graph) -> Graph:
-    b, outputs, taken = Rewriter(graph), {}, set()
+    b, outputs, taken = Rewriter(graph), dict(graph.outputs), set()
     b.inputs, b.nodes = dict(graph.inputs), list(graph.nodes)
-    for port, value in graph.outputs.items():
+    for port, value in graph.public_outputs.items():
         is_own = value.producer and value not in taken
         outputs[port] = value if is_own else b.add(ops.Reshape(value.shape), value, name=port)
         taken.add(value)
-    return b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
+    return b.finish_as(graph, outputs)

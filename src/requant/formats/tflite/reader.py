@@ -26,7 +26,7 @@ from requant.formats.tflite.carried import Carried, reachable_bodies, result_typ
 from requant.formats.tflite.container import read_attachments, read_metadata, unpack
 from requant.formats.tflite.control_flow import read_between
 from requant.formats.tflite.read_operators import READERS
-from requant.formats.tflite.recurrent import STATE_OPERANDS
+from requant.formats.tflite.recurrent import FUSED_LAYERS
 from requant.formats.tflite.schema import (
     ABSENT,
     Table,
@@ -35,9 +35,9 @@ from requant.formats.tflite.schema import (
     listed,
     operator_name,
     text,
-    tfl,
 )
 from requant.formats.tflite.tensors import open_axes, read_contents, read_type, stored_bytes
+from requant.formats.tflite.variables import LiftedSubgraph
 from requant.ir import Array, DType, Graph, Model, Node, Shape, Signature, TensorType, Value
 from requant.ops import Dequantize, FakeQuant, Opaque
 from requant.options import ReadOptions
@@ -46,7 +46,7 @@ from requant.support.diagnostics import note, warn
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_RANK
 
-_SEVERAL_RESULTS = ("IF", "SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK", "WHILE")
+_SEVERAL_RESULTS = (*FUSED_LAYERS, "IF", "SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK", "WHILE")
 _DEEPEST_NESTING = 3
 
 _Operator = SourceNode[int, Table]
@@ -73,7 +73,8 @@ def read_tflite(
         for index, (graph, subgraph) in enumerate(zip(graphs, entries, strict=True)):
             if signature := subgraph.signature:
                 if cuts:
-                    signature = Signature(signature.key, 0, (*graph.inputs,), (*graph.outputs,))
+                    ports = tuple(graph.public_inputs), tuple(graph.public_outputs)
+                    signature = Signature(signature.key, 0, *ports)
                 signatures.append(replace(signature, graph=index))
         return Model(
             graphs,
@@ -129,7 +130,8 @@ class _Subgraph(SourceGraph[int, Table]):
         depth: int = 0,
     ) -> None:
         self._file, self._is_cut, self._depth = file, is_cut, depth
-        self._table = table = entry(file.subgraphs, index, "subgraph")
+        self._lifted = lifted = LiftedSubgraph(file, index)
+        self._table = table = lifted.table
         self._types: dict[int, TensorType] = {}
         inputs, outputs = (
             {text(each.name): each.tensorIndex for each in listed(maps)}
@@ -145,22 +147,15 @@ class _Subgraph(SourceGraph[int, Table]):
             path,
             [_source_node(file, operator, names) for operator in listed(table.operators)],
             names,
-            _ports(names, dict.fromkeys(listed(table.inputs)), inputs),
-            _ports(names, listed(table.outputs), outputs),
+            _ports(names, dict.fromkeys(listed(table.inputs)), inputs) | lifted.inputs,
+            lifted.current(_ports(names, listed(table.outputs), outputs)) | lifted.outputs,
             name=text(table.name) or "main",
             trial_batches=(1, 3),  # 1 is the size that the file vouches for
+            states=lifted.states,
         )
 
     def schedule(self, given: Collection[int], wanted: Iterable[int]) -> list[_Operator]:
-        if not self._is_cut:
-            return list(self.nodes)
-        wanted = list(wanted)
-        nodes = nodes_between(self.nodes, given, wanted)
-        read = set(wanted).union(*(node.inputs for node in nodes))
-        if any(self._table.tensors[index].type == tfl.TensorType.RESOURCE for index in read):
-            # Variables are set by operators without results, which nothing seems to need.
-            return nodes_between(self.nodes, given, wanted, keep_effects=True)
-        return nodes
+        return nodes_between(self.nodes, given, wanted) if self._is_cut else list(self.nodes)
 
     def input_type(self, port: str, key: int, given: Shape | None) -> InputType:
         """Converters store 1 for an open length. That is a fair batch, but a poor height."""
@@ -196,14 +191,11 @@ class _Subgraph(SourceGraph[int, Table]):
 
     def _translate(self, node: _Operator, importer: _Importer) -> Sequence[Value]:
         read, b = READERS[node.kind], importer.b
-        indices, states = listed(node.raw.inputs), self._own_states(node)
-        others = {*node.inputs, *node.outputs} - states
-        if not all(self._is_ordinary(index, importer) for index in others):
-            raise DeclinedError("it has state, or a type that requant lacks")
+        if not all(self._is_ordinary(index, importer) for index in node.inputs + node.outputs):
+            raise DeclinedError("it has a type that requant lacks")
         if not node.outputs or (len(node.outputs) > 1 and node.kind not in _SEVERAL_RESULTS):
             raise DeclinedError("it does not have one result")
-        initial = {index: self._initial_state(index, b) for index in sorted(states)}
-        operands = [None if i == ABSENT else initial.get(i) or importer.value(i) for i in indices]
+        operands = [None if i == ABSENT else importer.value(i) for i in listed(node.raw.inputs)]
         names, types = [self.names[i] for i in node.outputs], list(map(self._type, node.outputs))
         intermediates = list(map(self._type, listed(node.raw.intermediates)))
         first = len(b.nodes)
@@ -213,26 +205,6 @@ class _Subgraph(SourceGraph[int, Table]):
             raise MalformedError(f"it gives {len(results)} results")
         b.fold_from(first, _may_compute_shapes)  # Shapes are attributes here.
         return results
-
-    def _own_states(self, node: _Operator) -> set[int]:
-        """The variable tensors that a fused layer keeps its state in. Nothing else may see them."""
-        places = STATE_OPERANDS.get(node.kind, ())
-        states = {index for place, index in enumerate(listed(node.raw.inputs)) if place in places}
-        if states:
-            uses = [*self.outputs.values(), *(i for each in self.nodes for i in each.inputs)]
-            is_private = len(states) == len(places) and all(uses.count(i) == 1 for i in states)
-            if not is_private or not all(self._table.tensors[i].isVariable for i in states):
-                raise DeclinedError("its state is not its own")
-        return states
-
-    def _initial_state(self, index: int, b: ImportBuilder) -> Value:
-        """Runtimes reset a variable tensor to real zero."""
-        type = self._type(index)
-        if type.dtype is DType.FOREIGN:
-            raise DeclinedError("it has a type that requant lacks")
-        b.allot(type.dtype, type.shape)
-        zero = type.quantization.zero_points[0] if type.quantization else 0
-        return b.constant(np.full(type.shape, zero), type.dtype, type.quantization)
 
     def _body(self, index: int) -> "_Subgraph":
         if self._depth >= _DEEPEST_NESTING:
@@ -250,7 +222,7 @@ class _Subgraph(SourceGraph[int, Table]):
 
     def _is_ordinary(self, index: int, importer: _Importer) -> bool:
         type = importer.values[index].type if index in importer.values else self._type(index)
-        return type.dtype is not DType.FOREIGN and not self._table.tensors[index].isVariable
+        return type.dtype is not DType.FOREIGN
 
     def _carry(self, node: _Operator, importer: _Importer) -> Sequence[Value]:
         """What no operator of ours means is carried along as it is, if LiteRT knows it."""
@@ -265,18 +237,16 @@ class _Subgraph(SourceGraph[int, Table]):
         computed = tuple(index for index in node.inputs if not self._is_own(index, importer))
         operands = list(map(importer.value, computed))
         carried = Carried(self._file, self._table, node.raw, computed)
+        updates = tuple(map(computed.index, self._lifted.updated_by(node.raw)))
         types = result_types(carried, operands, node.name)
         shapes = tuple(value.shape for value in operands), tuple(type.shape for type in types)
         names = [self.names[index] for index in node.outputs]
-        op = Opaque(node.kind, *shapes, carried, tuple(self._as_graphs(bodies)))
+        op = Opaque(node.kind, *shapes, carried, tuple(self._as_graphs(bodies)), updates)
         return importer.b.add_many(op, *operands, like=types, names=names)
 
     def _is_own(self, index: int, importer: _Importer) -> bool:
-        """Whether an operand travels inside its operator, being stored in the file or state."""
-        if index in importer.inputs:
-            return False
-        is_state = self._table.tensors[index].isVariable and index not in importer.values
-        return is_state or self._stored_bytes(index) is not None
+        """Whether an operand travels inside its operator, being stored in the file."""
+        return index not in importer.inputs and self._stored_bytes(index) is not None
 
     def _type(self, index: int) -> TensorType:
         if index not in self._types:

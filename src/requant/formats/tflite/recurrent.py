@@ -22,7 +22,8 @@ _WEIGHTS, _RECURRENT, _BIASES, _STATES = range(1, 5), range(5, 9), range(12, 16)
 _OPERANDS = 24
 """The others are peepholes, a projection and layer norms."""
 
-STATE_OPERANDS = {_LSTM: _STATES, "SVDF": range(4, 5)}
+FUSED_LAYERS = (_LSTM, "SVDF")
+"""Each has been given a further result for each variable tensor that it updates."""
 
 
 @reads(_LSTM)
@@ -31,7 +32,7 @@ def _read_lstm(call: TfliteCall) -> Sequence[Value]:
     given = {index for index, operand in enumerate(call.operands) if operand}
     only_if(given == {0, *_WEIGHTS, *_RECURRENT, *_BIASES, *_STATES} and x.rank == 3)
     only_if(options.fusedActivationFunction == tfl.ActivationFunctionType.TANH)
-    only_if(not options.diagonalRecurrentTensors)
+    only_if(not options.diagonalRecurrentTensors and len(call.types) == 1 + len(_STATES))
     hidden, cell = map(call.operand, _STATES)
     only_if(hidden.rank == cell.rank == 2 and hidden.type.dtype is x.dtype)
     join = _joined_codes if x.is_quantized else _joined_reals
@@ -43,9 +44,8 @@ def _read_lstm(call: TfliteCall) -> Sequence[Value]:
     clip = ops.Clamp(-options.cellClip, options.cellClip) if options.cellClip > 0 else ops.UNCLAMPED
     order = (1, 0, 2) if options.timeMajor else (0, 1, 2)
     operands = cheaply_transposed(call.b, x, order), hidden, cell, *parameters
-    like = [call.types[0], hidden.type, cell.type]
-    y, *_ = call.b.add_many(ops.Lstm(clip, in_place=True), *operands, like=like)
-    return [cheaply_transposed(call.b, y, order)]
+    y, *states = call.b.add_many(ops.Lstm(clip, in_place=True), *operands, like=call.types)
+    return [cheaply_transposed(call.b, y, order), *states]
 
 
 def _check_integer_lstm(
@@ -86,19 +86,20 @@ def is_fused(op: ops.Recurrent) -> bool:
 
 @WRITERS.register(ops.Lstm)
 def _write_lstm(node: Node[ops.Lstm], out: SubgraphBuilder) -> None:
-    (x, _, _, *parameters), (y, *states) = node.inputs, node.outputs
-    placed: dict[int, Operand] = {0: x, **dict(zip(_STATES, states, strict=True))}
+    (x, hidden, _, *parameters), y = node.inputs, node.outputs[0]
+    placed: dict[int, Operand] = {0: x}
     for gates, joined in zip((_WEIGHTS, _RECURRENT, _BIASES), parameters, strict=True):
         placed |= zip(gates, _by_gate(joined), strict=True)
     high = node.op.cell_clip.high
     options = tfl.UnidirectionalSequenceLSTMOptionsT(
         tfl.ActivationFunctionType.TANH, cellClip=high if math.isfinite(high) else 0
     )
-    out.add(_LSTM, list(map(placed.get, range(_OPERANDS))), [y], options, traits_of(node))
-    out.declare_variables(states)
-    if x.is_quantized:  # Only the last is read, where there are no layer norms.
-        blanks = (Value("", replace(states[0].type, shape=(0,))) for _ in range(5))
-        out.operators[-1].intermediates = list(map(out.index, blanks))
+    with out.updating(ops.held_states(node)) as variables:
+        placed |= zip(_STATES, variables, strict=True)
+        out.add(_LSTM, list(map(placed.get, range(_OPERANDS))), [y], options, traits_of(node))
+        if x.is_quantized:  # Only the last is read, where there are no layer norms.
+            blanks = (Value("", replace(hidden.type, shape=(0,))) for _ in range(5))
+            out.operators[-1].intermediates = list(map(out.index, blanks))
 
 
 def _by_gate(joined: Value) -> list[Value]:
@@ -114,17 +115,16 @@ def _by_gate(joined: Value) -> list[Value]:
 def _read_svdf(call: TfliteCall) -> Sequence[Value]:
     """Only the integer one. In float it is carried along."""
     options, (x, features, times, bias, memory) = call.options("SVDF"), map(call.operand, range(5))
-    only_if(x.dtype is features.dtype is call.types[0].dtype is DType.INT8)
+    only_if(x.dtype is features.dtype is call.types[0].dtype is DType.INT8 and len(call.types) == 2)
     only_if(times.dtype is memory.dtype and times.dtype in (DType.INT8, DType.INT16))
     only_if(bias.dtype is DType.INT32 and all(v.is_constant for v in (features, times, bias)))
     op = ops.Svdf(options.rank, call.activation(options.fusedActivationFunction), in_place=True)
-    like = [call.types[0], memory.type]
-    return call.b.add_many(op, x, memory, features, times, bias, like=like)[:1]
+    return call.b.add_many(op, x, memory, features, times, bias, like=call.types)
 
 
 @WRITERS.register(ops.Svdf)
 def _write_svdf(node: Node[ops.Svdf], out: SubgraphBuilder) -> None:
-    (x, _, *parameters), (y, memory) = node.inputs, node.outputs
+    (x, _, *parameters), y = node.inputs, node.outputs[0]
     options = tfl.SVDFOptionsT(node.op.rank, FUSED_ACTIVATIONS.index(node.op.activation))
-    out.add("SVDF", [x, *parameters, memory], [y], options, traits_of(node))
-    out.declare_variables([memory])
+    with out.updating(ops.held_states(node)) as (memory,):
+        out.add("SVDF", [x, *parameters, memory], [y], options, traits_of(node))

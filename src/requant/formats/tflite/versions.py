@@ -27,6 +27,8 @@ _TABLE = {
     "BATCH_MATMUL": "any:1@2.3 int8:2@2.3 int16:3@2.4",
     "BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND": f"any:1@1.6 {_INT8} rank3:3@2.3 int16:4@2.12",
     "BROADCAST_TO": "any:2@2.5 int8:3@2.5 int16:3@2.5",
+    "ASSIGN_VARIABLE READ_VARIABLE VAR_HANDLE": "any:1@2.6",
+    "CALL_ONCE": "any:1@2.5",
     "CAST": "int8:3@2.8 to_int8:3@2.8 uint16:4@2.9 to_uint16:4@2.9 float16:5@2.12"
     " to_float16:5@2.12 int4:6@2.15",
     "CONV_2D": "hybrid:2@1.14 int8:3@1.14 hybrid_per_channel:5@2.4 grouped:6@2.9"

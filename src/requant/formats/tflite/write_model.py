@@ -6,7 +6,8 @@ from requant import ops
 from requant.formats.tflite.builder import FileBuilder, SubgraphBuilder, integers
 from requant.formats.tflite.container import pack
 from requant.formats.tflite.limits import FORMAT_LIMITS, with_own_outputs
-from requant.formats.tflite.schema import Table, tfl
+from requant.formats.tflite.schema import ABSENT, Table, tfl
+from requant.formats.tflite.variables import VariableWriter, write_initializer
 from requant.formats.tflite.write_operators import WRITERS
 from requant.ir import Builder, DType, Graph, Model, Node, Signature, TensorType, Value
 from requant.passes.batch import open_shapes
@@ -29,23 +30,31 @@ def serialize_tflite(model: Model) -> bytes:
     builder = FileBuilder()
     builder.subgraphs += [None] * len(model.graphs)  # the bodies of control flow come after these
     signed = {signature.graph for signature in model.signatures}
+    initializer = write_initializer(model.graphs, builder)
     for index, graph in enumerate(model.graphs):
-        builder.subgraphs[index] = _write_graph(graph, builder, index in signed)
+        builder.subgraphs[index] = _write_graph(graph, builder, index in signed, initializer)
     file = builder.finish(model.metadata)
     file.description = model.description or None
     file.signatureDefs = [_write_signature(each, model, file) for each in model.signatures]
     return pack(file, model.attachments)
 
 
-def _write_graph(graph: Graph, file: FileBuilder, is_signed: bool) -> Table:
-    ports = {} if is_signed else {v: p for p, v in (*graph.inputs.items(), *graph.outputs.items())}
+def _write_graph(
+    graph: Graph, file: FileBuilder, is_signed: bool, initializer: int = ABSENT
+) -> Table:
+    public = (*graph.public_inputs.items(), *graph.public_outputs.items())
+    ports = {} if is_signed else {value: port for port, value in public}
     out = SubgraphBuilder(file, _tensor_names(graph, ports), open_shapes(graph))
-    inputs = list(map(out.index, graph.inputs.values()))
+    inputs = list(map(out.index, graph.public_inputs.values()))
+    variables = VariableWriter(graph, out, initializer)
     for node in graph.nodes:
         writer = WRITERS.find(node.op)
         assert writer is not None
+        variables.read(node.inputs)
         writer(node, out)
-    outputs = list(map(out.index, graph.outputs.values()))
+        variables.assign(node.outputs)
+    variables.assign()
+    outputs = list(map(out.index, graph.public_outputs.values()))
     return tfl.SubGraphT(out.tensors, inputs, outputs, out.operators, graph.name)
 
 
@@ -83,11 +92,13 @@ def _tensor_names(graph: Graph, ports: Mapping[Value, str]) -> dict[Value, str]:
 
 def _write_signature(signature: Signature, model: Model, file: Table) -> Table:
     graph, subgraph = model.graphs[signature.graph], file.subgraphs[signature.graph]
-    inputs = dict(zip(graph.inputs, subgraph.inputs, strict=True))
-    outputs = dict(zip(graph.outputs, subgraph.outputs, strict=True))
+    inputs = dict(zip(graph.public_inputs, subgraph.inputs, strict=True))
+    outputs = dict(zip(graph.public_outputs, subgraph.outputs, strict=True))
     return tfl.SignatureDefT(
-        inputs=[tfl.TensorMapT(port, inputs[port]) for port in signature.inputs],
-        outputs=[tfl.TensorMapT(port, outputs[port]) for port in signature.outputs],
+        inputs=[tfl.TensorMapT(port, inputs[port]) for port in signature.inputs if port in inputs],
+        outputs=[
+            tfl.TensorMapT(port, outputs[port]) for port in signature.outputs if port in outputs
+        ],
         signatureKey=signature.key,
         subgraphIndex=signature.graph,
     )

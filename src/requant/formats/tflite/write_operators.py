@@ -239,9 +239,11 @@ def _opaque(node: Node[ops.Opaque], out: SubgraphBuilder) -> None:
         return placed
 
     operator = out.file.copy_operator(file, source)
-    operator.inputs = list(map(place, listed(source.inputs)))
-    operator.outputs = list(map(place, results))
-    operator.intermediates = list(map(place, listed(source.intermediates))) or None
-    for index, placed in zip(results, operator.outputs, strict=True):
-        out.tensors[placed].shapeSignature = tensors[index].shapeSignature
-    out.operators.append(operator)
+    with out.updating(ops.held_states(node)) as variables:
+        values |= zip((carried.computed[i] for i in node.op.updates), variables, strict=True)
+        operator.inputs = list(map(place, listed(source.inputs)))
+        operator.outputs = list(map(place, results[: len(results) - len(variables)]))
+        operator.intermediates = list(map(place, listed(source.intermediates))) or None
+        for index, placed in zip(results, operator.outputs, strict=False):
+            out.tensors[placed].shapeSignature = tensors[index].shapeSignature
+        out.operators.append(operator)

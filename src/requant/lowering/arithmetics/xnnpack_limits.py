@@ -26,9 +26,7 @@ _KERNELS: Mapping[Families, frozenset[DType]] = {
     (ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt, ops.Square, ops.Sin, ops.Cos): _FLOAT,
 }
 
-_OPAQUE_KERNELS = frozenset(
-    {"CEIL", "FLOOR", "ROUND", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
-)
+_OPAQUE_KERNELS = frozenset({"CEIL", "FLOOR", "ROUND"})
 _MOST_AXES = 6
 
 

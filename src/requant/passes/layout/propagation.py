@@ -84,7 +84,7 @@ class _Propagation:
             b.layer = node.layer
             self._visit(node)
         outputs = {port: self._fetch(x, plain(x.rank)) for port, x in graph.outputs.items()}
-        result = b.finish(outputs, name=graph.name, open_batch=graph.open_batch)
+        result = b.finish_as(graph, outputs)
         return keep_output_names(result, graph)
 
     def _visit(self, node: Node) -> None:
@@ -199,7 +199,12 @@ def picture_ports(graph: Graph, order: Order) -> tuple[list[str], list[str]]:
     given = orders_given(graph, _works_on_pictures)
     outputs = {port: x for port, x in graph.outputs.items() if given.get(x) == order}
     wanted = orders_wanted(graph, _works_on_pictures, dict.fromkeys(outputs.values(), order))
-    return [port for port, x in graph.inputs.items() if wanted.get(x) == order], list(outputs)
+    inputs = [port for port, x in graph.inputs.items() if wanted.get(x) == order]
+    for state in graph.states:  # Both ends of a state turn, or neither does.
+        if state.input not in inputs or state.output not in outputs or state.initial is not None:
+            inputs = [port for port in inputs if port != state.input]
+            outputs.pop(state.output, None)
+    return inputs, list(outputs)
 
 
 def transpose_ports(
@@ -232,7 +237,7 @@ def transpose_ports(
         x = graph.outputs[port]
         like_x = permuted_type(x.type, order)
         ports[port] = b.add(ops.Transpose(order), new[x], like=like_x, name=x.name)
-    return b.finish(ports, name=graph.name, open_batch=graph.open_batch)
+    return b.finish_as(graph, ports)
 
 
 def _works_on_pictures(node: Node) -> bool:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from requant.data import Samples
+from requant.ir import Array
 from requant.options import Effort, QuantizeOptions
 from requant.quantizer.refine.coverage import measure_support, mix
 from requant.quantizer.refine.equalization import equalize
@@ -32,6 +33,7 @@ _CHANCE_DB = 1.5
 
 _FEWEST_SAMPLES = 8
 _MOST_HELD_OUT = 64
+_STRETCHES = 8
 
 
 class TrialCache:
@@ -152,9 +154,21 @@ def improve(
 
 def split_samples(samples: Samples) -> tuple[Samples, Samples]:
     """Those to fit on, and those to hold out: a seeded choice, as files are often sorted."""
-    order = np.random.default_rng(0).permutation(len(samples))
-    held_out, fitting = np.split(order, [min(len(order) // 4, _MOST_HELD_OUT)])
-    return samples.take(sorted(fitting.tolist())), samples.take(sorted(held_out.tolist()))
+    count = len(samples)
+    if samples.stream_starts:
+        held_out = _stretches(count)
+    else:
+        held_out = np.random.default_rng(0).permutation(count)[: min(count // 4, _MOST_HELD_OUT)]
+    fitting = np.setdiff1d(np.arange(count), held_out)
+    return samples.take(fitting.tolist()), samples.take(sorted(held_out.tolist()))
+
+
+def _stretches(count: int) -> Array:
+    """Steps are much like their neighbours, so they are held out together: the middles of parts."""
+    parts = min(_STRETCHES, count // 4)
+    length = min(count // parts // 4, _MOST_HELD_OUT)
+    starts = (2 * np.arange(parts) + 1) * count // (2 * parts) - length // 2
+    return np.add.outer(starts, np.arange(length)).ravel()
 
 
 def _search(cache: TrialCache, *, thorough: bool) -> Plan:

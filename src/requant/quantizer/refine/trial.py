@@ -20,11 +20,12 @@ from requant.quantizer.application import apply_solution
 from requant.quantizer.problem import Problem
 from requant.quantizer.rules import layer_name, operand_anchor
 from requant.quantizer.statement import solve_problem
-from requant.runtime.base import Runtime, run_real
+from requant.runtime.base import Runtime
 from requant.runtime.fidelity import EXACT_DB, deviations
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.observers import merged
+from requant.runtime.streams import for_results, real_outputs, streamed
 from requant.solver import Anchor, Cluster, Constraint, Salience, Solution
 
 _KEPT_BYTES = 2**26
@@ -176,9 +177,9 @@ class Evaluator:
 
     def __init__(self, graph: Graph, samples: Samples, threads: int | None) -> None:
         """It keeps the float results, so it uses fewer samples where those are large."""
-        size = sum(value.type.nbytes for value in graph.outputs.values())
+        size = sum(value.type.nbytes for value in graph.results.values())
         self.samples = samples.spread(max(_KEPT_BYTES // max(size, 1), _FEWEST_SAMPLES))
-        self._inputs = graph.input_types
+        self._states = graph.states
         self._expected = list(self._run(LiteRTRuntime(graph, threads)))
 
     def score(self, runtime: Runtime) -> Score:
@@ -189,12 +190,12 @@ class Evaluator:
         return Score(np.array(figures or [EXACT_DB]))
 
     def _run(self, runtime: Runtime) -> Iterator[Batch]:
-        return (run_real(runtime, batch, self._inputs) for batch in self.samples.batches())
+        return real_outputs(for_results(streamed(runtime, self._states)), self.samples)
 
 
 def without_heads(graph: Graph) -> Graph:
     """The graph up to its logits. A softmax hides most of a few samples' error, and argmax all."""
-    return graph.with_outputs({port: _logits(value) for port, value in graph.outputs.items()})
+    return graph.with_outputs({port: _logits(y) for port, y in graph.free_outputs.items()})
 
 
 def _logits(output: Value) -> Value:

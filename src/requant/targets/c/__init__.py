@@ -15,6 +15,7 @@ from requant.legalize import close_batch
 from requant.lowering import TFLITE_MICRO, lower
 from requant.lowering.arithmetics.tflite_micro import COMPUTED_SIGMOIDS
 from requant.runtime.graph import GraphRuntime
+from requant.runtime.streams import streamed
 from requant.support import diagnostics
 from requant.targets.base import Target, WriteOptions, refuse
 from requant.targets.c.limits import FINISHED_LIMITS, QUANTIZER_LIMITS
@@ -44,7 +45,8 @@ def _serialize(core: Core, model: Model, options: WriteOptions) -> dict[str, byt
     graph, folder = model.graph(), CFolder(name=options.name, target=core.name)
     compiled = _compile(core, graph, options)
     with diagnostics.collect_remarks():
-        known_output = GraphRuntime(graph, TFLITE_MICRO, engine="numpy").run(known_input(graph))
+        step = GraphRuntime(graph, TFLITE_MICRO, engine="numpy")
+        known_output = streamed(step, graph.states).run(known_input(graph))
     legend = Legend.of(model, options, options.class_names)
     sources = source_files(compiled, folder.name, known_output, legend)
     return {name: text.encode() for name, text in sources.items()} | folder.files(
@@ -61,6 +63,7 @@ def _target(core: Core, *machines: Machine) -> Target:
         partial(verify_folder, machines, HOST if core is PORTABLE else machines[-1]),
         ports=lambda graph, options: close_batch(graph),
         footprint=lambda graph, options: _compile(core, graph, options).footprint,
+        state_as="variables",
     )
 
 

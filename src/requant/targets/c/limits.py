@@ -31,7 +31,6 @@ QUANTIZER_LIMITS = replace(
 FINISHED_LIMITS = Limits(
     (
         Limit(ops.Opaque, always, "requant has no integer meaning for it"),
-        Limit(ops.Stateful, lambda node: node.op.in_place, "it keeps a state between calls"),
         Limit(Op, is_left_to_litert, "it computes in float"),
         *FORMAT_LIMITS.rows,
     ),

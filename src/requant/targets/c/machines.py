@@ -86,7 +86,7 @@ def execute(
     with TemporaryDirectory() as temporary:
         work = Path(temporary)
         (work / "ports.h").write_text(_ports_header(name, graph, count))
-        samples = (batch[port][i].tobytes() for i in range(count) for port in graph.inputs)
+        samples = (batch[port][i].tobytes() for i in range(count) for port in graph.public_inputs)
         (work / "input.bin").write_bytes(b"".join(samples))
         _call([*compiler, "-c", str(folder / f"{name}.c"), "-o", "model.o"], work)
         others = str(folder / f"{name}_self_test.c"), str(_HARNESS / "main.c"), *machine.support
@@ -96,9 +96,11 @@ def execute(
         data = (work / "output.bin").read_bytes()
         flash = _object_size(work) if machine.emulator else 0
 
-    fields = [(f"f{i}", y.dtype.numpy, y.shape) for i, y in enumerate(graph.outputs.values())]
+    fields = [
+        (f"f{i}", y.dtype.numpy, y.shape) for i, y in enumerate(graph.public_outputs.values())
+    ]
     records = np.frombuffer(data, np.dtype(fields), count)
-    outputs = {port: records[f"f{i}"].copy() for i, port in enumerate(graph.outputs)}
+    outputs = {port: records[f"f{i}"].copy() for i, port in enumerate(graph.public_outputs)}
     failed, *ticks = np.frombuffer(data[records.nbytes :], np.uint64).tolist()
     per_tick = 1e9 / machine.hertz / 2**_CLOCK_SHIFT if machine.hertz else 0
     whole, *layers = (math.floor(each * per_tick) for each in ticks)
@@ -109,7 +111,7 @@ def _ports_header(name: str, graph: Graph, count: int) -> str:
     """What `main.c` needs to know. Each list of sizes ends with -1."""
     sizes = (
         ", ".join(map(str, [*map(nbytes, side.values()), -1]))
-        for side in (graph.inputs, graph.outputs)
+        for side in (graph.public_inputs, graph.public_outputs)
     )
     macros = {
         "FUNCTION(word)": f"{name}_##word",

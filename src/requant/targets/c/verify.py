@@ -8,7 +8,7 @@ from requant.formats.c_folder import CFolder
 from requant.formats.loading import load_model
 from requant.ir import Batch, Graph
 from requant.lowering import TFLITE_MICRO
-from requant.runtime.graph import GraphRuntime
+from requant.runtime.streams import run_stream
 from requant.support.processes import RuntimeFailedError
 from requant.support.wording import abbreviated
 from requant.targets.base import Check, Feed
@@ -19,8 +19,8 @@ def verify_folder(machines: Sequence[Machine], own: Machine, path: Path, feed: F
     """`own` stands for the target, and cannot skip."""
     folder = CFolder.read(path)
     graph = load_model(path / folder.model_file).graph()
-    batch = feed(graph.input_types)
-    ours = GraphRuntime(graph, TFLITE_MICRO).run(batch)
+    batch = feed(graph.signals)
+    ours = run_stream(graph, TFLITE_MICRO, batch)
     return [_check(each, path, folder.name, graph, batch, ours, each is own) for each in machines]
 
 

@@ -72,7 +72,7 @@ def with_signed_ports(graph: Graph, *, inputs: bool, outputs: bool) -> Graph:
         y = b.mapped(value)
         type = _shifted(value.type, _SIGNED) if outputs else value.type
         results[port] = y if type == value.type else b.add(ops.Quantize(), y, like=type)
-    return b.finish(results, name=graph.name)
+    return b.finish_as(graph, results)
 
 
 def _shifted(type: TensorType, twins: dict[DType, DType]) -> TensorType:
@@ -107,7 +107,7 @@ def compute_every_output(graph: Graph) -> Graph:
         repeats = y.is_quantized and (y.producer is None or y in claimed)
         outputs[port] = b.add(ops.Mul(), y, one(b, y)) if repeats else y
         claimed.add(y)
-    return b.finish(outputs, name=graph.name)
+    return b.finish_as(graph, outputs)
 
 
 _PICTURE_OPS = (

@@ -100,6 +100,7 @@ LITERT: Target = Target(
     partial(verify_tflite, DEFAULT_LITERT_LIBRARY),
     slow_layers=_outside_xnnpack,
     has_signatures=True,
+    state_as="either",
 )
 
 MICRO: Target = replace(

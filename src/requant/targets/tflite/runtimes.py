@@ -32,7 +32,7 @@ class _Job(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     arena_size: int
-    may_keep_state: bool
+    reloads: bool
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ class TFLiteLibrary:
     def load(
         self, flatbuffer: bytes, graph: Graph, signature: str | None = None, arena: int = 0
     ) -> Runtime:
-        """`graph` is the file's first, or the one behind `signature`."""
-        may_keep_state = any(isinstance(node.op, ops.Opaque | ops.Stateful) for node in graph.nodes)
-        ports = list(graph.inputs), list(graph.outputs)
-        job = _Job(
-            self.start, flatbuffer, signature, *ports, arena or ample_arena(graph), may_keep_state
-        )
-        return ExternalRuntime(_evaluate, job, graph.input_types, graph.output_types)
+        """`graph` is the file's first, or the one behind `signature`. A batch is one stream."""
+        has_opaque = any(isinstance(node.op, ops.Opaque) for node in graph.nodes)
+        reloads = has_opaque and not any(state.is_variable for state in graph.states)
+        inputs, outputs = graph.public_types
+        ports = list(inputs), list(outputs)
+        job = _Job(self.start, flatbuffer, signature, *ports, arena or ample_arena(graph), reloads)
+        return ExternalRuntime(_evaluate, job, inputs, outputs)
 
 
 def ample_arena(graph: Graph) -> int:
@@ -79,8 +79,8 @@ def ample_arena(graph: Graph) -> int:
 
 
 def _evaluate(job: _Job, samples: Rows) -> Rows:
-    """Each sample starts from a fresh state, and only loading again resets every kind."""
-    if job.may_keep_state:
+    """Only loading again clears whatever a custom operator may keep from sample to sample."""
+    if job.reloads:
         return [job.start(job)(sample) for sample in samples]
     return list(map(job.start(job), samples))
 

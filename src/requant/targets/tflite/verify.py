@@ -10,7 +10,7 @@ from requant.ir import Batch, DType, Graph, Model, Node
 from requant.lowering import is_left_to_litert
 from requant.options import ReadOptions
 from requant.runtime.base import real
-from requant.runtime.graph import GraphRuntime
+from requant.runtime.streams import run_stream
 from requant.support.errors import ModelError
 from requant.support.files import read_file
 from requant.support.processes import RuntimeCrashedError, RuntimeFailedError
@@ -33,7 +33,7 @@ def verify_tflite(own: TFLiteLibrary, path: Path, feed: Feed) -> list[Check]:
     keys = {signature.graph: signature.key for signature in model.signatures}
     checks = []
     for index, graph in enumerate(model.graphs):
-        batch = feed(graph.input_types, keys.get(index))
+        batch = feed(graph.signals, keys.get(index))
         signature = keys.get(index) if index else None
         for library in (DEFAULT_LITERT_LIBRARY, LITERT_LIBRARY, MICRO_LIBRARY):
             check = _check(library, data, graph, batch, signature, library.title == own.title)
@@ -63,14 +63,14 @@ def _check(
     if graph.nodes and all(map(is_left_to_litert, graph.nodes)):
         return Check(library.name, "skipped", "it runs, but there is no integer layer to predict")
     try:
-        ours = GraphRuntime(graph, library.arithmetic).run(batch)
+        ours = run_stream(graph, library.arithmetic, batch)
     except ModelError as failure:
         return Check(library.name, "failed", f"it runs, but requant cannot predict it: {failure}")
     check = Check.exact(library.name, ours, theirs)
     if check.status == "passed":
         return check
     if library is not LITERT_LIBRARY and any(v.dtype is DType.FOREIGN for v in graph.values()):
-        detail = "requant leaves a model with variables or varying shapes to LiteRT"
+        detail = "requant leaves a model with varying shapes to LiteRT"
         check = replace(check, status="skipped", detail=detail)
     else:
         check = _locate(check, library, graph, batch, min(_differing_samples(ours, theirs)))
@@ -82,8 +82,8 @@ def _by_distance(check: Check, graph: Graph, ours: Batch, theirs: Batch) -> Chec
     if check.status != "skipped":
         return check
     shares = []
-    for port, type in graph.output_types.items():
-        wanted, found = (real(each[port], type).astype(np.float64) for each in (ours, theirs))
+    for port, y in graph.public_outputs.items():
+        wanted, found = (real(each[port], y.type).astype(np.float64) for each in (ours, theirs))
         shares.append(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1))
     share = np.max(shares)
     return replace(
@@ -100,8 +100,9 @@ def _differing_samples(ours: Batch, theirs: Batch) -> list[int]:
 
 def _locate(check: Check, library: TFLiteLibrary, graph: Graph, batch: Batch, sample: int) -> Check:
     """`check`, saying where the two first part on a sample."""
+    needed = slice(0 if graph.states else sample, sample + 1)
     try:
-        node = _first_difference(library, graph, {port: x[[sample]] for port, x in batch.items()})
+        node = _first_difference(library, graph, {port: x[needed] for port, x in batch.items()})
     except RuntimeFailedError as failure:
         return replace(check, detail=f"sample {sample} differs; no layer can be read: {failure}")
     if node is None:
@@ -120,6 +121,7 @@ def _first_difference(library: TFLiteLibrary, graph: Graph, batch: Batch) -> Nod
     taps = {each.name: each for each in results if each.dtype is not DType.FOREIGN}
     tapped = graph.with_outputs(taps)
     theirs = library.load(write_tflite(Model((tapped,))), tapped).run(batch)
-    ours = GraphRuntime(tapped, library.arithmetic).run(batch)
-    differing = (name for name in taps if not np.array_equal(ours[name], theirs[name]))
-    return next((taps[name].producer for name in differing), None)
+    ours = run_stream(tapped, library.arithmetic, batch)
+    steps = {name: _differing_samples({name: ours[name]}, theirs) for name in taps}
+    earliest = min(filter(steps.__getitem__, taps), key=steps.__getitem__, default=None)
+    return taps[earliest].producer if earliest else None

@@ -21,7 +21,6 @@ from requant.targets.tosa.limits import GROUPS, NOT_INTEGER, PRIMITIVE_LIMITS
 from requant.targets.tosa.passes import guard_ranges, to_signed
 
 _HEADLINE = "TOSA's integer profile cannot express these layers:"
-_KEEPS_STATE = "it keeps a state between calls"
 _CONVOLUTIONS: tuple[type[prims.Product], ...] = (
     prims.Conv,
     prims.DepthwiseConv,
@@ -34,9 +33,6 @@ def legalize_graph(graph: Graph, *, single_rounding: bool = False) -> Graph:
     graph = apply_rules(narrow_indices(graph), [_look_up_cast_codes])
     _require_integer_ports(graph)
     sources = {node.layer: node.op.name for node in graph.nodes}
-    _refuse(
-        sources, ((node.layer, _KEEPS_STATE) for node in graph.nodes if is_a(node, ops.Stateful))
-    )
     lowered = lower(graph, TOSA)
     _refuse(sources, ((node.layer, NOT_INTEGER.why(node)) for node in lowered.nodes))
     int4 = {n.layer for n in graph.nodes if any(v.dtype is DType.INT4 for v in n.inputs)}
