@@ -5,11 +5,12 @@ from numpy.testing import assert_array_equal
 
 import requant
 from requant import ops
+from requant.formats.tflite import read_tflite
 from requant.ir import Model, Signature
 from tests.helpers.example import CALIBRATION, MODEL, TEST, pictures, quantized
 from tests.helpers.needs import corpus
 from tests.helpers.quantizing import Net
-from tests.helpers.tflite_files import RawFile
+from tests.helpers.tflite_files import RawFile, plain_rnn
 
 
 def litert_reference(path, samples):
@@ -149,9 +150,9 @@ def test_inspect_counts_operators_and_macs():
 
 
 def test_inspect_names_what_a_target_declines():
-    fits = {fit.target: fit for fit in requant.inspect(corpus("models/mnist_lstm.tflite")).targets}
-    assert fits["litert"].verdict == "takes every layer"
-    assert [each.operator for each in fits["tosa"].refusals] == ["Lstm"]
+    fits = {fit.target: fit for fit in requant.inspect(read_tflite(plain_rnn())).targets}
+    assert fits["litert"].verdict.startswith("takes it, with 1 layer in float")
+    assert [each.operator for each in fits["tosa"].refusals] == ["RNN"]
 
 
 @pytest.mark.parametrize(

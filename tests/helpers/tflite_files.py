@@ -84,6 +84,16 @@ def running_total(dtype):
     return f.finish(f.apply("MUL", [total, minus_one], [1], tfl.MulOptionsT(), dtype=dtype))
 
 
+def plain_rnn():
+    """An operator that requant does not know, with its state in a variable tensor."""
+    f, rng = RawFile(), np.random.default_rng(0)
+    x = f.apply("TANH", [f.input([1, 8])], [1, 8])
+    weights = (f.constant(rng.normal(size=each) / 3, "float32") for each in ((4, 8), (4, 4), 4))
+    operands = [x, *weights, f.tensor([1, 4], name="hidden", isVariable=True)]
+    y = f.apply("RNN", operands, [1, 4], tfl.RNNOptionsT(tfl.ActivationFunctionType.TANH))
+    return f.finish(f.apply("LOGISTIC", [y], [1, 4], name="y"))
+
+
 def packed(model):
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")

@@ -89,7 +89,8 @@ def test_the_fused_lstm_equals_each_runtime(judge, width, clip, gain):
     batch = noise(graph, 8)
     outcome = quantize(graph, batch, MICRO.description, activations=width)
     data = written(outcome, MICRO)
-    assert list(dict(operators(data))) == ["UNIDIRECTIONAL_SEQUENCE_LSTM"]
+    # Its states start afresh at each call, so they are copied into its variable tensors.
+    assert list(dict(operators(data))) == ["SLICE", "UNIDIRECTIONAL_SEQUENCE_LSTM"]
     assert_agrees(read_tflite(data).graph(), codes(outcome.graph, batch), judge)
     assert gain > 1 or outcome.sqnr(graph, batch) > 30
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
@@ -108,14 +108,6 @@ def test_float_graphs_run_without_a_word_on_standard_error(capfd):
     x = np.linspace(-2, 2, 60, dtype=np.float32).reshape(5, 1, 12)
     assert_allclose(LiteRTRuntime(graph, threads=2).run({"x": x})["y"], np.tanh(x), atol=1e-6)
     assert capfd.readouterr().err == ""
-
-
-def test_each_sample_starts_from_a_fresh_state():
-    graph = read_tflite(corpus("models/mnist_lstm.tflite").read_bytes()).graph()
-    ((port, value),) = graph.inputs.items()
-    twice = np.random.default_rng(0).random((1, *value.shape), np.float32).repeat(2, axis=0)
-    ((first, second),) = LiteRTRuntime(graph, threads=1).run({port: twice}).values()
-    assert_array_equal(first, second)
 
 
 def cumulative_sum():

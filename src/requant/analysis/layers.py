@@ -55,7 +55,9 @@ def measure_layers(
     samples: Samples,
 ) -> tuple[tuple[LayerFigures, ...], int]:
     """The figures of each layer that has a twin, and the number of samples behind them."""
-    graph = replace(quantized.graph, states=tuple(states))
+    # A variable's ports must show, as they may have the names of tensors that are tapped.
+    graph = replace(quantized.graph, states=tuple(states)).with_state_as(variables=False)
+    reference = reference.with_state_as(variables=False)
     inputs = pair_ports(reference.input_types, quantized.inputs, "inputs")
     matched = match_values(reference, graph, inputs)
     if are_unrelated(matched):
@@ -77,7 +79,7 @@ def measure_layers(
     names = {value.name: twin.name for value, twin in twins.items()}
     tapped = GraphRuntime(tap(graph, names), quantized.arithmetic, threads=quantized.threads)
     original = streamed(load(tap(reference, names.values())), reference.states)
-    pair = ModelPair(original, streamed(tapped, states), names)
+    pair = ModelPair(original, streamed(tapped, graph.states), names)
     per_sample = sum(value.type.size for value in twins)
     some = samples.spread(min(max(_VALUES_IN_ALL // per_sample, _FEWEST_SAMPLES), _MOST_SAMPLES))
     read = partial(_read, pair, some, max(_VALUES_AT_ONCE // per_sample, 1))

@@ -84,10 +84,10 @@ def test_a_cast_to_float_leaves_no_float(dtype):
     assert_exact_in_tosa(result.model.graph())
 
 
-def test_an_lstm_is_refused_by_name():
-    with pytest.raises(UnsupportedError, match=r"Lstm.*keeps a state") as caught:
-        requant.convert(corpus("models/dtln_int8_lstm.tflite"), target="tosa")
-    assert len(caught.value.refusals) == 2
+def test_the_variables_of_an_lstm_become_ports():
+    result = requant.convert(corpus("models/dtln_int8_lstm.tflite"), target="tosa")
+    assert len(result.summary.graphs[0].state) == 4
+    assert requant.verify(result, count=3).passed
 
 
 def test_float_ports_get_the_options_that_remove_them():

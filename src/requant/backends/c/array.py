@@ -68,7 +68,7 @@ class CArray:
 
     def _facts(self, path: Path) -> dict[str, object]:
         name, operators = c_identifier(path.stem).lower(), sorted(operator_names(self.flatbuffer))
-        sides = {"input": self.graph.inputs, "output": self.graph.outputs}
+        sides = {"input": self.graph.public_inputs, "output": self.graph.public_outputs}
         answers = [self.known_output[port] for port in sides["output"]] if self.known_output else []
         return {
             "name": name,

@@ -1,9 +1,9 @@
 """The source files of a compiled graph."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from requant.backends.c.compiler import Compiled
-from dataclasses import dataclass
 from requant.backends.c.interface import CPort, Legend, checksum, render
 from requant.formats.c_source import c_identifier
 from requant.ir import Batch, State, Value
@@ -36,7 +36,8 @@ def source_files(
         "states": [_state(each, compiled) for each in graph.states if each.is_variable],
         "function_names": {g: _function_name(i, g) for i, g in enumerate(compiled.plan.groups)},
         "layer_numbers": {layer: number for number, layer in enumerate(layers)},
-        "checksum": known_output and checksum([known_output[port] for port in graph.public_outputs]),
+        "checksum": known_output
+        and checksum([known_output[port] for port in graph.public_outputs]),
         "legend": legend or Legend(),
     }
     wanted = [*_FILES, "model_self_test.c"] if known_output else [*_FILES]

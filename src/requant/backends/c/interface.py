@@ -138,7 +138,7 @@ def known_input(graph: Graph) -> Batch:
             return (octets.astype(np.float32) - 128) / 128
         return octets.view(value.dtype.numpy)
 
-    return {port: draw(x).reshape(1, *x.shape) for port, x in graph.inputs.items()}
+    return {port: draw(x).reshape(1, *x.shape) for port, x in graph.public_inputs.items()}
 
 
 def _takes_noise(value: Value) -> bool:

@@ -145,10 +145,19 @@ class SubgraphBuilder:
         }
         for before, variable in copies.items():
             self.tensors[self.index(variable)].isVariable = True
-            self.add("RESHAPE", [before, before.shape], [variable])
+            self._copy(before, variable)
         yield [copies.get(before, before) for before in states]
         for before, variable in copies.items():
-            self.add("RESHAPE", [variable, variable.shape], [states[before]])
+            self._copy(variable, states[before])
+
+    def _copy(self, source: Value, result: Value) -> None:
+        """Not by RESHAPE, whose result LiteRT lets share its operand's memory."""
+        self.add(
+            "SLICE",
+            [source, [0] * source.rank, source.shape],
+            [result],
+            traits=[source.dtype.name.lower()],
+        )
 
     def copied_index(self, file: Table, tensor: Table) -> int:
         """A tensor of another file. One that two operators share stays shared."""

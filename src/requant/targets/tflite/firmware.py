@@ -12,6 +12,7 @@ from requant.ir import Batch, DType, Graph, Node
 from requant.lowering import TFLITE_MICRO, is_left_to_litert
 from requant.ops.loops import nested_nodes
 from requant.runtime.graph import GraphRuntime
+from requant.runtime.streams import streamed
 from requant.support.diagnostics import collect_remarks, note, warn
 from requant.support.errors import ModelError
 from requant.support.processes import RuntimeFailedError, call_in_child, time_limit
@@ -44,7 +45,9 @@ def as_c_array(flatbuffer: bytes, options: WriteOptions) -> CArray:
     else:
         note(f"The header has no arena size, since {MICRO_LIBRARY.absence}")
         with collect_remarks(), suppress(ModelError):
-            answer = GraphRuntime(graph, TFLITE_MICRO, engine="numpy").run(known_input(graph))
+            step = GraphRuntime(graph, TFLITE_MICRO, engine="numpy")
+            variables = [state for state in graph.states if state.is_variable]
+            answer = streamed(step, variables).run(known_input(graph))
     return CArray(flatbuffer, graph, legend, arena, answer, is_exact)
 
 
