@@ -177,7 +177,11 @@ def measure_outputs(
     twins = pair_ports(reference.outputs, quantized.outputs, "outputs")
     labels, targets, per_run = samples.labels, samples.targets, samples.rows_per_run
     scores = None if labels is None else scoring_output(quantized.outputs, labels, per_run)
-    values = None if targets is None else _predicting_output(quantized.outputs, targets, per_run)
+    values = (
+        None
+        if targets is None or scores
+        else _predicting_output(quantized.outputs, targets, per_run)
+    )
     layouts = {
         port: Layout.of(graph.outputs[twins[port]], labels).in_shape(type.shape)
         for port, type in quantized.outputs.items()

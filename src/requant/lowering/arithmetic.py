@@ -41,6 +41,11 @@ class Machine(Enum):
         """Whether the compiler makes one instruction of a float `a * b + c`, which rounds once."""
         return self is Machine.ARM64
 
+    @property
+    def saturates(self) -> bool:
+        """Whether a float too large for int32 converts to the highest value, and not the lowest."""
+        return self is Machine.ARM64
+
 
 THIS_MACHINE = Machine.ARM64 if host.architecture() == "aarch64" else Machine.X86_64
 

@@ -43,11 +43,11 @@ on_codes.register(ops.Square)(refuse)
 
 
 @on_codes.register(ops.Sqrt)
-def sqrt(node: Node, _: Arithmetic, x: Term) -> Term:
+def sqrt(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
     """The kernel works in float32 and truncates. It stops at a negative value; this gives 0."""
     require_codes(node.input, node.output)
     roots = np.sqrt(np.maximum(real_values(node.input), 0))
-    steps = tables.truncate(roots / _output_scale(node))
+    steps = tables.truncate(roots / _output_scale(node), saturating=arithmetic.machine.saturates)
     return x.apply(prims.Lookup(), to_codes(x.constant(steps, DType.INT32), node.output))
 
 

@@ -51,8 +51,10 @@ def all_codes(dtype: DType) -> Array:
     return np.arange(dtype.lowest, dtype.highest + 1).astype(dtype.numpy)
 
 
-def truncate(x: Array) -> Array:
-    """C's cast to int32 as x86-64 performs it: whatever does not fit becomes the lowest value."""
+def truncate(x: Array, *, saturating: bool = False) -> Array:
+    """C's cast to int32. Unless it saturates, whatever does not fit becomes the lowest value."""
+    if saturating:
+        x = np.clip(x.astype(np.float64), DType.INT32.lowest, DType.INT32.highest)
     return np.where(np.abs(x) < 2.0**31, x, -(2.0**31)).astype(np.int32)
 
 

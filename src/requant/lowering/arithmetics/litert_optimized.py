@@ -13,7 +13,7 @@ from requant import ops
 from requant.ir import Array, DType, Node, Registry
 from requant.lowering import fixed_point
 from requant.lowering.arithmetic import Arithmetic, Fault, Machine, Override
-from requant.lowering.arithmetics.litert_reference import LITERT_REFERENCE
+from requant.lowering.arithmetics.litert_reference import LITERT_REFERENCE, reference_rescale
 from requant.lowering.binary import aligned_sum, rescaled_sum, sum_headroom
 from requant.lowering.linear import rescale_in_fixed_point, sum_ratio
 from requant.lowering.pointwise import exponent_of, gated_product, leaky_relu, tabulate_every_code
@@ -62,7 +62,7 @@ def _in_vectors(lanes: int, vector: Term, scalar: Term, *, by_channel: bool = Fa
 def _rescale(machine: Machine, node: Node, sums: Term, reach: float) -> Term:
     op, output = node.op, node.output
     if _takes_reference_kernel(node, sums):
-        return LITERT_REFERENCE.rescale(node, sums, reach)
+        return reference_rescale(machine, node, sums, reach)
     if sums.dtype is DType.INT64:  # a dense layer without a bias sums in 32 bits
         sums = sums.to(DType.INT32)
     rounded = partial(scale, sums, multiplier(sum_ratio(node)), output, reach=reach)

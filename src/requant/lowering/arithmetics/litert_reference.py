@@ -4,7 +4,7 @@ from functools import partial
 
 from requant import ops, prims
 from requant.ir import DType, Node, Registry
-from requant.lowering.arithmetic import THIS_MACHINE, Arithmetic, Fault
+from requant.lowering.arithmetic import THIS_MACHINE, Arithmetic, Fault, Machine
 from requant.lowering.linear import SAFE_IN_INT32, rescale_in_fixed_point, sum_ratio
 from requant.lowering.movement import overrun_fault
 from requant.lowering.pointwise import tabulate_every_code
@@ -13,7 +13,7 @@ from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding, to_significand
 
 
-def _rescale(node: Node, sums: Term, reach: float) -> Term:
+def reference_rescale(machine: Machine, node: Node, sums: Term, reach: float) -> Term:
     """FullyConnected alone multiplies in float64."""
     if not isinstance(node.op, ops.FullyConnected):
         return rescale_in_fixed_point(node, sums, reach)
@@ -22,9 +22,11 @@ def _rescale(node: Node, sums: Term, reach: float) -> Term:
     if reach * ratio.max() < SAFE_IN_INT32:
         step = prims.Rescale(Rounding.FLOAT64, output.dtype, zero=output.zero_point)
         return rescale(sums, by, step)
-    # The kernel converts to int32 before it clamps, and x86-64 turns an overflow into the lowest.
+    # The kernel converts to int32 before it clamps.
     steps = rescale(sums, by, prims.Rescale(Rounding.FLOAT64, DType.INT32))
-    return to_codes(steps.unless(steps.equals(DType.INT32.highest), DType.INT32.lowest), output)
+    if not machine.saturates:
+        steps = steps.unless(steps.equals(DType.INT32.highest), DType.INT32.lowest)
+    return to_codes(steps, output)
 
 
 _faults: Registry[Fault] = Registry()
@@ -40,7 +42,7 @@ def _misread_weights(node: Node) -> str | None:
 
 LITERT_REFERENCE = Arithmetic(
     "litert-reference",
-    _rescale,
+    partial(reference_rescale, THIS_MACHINE),
     partial(tabulate_every_code, fused=THIS_MACHINE.fuses),
     activate,
     faults=_faults,
