@@ -17,6 +17,8 @@ from requant.formats.onnx.operators.control_flow import WITH_BODIES
 from requant.support.errors import ModelError
 from tests.helpers.onnx_cases import CASES, read_case, recorded, run_as_tflite
 
+pytest.importorskip("onnx", minversion="1.21")  # older ones have other cases
+
 DECLINED = tomllib.loads(Path(__file__).with_name("declined.toml").read_text())
 BEYOND_FLOAT32 = "test_operator_addconstant"
 ONLY_ON_CONSTANTS = {"Atan", "Ceil", "CumSum", "Floor", "Mod", "NonZero", "ReduceProd"}
