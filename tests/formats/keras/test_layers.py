@@ -1,7 +1,10 @@
 """Files that the real Keras writes compute what it does."""
 
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
+from requant import ops
 from requant.support.errors import ModelError, UnsupportedError
 from tests.helpers.keras_models import (
     MODELS,
@@ -41,6 +44,22 @@ def test_a_batch_norm_folds_into_a_convolution_over_time(keras, tmp_path):
     graph = read_graph(tmp_path / "m.keras")
     assert [node.op.name for node in graph.nodes] == ["Reshape", "Conv2D", "MaxPool", "Reshape"]
     assert graph.open_batch == {"x"}
+
+
+def test_stateful_layers_carry_their_states_from_call_to_call(keras, tmp_path):
+    n, kept = keras.layers, {"stateful": True, "return_sequences": True}
+    layers = [n.LSTM(4, **kept), n.Bidirectional(n.GRU(2, **kept)), n.SimpleRNN(3, stateful=True)]
+    model = seeded(keras.Sequential([keras.Input((2, 3), batch_size=1, name="x"), *layers]))
+    model.save(path := tmp_path / "m.keras")
+    graph = read_graph(path)
+    assert (list(graph.public_inputs), len(graph.states)) == (["x"], 5)
+    states = {each.input: each.start(graph.inputs[each.input].type) for each in graph.states}
+    for x in np.random.default_rng(0).normal(size=(3, 1, 2, 3)).astype(np.float32):
+        results = ops.evaluate(graph, {"x": x, **states})
+        assert_allclose(results[layers[-1].name], model(x), atol=1e-5)
+        states = {each.input: results[each.output] for each in graph.states}
+    wider = read_graph(path, input_shape={"x": (4, 1, 3)})
+    assert {x.shape[0] for x in wider.inputs.values()} == {4}
 
 
 def test_code_is_refused_by_name_and_can_be_cut_off(keras, tmp_path):

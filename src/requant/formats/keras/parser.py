@@ -12,13 +12,15 @@ from typing import NamedTuple
 from requant.formats.importer import MalformedError, SourceNode, require
 from requant.formats.keras.files import SavedKeras, Weights, layer_name
 from requant.formats.keras.settings import Settings, as_list
-from requant.ir import Array
+from requant.ir import Array, State
 from requant.support.errors import ModelError
 from requant.support.limits import MAX_NODES
 
 _MODELS = ("Functional", "Model", "Sequential")
 _OWN_PACKAGES = ("keras", "tensorflow", "tensorflow_model_optimization", "tf_keras")
 RECURRENT = ("Bidirectional", "GRU", "LSTM", "SimpleRNN")
+KEPT_STATE = "kept_state"
+"""The keyword, of our own, by which a stateful layer gets its states."""
 INPUT_SHAPE = ("batch_shape", "batch_input_shape")
 
 
@@ -69,6 +71,8 @@ class ParsedKeras(NamedTuple):
     nodes: list[KerasNode]
     inputs: dict[str, Settings]
     outputs: dict[str, str]
+    states: dict[State, int]
+    """With the width of each. Their inputs are not among `inputs`."""
 
 
 def parse_model(saved: SavedKeras) -> ParsedKeras:
@@ -142,6 +146,9 @@ class _Flattener:
         self._is_keras_2 = is_keras_2
         self._calls: dict[str, Invocation] = {}
         self._inputs: dict[str, Settings] = {}
+        self._states: dict[State, int] = {}
+        self._next_states: dict[str, Reference] = {}
+        self._with_state = set[int]()
 
     def flatten(self, model: Layer) -> ParsedKeras:
         results = self._model(model, "", None)
@@ -149,11 +156,13 @@ class _Flattener:
         if isinstance(results, dict) and all(isinstance(x, Reference) for x in results.values()):
             outputs = results
         require(outputs, "the model has no outputs")
+        outputs = outputs | self._next_states
         read = {
             name: list(_references([call.arguments, dict(call.keywords)]))
             for name, call in self._calls.items()
         }
         made = {name: {name} for name in (*self._inputs, *self._calls)}
+        made |= {state.input: set() for state in self._states}
         for each in (*outputs.values(), *(each for group in read.values() for each in group)):
             require(each.node in made, f"it has no layer {each.node}")
             made[each.node].add(each.key)
@@ -161,19 +170,41 @@ class _Flattener:
             KerasNode(name, call.layer.kind, _keys(read[name]), tuple(sorted(made[name])), call)
             for name, call in self._calls.items()
         ]
-        return ParsedKeras(nodes, self._inputs, {port: x.key for port, x in outputs.items()})
+        return ParsedKeras(
+            nodes, self._inputs, {port: x.key for port, x in outputs.items()}, self._states
+        )
 
     def _call(self, name: str, call: Invocation) -> Reference:
         layer, arguments, _ = call
         if layer.kind in _MODELS:
             results = self._model(layer, f"{name}/", list(_references(arguments)))
             return self._add(name, call._replace(arguments=list(_references(results))))
+        if layer.kind in RECURRENT and id(layer) not in self._with_state:
+            self._with_state.add(id(layer))
+            call = call._replace(keywords={**call.keywords, KEPT_STATE: self._keep(name, layer)})
         if layer.kind != "TimeDistributed":
             return self._add(name, call)
         (inner,) = layer.parts
         steps = self._add(f"{name}/steps", Invocation(Layer("FoldTime", name), arguments, {}))
         y = self._call(f"{name}/{inner.name}", call._replace(layer=inner, arguments=[steps]))
         return self._add(name, Invocation(layer, [y, *arguments], {}))
+
+    def _keep(self, name: str, layer: Layer) -> list[Reference]:
+        """A stateful layer's states become ports. It gives their next values after its results."""
+        is_pair = layer.kind == "Bidirectional"
+        cells = directions(layer.settings) if is_pair else [layer]
+        widths = [
+            cell.settings.integer("units")
+            for cell in cells
+            if cell.settings.flag("stateful")
+            for _ in range(2 if cell.kind == "LSTM" else 1)
+        ]
+        results = 2 if is_pair and not layer.settings.has("merge_mode") else 1
+        ports = [f"{name}/state_{index}" for index in range(len(widths))]
+        for index, (port, width) in enumerate(zip(ports, widths, strict=True)):
+            self._states[State(port, f"{port}/next", is_variable=True)] = width
+            self._next_states[f"{port}/next"] = Reference(name, results + index)
+        return list(map(Reference, ports))
 
     def _add(self, name: str, call: Invocation) -> Reference:
         require(name not in self._calls and name not in self._inputs, f"two layers are {name}")

@@ -47,11 +47,12 @@ def read_keras(data: bytes, path: str, options: ReadOptions) -> Model:
 
 class _KerasGraph(SourceGraph[str, Invocation]):
     def __init__(self, path: str, saved: SavedKeras, options: ReadOptions) -> None:
-        nodes, self._declared, outputs = parse_model(saved)
+        nodes, self._declared, outputs, states = parse_model(saved)
         self._options, self._is_keras_2 = options, saved.is_keras_2
-        inputs = {name: name for name in self._declared}
+        self._state_widths = {state.input: width for state, width in states.items()}
+        inputs = {name: name for name in (*self._declared, *self._state_widths)}
         names = inputs | {key: key for node in nodes for key in node.outputs}
-        super().__init__(path, nodes, names, inputs, outputs)
+        super().__init__(path, nodes, names, inputs, outputs, states=list(states))
         self._masked = self._masked_tensors()
 
     def convert(self, node: KerasNode, importer: Importer[str, Invocation]) -> Mapping[str, Value]:
@@ -78,6 +79,8 @@ class _KerasGraph(SourceGraph[str, Invocation]):
         return {Reference(node.name, index).key: value for index, value in enumerate(values)}
 
     def input_type(self, port: str, key: str, given: Shape | None) -> InputType:
+        if key in self._state_widths:
+            return InputType(DType.FLOAT32, (self._batch(), self._state_widths[key]))
         if key not in self._declared:
             found = probe(self, fixed_inputs(self, self._options), [key]).get(key)
             if found is None:
@@ -98,6 +101,14 @@ class _KerasGraph(SourceGraph[str, Invocation]):
 
     def guess(self, operand: Value) -> TensorType:
         return TensorType(DType.FLOAT32, operand.shape)
+
+    def _batch(self) -> int:
+        """That of the inputs, for the states to follow."""
+        declared = (each.items(*INPUT_SHAPE) for each in self._declared.values())
+        lengths = (
+            n for shape in (*self._options.input_shape.values(), *declared) for n in shape[:1]
+        )
+        return next((n for n in lengths if isinstance(n, int)), 1)
 
     def _masked_tensors(self) -> set[str]:
         """Keras hands a mask on from layer to layer, unseen in the file."""

@@ -13,7 +13,7 @@ from requant.formats.keras.layers.activations import (
     activation_name,
     find_activation,
 )
-from requant.formats.keras.parser import directions
+from requant.formats.keras.parser import KEPT_STATE, directions
 from requant.ir import Array, Node, Op, Rewriter, Value, rebuild
 
 _CELLS: dict[str, type[ops.Recurrent]] = {"GRU": ops.Gru, "LSTM": ops.Lstm, "SimpleRNN": ops.Rnn}
@@ -59,9 +59,14 @@ def _initial_states(call: KerasCall) -> list[Value]:
     """Keras 2 lists them after the sequence."""
     if call.argument(2, "mask") is not None:
         raise DeclinedError("it has a mask")
+    x, *given = call.tensors(0, "sequences")
     if call.argument(1, "initial_state") is not None:
-        return call.tensors(1, "initial_state")
-    return call.tensors(0, "sequences")[1:]
+        given = call.tensors(1, "initial_state")
+    kept = list(map(call.as_value, call.settings.items(KEPT_STATE)))
+    if kept and given:
+        raise DeclinedError("it is stateful, and has an initial state too")
+    require(all(each.shape[0] == x.shape[0] for each in kept), "its state has another batch")
+    return kept or given
 
 
 def _in_time_order(call: KerasCall, initial: Sequence[Value]) -> list[Value]:
@@ -69,7 +74,7 @@ def _in_time_order(call: KerasCall, initial: Sequence[Value]) -> list[Value]:
     if settings.flag("time_major"):
         raise DeclinedError("its batch must come first")
     if settings.flag("stateful") and not initial:
-        raise DeclinedError("it is stateful")
+        raise DeclinedError("it is stateful, and is called more than once")
     x, units = call.tensors(0, "sequences")[0], settings.integer("units")
     require(x.rank == 3, "its input must be a batch of sequences")
     rows = cell.gates * units
