@@ -22,8 +22,6 @@ def side_by_side(keras, shape, *layers):
 
 
 def keras_list(tree):
-    if isinstance(tree, dict):
-        return list(tree.values())
     is_nested = isinstance(tree, list | tuple)
     return [leaf for each in tree for leaf in keras_list(each)] if is_nested else [tree]
 
@@ -45,6 +43,16 @@ def pictures(keras):
         n.ZeroPadding2D(((0, 1), (2, 3))), n.Cropping2D(((1, 0), (2, 1))),
         n.UpSampling2D((2, 3)), n.UpSampling2D(interpolation="bilinear"), n.Resizing(9, 11),
         n.Flatten(), n.Reshape((-1, 3)), n.Permute((2, 1, 3)), n.RandomFlip(),
+    )  # fmt: skip
+
+
+@model
+def channels_first(keras):
+    n, first = keras.layers, {"data_format": "channels_first"}
+    return side_by_side(
+        keras, (3, 5, 6),
+        n.Conv2D(2, 3, **first), n.MaxPooling2D(**first), n.ZeroPadding2D((1, 2), **first),
+        lambda x: n.Conv1D(2, 3, **first)(x[:, 0]),
     )  # fmt: skip
 
 
@@ -176,18 +184,20 @@ def operators(keras):
 
 @model
 def functions(keras):
-    f = keras.ops
+    f, margins = keras.ops, ((0, 0), (1, 2), (0, 1))
     return side_by_side(
         keras, (4, 6),
         lambda x: f.mean(x, 1, keepdims=True), lambda x: f.max(x, (1, 2)), lambda x: f.sum(x, -1),
         lambda x: f.reshape(x, (-1, 24)), lambda x: f.transpose(x, (0, 2, 1)),
         lambda x: f.squeeze(f.expand_dims(x, (1, -1)), 1), lambda x: f.concatenate([x, x], 1),
         lambda x: f.stack([x, -x], -1), lambda x: f.split(x, 2, 1), lambda x: f.split(x, [1, 4], 2),
-        lambda x: f.pad(x, ((0, 0), (1, 2), (0, 1))), lambda x: f.tile(x, (1, 2, 1)),
+        lambda x: f.pad(x, margins), lambda x: f.tile(x, (1, 2, 1)),
         lambda x: f.clip(x, -0.5, 0.2), lambda x: f.where(x > 0, x, 0.5),
         lambda x: f.matmul(x, np.ones((6, 2), "float32")), lambda x: f.cast(x > 0, "float32"),
         lambda x: f.argmax(x, 1), lambda x: f.softmax(x, 1), lambda x: f.maximum(x, 0.1),
         f.gelu, f.hard_swish, f.leaky_relu, f.relu6, f.sigmoid, f.exp, f.erf, f.tanh,
+        lambda x: f.image.resize(x[..., None], (5, 9)), lambda x: f.pad(x, margins, "reflect"),
+        keras.layers.RMSNormalization(), keras.layers.Activation("hard_silu"), f.hard_tanh,
         keras.activations.relu, lambda x: keras.layers.Softmax()(keras.layers.Add()([x, x])),
     )  # fmt: skip
 
@@ -234,7 +244,7 @@ def read_graph(path, **options):
 
 def least_sqnr(path, samples, expected):
     """In dB, over the outputs, and about the mean of each."""
-    graph = read_graph(path)
+    graph = read_graph(path, keep_layout=True)
     rows = [
         evaluate(graph, {port: x[i : i + 1] for port, x in zip(graph.inputs, samples, strict=True)})
         for i in range(BATCH)

@@ -24,7 +24,10 @@ from requant.support.diagnostics import collect_remarks
 _SAMPLES = path_option("An .npy, .npz, CSV, sound or picture file, or a folder of them.")
 _OUTPUT = "A .tflite, .h, .c, .cc, .tosa, .mlir or .onnx file; a folder for C or hexagon-nn."
 
-ModelFile = Annotated[Path, argument("A .tflite, .onnx, .pb or .tosa file.", "MODEL")]
+ModelFile = Annotated[
+    Path,
+    argument("A .tflite, .keras, .h5, .onnx, .pt2, .pb or .tosa file, or a SavedModel.", "MODEL"),
+]
 Output = Annotated[Path, path_option(_OUTPUT, "OUT", "-o", "--output")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -134,7 +134,8 @@ def _read(path: Path, options: ReadOptions) -> Model:
 
 def load_module(module: object, example_inputs: object, options: ReadOptions) -> Model:
     """A PyTorch model that is in memory."""
-    return _read_onnx(Path(type(module).__name__), options, export_module(module, example_inputs))
+    model = _read_onnx(Path(type(module).__name__), options, export_module(module, example_inputs))
+    return with_states(model, options.state)
 
 
 def _read_onnx(path: Path, options: ReadOptions, exported: bytes | None = None) -> Model:

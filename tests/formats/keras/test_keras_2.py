@@ -37,7 +37,7 @@ def test_tensorflows_functions_take_tensors_and_constants_in_any_place(tmp_path)
 
 def test_the_hard_sigmoid_is_steeper(tmp_path):
     first = layer("Activation", "a", activation="hard_sigmoid", batch_input_shape=[None, 2])
-    graph = read_graph(save_h5(tmp_path / "m.h5", layer("Sequential", "m", layers=[first])))
+    graph = read_graph(save_h5(tmp_path / "m.h5", {"class_name": "Sequential", "config": [first]}))
     assert_allclose(ops.evaluate(graph, {"a_input": X})["a"], [[0.1, 0.7]], atol=1e-6)
 
 

@@ -86,6 +86,15 @@ def test_a_mask_is_refused_where_it_would_count(keras, tmp_path):
     assert read_graph(path, outputs=("each",)).outputs["each"].shape == (1, 3, 2)
 
 
+def test_ports_are_named_by_their_layers_or_by_the_keys_of_a_dict(keras, tmp_path):
+    a, b = keras.Input((2,), name="a"), keras.Input((3,), name="b")
+    model = keras.Model({"b": b, "a": a}, {"wide": keras.layers.Dense(5)(a), "same": -b})
+    model.save(path := tmp_path / "m.keras")
+    graph = read_graph(path)
+    widths = {port: x.shape[1] for port, x in {**graph.inputs, **graph.outputs}.items()}
+    assert widths == {"a": 2, "b": 3, "wide": 5, "same": 3}
+
+
 def test_an_open_length_must_be_given(keras, tmp_path):
     model = keras.Sequential([keras.Input((None, 3), name="x"), keras.layers.Conv1D(2, 3)])
     model.save(path := tmp_path / "m.keras")

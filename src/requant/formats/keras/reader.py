@@ -58,8 +58,9 @@ class _KerasGraph(SourceGraph[str, Invocation]):
     def convert(self, node: KerasNode, importer: Importer[str, Invocation]) -> Mapping[str, Value]:
         layer, arguments, keywords = node.raw
         read = find_reader(node.kind)
-        if node.kind in _MINDING_MASKS and not self._masked.isdisjoint(node.inputs):
-            raise DeclinedError("it skips the steps that mask_zero masks; train it without masks")
+        has_mask = keywords.get("mask") is not None or not self._masked.isdisjoint(node.inputs)
+        if has_mask and node.kind in _MINDING_MASKS:
+            raise DeclinedError("it has a mask, as from mask_zero; train the model without one")
 
         def evaluated(item: object) -> object:
             return importer.value(item.key) if isinstance(item, Reference) else item

@@ -25,6 +25,8 @@ def _revived(entry: dict[str, object]) -> object:
             return ...
         case {"class_name": "__slice__", "config": config}:
             return config
+        case {"class_name": "Sequential", "config": list(layers)}:  # until Keras 2.2
+            return entry | {"config": {"name": "sequential", "layers": layers}}
         case {"start": start, "stop": stop, "step": step} if len(entry) == 3:
             return slice(start, stop, step)
     return entry

@@ -161,7 +161,7 @@ def _prelu(call: KerasCall) -> Value:
 
 @reads("Softmax", "ops.Softmax", "tf.softmax", "ops.LogSoftmax", "tf.log_softmax")
 def _softmax(call: KerasCall) -> Value:
-    if call.argument(1, "mask") is not None:
+    if call.argument(1) is not None:
         raise DeclinedError("it has a mask")
     op = ops.LogSoftmax() if "log" in call.kind.lower() else ops.Softmax()
     return call.along(op, call.real_x, call.axes(call.x.rank))

@@ -57,7 +57,7 @@ def _merged(call: KerasCall, both: list[Value]) -> list[Value]:
 
 def _initial_states(call: KerasCall) -> list[Value]:
     """Keras 2 lists them after the sequence."""
-    if call.argument(2, "mask") is not None:
+    if call.argument(2) is not None:
         raise DeclinedError("it has a mask")
     x, *given = call.tensors(0, "sequences")
     if call.argument(1, "initial_state") is not None:
