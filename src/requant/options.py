@@ -4,13 +4,14 @@ A field here is all there is to an option. The flag, the keyword, the recipe key
 help and the manual's table all come from it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool
 
 from requant.numerics.dtypes import DType
@@ -23,7 +24,10 @@ TargetName = Literal[
 Like = Literal[
     "litert", "litert-x86-64", "litert-arm64", "litert-reference", "tflite-micro", "tosa"
 ]
-Resizing = Literal["stretch", "crop", "letterbox"]
+Resizing = Literal["stretch", "crop", "letterbox", "letterbox-top-left"]
+HeadName = Literal["yolov5", "yolov8", "yolox", "ssd", "ssd-xyxy"]
+Decoder = Callable[[dict[str, NDArray[np.generic]]], Iterable[object]]
+"""From one picture's outputs to its boxes, their scores and their classes."""
 WeightType = Literal[DType.INT8, DType.INT4]
 PortType = Literal[DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16]
 
@@ -197,6 +201,9 @@ class SampleOptions(ScalingOptions):
     resize: Annotated[
         Resizing | None, Help("How pictures of other sizes are fitted. Default: stretch.")
     ] = None
+    pad: Annotated[
+        Number, Help("The pixel value around a letterbox. Default: 0. YOLO's is 114.", "VALUE")
+    ] = 0
     no_antialias: Annotated[
         StrictBool, Help("Resize without smoothing, as OpenCV and TensorFlow do.")
     ] = False
@@ -213,7 +220,7 @@ class SampleOptions(ScalingOptions):
     ] = False
     labels: Annotated[
         File | list[Any] | None,
-        Help("A text or CSV file with each sample's class or target.", in_recipes=False),
+        Help("A text or CSV file of classes or targets, or COCO's JSON.", in_recipes=False),
     ] = None
     stated_scale: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The mean and deviation of pixels, where the model's metadata states them."""
@@ -328,7 +335,9 @@ class RunOptions(RuntimeOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class CompareOptions(RuntimeOptions, ReportOptions):
-    pass
+    detector: Annotated[
+        HeadName | Decoder | None, Help("A detector's head. Default: what its outputs show.")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
 """A quantized model beside its float original: outputs, accuracy, layers, and what to do."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from requant.analysis.detection import Detecting, Detections, measure_detections
 from requant.analysis.diagnosis import Finding, diagnose, worst_layers
 from requant.analysis.drift import Drift
 from requant.analysis.figures import LayerFigures
@@ -11,12 +12,14 @@ from requant.analysis.layers import measure_layers
 from requant.analysis.matching import match_values
 from requant.analysis.outputs import Accuracy, Regression, measure_outputs
 from requant.data import Samples
+from requant.data.labels import Labels
 from requant.ir import Graph
 from requant.runtime.base import Runtime, RuntimeFactory, pair_ports
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.measure import OutputFigures
 from requant.runtime.streams import states_of, step_of, streamed
 from requant.support.diagnostics import note
+from requant.support.wording import counted
 
 Verdict = Literal["good", "fair", "poor"]
 _ORDER: tuple[Verdict, ...] = ("good", "fair", "poor")
@@ -25,6 +28,10 @@ _GOOD_DB, FAIR_DB = 25.0, 15.0
 _LOST_DB = 10.0
 _GOOD_POINTS, _FAIR_POINTS = 1.0, 3.0
 _GOOD_GROWTH, _FAIR_GROWTH = 1.1, 1.5
+_GOOD_SHARED, _FAIR_SHARED = 0.9, 0.75
+_ENOUGH_DETECTIONS = 20
+_LEAST_MAP50 = 0.05
+_DOUBT = "The float model itself misses the labels, so they or the samples are misread."
 
 
 @dataclass(frozen=True)
@@ -43,15 +50,25 @@ class Comparison:
     rmse: Regression | None = None
     drift: tuple[Drift, ...] = ()
     """For a model with state, each output's error against time."""
+    detections: Detections | None = None
 
 
 def compare_models(
-    reference: Graph, load: RuntimeFactory, quantized: Runtime, samples: Samples
+    reference: Graph,
+    load: RuntimeFactory,
+    quantized: Runtime,
+    samples: Samples,
+    detecting: Detecting | None = None,
 ) -> Comparison:
     """`load` runs `reference`. Layers are compared too, where `quantized` runs a graph."""
-    step = step_of(quantized)
+    whole, step = reference, step_of(quantized)
     if isinstance(step, GraphRuntime):
         reference = _with_outputs_of(reference, step.graph)
+    detections = measure_detections(
+        whole, reference, load, quantized, samples, detecting or Detecting()
+    )
+    if detections:  # Folders of its pictures are no classes.
+        samples = replace(samples, all_labels=Labels())
     original = streamed(load(reference), reference.states)
     outputs, top1, rmse, drift = measure_outputs(reference, original, quantized, samples)
     layers: tuple[LayerFigures, ...] = ()
@@ -61,6 +78,8 @@ def compare_models(
     if not layers:
         note("No inner layer could be paired with the float model's, so only outputs are shown.")
     verdict, headline = _verdict(outputs, top1, rmse, layers)
+    if detections:
+        verdict, headline = _by_detections(detections, verdict, headline)
     findings = diagnose(layers, verdict == "good")
     count = len(samples.rows)
     return Comparison(
@@ -74,6 +93,7 @@ def compare_models(
         layers,
         rmse=rmse,
         drift=drift,
+        detections=detections,
     )
 
 
@@ -104,8 +124,7 @@ def _verdict(
         headline = f"RMSE goes from {rmse.float:.3g} to {rmse.quantized:.3g}. {headline}"
     # Labels say more than SQNR, if the float model knows them.
     if (top1 and not top1.is_credible) or (rmse and rmse.float > rmse.baseline):
-        doubt = "The float model itself misses the labels, so they or the samples are misread."
-        return "poor", f"{doubt} {headline}"
+        return "poor", f"{_DOUBT} {headline}"
     by_labels: Verdict | None = None
     if top1:
         lost = round(100 * (top1.float - top1.quantized), 6)
@@ -122,6 +141,21 @@ def _verdict(
         if cost < _GOOD_DB and (layer.own_sqnr_db or 0) < _LOST_DB:
             return "poor", f"{headline} The layer {layer.name} is all but lost."
     return verdict, headline
+
+
+def _by_detections(found: Detections, verdict: Verdict, headline: str) -> tuple[Verdict, str]:
+    """They say more than SQNR, most of which is about boxes that nobody will see."""
+    survival = f"Of {counted(found.float, 'detection')} in float, {found.survived:,} survive."
+    if found.map and found.map50:
+        change = f"mAP goes from {found.map.float:.1%} to {found.map.quantized:.1%}. {survival}"
+        if found.map50.float < _LEAST_MAP50:
+            return "poor", f"{_DOUBT} {change}"
+        lost = 100 * (found.map.float - found.map.quantized)
+        return _grade(lost <= _GOOD_POINTS, lost <= _FAIR_POINTS), change
+    if found.float < _ENOUGH_DETECTIONS:
+        return verdict, f"{headline} {survival}"
+    shared = 2 * found.survived / (found.float + found.quantized)
+    return _grade(shared >= _GOOD_SHARED, shared >= _FAIR_SHARED), survival
 
 
 def _by_sqnr(outputs: tuple[OutputFigures, ...]) -> tuple[Verdict, str]:

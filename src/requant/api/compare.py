@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from requant.analysis.compare import Comparison, compare_models
+from requant.analysis.detection import Detecting
 from requant.analysis.inventory import has_codes, signature_keys
 from requant.analysis.report import render_report
 from requant.analysis.sample_checks import check_samples
@@ -19,6 +20,7 @@ from requant.api.arguments import (
 )
 from requant.api.streams import implied_pairs, open_for, port_pairs, with_pairs
 from requant.data import SamplesLike, Source, read_source
+from requant.data.boxes import read_boxes
 from requant.ir import Graph, Model
 from requant.lowering import LITERT_REFERENCE
 from requant.options import (
@@ -32,6 +34,7 @@ from requant.runtime.graph import GraphRuntime
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.shards import on_cluster
 from requant.runtime.streams import step_of, with_true_states
+from requant.support import extras
 from requant.support.diagnostics import collect_remarks, note, warn
 from requant.support.files import write_file
 from requant.targets.base import DEFAULT_SIGNATURE
@@ -43,7 +46,7 @@ def compare(
     samples: SamplesLike,
     **keywords: object,
 ) -> Comparison:
-    """The error of each output and layer, and top-1 accuracy if the samples have labels.
+    """The error of each output and layer, and top-1 accuracy or mAP if there are labels.
 
     `inputs` and `outputs` cut the float model, as they did when the other was made.
     """
@@ -93,8 +96,12 @@ def _compare(
     signature: str | None,
     quantized: Runtime,
     samples: Source,
-    options: RuntimeOptions,
+    options: CompareOptions,
 ) -> Comparison:
+    boxes = None
+    if isinstance(options.labels, Path) and options.labels.suffix.lower() == ".json":
+        extras.require("pycocotools", extra="coco", purpose="mAP")
+        boxes, options = read_boxes(options.labels, samples.files), replace(options, labels=None)
     graph = simplify(source.graph(signature))
     load = _reference_runtime(graph, step_of(quantized), options.threads)
     quantized = with_pairs(quantized, port_pairs(graph))
@@ -104,7 +111,7 @@ def _compare(
     opened = with_true_states(opened, graph, load)
     with collect_remarks():  # an attention mask's huge constant is no part of the signal
         graph = tame_masks(graph, opened)
-    return compare_models(graph, load, quantized, opened)
+    return compare_models(graph, load, quantized, opened, Detecting(options.detector, boxes))
 
 
 def _reference_runtime(graph: Graph, quantized: Runtime, threads: int | None) -> RuntimeFactory:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from requant import Comparison, Inspection, Verification
+from requant.analysis.detection import Detections
 from requant.analysis.diagnosis import worst_layers
 from requant.analysis.figures import LayerFigures
 from requant.analysis.inventory import Inventory, Port
@@ -100,6 +101,8 @@ def comparison(comparison: Comparison) -> Iterator[str]:
         which = f": {some(str(flip.sample) for flip in top1.flipped)}" if top1.flipped else ""
         yield f"Top-1: float {top1.float:.2%}, quantized {top1.quantized:.2%}."
         yield f"The class changed on {counted(len(top1.flipped), 'sample')}{which}."
+    if found := comparison.detections:
+        yield from _detections(found)
     if worst := worst_layers(comparison.layers)[:_WORST_LISTED]:
         layers = counted(len(comparison.layers), "layer")
         yield from ("", f"Worst of {layers}, on {counted(comparison.layer_samples, 'sample')}:")
@@ -119,6 +122,15 @@ def comparison(comparison: Comparison) -> Iterator[str]:
             yield "  In a --recipe file, below the line `version = 1`:"
             yield from (f"    {line}" for line in finding.recipe.splitlines())
     yield from _notes(comparison.notes)
+
+
+def _detections(found: Detections) -> Iterator[str]:
+    yield from ("", f"Detections, by the {found.head} head:")
+    rows = [(f"scoring {found.min_score} or more", f"{found.float:,}", f"{found.quantized:,}")]
+    for title, each in (("mAP", found.map), ("mAP at IoU 0.5", found.map50)):
+        if each:
+            rows.append((title, f"{each.float:.2%}", f"{each.quantized:.2%}"))
+    yield from table([("figure", "float", "quantized"), *rows], [1, 2])
 
 
 def _layer(layer: LayerFigures) -> tuple[str, ...]:

@@ -182,6 +182,8 @@ def _labels(source: Source, own: Labels, column: Column, options: SampleOptions)
 def _read_given(given: Path | Sequence[object], files: Sequence[Path], count: int) -> Labels:
     if not isinstance(given, Path):
         return Labels.of_array(np.asarray(given))
+    if given.suffix.lower() == ".json":
+        raise UsageError(f"{given}: only compare reads boxes. Leave --labels out.")
     if given.suffix.lower() == ".npy":
         return Labels.of_array(read_npy(given).load())
     return read_labels(given, files, count)

@@ -153,18 +153,18 @@ def _split_header(rows: list[Row], count: int) -> tuple[list[str], list[Row]]:
     return [cell.casefold() for cell in rows[start - 1].cells] if start else [], rows[start:]
 
 
-def _tails(name: str) -> list[str]:
+def name_tails(name: str) -> list[str]:
     """The ways to refer to a file, the fullest first."""
     path = PurePosixPath(name.replace("\\", "/").casefold())
     return [*("/".join(path.parts[i:]) for i in range(len(path.parts))), path.stem]
 
 
 def _name_column(rows: Sequence[Row], files: Sequence[Path]) -> int | None:
-    known = {tail for file in files for tail in _tails(file.as_posix())}
+    known = {tail for file in files for tail in name_tails(file.as_posix())}
     for column in range(min((len(row.cells) for row in rows), default=0)):
         cells = [row.cells[column] for row in rows]
         is_key = not is_number(cells[0]) or (column == 0 and len(rows[0].cells) > 1)
-        if is_key and any(not known.isdisjoint(_tails(cell)[:-1]) for cell in cells):
+        if is_key and any(not known.isdisjoint(name_tails(cell)[:-1]) for cell in cells):
             return column
     return None
 
@@ -193,11 +193,11 @@ def _rows_of(path: Path, rows: Sequence[Row], names: int, files: Sequence[Path])
     """The row of each file. The fullest name that fits only one row decides."""
     by_name: dict[str, list[Row]] = {}
     for row in rows:
-        for tail in _tails(row.cells[names])[:-1]:
+        for tail in name_tails(row.cells[names])[:-1]:
             by_name.setdefault(tail, []).append(row)
     chosen = []
     for file in files:
-        found = next((by_name[tail] for tail in _tails(file.as_posix()) if tail in by_name), [])
+        found = next((by_name[tail] for tail in name_tails(file.as_posix()) if tail in by_name), [])
         if len({tuple(row.cells) for row in found}) != 1:
             problem = "several rows" if found else "no row"
             raise SamplesError(f"{path}: it has {problem} for {file}. Give each sample one.")

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
@@ -12,7 +13,7 @@ from PIL import Image, ImageFile, ImageOps
 from requant.ir import Array, Shape
 from requant.options import SampleOptions
 from requant.support import extras
-from requant.support.errors import SamplesError
+from requant.support.errors import SamplesError, UsageError
 
 _FORMATS = {
     "AVIF": (".avif",),
@@ -30,7 +31,23 @@ SUFFIXES = frozenset(chain.from_iterable(_FORMATS.values()))
 logging.getLogger("PIL").addHandler(logging.NullHandler())
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LETTERBOXES = ("letterbox", "letterbox-top-left")
 _BILINEAR = Image.Resampling.BILINEAR
+
+
+class Placement(NamedTuple):
+    """A box of a picture is scaled to a size, and laid at a corner in the input. x comes first."""
+
+    original: tuple[int, int]
+    box: tuple[float, float, float, float]
+    size: tuple[int, int]
+    corner: tuple[int, int]
+
+    def shares(self, points: Array) -> Array:
+        """Where points of the input lie in the picture, from 0 to 1."""
+        start, end = np.reshape(self.box, (2, 2))
+        pixels = start + (points - self.corner) / self.size * (end - start)
+        return np.asarray(pixels / self.original).clip(0, 1)
 
 
 @dataclass(frozen=True)
@@ -61,28 +78,38 @@ class Frame:
         """An array of [height, width, channels], at this size and in this order of axes."""
         if pixels.shape != self.shape:
             are_bytes = pixels.dtype == np.uint8
+            if are_bytes and options.pad not in range(256):
+                raise UsageError(f"--pad cannot be {options.pad:g}. Give a pixel, from 0 to 255.")
             exact = pixels if are_bytes and not options.no_antialias else pixels.astype(np.float32)
             planes = map(Image.fromarray, np.moveaxis(exact, 2, 0))
             pixels = np.stack([np.asarray(self._resize(each, options)) for each in planes], axis=2)
             pixels = np.rint(pixels).astype(np.uint8) if are_bytes else pixels
         return np.moveaxis(pixels, 2, 0) if self.channels_first else pixels
 
-    def _resize(self, plane: Image.Image, options: SampleOptions) -> Image.Image:
-        size, (width, height) = (self.width, self.height), plane.size
+    def placement(self, size: Shape, options: SampleOptions) -> Placement:
+        """For a picture of this width and height."""
+        width, height = size
         ratios = self.width / width, self.height / height
-        box = (0.0, 0.0, float(width), float(height))
+        box, scaled = (0.0, 0.0, float(width), float(height)), (self.width, self.height)
         if options.resize == "crop":
             left = max(width - self.width / max(ratios), 0) / 2
             top = max(height - self.height / max(ratios), 0) / 2
             box = (left, top, width - left, height - top)
-        elif options.resize == "letterbox":
-            size = (max(round(width * min(ratios)), 1), max(round(height * min(ratios)), 1))
+        elif options.resize in _LETTERBOXES:
+            scaled = (max(round(width * min(ratios)), 1), max(round(height * min(ratios)), 1))
+        centred = ((self.width - scaled[0]) // 2, (self.height - scaled[1]) // 2)
+        corner = (0, 0) if options.resize == "letterbox-top-left" else centred
+        return Placement((width, height), box, scaled, corner)
+
+    def _resize(self, plane: Image.Image, options: SampleOptions) -> Image.Image:
+        _, box, size, corner = self.placement(plane.size, options)
         if options.no_antialias:  # Unlike resize, transform reads only the four nearest pixels.
             scaled = plane.transform(size, Image.Transform.EXTENT, box, _BILINEAR)
         else:
             scaled = plane.resize(size, _BILINEAR, box)
-        canvas = Image.new(plane.mode, (self.width, self.height))
-        canvas.paste(scaled, ((self.width - size[0]) // 2, (self.height - size[1]) // 2))
+        pad = options.pad if plane.mode == "F" else int(options.pad)
+        canvas = Image.new(plane.mode, (self.width, self.height), pad)
+        canvas.paste(scaled, corner)
         return canvas
 
 

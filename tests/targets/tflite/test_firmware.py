@@ -130,6 +130,17 @@ def test_readings_become_what_samples_do(tmp_path, type, options):
     assert_array_equal(found, wanted.ravel())
 
 
+@pytest.mark.usefixtures("without_micro")
+def test_a_state_is_no_reading(tmp_path):
+    b = Builder()
+    x, memory = (b.input(n, TensorType(DType.FLOAT32, (1, w))) for n, w in (("x", 3), ("in", 2)))
+    outputs = {"y": b.add(ops.Concat(1), x, memory), "out": b.add(ops.Tanh(), memory)}
+    requant.convert(Model((b.finish(outputs),)), tmp_path / "float.tflite")
+    requant.convert(tmp_path / "float.tflite", tmp_path / "net.h", state={"in": "out"}, **COLOURS)
+    header = (tmp_path / "net.h").read_text()
+    assert ("net_input0_encode" in header, "net_input1_encode" in header) == (True, False)
+
+
 def test_scaling_is_refused_where_no_c_would_hold_it(tmp_path):
     with pytest.raises(requant.UsageError, match="--mean goes into C code"):
         requant.convert(small_model(), tmp_path / "net.tflite", mean=3)

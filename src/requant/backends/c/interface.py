@@ -71,7 +71,10 @@ class Legend:
     @staticmethod
     def of(model: Model, options: ScalingOptions, labels: Sequence[str]) -> "Legend":
         encoders, stated = {}, stated_normalization(model.metadata)
+        states = {state.input for state in model.graph().states}
         for index, (port, value) in enumerate(model.graph().inputs.items()):
+            if port in states:
+                continue
             own = options
             if stated and index == 0 and not options.normalizes:
                 own = replace(options, mean=stated[0], std=stated[1])

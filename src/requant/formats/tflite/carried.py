@@ -82,6 +82,7 @@ def _bodies_of(file: Table, operator: Table) -> list[Table]:
 
 
 _SIZED_BY_DATA = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "RANGE", "UNIQUE", "WHERE")
+_POST_PROCESS = "TFLite_Detection_PostProcess"
 _KEEP_AXES = ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "FLOOR", "ROUND", "CUMSUM")
 """Where the file leaves a length of their result open, it is the operand's."""
 
@@ -93,7 +94,7 @@ def result_types(carried: Carried, operands: Sequence[Value], layer: str) -> lis
     for tensor, value in given:
         _check_unresized(tensor, value, carried, layer)
     results = [tensors[index] for index in listed(carried.operator.outputs)]
-    if carried.kind == "TFLite_Detection_PostProcess" and len(results) == 4:
+    if carried.kind == _POST_PROCESS and len(results) == 4:
         return [TensorType(DType.FLOAT32, shape) for shape in _detection_shapes(carried.operator)]
     is_unary = len(results) == len(operands) == 1
     if is_unary and (shape := _followed_shape(carried, operands[0], results[0])):
@@ -150,9 +151,19 @@ def _check_unresized(tensor: Table, value: Value, carried: Carried, layer: str) 
 
 def _detection_shapes(operator: Table) -> list[Shape]:
     """Boxes, classes, scores and their count. Converters leave these shapes out of the file."""
+    count = _option(operator, "max_detections") * _option(operator, "max_classes_per_detection")
+    return [(1, count, 4), (1, count), (1, count), (1,)]
+
+
+def detected_classes(payload: object) -> int | None:
+    """How many classes it tells apart, if an opaque operator is the detection post-process."""
+    if isinstance(payload, Carried) and payload.kind == _POST_PROCESS:
+        return _option(payload.operator, "num_classes")
+    return None
+
+
+def _option(operator: Table, key: str) -> int:
     try:
-        options = flexbuffers.GetRoot(bytes(listed(operator.customOptions))).AsMap
-        count = options["max_detections"].AsInt * options["max_classes_per_detection"].AsInt
+        return int(flexbuffers.GetRoot(bytes(listed(operator.customOptions))).AsMap[key].AsInt)
     except (LookupError, TypeError, ValueError, struct.error):
         raise MalformedError("its options are damaged") from None
-    return [(1, count, 4), (1, count), (1, count), (1,)]
