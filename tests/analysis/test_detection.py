@@ -171,7 +171,7 @@ def test_a_head_in_doubt_is_not_guessed(pictures, labels):
     assert any("--detector ssd or --detector ssd-xyxy" in each for each in comparison.notes)
     for options, message in [
         ({"labels": labels}, "Name that with --detector"),
-        ({"detector": "yolov8"}, "of a yolov8 head"),
+        ({"detector": "yolov8"}, "of the head yolov8"),
         ({"detector": lambda outputs: None}, "must return boxes"),
         ({"detector": lambda outputs: ([[0, 0, 1, 1]], [1], [3]), "labels": labels}, "class 3"),
     ]:

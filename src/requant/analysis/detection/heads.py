@@ -54,8 +54,8 @@ def find_head(subject: Subject, named: HeadName | Decoder | None) -> Head | None
             return head
         shapes = ", ".join(f"{port} {list(y.shape)}" for port, y in subject.graph.outputs.items())
         raise UsageError(
-            f"The outputs ({shapes}) are not the decoded boxes and the probabilities of a {named} "
-            f"head. {_OWN_DECODER}"
+            f"The outputs ({shapes}) are not the decoded boxes and the probabilities of the "
+            f"head {named}. {_OWN_DECODER}"
         )
     likely = [head for head in heads if _is_likely(head, subject)]
     counted = [head for head in likely if head.classes == (subject.categories or _COCO_CLASSES)]

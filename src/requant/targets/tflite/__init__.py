@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from requant import ops
+from requant.backends.c.interface import Legend
 from requant.formats.c_source import C_SUFFIXES
 from requant.formats.tflite import serialize_tflite, with_target
 from requant.formats.tflite.limits import with_own_outputs
@@ -79,7 +80,9 @@ def _outside_xnnpack(graph: Graph) -> list[Refusal]:
 
 def serialize_for(target: str, model: Model, options: WriteOptions) -> Artifact:
     flatbuffer = serialize_tflite(with_target(model, target))
-    return as_c_array(flatbuffer, options) if options.suffix in C_SUFFIXES else flatbuffer
+    if options.suffix in C_SUFFIXES:
+        return as_c_array(flatbuffer, Legend.of(model, options, options.class_names))
+    return flatbuffer
 
 
 _WEIGHTS = (DType.INT8, DType.INT4)

@@ -16,7 +16,6 @@ from requant.runtime.streams import streamed
 from requant.support.diagnostics import collect_remarks, note, warn
 from requant.support.errors import ModelError
 from requant.support.processes import RuntimeFailedError, call_in_child, time_limit
-from requant.targets.base import WriteOptions
 from requant.targets.tflite.runtimes import MICRO_LIBRARY, ample_arena, micro_arena_used
 
 _SECONDS = 120
@@ -25,10 +24,9 @@ _HELIUM_CHANNELS = 124
 """How many channels CMSIS-NN's depthwise kernel takes at a time."""
 
 
-def as_c_array(flatbuffer: bytes, options: WriteOptions) -> CArray:
+def as_c_array(flatbuffer: bytes, legend: Legend) -> CArray:
     with collect_remarks():  # whoever made the model has said all that there is to say
-        model = read_tflite(flatbuffer)
-    graph, legend = model.graph(), Legend.of(model, options, options.class_names)
+        graph = read_tflite(flatbuffer).graph()
     flatbuffer = without_inner_names(flatbuffer)
     is_exact = not any(map(is_left_to_litert, nested_nodes(graph)))
     arena = answer = None
