@@ -49,12 +49,30 @@ def test_the_expected_instructions_come_out(name, register, instructions):
     assert [each for each in instructions if not any(each in line for line in wide)] == []
 
 
-@pytest.mark.parametrize("name", ["avx512", "avx-vnni", "avx512-vnni"])
+@pytest.mark.parametrize("name", ["avx512", "avx-vnni", "avx512-vnni", "avx512-vbmi"])
 def test_every_kind_of_kernel_compiles(name):
     isa = INSTRUCTION_SETS[name]
     for graph in (small_network(), *map(random_graph, range(4))):
         for call in make_schedule(graph, isa).calls:
             assert compile_object(emit_kernel("f", call.kernel, isa), processor_for(isa, X86))
+
+
+@pytest.mark.parametrize(
+    ("name", "instructions"),
+    [
+        ("avx-vnni", ["vpdpbusd", "vpdpwssd", "vcvtps2dq"]),
+        ("avx512-vbmi", ["vpdpbusd", "vpdpwssd", "vcvtps2dq", "vpmovswb"]),
+        ("arm-dot", ["sdot", "sqxtn"]),
+    ],
+)
+def test_dot_products_and_conversions_take_one_instruction(name, instructions):
+    isa = INSTRUCTION_SETS[name]
+    processor = processor_for(isa, ARM if isa.architecture == "aarch64" else X86)
+    graphs = winograd_beside_bytes(), requantizing_in_float32()
+    kernels = [call.kernel for graph in graphs for call in make_schedule(graph, isa).calls]
+    text = "".join(compile_assembly(emit_kernel("f", each, isa), processor) for each in kernels)
+    assert [each for each in instructions if each not in text] == []
+    assert "lrint" not in text  # which would be a call to the C library
 
 
 def test_the_environment_chooses(monkeypatch):
@@ -79,19 +97,24 @@ def test_on_arm_the_system_tells_of_dot_products(has_dot_product, name, monkeypa
 
 
 def requantizing_in_float32():
-    """The first ratio makes ties, the second inexact products, and the last overflows."""
+    """The ratios make ties, inexact products, and products too large to round or to convert."""
     b = Layers()
     sums = b.sums(b.picture(4, 4, 8), b.weights(24, 1, 1, 8))
     requantize = prims.Rescale(Rounding.FLOAT32, DType.INT8, zero=3)
-    ratios = (to_significand(np.float32(ratio)) for ratio in (2**-8, 0.0031, 200))
+    ratios = (to_significand(np.float32(ratio)) for ratio in (2**-8, 0.0031, 200, 10**5))
     return b.finish([b.add(requantize, sums, *map(b.constant, ratio)) for ratio in ratios])
+
+
+def winograd_beside_bytes():
+    b = Layers()
+    return b.finish([b.depthwise(b.conv(b.depthwise(b.picture(8, 8, 32)), 64, 3), 5)])
 
 
 def sample_graph(seed):
     return seed() if callable(seed) else random_graph(seed, layers=6)
 
 
-SEEDS = [small_network, requantizing_in_float32, *range(6)]
+SEEDS = [small_network, requantizing_in_float32, winograd_beside_bytes, *range(6)]
 
 
 @pytest.mark.parametrize("name", ["portable", "arm-dot"])

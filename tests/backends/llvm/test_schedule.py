@@ -8,10 +8,11 @@ import pytest
 from requant import ops, prims
 from requant.backends.llvm.codegen import emit_kernel
 from requant.backends.llvm.isa import INSTRUCTION_SETS
-from requant.backends.llvm.kernels import DotLoop, Opcode
+from requant.backends.llvm.kernels import DepthwiseLoop, DotLoop, Opcode
 from requant.backends.llvm.pipeline import make_schedule
 from requant.backends.llvm.schedule import format_schedule, verify
 from requant.ir import DType, TensorType
+from requant.numerics.rounding import Rounding, to_significand
 from requant.prims.bounds import Interval
 from tests.helpers.engines import Layers, checked_plan, small_network
 
@@ -37,23 +38,23 @@ def test_a_schedule_prints():
         "  $0 = x (at 0): int16[1, 6, 6, 2], less -128",
         "  $1 = weights (constant): int16[1, 1, 1, 32]",
         "  $2 = y (output): int8[1, 6, 6, 16]",
-        "  $3 = constants (constant): uint8[1, 384]",
+        "  $3 = constants (constant): uint8[1, 448]",
         "kernel 0: 1x1x72 in tiles of 1x16",
         "  %0 = load $0: int32",
         "  %1 = constant $2: int32",
         "  %2 = add %0 %1: int32 in 0..255",
         "  %3 = store $1 %2: int16",
         "kernel 1: 6x6x16 in tiles of 6x16",
-        "  %0 = dot $0 $1 over 1 words: int32 in 0..510",
+        "  %0 = dot $0 $1 over 1 words plus $3+256: int32 in 0..510",
         "  %1 = constant $3: int64",
         "  %2 = constant $3+128: int64",
         "  %3 = multiply_high %0 %1 %2: int32",
-        "  %4 = constant $3+256: int32",
+        "  %4 = constant $3+320: int32",
         "  %5 = shift_right %3 %4: int32",
         "  %6 = pack %5: uint16",
-        "  %7 = constant $3+320: uint16",
+        "  %7 = constant $3+384: uint16",
         "  %8 = minimum %6 %7: uint16",
-        "  %9 = constant $3+352: uint16",
+        "  %9 = constant $3+416: uint16",
         "  %10 = add %8 %9: uint16",
         "  %11 = store $2 %10: int8",
     ]
@@ -75,7 +76,7 @@ def test_the_results_of_long_sums_are_finished_in_a_loop(isa, height, width, cha
     assert all(kernel.tiling.rolled for kernel in dots(checked_plan(graph, isa=isa)))
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512", "portable"])
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "avx512-vbmi", "portable"])
 @pytest.mark.parametrize("dtype", [DType.INT8, DType.UINT8])
 def test_a_gated_activation_becomes_one_table(isa, dtype):
     b = Layers()
@@ -120,6 +121,42 @@ def test_winograd_holds_at_the_edge_of_its_proof(depth, points):
     samples = np.stack([np.full(x.shape, 127), b.rng.choice([-128, 127], x.shape)]).astype(np.int8)
     schedule = checked_plan(b.finish([b.sums(x, weights, x_zero=-128)]), {"x": samples})
     assert {kernel.lines for kernel in dots(schedule)} == {points}
+
+
+@pytest.mark.parametrize(
+    ("isa", "channels", "element"),
+    [("avx512-vnni", 64, "int16"), ("avx512-vnni", 8, "uint8"), ("arm-dot", 64, "int8")],
+)
+def test_winograd_must_beat_byte_products(isa, channels, element):
+    b = Layers()
+    graph = b.finish([b.conv(b.picture(8, 8, channels), channels, 3)])
+    (kernel,) = dots(checked_plan(graph, isa=isa))
+    assert kernel.arguments[kernel.main_loop.data].element == element
+
+
+@pytest.mark.parametrize("isa", ["avx512-vbmi", "avx512-vnni", "avx-vnni", "arm-dot"])
+@pytest.mark.parametrize(
+    ("shape", "window", "words"),
+    [((5, 9, 8), (3, 3), 3), ((7, 6, 35), (5, 5), 7), ((9, 1, 16), (6, 1), 2)],
+)
+def test_depthwise_layers_multiply_four_taps_at_a_time(isa, shape, window, words):
+    b = Layers()
+    weights = b.weights(1, *window, shape[2])
+    sums = b.sums(b.picture(*shape), weights, 1000, kind=prims.DepthwiseConv, x_zero=7)
+    loop = checked_plan(b.finish([sums]), isa=isa).calls[-1].kernel.main_loop
+    assert isinstance(loop, DepthwiseLoop)
+    assert {word for each in loop.words for _, word in each.uses} == set(range(words))
+
+
+@pytest.mark.parametrize("isa", ["avx512-vbmi", "avx2", "portable"])
+@pytest.mark.parametrize(("to", "zero"), [(DType.INT8, -9), (DType.UINT8, 0), (DType.UINT8, 200)])
+def test_float32_products_of_any_size_saturate(isa, to, zero):
+    b = Layers()
+    sums = b.sums(b.picture(256, 1, 1), 2 ** (np.arange(32) % 7).reshape(-1, 1, 1, 1))
+    requantize = prims.Rescale(Rounding.FLOAT32, to, zero=zero)
+    ratios = (to_significand(np.float32(ratio)) for ratio in (0.5, 100, 10**5, 10**6))
+    graph = b.finish([b.add(requantize, sums, *map(b.constant, ratio)) for ratio in ratios])
+    checked_plan(graph, {"x": np.arange(-128, 128, dtype=np.int8).reshape(1, 1, 256, 1, 1)}, isa)
 
 
 def test_winograd_takes_large_pictures_in_bands():

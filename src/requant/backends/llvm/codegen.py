@@ -20,7 +20,7 @@ from requant.backends.llvm.ir_builder import (
     at_most,
     joined,
 )
-from requant.backends.llvm.isa import InstructionSet, dot, look_up, pack
+from requant.backends.llvm.isa import InstructionSet, dot, interleave, look_up, pack, round_to_even
 from requant.backends.llvm.kernels import (
     F64,
     I32,
@@ -36,7 +36,6 @@ from requant.backends.llvm.kernels import (
     Tap,
     interleaving,
 )
-from requant.numerics.rounding import ROUNDING_BIAS
 from requant.plan.views import Axis
 from requant.prims import Fold
 
@@ -80,17 +79,28 @@ class RegisterTile:
     def load(self, argument: int, place: Place, offset: Offset = 0) -> Vector:
         """A vector in the order of the channels. Lanes beyond the last channel repeat it."""
         block, stride = self.kernel.tiling.block, self.kernel.arguments[argument].channel_stride
+        if self._rows_adjoin(argument):
+            return (place[0] + offset).load(self.kernel.tiling.lanes)
         count = min(block, self.kernel.channels)
         lanes = [min(lane, count - 1) for lane in range(block)]
         return joined([(row + offset).load_strided(count, stride).shuffle(lanes) for row in place])
 
     def store(self, argument: int, place: Place, offset: int, vector: Vector) -> None:
         block, stride = self.kernel.tiling.block, self.kernel.arguments[argument].channel_stride
+        if self._rows_adjoin(argument):
+            return (place[0] + offset).store(vector)
         count = min(block, self.kernel.channels)
         for i, row in enumerate(place):
             (row + offset).store_strided(
                 vector.shuffle(range(i * block, i * block + count)), stride
             )
+        return None
+
+    def _rows_adjoin(self, argument: int) -> bool:
+        """Whether each row's block starts where that of the row before it ends."""
+        access, block = self.kernel.arguments[argument], self.kernel.tiling.block
+        strides = [*(axis.stride for axis in access.axes), access.channel_stride]
+        return strides == [block, 1] and self.kernel.channels == block
 
 
 def locate(number: Offset, axes: Sequence[Axis]) -> Offset:
@@ -207,17 +217,17 @@ def _partial_sums(
 
 def _emit_depthwise(main_loop: DepthwiseLoop, tile: RegisterTile) -> list[Vector]:
     tiling, first = tile.kernel.tiling, tile.places(main_loop.data)[0]
-    orders = np.reshape(tiling.order, (2, -1)).tolist()
-    sides = [[lane for each in order for lane in (each, tiling.lanes + each)] for order in orders]
-    sums = _registers(tile, I32)
-    for offsets, uses in main_loop.pairings:
-        a, b = (tile.load(main_loop.data, first, offset) for offset in offsets)
-        for half, lanes in enumerate(sides):
-            data = a.shuffle(lanes, b)
-            for vector, pair in uses:
-                weights = tile.pointers[main_loop.weights] + (2 * pair + half) * tiling.lanes
+    sums, element = _registers(tile, I32), first[0].element
+    per_word = I32.itemsize // element.itemsize
+    zeros, size = tile.code.full(element, tiling.lanes), tiling.width * per_word
+    for offsets, uses in main_loop.words:
+        parts = [tile.load(main_loop.data, first, offset) for offset in offsets]
+        parts += [zeros] * (per_word - len(parts))
+        for half, data in enumerate(interleave(tile.isa, parts, tiling.order)):
+            for vector, word in uses:
+                weights = tile.pointers[main_loop.weights] + (2 * word + half) * size
                 i = 2 * vector + half
-                sums[i] = dot(tile.isa, sums[i], data, weights.load(tiling.lanes))
+                sums[i] = dot(tile.isa, sums[i], data, weights.load(size))
     return _vectors(sums)
 
 
@@ -235,8 +245,16 @@ def _columns(tile: RegisterTile, weights: Pointer, data: Element) -> list[Vector
 
 
 def _registers(tile: RegisterTile, element: Element) -> list[Vector]:
+    """What the tile's sums start from."""
     tiling = tile.kernel.tiling
-    return [tile.code.full(element, tiling.width)] * (2 * tiling.rows // tiling.share)
+    return _initial_sums(tile, element).halves() * (tiling.rows // tiling.share)
+
+
+def _initial_sums(tile: RegisterTile, element: Element) -> Vector:
+    step = next(step for step in tile.kernel.steps if step.opcode is Opcode.MAIN_LOOP)
+    if step.element == element:
+        return _constant(step, tile)
+    return tile.code.full(element, tile.kernel.tiling.lanes)
 
 
 def _vectors(registers: list[Vector]) -> list[Vector]:
@@ -254,7 +272,7 @@ _FOLDS: dict[Fold, Callable[[Vector, Vector], Vector]] = {
 def _emit_reduce(main_loop: ReduceLoop, tile: RegisterTile) -> list[Vector]:
     code, lanes, first = tile.code, tile.kernel.tiling.lanes, tile.rows(main_loop.data)
     is_sum, is_search = main_loop.fold is Fold.SUM, main_loop.fold is Fold.ARGMAX
-    start = code.full(main_loop.element, lanes) if is_sum else tile.load(main_loop.data, first)
+    start = _initial_sums(tile, main_loop.element) if is_sum else tile.load(main_loop.data, first)
     # A search also carries the best index so far, and the present one.
     state = [start.to(main_loop.element), *[code.full(I32, lanes)] * (2 * is_search)]
     with tile.taps(main_loop.taps, state) as (along, across):
@@ -300,6 +318,8 @@ def _emit_steps(tile: RegisterTile, results: Sequence[Vector]) -> None:
                 values.append(_access(step, tile, step.argument, place, operands))
             elif step.opcode is Opcode.PACK:
                 values.append(_pack(tile, operands[0], step.element))
+            elif step.opcode is Opcode.ROUND_TO_EVEN:
+                values.append(round_to_even(tile.isa, *operands))
             else:
                 values.append(_ARITHMETIC[step.opcode](*operands).to(step.element))
 
@@ -318,10 +338,11 @@ def _access(
     tiling = tile.kernel.tiling
     if step.opcode is Opcode.LOAD:
         return tile.load(argument, place, step.offset).shuffle(tiling.order).to(step.element)
-    if step.opcode is Opcode.LOOKUP:
-        return look_up(tile.isa, place[0], *operands).to(step.element)
     (value,) = operands
     is_packed = value.element.itemsize == 2
+    if step.opcode is Opcode.LOOKUP:
+        entries = look_up(tile.isa, place[0], value)
+        return (entries.shuffle(tiling.order) if is_packed else entries).to(step.element)
     order = range(tiling.lanes) if is_packed else np.argsort(tiling.order).tolist()
     tile.store(argument, place, step.offset, value.to(step.element).shuffle(order))
     return value
@@ -355,12 +376,6 @@ def _round(x: Vector) -> Vector:
     return x + x.like(_UNDER_A_HALF).call("llvm.copysign", x.value)
 
 
-def _round_to_even(x: Vector) -> Vector:
-    """The addition leaves the integer in the low bits. Unlike a conversion, every CPU has it."""
-    bias = x.like(ROUNDING_BIAS)
-    return (x + bias).bits_as(I32) - bias.bits_as(I32)
-
-
 def _divide(a: Vector, b: Vector) -> Vector:
     if a.is_float:
         return a / b
@@ -375,9 +390,9 @@ def _divide(a: Vector, b: Vector) -> Vector:
 _ARITHMETIC: dict[Opcode, Callable[..., Vector]] = {
     Opcode.CONVERT: lambda x: x,
     Opcode.ROUND: _round,
-    Opcode.ROUND_TO_EVEN: _round_to_even,
     Opcode.MULTIPLY_HIGH: _multiply_high,
     Opcode.ADD: operator.add,
+    Opcode.SATURATING_ADD: lambda a, b: a.call("llvm.sadd.sat", b.value),
     Opcode.SUBTRACT: operator.sub,
     Opcode.MULTIPLY: operator.mul,
     Opcode.DIVIDE: _divide,

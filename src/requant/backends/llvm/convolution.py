@@ -11,6 +11,7 @@ from requant import prims
 from requant.backends.llvm import winograd
 from requant.backends.llvm.buffers import BufferView, Layout
 from requant.backends.llvm.dot import (
+    Factors,
     Im2col,
     centred_weights,
     choose_factors,
@@ -22,14 +23,13 @@ from requant.backends.llvm.dot import (
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.kernel_builder import Expr, KernelBuilder, block_channels
 from requant.backends.llvm.kernels import (
-    I16,
     I32,
     I64,
     DepthwiseLoop,
-    Pairing,
     ReduceLoop,
     Tap,
     Tiling,
+    Word,
 )
 from requant.backends.llvm.scheduler import (
     LAYOUTS,
@@ -53,20 +53,27 @@ from requant.prims.bounds import Interval
 _MOST_UNROLLED_TAPS = 49
 
 
+def _method(node: Node[prims.Conv], isa: InstructionSet) -> tuple[Factors, winograd.Variant | None]:
+    """Winograd's transforms outgrow a byte, so it must save more than byte products would."""
+    direct, wide = choose_factors(node, isa), choose_factors(node, isa, allow_bytes=False)
+    advantage = isa.byte_advantage if direct != wide else 1
+    variant = winograd.choose_variant(node, wide, isa, advantage)
+    return wide if variant else direct, variant
+
+
 @LAYOUTS.register(prims.Conv)
 def _conv_layout(node: Node[prims.Conv], isa: InstructionSet) -> Layout:
-    factors = choose_factors(node, isa)
-    variant = winograd.choose_variant(node, factors, isa)
+    factors, variant = _method(node, isa)
     return factors.with_halo(variant.halo(node) if variant else node.op.window.padding)
 
 
 @MAIN_LOOPS.register(prims.Conv)
 def _conv(node: Node[prims.Conv], scheduler: Scheduler) -> Iterator[Piece]:
     """A kernel for each group."""
-    factors, shape = choose_factors(node, scheduler.isa), node.output.shape
+    (factors, variant), shape = _method(node, scheduler.isa), node.output.shape
     data, weights = scheduler.data_of(node), centred_weights(node, factors)
     bias, bounds = corrected_bias(node, factors, weights), scheduler.bounds_of(node.output)
-    if variant := winograd.choose_variant(node, factors, scheduler.isa):
+    if variant:
         kernel, sums = winograd.convolve(node, variant, factors, scheduler)
         yield kernel, biased(kernel, sums, bias, bounds)
         return
@@ -182,61 +189,62 @@ def _matmul(node: Node[prims.MatMul], scheduler: Scheduler) -> Iterator[Piece]:
 
 @LAYOUTS.register(prims.DepthwiseConv)
 def _depthwise_layout(node: Node[prims.DepthwiseConv], isa: InstructionSet) -> Layout:
-    return choose_factors(node, isa, allow_bytes=False).with_halo(node.op.window.padding)
+    return choose_factors(node, isa).with_halo(node.op.window.padding)
 
 
 @MAIN_LOOPS.register(prims.DepthwiseConv)
 def _depthwise(node: Node[prims.DepthwiseConv], scheduler: Scheduler) -> Iterator[Piece]:
     """Canonical form has given it a multiplier of 1."""
-    factors = choose_factors(node, scheduler.isa, allow_bytes=False)
-    data = scheduler.data_of(node)
+    factors, data = choose_factors(node, scheduler.isa), scheduler.data_of(node)
     first, window = slide(data, node.op.window, node.output.shape)
     filters = centred_weights(node, factors)[0].transpose(2, 0, 1)
     is_narrow = factors.may_wrap or largest_sum(factors, filters.reshape(len(filters), -1)) < 2**31
     kernel = scheduler.kernel(node.output.shape)
-    if factors.weights == I16 and is_narrow and filters[0].size <= _MOST_UNROLLED_TAPS:
-        sums = _in_pairs(kernel, first, window, filters)
+    if factors.per_word > 1 and is_narrow and filters[0].size <= _MOST_UNROLLED_TAPS:
+        sums = _in_words(kernel, first, window, filters, factors.per_word)
     else:
         sums = _one_by_one(kernel, first, window, filters.astype(I32 if is_narrow else I64))
     bias = corrected_bias(node, factors, filters)
     yield kernel, biased(kernel, sums, bias, scheduler.bounds_of(node.output))
 
 
-def _in_pairs(
-    kernel: KernelBuilder, first: BufferView, window: tuple[Axis, Axis], filters: Array
+def _in_words(
+    kernel: KernelBuilder, first: BufferView, window: tuple[Axis, Axis], filters: Array, size: int
 ) -> int:
-    """Interleaving two taps costs as much as multiplying them, so a tile's pixels share that."""
-    channels = kernel.shape[3]
-    kernel.line_rank, kernel.tiling = 2, depthwise_tiling(kernel.shape, filters[0].size, kernel.isa)
-    tiling = kernel.tiling
-    pairs = _pair_taps(*filters.shape[1:])
-    weights = np.zeros((channels, len(pairs), 2), I16)
+    """Interleaving `size` taps costs as much as multiplying them, so a tile's pixels share that."""
+    _, _, width, channels = kernel.shape
+    kernel.line_rank = along = 2 if width > 1 else 1
+    kernel.tiling = tiling = depthwise_tiling(
+        kernel.shape[along], channels, filters[0].size, kernel.isa
+    )
+    groups = list(_group_taps(*filters.shape[1:], size=size))
+    weights = np.zeros((channels, len(groups), size), filters.dtype)
     unused = set(np.ndindex(*filters.shape[1:]))
-    uses: dict[tuple[int, int], list[Pair]] = defaultdict(list)
-    for number, pair in enumerate(pairs):
-        for side, tap in enumerate(pair):
+    uses: dict[tuple[int, ...], list[Pair]] = defaultdict(list)
+    for number, group in enumerate(groups):
+        for place, tap in enumerate(group):
             if tap in unused:
                 unused.remove(tap)
-                weights[:, number, side] = filters[:, *tap]
-        a, b = (down * window[0].stride + across * window[1].stride for down, across in pair)
+                weights[:, number, place] = filters[:, *tap]
+        offsets = [down * window[0].stride + across * window[1].stride for down, across in group]
         for row in range(0, tiling.rows, tiling.share):
-            along = row * first.axes[2].stride
-            uses[a + along, b + along].append((row // tiling.share, number))
-    pairings = tuple(Pairing(offsets, tuple(each)) for offsets, each in sorted(uses.items()))
+            moved = tuple(offset + row * first.axes[along].stride for offset in offsets)
+            uses[moved].append((row // tiling.share, number))
+    words = tuple(Word(offsets, tuple(each)) for offsets, each in sorted(uses.items()))
     packed = kernel.pack("weights", weights[block_channels(tiling, channels)].swapaxes(1, 2))
-    return set_main_loop(kernel, DepthwiseLoop(kernel.walk(first, window), packed, pairings), I32)
+    return set_main_loop(kernel, DepthwiseLoop(kernel.walk(first, window), packed, words), I32)
 
 
-def _pair_taps(height: int, width: int) -> list[tuple[Pair, Pair]]:
-    """Taps one above the other, and those of an odd last row side by side.
+def _group_taps(height: int, width: int, *, size: int) -> Iterator[list[Pair]]:
+    """Up to `size` taps one above the other, and those of the last rows side by side if they fit.
 
-    A tap that is left over goes with a neighbour that has been counted already.
+    Taps that are left over go with neighbours that have been counted already.
     """
-    pairs = [((y, x), (y + 1, x)) for y in range(0, height - 1, 2) for x in range(width)]
-    if height % 2:
-        starts = [max(min(x, width - 2), 0) for x in range(0, width, 2)]
-        pairs += [((height - 1, x), (height - 1, min(x + 1, width - 1))) for x in starts]
-    return pairs
+    for top in range(0, height, size):
+        rows = range(top, min(top + size, height))
+        span = min(size // len(rows), width)
+        for left in (min(x, width - span) for x in range(0, width, span)):
+            yield list(product(rows, range(left, left + span)))
 
 
 def _one_by_one(

@@ -19,6 +19,7 @@ from requant.backends.llvm.kernel_builder import (
     load,
     materialize,
     materialized,
+    narrowed,
 )
 from requant.backends.llvm.kernels import F32, F64, I8, I32, I64, U8, Opcode
 from requant.backends.llvm.scheduler import Scheduler
@@ -77,7 +78,8 @@ def _clip(node: Node[prims.Clip], epilogue: Epilogue) -> Expr:
 @_RULES.register(prims.Lookup)
 def _lookup(node: Node, epilogue: Epilogue) -> Expr:
     x, table = node.inputs
-    index = materialize(epilogue.kernel, epilogue.expr(x).plus(-x.dtype.lowest), I32)
+    unsigned = np.dtype(f"uint{x.dtype.bits}")
+    index = narrowed(epilogue.kernel, epilogue.expr(x).plus(-x.dtype.lowest), unsigned)
     return epilogue.result(node, _look_up(epilogue.kernel, table.array, index))
 
 
@@ -166,7 +168,8 @@ def _combine(node: Node[prims.Combine], epilogue: Epilogue) -> Expr:
     bounds = unwrapped_bounds(node, epilogue.scheduler.bounds)
     if bounds is None or not bounds.fits(dtype):
         return wrap(kernel, _compute(node, epilogue, Interval.of_type(dtype)), dtype)
-    return _defer(node, epilogue) or Expr(_compute(node, epilogue, bounds), bounds)
+    deferred = _defer(node, epilogue) or _sum(node, epilogue, bounds)
+    return deferred or Expr(_compute(node, epilogue, bounds), bounds)
 
 
 def _defer(node: Node[prims.Combine], epilogue: Epilogue) -> Expr | None:
@@ -188,6 +191,20 @@ def _defer(node: Node[prims.Combine], epilogue: Epilogue) -> Expr | None:
         case Function.SHIFT_LEFT:
             return expr.times(1 << number)
     return None
+
+
+def _sum(node: Node[prims.Combine], epilogue: Epilogue, bounds: Interval) -> Expr | None:
+    """An addition whose operands' offsets stay deferred, to be added as one."""
+    if node.op.function is not Function.ADD:
+        return None
+    left, right = map(epilogue.expr, node.inputs)
+    if not (isinstance(left.offset, int) and isinstance(right.offset, int)):
+        return None
+    offset, terms = left.offset + right.offset, (left.without_offset(), right.without_offset())
+    if lanes_for(bounds, bounds.moved(-offset), *(each.bounds for each in terms)) != I32:
+        return None
+    steps = [materialize(epilogue.kernel, each, I32) for each in terms]
+    return Expr(epilogue.kernel.step(Opcode.ADD, I32, *steps), bounds, offset=offset)
 
 
 def _compute(node: Node[prims.Combine], epilogue: Epilogue, bounds: Interval) -> int:
@@ -214,6 +231,7 @@ def _compute(node: Node[prims.Combine], epilogue: Epilogue, bounds: Interval) ->
 
 _FLOAT_LIMIT = 2**62
 _ROUNDABLE = 2**22
+_CONVERTIBLE = 2**30  # with room to spare in an int32, for the errors of float32
 
 
 def _requantize(kernel: KernelBuilder, node: Node[prims.Rescale], x: Expr, floor: int) -> Expr:
@@ -244,10 +262,11 @@ def _in_float32(kernel: KernelBuilder, x: Expr, ratios: Array, limits: Interval)
     assert limits.magnitude < _ROUNDABLE
     scaled = apply(kernel, Opcode.MULTIPLY, convert(kernel, materialize(kernel, x), F32), ratios)
     most = int(x.bounds.magnitude * np.abs(ratios).max()) + 2
-    if most >= _ROUNDABLE:
+    if most >= _CONVERTIBLE:
         most = limits.magnitude
         scaled = apply(kernel, Opcode.MAXIMUM, scaled, float(-most))
         scaled = apply(kernel, Opcode.MINIMUM, scaled, float(most))
+    most = most if most < _ROUNDABLE else _CONVERTIBLE
     rounded = Expr(kernel.step(Opcode.ROUND_TO_EVEN, I32, scaled), Interval(-most, most))
     return clamped(kernel, rounded, limits)
 

@@ -1,7 +1,7 @@
 """Building one kernel: its arguments, its constants and its steps.
 
 A value inside it is an `Expr`, whose cheap last operations are deferred in case they cancel. A
-bias, a zero point or a layout's zero is then added once, or vanishes into a rescale's constants,
+zero point or a layout's zero is then added once, or vanishes into a rescale's constants,
 and a clamp waits until the lanes are half as wide.
 """
 
@@ -113,11 +113,21 @@ class KernelBuilder:
 
     def constant(self, values: npt.ArrayLike, element: Element, evens_first: bool = False) -> int:
         """A step that gives one value in every lane, or one for each channel."""
-        array = np.asarray(values).astype(element)
-        array = array[slice(*self._region[-1])] if array.size > 1 else array.reshape(())
-        self._constants.append(_LaneConstant(len(self._steps), array, evens_first))
         self._steps.append(Step(Opcode.CONSTANT, element))
-        return len(self._steps) - 1
+        return self._give(len(self._steps) - 1, values, evens_first)
+
+    def added_to_sums(self, sums: int, bias: npt.ArrayLike) -> int:
+        """The step `sums` plus a bias. A main loop starts from it, so nothing must have read it."""
+        if self._steps[sums].opcode is Opcode.MAIN_LOOP:
+            return self._give(sums, bias)
+        element = self.element(sums)
+        return self.step(Opcode.ADD, element, sums, self.constant(bias, element))
+
+    def _give(self, step: int, values: npt.ArrayLike, evens_first: bool = False) -> int:
+        array = np.asarray(values).astype(self.element(step))
+        array = array[slice(*self._region[-1])] if array.size > 1 else array.reshape(())
+        self._constants.append(_LaneConstant(step, array, evens_first))
+        return step
 
     def element(self, step: int) -> Element:
         return self._steps[step].element
@@ -253,8 +263,7 @@ def materialize(kernel: KernelBuilder, expr: Expr, element: Element | None = Non
             step = apply(kernel, Opcode.SHIFT_LEFT, step, places)
         else:
             step = apply(kernel, Opcode.MULTIPLY, step, expr.scale)
-    if expr.has_offset:
-        step = apply(kernel, Opcode.ADD, step, expr.offset)
+    step = _offset(kernel, step, expr)
     kernel.note(step, expr.bounds)
     return step
 
@@ -285,21 +294,47 @@ def load(kernel: KernelBuilder, view: BufferView, bounds: Interval) -> Expr:
 
 def store(kernel: KernelBuilder, expr: Expr, view: BufferView) -> None:
     element = view.layout.element
-    expr = expr.plus(-view.layout.zero)
-    if element.itemsize <= 2 and _gains_by_packing(kernel, expr):
-        lanes = U16 if expr.clamp and expr.clamp.low == 0 else I16
-        step = _clamp(kernel, kernel.step(Opcode.PACK, lanes, expr.step), expr.clamp)
-        step = apply(kernel, Opcode.ADD, step, expr.offset) if expr.has_offset else step
-    else:
-        step = materialize(kernel, expr, lanes_of(element))
+    step = narrowed(kernel, expr.plus(-view.layout.zero), element)
     kernel.step(Opcode.STORE, element, step, argument=kernel.walk(view))
 
 
+def narrowed(kernel: KernelBuilder, expr: Expr, element: Element) -> int:
+    """The step that gives a value which fits `element`, finished in the narrowest lanes that do."""
+    is_plain = kernel.element(expr.step) == I32 and expr.scale == 1 and isinstance(expr.offset, int)
+    if is_plain and element.itemsize == 1 and not expr.clamp:
+        return _offset(kernel, convert(kernel, expr.step, element), expr)
+    if not (is_plain and element.itemsize <= 2 and _gains_by_packing(kernel, expr)):
+        return materialize(kernel, expr, lanes_of(element))
+    if element.itemsize == 1 and _only_saturates(expr, element):
+        return _saturated(kernel, expr, element)
+    lanes = U16 if expr.clamp and expr.clamp.low == 0 else I16
+    step = _clamp(kernel, kernel.step(Opcode.PACK, lanes, expr.step), expr.clamp)
+    return _offset(kernel, step, expr)
+
+
 def _gains_by_packing(kernel: KernelBuilder, expr: Expr) -> bool:
-    if kernel.element(expr.step) != I32 or expr.scale != 1 or not isinstance(expr.offset, int):
-        return False
     is_interleaved = kernel.tiling is not None and kernel.tiling.interleaved
     return bool(expr.clamp or is_interleaved) and expr.without_offset().bounds.fits(DType.INT16)
+
+
+def _only_saturates(expr: Expr, element: Element) -> bool:
+    limits, offset = Interval.of_type(DType(element.name)), int(expr.offset)
+    return expr.clamp == limits.moved(-offset) and abs(offset) < 2**15
+
+
+def _saturated(kernel: KernelBuilder, expr: Expr, element: Element) -> int:
+    """With the type's own limits as literals, the clamp becomes part of the conversion."""
+    limits = np.iinfo(element)
+    lanes = U16 if element == U8 and not expr.has_offset else I16
+    step = kernel.step(Opcode.PACK, lanes, expr.step)
+    if expr.has_offset:
+        step = apply(kernel, Opcode.SATURATING_ADD, step, expr.offset)
+    step = kernel.step(Opcode.MAXIMUM, lanes, step, kernel.literal(limits.min, lanes))
+    return kernel.step(Opcode.MINIMUM, lanes, step, kernel.literal(limits.max, lanes))
+
+
+def _offset(kernel: KernelBuilder, step: int, expr: Expr) -> int:
+    return apply(kernel, Opcode.ADD, step, expr.offset) if expr.has_offset else step
 
 
 def _clamp(kernel: KernelBuilder, step: int, limits: Interval | None) -> int:

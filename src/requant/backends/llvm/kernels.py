@@ -45,12 +45,13 @@ class Access:
 
 class Opcode(Enum):
     MAIN_LOOP = auto()
+    """Its sums start from zero; or with an `argument`, from what a `CONSTANT` would give."""
     LOAD = auto()
     CONSTANT = auto()
     LITERAL = auto()
     """A number that belongs to the method and not to the model: the step's `offset`."""
     LOOKUP = auto()
-    """The index counts modulo the table's length, which is a power of two."""
+    """The index counts modulo the table's length, which is a power of two. It may be packed."""
     STORE = auto()
     CONVERT = auto()
     """As in C. A float must be in range."""
@@ -59,7 +60,10 @@ class Opcode(Enum):
     ROUND = auto()
     """From a float64 that is in range to an integer, ties away."""
     ROUND_TO_EVEN = auto()
-    """From a float32 under 2**22 in size to an int32, ties to even."""
+    """From a float32 that is in range to an int32, ties to even.
+
+    Beyond 2**22 in size, the result is only sure to be that large too, and of the same sign.
+    """
     MULTIPLY_HIGH = auto()
     """(x * multiplier + nudge) >> 32, less `lean & 2**31` inside the bracket where x is negative.
 
@@ -67,6 +71,7 @@ class Opcode(Enum):
     list the even lanes first, since vector units multiply alternate lanes to double width.
     """
     ADD = auto()
+    SATURATING_ADD = auto()
     SUBTRACT = auto()
     MULTIPLY = auto()
     DIVIDE = auto()
@@ -125,20 +130,22 @@ class DotLoop:
     """Where the types differ: how many outer loops add their partial sums to the totals."""
 
 
-class Pairing(NamedTuple):
-    """Two places in the data, and the (vector of the tile, pair of weights) that each use has."""
+class Word(NamedTuple):
+    """Places in the data whose codes are interleaved, into a word for each channel."""
 
-    offsets: tuple[int, int]
+    offsets: tuple[int, ...]
+    """If they are too few to fill a word, zeros follow."""
     uses: tuple[tuple[int, int], ...]
+    """Each is a vector of the tile, and the number of the word of weights that it takes."""
 
 
 @dataclass(frozen=True)
 class DepthwiseLoop:
-    """Each channel's own sum over a small window, two int16 taps at a time."""
+    """Each channel's own sum over a small window, a word of two or four taps at a time."""
 
     data: int
     weights: int
-    pairings: tuple[Pairing, ...]
+    words: tuple[Word, ...]
 
 
 @dataclass(frozen=True)

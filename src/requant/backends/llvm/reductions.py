@@ -11,6 +11,7 @@ from requant.backends.llvm.kernel_builder import (
     Expr,
     KernelBuilder,
     apply,
+    convert,
     lanes_for,
     lanes_of,
     load,
@@ -58,7 +59,8 @@ def _reduce_loop(
 @MAIN_LOOPS.register(prims.WindowMax)
 def _window_max(node: Node[prims.WindowMax], scheduler: Scheduler) -> Iterator[Piece]:
     kernel, (data, axes) = scheduler.kernel(node.output.shape), _windows(node, scheduler)
-    step = _reduce_loop(kernel, Fold.MAX, data, axes, lanes_of(data.layout.element))
+    element = data.layout.element
+    step = convert(kernel, _reduce_loop(kernel, Fold.MAX, data, axes, element), lanes_of(element))
     yield kernel, Expr(step, scheduler.bounds_of(node.output), offset=data.layout.zero)
 
 

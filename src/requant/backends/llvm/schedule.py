@@ -140,6 +140,8 @@ def _step(step: Step, kernel: Kernel) -> str:
 
 def _operands(step: Step) -> Iterator[str]:
     if step.argument is not None:
+        if step.opcode is Opcode.MAIN_LOOP:
+            yield "plus"
         yield f"${step.argument}" + (f"+{step.offset}" if step.offset else "")
     elif step.opcode is Opcode.LITERAL:
         yield str(step.offset)
@@ -152,7 +154,7 @@ def _main_loop(loop: MainLoop) -> str:
             flush = f", flushing {loop.partial} in {loop.flush} of them" if loop.flush else ""
             return f"dot ${loop.data} ${loop.weights} over {_counts(loop.taps)} words{flush}"
         case DepthwiseLoop():
-            return f"depthwise ${loop.data} ${loop.weights} from {len(loop.pairings)} pairings"
+            return f"depthwise ${loop.data} ${loop.weights} from {len(loop.words)} words"
         case ReduceLoop():
             weights = "" if loop.weights is None else f" ${loop.weights}"
             return f"{loop.fold.value} ${loop.data}{weights} over {_counts(loop.taps)} taps"

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from requant import ops
@@ -14,7 +13,6 @@ from requant.backends.llvm.kernel_builder import (
     KernelBuilder,
     lanes_for,
     load,
-    materialize,
     store,
 )
 from requant.backends.llvm.kernels import Element, MainLoop, Opcode
@@ -170,8 +168,7 @@ def taps(data: BufferView, window: Window) -> tuple[Axis, Axis]:
 
 
 def biased(kernel: KernelBuilder, sums: int, bias: int | Array, bounds: Interval) -> Expr:
-    """Sums plus a bias, which is deferred unless the addition may wrap."""
-    expr = Expr(sums, bounds, offset=bias)
-    if lanes_for(expr.without_offset().bounds).itemsize <= kernel.element(sums).itemsize:
-        return expr
-    return replace(expr, step=materialize(kernel, expr), offset=0)
+    """Sums plus a bias, which is deferred only if it makes them outgrow their lanes."""
+    if lanes_for(bounds).itemsize > kernel.element(sums).itemsize:
+        return Expr(sums, bounds, offset=bias)
+    return Expr(kernel.added_to_sums(sums, bias), bounds)

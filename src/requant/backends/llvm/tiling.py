@@ -13,7 +13,8 @@ _MOST_SCATTERED_ROWS = 8  # more would outnumber the registers that hold address
 _MOST_DEPTHWISE_VECTORS = 7
 _TILE_OVERHEAD = 0.3  # what loading its weights costs a tile, in vectors
 _SCATTER_OVERHEAD = 1.04  # for finding each row's address by division
-_PAIRING_OVERHEAD = 1.15  # for loading twice the data per product
+_DOT_PAIRING_OVERHEAD = 1.06  # for loading twice the data per product
+_DEPTHWISE_PAIRING_OVERHEAD = 1.4  # for joining two rows, which share fewer of their taps
 _PREFETCHING_TILES = 4  # fewer cannot hide the wait
 _CACHED_BYTES = 2**18  # what surely stays in a core's second-level cache
 
@@ -35,15 +36,14 @@ def dot_tiling(shape: Shape, line_ranks: Sequence[int], isa: InstructionSet) -> 
         is_scattered = length != shape[-2]
         for tiling in _tilings(length, shape[-1], most_vectors, isa):
             if not is_scattered or tiling.rows <= _MOST_SCATTERED_ROWS:
-                cost = lines * _cost(tiling, length, shape[-1])
+                cost = lines * _cost(tiling, length, shape[-1], _DOT_PAIRING_OVERHEAD)
                 costs[line_rank, tiling] = cost * _SCATTER_OVERHEAD**is_scattered
     return min(costs, key=costs.__getitem__)
 
 
-def depthwise_tiling(shape: Shape, taps: int, isa: InstructionSet) -> Tiling:
-    *_, length, channels = shape
+def depthwise_tiling(length: int, channels: int, taps: int, isa: InstructionSet) -> Tiling:
     tilings = _tilings(length, channels, _MOST_DEPTHWISE_VECTORS, isa)
-    best = min(tilings, key=lambda each: _cost(each, length, channels))
+    best = min(tilings, key=lambda each: _cost(each, length, channels, _DEPTHWISE_PAIRING_OVERHEAD))
     # A large window's weights crowd its data out of the nearest cache, unless a line shares them.
     return replace(best, interleaved=True, block_depth=1 if taps > 9 else 2)
 
@@ -65,6 +65,6 @@ def _tilings(
         yield Tiling(width_for(2 * channels, isa), rows, paired=True)
 
 
-def _cost(tiling: Tiling, length: int, channels: int) -> float:
+def _cost(tiling: Tiling, length: int, channels: int, pairing_overhead: float) -> float:
     count = math.ceil(length / tiling.rows) * math.ceil(channels / tiling.block)
-    return count * (tiling.rows / tiling.share + _TILE_OVERHEAD) * _PAIRING_OVERHEAD**tiling.paired
+    return count * (tiling.rows / tiling.share + _TILE_OVERHEAD) * pairing_overhead**tiling.paired

@@ -134,8 +134,13 @@ _BAND_BYTES = 2**17
 _LEAST_IN_A_BAND = 16
 
 
-def choose_variant(node: Node[prims.Conv], factors: Factors, isa: InstructionSet) -> Variant | None:
-    """The cheapest variant that is proved exact, unless the direct way is cheaper still."""
+def choose_variant(
+    node: Node[prims.Conv], factors: Factors, isa: InstructionSet, advantage: int
+) -> Variant | None:
+    """The cheapest variant that is proved exact, unless the direct way is cheaper still.
+
+    That way does `advantage` products in the time of one of these.
+    """
     window, (outs, _, _, ins) = node.op.window, node.inputs[1].shape
     is_plain = (window.kernel, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     if not is_plain or ins != node.input.shape[3] or factors.weights != I16:
@@ -149,7 +154,7 @@ def choose_variant(node: Node[prims.Conv], factors: Factors, isa: InstructionSet
         )
         return max(math.prod(variant.patches(node)), _LEAST_PATCHES) * each
 
-    direct = 9 * ins * node.output.type.size
+    direct = 9 * ins * node.output.type.size / advantage
     cheaper = (variant for variant in sorted(_VARIANTS, key=cost) if cost(variant) < direct)
     return next((variant for variant in cheaper if _is_exact(variant, node, factors)), None)
 
