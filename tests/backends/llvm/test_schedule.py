@@ -89,6 +89,14 @@ def test_a_gated_activation_becomes_one_table(isa, dtype):
     assert not any(step.opcode is Opcode.MULTIPLY for step in call.kernel.steps)
 
 
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_two_wide_channels_stay_apart(isa):
+    b, dtype = Layers(), DType.INT64
+    x, other = b.picture(5, 7, 2, dtype=dtype), b.input("other", TensorType(dtype, ()))
+    condition = b.input("condition", TensorType(DType.BOOL, (7, 1)))
+    checked_plan(b.finish([b.add(ops.Select(), x, other, condition)]), isa=isa)
+
+
 def test_padding_joins_the_convolution_after_it():
     b = Layers()
     fill = b.constant(-128, DType.INT8)

@@ -77,13 +77,17 @@ class RegisterTile:
             yield along, sum((turn * tap.weight_stride for tap, turn in pairs), 0)
 
     def load(self, argument: int, place: Place, offset: Offset = 0) -> Vector:
-        """A vector in the order of the channels. Lanes beyond the last channel repeat it."""
+        """A vector in the order of the channels. Lanes beyond the last channel hold zeros.
+
+        Were they to repeat it, LLVM 22 would take two int64 channels for a broadcast on AVX-512.
+        """
         block, stride = self.kernel.tiling.block, self.kernel.arguments[argument].channel_stride
         if self._rows_adjoin(argument):
             return (place[0] + offset).load(self.kernel.tiling.lanes)
         count = min(block, self.kernel.channels)
-        lanes = [min(lane, count - 1) for lane in range(block)]
-        return joined([(row + offset).load_strided(count, stride).shuffle(lanes) for row in place])
+        lanes = [min(lane, count) for lane in range(block)]
+        loaded = ((row + offset).load_strided(count, stride) for row in place)
+        return joined([each.shuffle(lanes, each.like(0)) for each in loaded])
 
     def store(self, argument: int, place: Place, offset: int, vector: Vector) -> None:
         block, stride = self.kernel.tiling.block, self.kernel.arguments[argument].channel_stride
