@@ -41,14 +41,12 @@ def empty_batch(ports: _Ports, count: int) -> Batch:
 
 def by_port(graph: Graph, known: Mapping[str, Array], count: int) -> Batch:
     """The outputs, from tensors by name. One that no sample affects is repeated for each."""
-
-    def output(value: Value) -> Array:
+    results = {}
+    for port, value in graph.outputs.items():
         array = value.array[None] if value.is_constant else known[value.name]
-        if value.producer and len(array) == count:
-            return array
-        return np.resize(array, (count, *value.shape))
-
-    return {port: output(value) for port, value in graph.outputs.items()}
+        is_whole = value.producer and len(array) == count
+        results[port] = array if is_whole else np.resize(array, (count, *value.shape))
+    return results
 
 
 def refuse_foreign_ports(graph: Graph) -> None:
@@ -119,12 +117,18 @@ class Spares(Generic[Item]):
     def __init__(self) -> None:
         self._idle: list[Item] = []
 
+    def take(self) -> Item | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def give_back(self, item: Item) -> None:
+        self._idle.append(item)
+
     @contextmanager
     def borrow(self, make: Callable[[], Item]) -> Iterator[Item]:
         """An idle one, or a new one. It is not trusted again after an error."""
-        try:
-            item = self._idle.pop()
-        except IndexError:
-            item = make()
+        item = self.take() or make()
         yield item
-        self._idle.append(item)
+        self.give_back(item)

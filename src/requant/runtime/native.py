@@ -30,6 +30,9 @@ from requant.support.errors import ModelError
 
 _BATCH = 6  # the rows of a full tile
 
+_Uses = dict[str, list[tuple[int, int]]]
+"""For each port, the arguments that point into it, and by how many bytes."""
+
 _Size, _Address = ctypes.c_int64, ctypes.c_void_p
 _Driver = ctypes.CFUNCTYPE(_Size, _Size, _Address, _Size, _Address, _Address, _Size)
 
@@ -50,6 +53,9 @@ class NativeRuntime:
         count = count_samples(batch, self.inputs)
         inputs = {port: np.ascontiguousarray(batch[port]) for port in self.inputs}
         results = empty_batch(self.outputs, count)
+        if count == 1:  # as for each step of a stream, where every microsecond shows
+            self._single.run(inputs, results, 0, 1, first)
+            return results
         several = self._batched if count >= _BATCH else None
 
         def work(share: range) -> None:
@@ -93,7 +99,8 @@ class _Executable:
         # points; and by how many bytes that moves from one sample to the next.
         self.starts, self.advances = np.zeros((2, len(views)), np.int64)
         self.in_arena: list[int] = []
-        self._in_ports: dict[tuple[Space, str], list[int]] = defaultdict(list)
+        self._in_inputs: _Uses = defaultdict(list)
+        self._in_outputs: _Uses = defaultdict(list)
         for i, view in enumerate(views):
             buffer = view.buffer
             self.starts[i] = places.get(buffer, 0) + view.offset * view.layout.element.itemsize
@@ -101,7 +108,8 @@ class _Executable:
                 self.in_arena.append(i)
             elif buffer.space is not Space.CONSTANT:
                 self.advances[i] = buffer.nbytes
-                self._in_ports[buffer.space, buffer.name].append(i)
+                uses = self._in_inputs if buffer.space is Space.INPUT else self._in_outputs
+                uses[buffer.name].append((i, int(self.starts[i])))
 
     def run(self, inputs: Batch, results: Batch, start: int, turns: int, first: int) -> None:
         """Run it so many times, from sample `start` of batches that are dense and fit it.
@@ -110,12 +118,14 @@ class _Executable:
         """
         if not turns or not self.functions:
             return
-        with self._contexts.borrow(partial(_Context, self)) as context:
-            context.addresses[:] = context.starts
-            for (space, port), arguments in self._in_ports.items():
-                array = (inputs if space is Space.INPUT else results)[port]
-                context.addresses[arguments] += array[start:].ctypes.data
-            status = self._driver(turns, *context.tables)
+        context = self._contexts.take() or _Context(self)
+        for ports, arrays in ((self._in_inputs, inputs), (self._in_outputs, results)):
+            for port, uses in ports.items():
+                address = arrays[port][start:].ctypes.data
+                for argument, offset in uses:
+                    context.addresses[argument] = address + offset
+        status = self._driver(turns, *context.tables)
+        self._contexts.give_back(context)
         if status:
             turn, call = divmod(status - 1, len(self.functions))
             raise bad_index(first + start + turn, *self._gathers[call])
@@ -126,13 +136,12 @@ class _Context:
 
     def __init__(self, executable: _Executable) -> None:
         self._arena = _make_arena(executable.arena_bytes)
-        self.starts = executable.starts.copy()
-        self.starts[executable.in_arena] += self._arena.ctypes.data
-        self.addresses = np.empty_like(self.starts)
+        self.addresses = executable.starts.copy()
+        self.addresses[executable.in_arena] += self._arena.ctypes.data
         addresses, advances = self.addresses.ctypes.data, executable.advances.ctypes.data
         firsts = addresses + executable.first_arguments * self.addresses.itemsize
         self._calls = np.column_stack([executable.functions, firsts])
-        count = len(self.starts)
+        count = len(self.addresses)
         self.tables = self._calls.ctypes.data, len(self._calls), addresses, advances, count
 
 
