@@ -1,9 +1,9 @@
 """Time the executor beside LiteRT's fastest kernels, which for int8 are XNNPACK's.
 
-Each figure is the least of several rounds in which the two take turns, on one thread, for whole
-models: `Executor.run` on a batch, against a loop of set, invoke and get. A round covers every
-model, so that a busy second on the machine does not take all the turns of one. The models come from
-the corpus that REQUANT_CORPUS names.
+Both must give the same bytes. Each figure is the least of many rounds in which the two take turns,
+on one thread, for whole models: `Executor.run` on a few samples, against a loop of set, invoke and
+get. A round covers every model, so that a busy second on the machine does not take all the turns of
+one. The models come from the corpus that REQUANT_CORPUS names.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -37,42 +38,50 @@ def published(name, folder):
     return CORPUS / "models" / f"{name}.tflite"
 
 
-def quantized(name, samples, folder, **options):
-    path = folder / f"{name}.tflite"
-    calibration = CORPUS / "samples" / samples / "calib.npz"
-    requant.quantize(published(name, folder), calibration, effort="minmax", **options).save(path)
+def quantized(source, samples, folder, **options):
+    """Unless it is in the folder already. No layer is widened, however much it loses."""
+    path = folder / Path(source).with_suffix(".tflite")
+    if not path.exists():
+        model, calibration = CORPUS / "models" / source, CORPUS / "samples" / samples / "calib.npz"
+        requant.quantize(model, calibration, effort="minmax", min_sqnr=0, **options).save(path)
     return path
 
 
+IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
 INT8_MODELS = {
     "ResNet-8": partial(published, "resnet8_cifar10_ref_int8"),
     "KWS": partial(published, "kws_dscnn_ref_int8"),
     "VWW": partial(published, "vww_mobilenetv1_ref_int8"),
     "MobileNetV2": partial(published, "mobilenet_v2_224_int8"),
-    "EfficientNet-lite0": partial(quantized, "efficientnet_lite0", "imagenet", mean=127, std=128),
+    "EfficientNet-lite0": partial(
+        quantized, "efficientnet_lite0.tflite", "imagenet", mean=127, std=128
+    ),
 }
 OTHER_MODELS = {
-    "ResNet-8, 16x8": partial(quantized, "resnet8_cifar10", "cifar10", activations="int16"),
+    "ResNet-8, 16x8": partial(quantized, "resnet8_cifar10.tflite", "cifar10", activations="int16"),
     "autoencoder": partial(published, "ad01_autoencoder_ref_int8"),
 }
+FURTHER_MODELS = {
+    "YOLOX-nano": partial(quantized, "yolox_nano_224.onnx", "imagenet", **IMAGENET),
+    "wake word, one step a call": partial(published, "streaming_wakeword_ref_int8"),
+}
+SAMPLES = {"ResNet-8": 30, "KWS": 30, "VWW": 30, "autoencoder": 60}
+"""For one call, if not 1. Calls are kept short, so that some run undisturbed on a busy machine."""
 
 
-def least_times(jobs, rounds):
-    """The least seconds that each job takes, with the jobs taking turns."""
+def least_times(jobs, rounds, repeats=1):
+    """The least seconds that each job takes, with the jobs taking turns of so many calls."""
     least = [math.inf] * len(jobs)
-    for _ in range(rounds):
-        for i, job in enumerate(jobs):
-            start = time.perf_counter()
-            job()
-            least[i] = min(least[i], time.perf_counter() - start)
+    for _, (i, job), _ in product(range(rounds), enumerate(jobs), range(repeats)):
+        start = time.perf_counter()
+        job()
+        least[i] = min(least[i], time.perf_counter() - start)
     return least
 
 
-def random_codes(path, count=None):
-    """By default 64 samples, or 4 of a large picture."""
+def random_codes(path, count):
     (value,) = load_model(path, ReadOptions()).graph().inputs.values()
-    shape = (count or (4 if value.type.size > 100_000 else 64), *value.shape[1:])
-    rng = np.random.default_rng(0)
+    shape, rng = (count, *value.shape[1:]), np.random.default_rng(0)
     return rng.integers(value.dtype.lowest, value.dtype.highest, shape, value.dtype.numpy, True)
 
 
@@ -81,13 +90,13 @@ def litert_loop(path, samples):
     interpreter.allocate_tensors()
     (source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
 
-    def loop():
-        for sample in samples[:, None]:
-            interpreter.set_tensor(source["index"], sample)
-            interpreter.invoke()
-            interpreter.get_tensor(result["index"])
+    def step(sample):
+        interpreter.set_tensor(source["index"], sample)
+        interpreter.invoke()
+        return interpreter.get_tensor(result["index"])
 
-    return loop
+    steps = list(samples[:, None])
+    return lambda: list(map(step, steps))
 
 
 def multiply_adds(path):
@@ -100,7 +109,7 @@ def multiply_adds(path):
     )
 
 
-def peak_loop(isa, turns=256, rounds=1000):
+def peak_loop(isa, turns=256, rounds=250):
     """A function that does nothing but the executor's multiply-add, and how many it does."""
     width, factor = isa.widths[0], I8 if isa.byte_type else I16
     lanes, rows = 4 * width // factor.itemsize, (isa.registers - 4) // 2
@@ -126,16 +135,19 @@ def peak_loop(isa, turns=256, rounds=1000):
 
 
 def print_row(name, path, ours, theirs, peak_rate):
-    count = len(random_codes(path))
+    count = SAMPLES.get(name, 1)
     share = multiply_adds(path) * count / ours / peak_rate
     times = f"{ours * 1e6 / count:,.1f} | {theirs * 1e6 / count:,.1f}"
     print(f"| {name} | {times} | {theirs / ours:.2f} | {share:.0%} |")
 
 
-def rivals(path):
-    samples = random_codes(path)
-    executor = requant.Executor(path, like="tflite-micro", threads=1)
-    return partial(executor.run, samples), litert_loop(path, samples)
+def rivals(name, path):
+    samples = random_codes(path, SAMPLES.get(name, 1))
+    ours = partial(requant.Executor(path, like="litert", threads=1).run, samples)
+    theirs = litert_loop(path, samples)
+    (codes,) = ours().values()
+    np.testing.assert_array_equal(codes, np.concatenate(theirs()), name, strict=True)
+    return ours, theirs
 
 
 def processor():
@@ -147,15 +159,19 @@ def processor():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--models", type=Path, help="a folder that keeps the quantized models")
+    options = parser.parse_args()
     print(f"{processor()}, {choose_instruction_set().name}\n")
     print("| Model | requant, µs | LiteRT, µs | Ratio | Share of peak |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        paths = {name: find(Path(scratch)) for name, find in (INT8_MODELS | OTHER_MODELS).items()}
+        folder = options.models or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        models = INT8_MODELS | FURTHER_MODELS | OTHER_MODELS
+        paths = {name: find(folder) for name, find in models.items()}
         peak, peak_count = peak_loop(choose_instruction_set())
-        jobs = [job for path in paths.values() for job in rivals(path)]
-        peak_seconds, *times = least_times([peak, *jobs], rounds)
+        jobs = [job for name, path in paths.items() for job in rivals(name, path)]
+        peak_seconds, *times = least_times([peak, *jobs], options.rounds, repeats=4)
         pairs = dict(zip(paths, zip(times[::2], times[1::2], strict=True), strict=True))
         for name, path in paths.items():
             print_row(name, path, *pairs[name], peak_count / peak_seconds)

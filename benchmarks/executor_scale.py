@@ -11,17 +11,17 @@ from requant.backends.llvm.jit import choose_instruction_set
 from requant.runtime.batches import deal
 
 
-def gains_from_two_threads(path, rounds):
+def gains_from_two_threads(path, count, rounds):
     """The executor's, and that of a bare loop beside it, which is all that the machine offers.
 
     Each is the median of the rounds' own ratios. The least times would come from different moments:
     on a shared host, one core is undisturbed far more often than two are.
     """
-    samples = random_codes(path).repeat(8, axis=0)
-    executors = (requant.Executor(path, like="tflite-micro", threads=count) for count in (1, 2))
+    samples = random_codes(path, count)
+    executors = (requant.Executor(path, like="litert", threads=each) for each in (1, 2))
     peak, _ = peak_loop(choose_instruction_set())
     jobs = [partial(each.run, samples) for each in executors]
-    jobs += (partial(deal, lambda share: [peak() for _ in share], 128, count) for count in (1, 2))
+    jobs += (partial(deal, lambda share: [peak() for _ in share], 512, each) for each in (1, 2))
     times = np.array([least_times(jobs, 1) for _ in range(rounds)])
     return np.median(times[:, ::2] / times[:, 1::2], axis=0)
 
@@ -32,8 +32,8 @@ def main():
     rounds = parser.parse_args().rounds
     print(f"{processor()}\n\n| Model | Two threads | A bare loop's |")
     print("|---|---|---|")
-    for name in ("ResNet-8", "MobileNetV2"):
-        figures = gains_from_two_threads(INT8_MODELS[name](None), rounds)
+    for name, count in (("ResNet-8", 512), ("MobileNetV2", 32)):
+        figures = gains_from_two_threads(INT8_MODELS[name](None), count, rounds)
         print(f"| {name} |", *(f"{each:.2f} |" for each in figures))
 
 
