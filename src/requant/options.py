@@ -35,7 +35,11 @@ PortType = Literal[DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16]
 class Effort(StrEnum):
     MINMAX = "minmax"
     DEFAULT = "default"
-    MAX = "max"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Effort | None":
+        """Recipes of version 1 may ask for a greater effort, which gained nothing."""
+        return cls.DEFAULT if value == "max" else None
 
 
 def _one_or_more(value: object) -> object:
@@ -282,7 +286,7 @@ class QuantizeOptions(ConvertOptions, WorkOptions):
         StrictBool, Help("Split an output that mixes ranges, such as boxes and scores.")
     ] = False
     effort: Annotated[
-        Effort, Help("minmax is plain ranges and nearest rounding; the others refine.")
+        Effort, Help("minmax is plain ranges and nearest rounding; default refines them.")
     ] = Effort.DEFAULT
     min_sqnr: Annotated[
         Number | None,

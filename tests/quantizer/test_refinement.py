@@ -7,6 +7,7 @@ from requant.formats.tflite import write_tflite
 from requant.ir import DType, Quantization, TensorType
 from requant.numerics.windows import Window
 from requant.options import Effort
+from requant.quantizer.recipe import read_recipe
 from requant.quantizer.refine import search
 from requant.quantizer.refine.trial import Refinement
 from requant.solver import Anchor, Range, Salience
@@ -53,12 +54,9 @@ def test_refinement_is_the_same_on_any_number_of_threads():
     assert write_tflite(one.quantized.model) == write_tflite(three.quantized.model)
 
 
-@pytest.mark.parametrize("options", [{"weights": DType.INT4}], ids=["int4"])
-def test_the_greatest_effort_does_better_on_unseen_samples(options):
-    graph = separable()
-    batch, unseen = pictures(graph), pictures(graph, 256, seed=1)
-    usual, most = (refined(graph, batch, effort=e, **options) for e in (Effort.DEFAULT, Effort.MAX))
-    assert most.sqnr(graph, unseen) > usual.sqnr(graph, unseen) + 0.1
+def test_a_recipe_that_asks_for_the_former_greatest_effort_gets_the_default(tmp_path):
+    (tmp_path / "recipe.toml").write_text("version = 1\neffort = 'max'")
+    assert read_recipe(tmp_path / "recipe.toml").options.effort is Effort.DEFAULT
 
 
 def assert_is_minmax(outcome, graph, batch):

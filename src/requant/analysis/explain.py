@@ -62,6 +62,8 @@ def _explain(graph: Graph, solution: Solution, tensor: str) -> Explanation:
     anchors = sorted(anchor for anchor in solution.by_anchor if anchor.tensor == tensor)
     if not anchors:
         reason = "It holds indices, truth values or codes already, so it is left as it is."
+        if graph.by_name[tensor].dtype.is_float:
+            reason = "Refinement merged it into the layer that reads it."
         return Explanation(
             tensor, str(graph.by_name[tensor].type), (reason,), _graphviz([], tensor)
         )

@@ -208,7 +208,7 @@ def fold_into_weights(node: Node, b: Rewriter) -> Value | None:
     if not affine or not layer or layer.op.activation != ops.UNCLAMPED:
         return None
     (x, weights, *bias), channels = layer.inputs, layer.output.shape[-1]
-    factors, offsets = (_per_channel(data, channels) for data in (affine.factor, affine.offset))
+    factors, offsets = (per_channel(data, channels) for data in (affine.factor, affine.offset))
     if factors is None or offsets is None or not all(value.is_constant for value in bias):
         return None
     offsets = offsets + factors * bias[0].array if bias else offsets
@@ -220,7 +220,7 @@ def fold_into_weights(node: Node, b: Rewriter) -> Value | None:
     return b.add(op, x, scaled, b.constant(offsets, name=f"{layer.layer}/bias"))
 
 
-def _per_channel(data: Array, channels: int) -> Array | None:
+def per_channel(data: Array, channels: int) -> Array | None:
     """One value for each index of the last axis, if `data` varies along no other."""
     rows = data.reshape(-1, data.shape[-1] if data.ndim else 1)
     return np.broadcast_to(rows[0], channels) if (rows == rows[0]).all() else None

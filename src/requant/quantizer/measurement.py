@@ -109,13 +109,8 @@ class Gauge:
             statistics = calibrate_problem(problem, self.fitting.spread(_MOST_FOR_RANGES))
             trial = Trial(replace(problem, statistics=statistics))
         graph = self.cut(trial.finished)
-        # LiteRT spares us generating code, but its 16-bit kernels are slow.
-        is_wide = any(value.dtype is DType.INT16 for value in graph.values())
-        runtime: Runtime
-        if problem.description.runs_in_litert and not is_wide:
-            name, runtime = "LiteRT", LiteRTRuntime(graph, self._threads)
-        else:
-            name, runtime = problem.description.like, trial.runtime(graph)
+        runtime = trial.runtime(graph)
+        name = "LiteRT" if isinstance(runtime, LiteRTRuntime) else problem.description.like
         errors = self._errors(runtime)
         outputs = tuple(OutputFigures.of(port, self._parts[port], errors[port]) for port in errors)
         count, is_streamed = len(self._samples.rows), bool(self._states)

@@ -88,7 +88,7 @@ def _selected(problem: Problem, node: Node) -> Interval:
 def unsaturated(node: Node, bits: int) -> Interval:
     """Where a function is still over half a step of its result from its limit."""
     reach = (min(bits, DType.INT16.bits) + 1) * math.log(2)
-    if _is_silu(node):
+    if is_silu(node):
         return Interval(low=-reach - 1)  # the gate is shut there, whichever way it rounds
     by_operator: dict[type[Op], Interval] = {
         ops.Logistic: Interval(-reach, reach),
@@ -100,7 +100,7 @@ def unsaturated(node: Node, bits: int) -> Interval:
     return by_operator.get(type(node.op), Interval())
 
 
-def _is_silu(node: Node) -> bool:
+def is_silu(node: Node) -> bool:
     if not isinstance(node.op, ops.Mul):
         return False
     gates = [made_by(value, ops.Logistic) for value in node.inputs]

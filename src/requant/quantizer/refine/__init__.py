@@ -1,6 +1,7 @@
 """Refinement: methods that make a quantized graph more accurate, with no labels and no gradients.
 
-Each changes numbers only: the float weights, the facts that the solver is given, or the codes.
+They change the float weights, the facts that the solver is given, or the codes. One also respells
+some operators.
 """
 
 from dataclasses import replace

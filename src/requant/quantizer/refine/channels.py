@@ -21,12 +21,15 @@ PINNED = 0
 """The number of all channels that must stay as they are."""
 
 
-def group_channels(graph: Graph, pinned: Collection[str]) -> dict[Value, Array]:
+def group_channels(
+    graph: Graph, pinned: Collection[str], carriers: Collection[Value] = ()
+) -> dict[Value, Array]:
     """For each computed tensor, the number of each index along its last axis.
 
-    Ports keep their values, as do the tensors in `pinned` and the layers that make them.
+    Ports keep their values, as do the tensors in `pinned` and the layers that make them. A
+    product takes its scaling from one factor: the one among the `carriers`, or else the larger.
     """
-    groups = _ChannelGroups()
+    groups = _ChannelGroups(carriers)
     for node in graph.nodes:
         rule = _RULES.find(node.op)
         is_held = any(value.name in pinned for value in node.outputs)
@@ -42,7 +45,8 @@ def group_channels(graph: Graph, pinned: Collection[str]) -> dict[Value, Array]:
 class _ChannelGroups:
     """Sets of channel numbers. The lowest of a set stands for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, carriers: Collection[Value]) -> None:
+        self.carriers = carriers
         self._sets: Partition[int] = Partition()
         self._count = PINNED + 1
         self._numbers: dict[Value, Array] = {}
@@ -113,9 +117,9 @@ def _alike(node: Node, groups: _ChannelGroups) -> bool:
 def _gated(node: Node, groups: _ChannelGroups) -> bool:
     """One factor carries the scaling. The other is a constant or a gate, and keeps its values."""
 
-    def is_gate(value: Value) -> tuple[bool, bool, int]:
+    def is_gate(value: Value) -> tuple[bool, bool, bool, int]:
         squashed = value.producer is not None and _RULES.find(value.producer.op) is None
-        return value.is_constant, squashed, -value.type.size
+        return value.is_constant, value not in groups.carriers, squashed, -value.type.size
 
     carrier, gate = sorted(node.inputs, key=is_gate)
     groups.pin(gate)

@@ -6,41 +6,49 @@ the spread of the activations, both counted in codes. A channel may grow until i
 range, and shrink until its weights fill theirs. Ranges then tighten, so this is done in rounds.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, Graph, Node, Rewriter, Value, is_a, rebuild
+from requant.ir import Array, DType, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.ops.pointwise import activation_of
+from requant.passes.matching import made_by
+from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.refine.channels import (
     PINNED,
     ChannelStatistics,
     group_channels,
     observe_channels,
 )
+from requant.quantizer.refine.gates import open_gates
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.ranges import calibrated
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open
-from requant.quantizer.rules import layer_name
-from requant.solver import FLOAT, Anchor, Candidate, Scheme
+from requant.quantizer.rules import LayerTypes, layer_name
+from requant.solver import FLOAT, Anchor, Candidate, Cap, Scheme
 
 _ROUNDS = 8
 _PACE = 0.7
 """A layer's inputs and outputs move at once, so a full step could overshoot."""
 _LARGEST_GAIN = 2.0**8
-_STEADINESS, _TRUST = (0.3, 0.6), (0, 0.8)
+_STEADINESS, _MOST_TRUST = (0.3, 0.6), 0.8
 """From how steady a channel is to the share, in decibels, of its unused range that it may take."""
+_SHORT_SIDE = 0.5
+"""Up to this share of a range's long side, its short side is cheap to extend. After a gate all
+channels reach the same way below zero, so none could grow otherwise."""
 _FEEDBACK_RELIEF = 2
 """How many times less a weight's rounding error costs, once it is fed back."""
 _INDIFFERENCE = 20
 """So much less is the pull on a channel whose weights do not mind. It only keeps gains finite."""
 
 _MOST_SAMPLES = 256
+_GLIMPSE = 4
+_SHUT = "its gate is shut below this"
 
 
-def expected_reach(seen: ChannelStatistics, daring: float) -> tuple[Array, Array]:
+def expected_reach(seen: ChannelStatistics, least_trust: float) -> tuple[Array, Array]:
     """How low and how high each channel may go on other samples.
 
     A channel that answers to rare things, such as a kind of animal, may have been quiet only by
@@ -50,7 +58,7 @@ def expected_reach(seen: ChannelStatistics, daring: float) -> tuple[Array, Array
     if not is_live.any():
         return seen.low, seen.high
     steadiness = np.minimum(seen.steadiness, np.median(seen.steadiness[is_live]))
-    trust = daring * np.interp(steadiness, _STEADINESS, _TRUST)
+    trust = np.interp(steadiness, _STEADINESS, (least_trust, _MOST_TRUST))
     stretch = np.where(is_live, seen.peaks / seen.peaks.max(), 1) ** (trust - 1)
 
     def reach(ends: Array) -> Array:
@@ -81,8 +89,10 @@ class ActivationSummary:
         return (high - low) / (self.storage.highest - self.storage.lowest) or 1.0
 
     def room(self, gains: Array) -> Array:
-        """By how much each channel can grow before the tensor's range must."""
-        return self._room_within(*self.ends(gains)) / gains
+        """By how much each channel can grow before the tensor's range must grow by much."""
+        low, high = self.ends(gains)
+        least = _SHORT_SIDE * max(-low, high)
+        return self._room_within(min(low, -least), max(high, least)) / gains
 
     def gain_limits(self) -> tuple[Array, Array]:
         """A clamp's bounds stay put. A channel must keep clear of them, or not be scaled at all."""
@@ -126,17 +136,29 @@ class WeightSummary:
 
 def balance(tensors: Mapping[str, ActivationSummary], kernels: Sequence[WeightSummary]) -> Array:
     """The gain of each channel number."""
-    count = 1 + max(tensor.numbers.max() for tensor in tensors.values())
-    least, most = np.full(count, 1 / _LARGEST_GAIN), np.full(count, _LARGEST_GAIN)
-    least[PINNED] = most[PINNED] = 1
-    for tensor in tensors.values():
-        lower, upper = tensor.gain_limits()
-        np.maximum.at(least, tensor.numbers, lower)
-        np.minimum.at(most, tensor.numbers, upper)
-    gains = np.ones(count)
+    least, most = _gain_limits(tensors.values())
+    gains = np.ones_like(most)
     for _ in range(_ROUNDS):
         gains = np.clip(gains * _best_change(tensors, kernels, gains) ** _PACE, least, most)
     return gains
+
+
+def _gain_limits(tensors: Collection[ActivationSummary]) -> tuple[Array, Array]:
+    count = 1 + max(tensor.numbers.max() for tensor in tensors)
+    least, most = np.full(count, 1 / _LARGEST_GAIN), np.full(count, _LARGEST_GAIN)
+    least[PINNED] = most[PINNED] = 1
+    for tensor in tensors:
+        lower, upper = tensor.gain_limits()
+        np.maximum.at(least, tensor.numbers, lower)
+        np.minimum.at(most, tensor.numbers, upper)
+    return least, most
+
+
+def shrunk(gains: Array, support: float) -> Array:
+    """A gain within `support` of 1 may be an accident of the samples. A far larger one is not."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        doubt = np.square(np.log(support) / np.log(gains))
+    return np.asarray(gains ** (1 - np.fmin(doubt, 1)))
 
 
 def _best_change(
@@ -170,33 +192,112 @@ def _best_change(
     return np.asarray(np.clip(ideal, least, most))
 
 
-def equalize(trial: Trial, context: RefinementContext, daring: float = 1.0) -> Trial | None:
-    problem, threads = trial.problem, trial.problem.options.threads
-    free = context.free_layers(trial)
-    numbers = group_channels(problem.graph, _pinned(trial, free))
-    movable = {value for value, each in numbers.items() if (each != PINNED).any()}
-    if not movable or not context.support:
+def equalize(trial: Trial, context: RefinementContext) -> Trial | None:
+    return _Equalizer(context).run(trial)
+
+
+def equalize_through_gates(trial: Trial, context: RefinementContext) -> Trial | None:
+    problem = trial.problem
+    pinned = _pinned(trial, context.free_layers(trial))
+    clusters = trial.solution.by_anchor.items()
+    narrow = {anchor.tensor for anchor, own in clusters if own.candidate.dtype.bits == 8}
+    wide = {anchor.tensor for anchor, own in clusters if own.candidate.dtype.bits > 8}
+    ports = {value.name for value in problem.graph.outputs.values()}
+    graph, floors = open_gates(problem.graph, narrow - wide - pinned - ports)
+    in_int8 = LayerTypes(DType.INT8)
+    before = {layer_name(node): type(node.op) for node in problem.graph.nodes}
+    new = [node for node in graph.nodes if before.get(layer_name(node)) is not type(node.op)]
+    if not new or any(problem.description.declines(node, in_int8) for node in new):
         return None
-    layers = [node for node in free if {node.input, node.output} & movable]
-    touched = movable | {value for node in layers for value in (node.input, node.output)}
-    watched = [value for value in numbers if value in touched]
-    seen = observe_channels(problem.graph, watched, context.samples.spread(_MOST_SAMPLES), threads)
-    mixed = observe_channels(problem.graph, watched, context.mixtures, threads)
-    tensors = {
-        value.name: ActivationSummary(
-            numbers[value],
-            *expected_reach(seen[value.name].merge(mixed[value.name]), daring),
-            seen[value.name].variance,
-            _storage(trial, value),
-            activation_of(value.producer) if value.producer else ops.UNCLAMPED,
+    types = {**problem.types, **dict.fromkeys(map(layer_name, new), in_int8)}
+    problem = replace(problem, graph=graph, types=types, statistics={})
+    # These ranges serve only to settle the types, so a few samples will do.
+    statistics = calibrate_problem(problem, context.samples.spread(_GLIMPSE))
+    # It is tried where rounding costs far more than rare clipping can, so less stays in reserve.
+    equalizer = _Equalizer(context, floors, least_trust=_MOST_TRUST)
+    return equalizer.run(Trial(replace(problem, statistics=statistics)))
+
+
+@dataclass(frozen=True)
+class _Equalizer:
+    context: RefinementContext
+    floors: Mapping[str, float] = field(default_factory=dict)
+    """The tensors whose values make no difference below some level."""
+    least_trust: float = 0.0
+
+    def run(self, trial: Trial) -> Trial | None:
+        if not self.context.support:
+            return None
+        trial = self._fill_excitations(trial)
+        problem, free = trial.problem, self.context.free_layers(trial)
+        numbers = group_channels(problem.graph, _pinned(trial, free))
+        movable = {value for value, each in numbers.items() if (each != PINNED).any()}
+        if not movable:
+            return None
+        layers = [node for node in free if {node.input, node.output} & movable]
+        touched = movable | {value for node in layers for value in (node.input, node.output)}
+        watched = {value: each for value, each in numbers.items() if value in touched}
+        tensors = self._summarize(trial, watched)
+        by_number = shrunk(
+            balance(tensors, [_kernel(trial, node) for node in layers]), self.context.support
         )
-        for value in watched
-    }
-    by_number = balance(tensors, [_kernel(trial, node) for node in layers])
-    # Shrink towards no scaling. A small gain may be an accident of the samples; a large one is not.
-    by_number /= by_number.clip(context.support, 1 / context.support)
-    gains = {value.name: by_number[numbers[value]] for value in watched if value in movable}
-    return calibrated(replace(problem, graph=scale_channels(problem.graph, gains)), context.samples)
+        gains = {name: by_number[tensor.numbers] for name, tensor in tensors.items()}
+        caps = (
+            Cap(Anchor(name), (tensors[name].low * gains[name]).min(), np.inf, why=_SHUT)
+            for name in self.floors
+            if name in tensors
+        )
+        graph = scale_channels(problem.graph, {value.name: gains[value.name] for value in movable})
+        return calibrated(
+            replace(problem, graph=graph, facts=(*problem.facts, *caps)), self.context.samples
+        )
+
+    def _fill_excitations(self, trial: Trial) -> Trial:
+        """Scale the factors of each squeeze-and-excite until they fill their range.
+
+        The other factor is scaled afterwards, and the product takes the gains of both.
+        """
+        graph = trial.problem.graph
+        products = [node for node in graph.nodes if isinstance(node.op, ops.Mul)]
+        factors = [
+            x for node in products for x in node.inputs if x.type.size < node.output.type.size
+        ]
+        factors = [x for x in factors if not x.is_constant and not made_by(x, ops.Logistic)]
+        if not factors:
+            return trial
+        numbers = group_channels(
+            graph, _pinned(trial, self.context.free_layers(trial)), set(factors)
+        )
+        own = np.setdiff1d(np.concatenate([numbers[x] for x in factors]), PINNED)
+        watched = {value: each for value, each in numbers.items() if np.isin(each, own).any()}
+        if not watched:
+            return trial
+        tensors = self._summarize(trial, watched)
+        _, most = _gain_limits(tensors.values())
+        for factor in (tensors[x.name] for x in factors if x in watched):
+            np.minimum.at(most, factor.numbers, factor.room(np.ones_like(factor.low)))
+        by_number = np.ones_like(most)
+        by_number[own] = shrunk(most[own], self.context.support)
+        gains = {name: by_number[tensor.numbers] for name, tensor in tensors.items()}
+        return Trial(replace(trial.problem, graph=scale_channels(graph, gains)))
+
+    def _summarize(
+        self, trial: Trial, numbers: Mapping[Value, Array]
+    ) -> dict[str, ActivationSummary]:
+        seen, mixed = (
+            observe_channels(trial.problem.graph, numbers, samples, self.context.options.threads)
+            for samples in (self.context.samples.spread(_MOST_SAMPLES), self.context.mixtures)
+        )
+
+        def summary(value: Value) -> ActivationSummary:
+            own = seen[value.name]
+            low, high = expected_reach(own.merge(mixed[value.name]), self.least_trust)
+            low = np.maximum(low, self.floors.get(value.name, -np.inf))
+            clamp = activation_of(value.producer) if value.producer else ops.UNCLAMPED
+            storage = _storage(trial, value)
+            return ActivationSummary(numbers[value], low, high, own.variance, storage, clamp)
+
+        return {value.name: summary(value) for value in numbers}
 
 
 def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:

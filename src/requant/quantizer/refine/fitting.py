@@ -31,7 +31,8 @@ _PATCH_VALUES = 6 * 2**20
 
 def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) -> Trial | None:
     graph, threads = trial.problem.graph, trial.problem.options.threads
-    layers, free = trial.untrained_layers, set(context.free_layers(trial))
+    layers = [node for node in trial.untrained_layers if not _is_exact(trial, node)]
+    free = set(context.free_layers(trial))
     if not layers:
         return None
     count = np.clip(_CARRIED_BYTES // peak_bytes(graph), 4, thoroughness * _MOST_SAMPLES)
@@ -54,6 +55,12 @@ def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) 
             codes |= {operand_anchor(node, index): data for index, data in enumerate(fitted, 1)}
             advance(1)
     return replace(trial, codes=codes)
+
+
+def _is_exact(trial: Trial, node: Node[ops.Weighted]) -> bool:
+    """Whether each of its weights has a scale of its own."""
+    grid = trial.weights(node).quantization
+    return grid is not None and len(grid.scales) == node.inputs[1].type.size
 
 
 def _weighted(graph: Graph) -> list[Node[ops.Weighted]]:

@@ -101,9 +101,8 @@ def least_error_range(
     samples: float,
     *,
     room: float | None = None,
-    caution: float = 1.0,
 ) -> Interval:
-    """`caution` weighs clipping against rounding. With `room`, all values fit so many times."""
+    """With `room` nothing is clipped, and the range holds so many times what was seen."""
     lows, highs = _trial_ends(below, room), _trial_ends(above, room)
     if storage.scheme is not Scheme.ASYMMETRIC:
         lows = highs = np.union1d(lows, highs)
@@ -112,9 +111,9 @@ def least_error_range(
     scales, _ = storage.fit(*np.meshgrid(-lows, highs, indexing="ij"))
     cost = sum(tail.rounded for tail in (*below, *above)) * scales**2 / 12
     for tail in below:
-        cost += caution * tail.clipping(lows, samples)[:, None]
+        cost += tail.clipping(lows, samples)[:, None]
     for tail in above:
-        cost += caution * tail.clipping(highs, samples)
+        cost += tail.clipping(highs, samples)
     low, high = np.unravel_index(cost.argmin(), cost.shape)
     return Interval(-float(lows[low]), float(highs[high]))
 
@@ -183,7 +182,7 @@ def is_wide(cluster: Cluster) -> bool:
 
 
 def choose_ranges(
-    trial: Trial, context: RefinementContext, caution: float = 1.0, *, only_ports: bool = False
+    trial: Trial, context: RefinementContext, *, only_ports: bool = False
 ) -> Trial | None:
     """Ranges for the 8-bit tensors, or for only those at the ports and the logits."""
     # Under the effort asked for, the solver also leaves out what a saturating reader ignores.
@@ -202,7 +201,6 @@ def choose_ranges(
             cluster.candidate,
             context.effective_samples,
             room=None if exposed.isdisjoint(tensors) else output_room,
-            caution=caution,
         )
         return ends, "this leaves the least error from clipping and rounding together"
 

@@ -1,17 +1,18 @@
 """Trying the methods, and keeping those that help on samples which they never saw."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from requant.data import Samples
-from requant.ir import Array
-from requant.options import Effort, QuantizeOptions
+from requant.ir import Array, Graph
+from requant.options import QuantizeOptions
+from requant.quantizer.costs import work
 from requant.quantizer.refine.coverage import measure_support, mix
-from requant.quantizer.refine.equalization import equalize
+from requant.quantizer.refine.equalization import equalize, equalize_through_gates
 from requant.quantizer.refine.fitting import fit_layers
 from requant.quantizer.refine.ranges import calibrated, choose_ranges, clip_weights, is_wide
 from requant.quantizer.refine.trial import (
@@ -31,6 +32,11 @@ Plan = tuple[Refinement, ...]
 _CHANCE_DB = 1.5
 """A gain on one sample that could well be chance. On more, it falls with their square root."""
 
+_PRICE_DB, _LEAST_PRICE_DB = 6.0, 1.0
+"""What added operators must gain: a bit's worth for each doubling of the work, and this more."""
+_POOR_DB, _POOR_DARING = 20.0, 2.5
+"""A model below this has more to gain than to lose, so its samples count for more."""
+
 _FEWEST_SAMPLES = 8
 _MOST_HELD_OUT = 64
 _STRETCHES = 8
@@ -41,14 +47,16 @@ class TrialCache:
 
     def __init__(self, minmax: Trial, context: RefinementContext, held_out: Samples) -> None:
         graph, threads = minmax.problem.graph, context.options.threads
-        self._context = context
-        self._operators = len(minmax.integer.nodes)
+        self._plain = minmax.integer
         logits = without_heads(graph)
         self._evaluator = Evaluator(logits, held_out, threads)
         self.scores_logits = logits.outputs != graph.outputs
         self._scores: dict[Trial, Score] = {}
         self.held_out = len(self._evaluator.samples)
         self.minmax = self._score(minmax)
+        self._is_poor = self.minmax.worst_db < _POOR_DB
+        support = min(context.support * _POOR_DARING, 1) if self._is_poor else context.support
+        self._context = replace(context, support=support)
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
@@ -71,20 +79,27 @@ class TrialCache:
         trials = [self.trial(plan[:length]) for length in range(len(plan) + 1)]
         return tuple(each for i, each in enumerate(plan) if trials[i + 1] is not trials[i])
 
+    def merit(self, plan: Plan) -> float:
+        """Its score, less the price of any operators that it adds."""
+        graph = self.trial(plan).integer
+        if len(graph.nodes) <= len(self._plain.nodes):
+            return self.score(plan).merit
+        doublings = math.log2(_work(graph) / _work(self._plain))
+        return self.score(plan).merit - _LEAST_PRICE_DB - _PRICE_DB * max(doublings, 0)
+
+    def methods(self, stage: "SearchStage") -> list[Refinement]:
+        """Those worth trying, the boldest last."""
+        return [stage.method, stage.restructuring] if self._is_poor else [stage.method]
+
     def beats_minmax(self, plan: Plan) -> bool:
-        score = self.score(plan)
-        if not self.effective(plan):
+        if not self.effective(plan) or self.score(plan).worst_db < self.minmax.worst_db:
             return False
-        margin = _CHANCE_DB / math.sqrt(self.held_out)
-        return score.merit > self.minmax.merit + margin and score.worst_db >= self.minmax.worst_db
+        return self.merit(plan) > self.minmax.merit + _CHANCE_DB / math.sqrt(self.held_out)
 
     def _apply(self, method: Refinement, before: Trial) -> Trial | None:
         try:
-            trial = method.apply(before, self._context)
-            # Another range could call for a requantize or a clamp, and so cost time on the device.
-            if trial is None or len(trial.integer.nodes) > self._operators:
-                return None
-            self._score(trial)
+            if trial := method.apply(before, self._context):
+                self._score(trial)
         except ModelError as error:
             self.obstacles[method.name] = error
             return None
@@ -101,26 +116,22 @@ class SearchStage:
     method: Refinement
     fallback: Refinement = NOTHING
     """What takes the method's place where it does not help."""
-    variants: Sequence[Mapping[str, float]] = ()
-    """Other settings of the method, which the greatest effort tries."""
-
-    @property
-    def rivals(self) -> list[Refinement]:
-        name, apply = self.method.name, self.method.apply
-        varied = (Refinement(name, partial(apply, **settings)) for settings in self.variants)
-        return [self.method, self.fallback, *varied]
+    restructuring: Refinement = NOTHING
+    """A form of the method that adds operators. Only a poor model is worth them."""
 
 
 STAGES = (
-    SearchStage(Refinement("equalization", equalize), variants=[{"daring": 0.5}, {"daring": 1.25}]),
+    SearchStage(
+        Refinement("equalization", equalize),
+        restructuring=Refinement("equalization through gates", equalize_through_gates),
+    ),
     # Headroom is insurance against rare samples, which a few held-out ones cannot price.
     SearchStage(
         Refinement("activation ranges", choose_ranges),
         fallback=Refinement("headroom", partial(choose_ranges, only_ports=True)),
-        variants=[{"caution": 0.3}, {"caution": 3}],
     ),
     SearchStage(Refinement("weight ranges", clip_weights)),
-    SearchStage(Refinement("layer fitting", fit_layers), variants=[{"thoroughness": 4}]),
+    SearchStage(Refinement("layer fitting", fit_layers)),
 )
 
 
@@ -146,7 +157,7 @@ def improve(
         cache = TrialCache(minmax, context, held_out)
     except ModelError as error:
         return unrefined(f"refinement cannot be scored, as {_first_line(error)}")
-    best = _search(cache, thorough=context.options.effort is Effort.MAX)
+    best = _search(cache)
     if not cache.beats_minmax(best):
         return unrefined(f"refinement was not clearly better on {cache.held_out} held-out samples.")
     return Refined(cache.trial(best), tuple(_account(cache, best)))
@@ -171,36 +182,38 @@ def _stretches(count: int) -> Array:
     return np.add.outer(starts, np.arange(length)).ravel()
 
 
-def _search(cache: TrialCache, *, thorough: bool) -> Plan:
+def _search(cache: TrialCache) -> Plan:
     """A plan holds one method for each stage. Of equal plans, the first wins."""
-
-    def better(*plans: Plan) -> Plan:
-        return max(plans, key=lambda plan: (cache.beats_minmax(plan), cache.score(plan).merit))
 
     def stage_by_stage(fallbacks: Sequence[Refinement]) -> Plan:
         plan = Plan()
         for stage, fallback in zip(STAGES, fallbacks, strict=True):
-            plans = (*plan, fallback), (*plan, stage.method)
-            plan = max(plans, key=lambda each: cache.score(each).merit)
+            plan = max(
+                ((*plan, each) for each in (fallback, *cache.methods(stage))), key=cache.merit
+            )
         return plan
 
     # Errors that fitting removes can hide what an earlier method gains, so all are tried together.
-    best = better(stage_by_stage([stage.fallback for stage in STAGES]), _everything())
-    if not cache.beats_minmax(best):
-        best = stage_by_stage([NOTHING] * len(STAGES))
-    for i, stage in enumerate(STAGES if thorough else ()):
-        best = better(best, *((*best[:i], rival, *best[i + 1 :]) for rival in stage.rivals))
-    return best
+    plans = stage_by_stage([stage.fallback for stage in STAGES]), _everything(cache)
+    best = max(plans, key=lambda plan: (cache.beats_minmax(plan), cache.merit(plan)))
+    return best if cache.beats_minmax(best) else stage_by_stage([NOTHING] * len(STAGES))
 
 
-def _everything() -> Plan:
-    return tuple(stage.method for stage in STAGES)
+def _everything(cache: TrialCache) -> Plan:
+    """For each stage, its boldest method that changes something."""
+    plan = Plan()
+    for stage in STAGES:
+        plans = [(*plan, method) for method in reversed(cache.methods(stage))]
+        plan = next(
+            (each for each in plans if cache.trial(each) is not cache.trial(plan)), plans[0]
+        )
+    return plan
 
 
 def _account(cache: TrialCache, chosen: Plan) -> Iterator[str]:
     plan = cache.effective(chosen)
     kept = {method.name for method in plan}
-    dropped = [each.name for each in cache.effective(_everything()) if each.name not in kept]
+    dropped = [each.name for each in cache.effective(_everything(cache)) if each.name not in kept]
     subject = "the SQNR of the logits" if cache.scores_logits else "the SQNR"
     rest = f" Did not help: {', '.join(dropped)}." if dropped else ""
     yield (
@@ -222,6 +235,10 @@ def _gains(cache: TrialCache, plan: Plan) -> Iterator[str]:
             listed = " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
             yield f"{listed} {after - before:+.1f} dB"
             before, names = after, []
+
+
+def _work(graph: Graph) -> int:
+    return max(sum(map(work, graph.nodes)), 1)
 
 
 def _first_line(error: Exception) -> str:

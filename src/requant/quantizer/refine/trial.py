@@ -12,7 +12,7 @@ import numpy as np
 
 from requant import ops
 from requant.data import Samples
-from requant.ir import Array, Batch, Graph, Node, Value, verify
+from requant.ir import Array, Batch, DType, Graph, Node, Value, verify
 from requant.lowering import ARITHMETICS
 from requant.options import QuantizeOptions
 from requant.passes import set_io_types
@@ -73,10 +73,14 @@ class Trial:
     def weights(self, node: Node) -> Cluster:
         return self.solution[operand_anchor(node, 1)]
 
-    def runtime(self, graph: Graph) -> GraphRuntime:
+    def runtime(self, graph: Graph) -> Runtime:
         """What computes `graph` as the target would."""
-        arithmetic = ARITHMETICS[self.problem.description.like]
-        return GraphRuntime(graph, arithmetic, threads=self.problem.options.threads)
+        description, threads = self.problem.description, self.problem.options.threads
+        # LiteRT spares us generating code, but its 16-bit kernels are slow.
+        is_wide = any(value.dtype is DType.INT16 for value in graph.values())
+        if description.runs_in_litert and not is_wide:
+            return LiteRTRuntime(graph, threads)
+        return GraphRuntime(graph, ARITHMETICS[description.like], threads=threads)
 
 
 @dataclass(frozen=True)
