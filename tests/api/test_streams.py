@@ -86,11 +86,27 @@ def test_compare_streams_and_shows_the_error_against_time(ports, tmp_path):
 
 def test_a_state_that_int8_would_lose_gets_16_bits(tmp_path):
     source, written = saved(leaky_filter(leak=0.999), tmp_path / "f.tflite"), tmp_path / "q.tflite"
-    result = requant.quantize(source, {"x": random_steps(600)}, written, state=PAIRS)
+    result = requant.quantize(source, {"x": random_steps(300)}, written, state=PAIRS)
     (graph,) = result.summary.graphs
     assert {p.name: p.dtype for p in graph.inputs}["level"] == "int16"
     assert not graph.float_layers
     assert sqnr_db(*(stream_on_litert(x, TEST["x"], PAIRS) for x in (source, written))) > 25
+
+
+def test_a_cell_that_runs_away_is_saturated():
+    b = Builder()
+    x, cell = b.input("x", floats(1, 8)), b.input("cell", floats(1, 16))
+    kept = b.add(ops.Mul(), cell, b.constant(np.r_[1, np.full(15, 0.5)]))
+    added = b.add(ops.Concat(1), b.constant([[5.0] + [0.0] * 7]), x)
+    total = b.add(ops.Add(), kept, added)
+    outputs = {"y": b.add(ops.Tanh(), total), "next": total}
+    model = Model((b.finish(outputs, states=[State("cell", "next")]),))
+    plain, refined = (
+        requant.quantize(model, CALIBRATION, activations="int16", effort=each).summary
+        for each in ("minmax", "default")
+    )
+    assert refined.graphs[0].inputs[1].scale < plain.graphs[0].inputs[1].scale / 8
+    assert refined.errors[0].outputs[0].largest_error < plain.errors[0].outputs[0].largest_error / 8
 
 
 def test_port_types_leave_states_alone(ports):
@@ -149,6 +165,27 @@ def test_generated_c_keeps_the_state_in_its_arena(model, tmp_path):
     verification = requant.verify(tmp_path / "c", TEST)
     assert verification.passed
     assert verification.checks[0].compared >= 400
+
+
+@pytest.mark.parametrize("pairs", [{"past": "next"}, {}])
+def test_both_ends_of_a_state_keep_one_layout(pairs, tmp_path):
+    """Only the input reaches a convolution as a picture, so alone it would become NHWC."""
+    need_package("onnx")
+    import onnx
+
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        step (float[1,2,3,4] x, float[1,2,3,4] past) => (float[1,1,3,4] y, float[1,2,3,4] next)
+        <float[1,2,1,1] w = {1, -2}, int64[4] shape = {1, 2, 3, 4}, int64[1] flat = {24}> {
+            y = Conv(past, w)
+            row = Reshape(x, flat)
+            squashed = Tanh(row)
+            next = Reshape(squashed, shape)
+        }""")
+    onnx.save(model, tmp_path / "step.onnx")
+    x = np.random.default_rng(0).normal(size=(40, 2, 3, 4)).astype(np.float32)
+    result = requant.quantize(tmp_path / "step.onnx", {"x": x}, state=pairs, effort="minmax")
+    found = requant.run(result, {"x": x}, dequantize=True)["y"].reshape(40, 3, 4)
+    assert_allclose(found[1:], np.tanh(x[:-1, 0]) - 2 * np.tanh(x[:-1, 1]), atol=0.1)
 
 
 def two_alike_states():

@@ -51,7 +51,7 @@ def _errors(error: Measurement) -> Iterator[str]:
         for each in error.outputs
     ]
     yield from table(rows, [1])
-    if not error.held_out:
+    if not error.held_out and not error.streamed:
         yield "They were too few to hold any out, so other samples will fare worse."
 
 

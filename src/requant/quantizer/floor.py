@@ -49,6 +49,8 @@ from requant.support.wording import abbreviated, counted, some
 
 FLOOR_DB = 10.0
 PORT_DB = 25.0
+STATE_DB = 32.0
+"""More than for other ports: a state also sums up the slight bias of each kernel's rounding."""
 
 _EDGE_DB = PORT_DB + 3
 """Next to a widened port, the roundings together leave this, as those further in add to them."""
@@ -103,6 +105,7 @@ class _Search:
         self._counts = (gauge.are_quantities | (asked is not None)) & (self._goal > 0)
         """Which parts are held to the goal."""
         self._reasons: list[str] = []
+        self._states = {problem.graph.inputs[each.input].name for each in problem.graph.states}
 
     def run(self) -> Outcome:
         first = self._read(())
@@ -125,7 +128,8 @@ class _Search:
 
     def _widen(self, reading: Reading) -> Widening:
         widening = Widening()
-        if not _is_plain(self._options) and reading.noise.max(initial=0) > noise_at(PORT_DB):
+        needed = STATE_DB if self._states else PORT_DB
+        if not _is_plain(self._options) and reading.noise.max(initial=0) > noise_at(needed):
             widening = self._widen_ports(reading.trial)
         if widening:
             reading = self._gauge.read(self._estimate(reading.trial, widening))
@@ -163,7 +167,8 @@ class _Search:
     def _widen_ports(self, start: Trial) -> Widening:
         """From each port that is too narrow inwards, for as long as roundings are too coarse."""
         graph, gauge = start.problem.graph, self._gauge
-        probe = gauge.on(some_for(graph, gauge.fitting))
+        # The steps of a stream are quicker to reach where they lie together.
+        probe = gauge.on(some_for(graph, gauge.held_out if graph.states else gauge.fitting))
         outputs = {value.name for value in graph.results.values()}
         known: dict[Hashable, Array] = {}
 
@@ -193,7 +198,8 @@ class _Search:
         strained = together > noise_at(_EDGE_DB)
         for source in sorted(edge, key=lambda each: -noise_of(each).max()):
             noise = noise_of(source)
-            if noise.max() > noise_at(PORT_DB):
+            needed = PORT_DB if self._states.isdisjoint(source.tensors) else STATE_DB
+            if noise.max() > noise_at(needed):
                 step = self._steps.cheapest(trial, source)
             elif borders(source) and (strained & (noise > together / 4)).any():
                 step = self._steps.removing(trial, source, self._steps.ladder[0])

@@ -29,7 +29,7 @@ from requant.runtime.streams import for_results, real_outputs, streamed
 
 _FEWEST_TO_SPLIT = 8
 _KEPT_VALUES = 2**23
-_SAMPLES = (4, 256)
+_SAMPLES, _STEPS = (4, 256), (4, 1024)
 _MOST_FOR_RANGES = 512
 
 
@@ -42,7 +42,7 @@ class Measurement:
     samples: int
     runtime: str
     held_out: bool
-    """Whether no range or weight rests on those samples. It is so unless there were very few."""
+    """Whether no range or weight rests on those samples."""
     streamed: bool = False
     """Whether they are steps, which each model came to on its own state."""
 
@@ -64,7 +64,9 @@ class Gauge:
         graph = self.cut(graph)
         self._reference = LiteRTRuntime(graph, self._threads)
         values = sum(value.type.size for value in graph.results.values())
-        self._most = int(np.clip(_KEPT_VALUES // max(values, 1), *_SAMPLES))
+        self._most = int(
+            np.clip(_KEPT_VALUES // max(values, 1), *(_STEPS if graph.states else _SAMPLES))
+        )
 
         self._layouts = {port: Layout.of(y, samples.labels) for port, y in graph.results.items()}
         moments = merged(
@@ -82,6 +84,7 @@ class Gauge:
         self._is_held_out = len(samples) >= _FEWEST_TO_SPLIT
         self.fitting, self.held_out = split_samples(samples) if self._is_held_out else [samples] * 2
         self._use(self.held_out)
+        self._throughout = self.on(samples) if self._states else None
 
     def on(self, samples: Samples) -> Self:
         """The same measure, on other samples."""
@@ -111,10 +114,12 @@ class Gauge:
         graph = self.cut(trial.finished)
         runtime = trial.runtime(graph)
         name = "LiteRT" if isinstance(runtime, LiteRTRuntime) else problem.description.like
-        errors = self._errors(runtime)
+        # A stream's errors come in bursts, which its held-out stretches may miss.
+        found = {each: each._errors(runtime) for each in (self, self._throughout) if each}
+        gauge, errors = max(found.items(), key=lambda pair: self._noise(pair[1]).max(initial=0))
         outputs = tuple(OutputFigures.of(port, self._parts[port], errors[port]) for port in errors)
-        count, is_streamed = len(self._samples.rows), bool(self._states)
-        measurement = Measurement(None, outputs, count, name, self._is_held_out, is_streamed)
+        count, is_held_out = len(gauge._samples.rows), self._is_held_out and gauge is self
+        measurement = Measurement(None, outputs, count, name, is_held_out, bool(self._states))
         noise = self._noise(errors)
         if witness:
             noise = np.maximum(noise, self._noise(witness._errors(runtime)))

@@ -36,6 +36,11 @@ def test_a_variable_tensor_of_an_unknown_operator_is_carried():
     assert sqnr_db(np.array(wanted), requant.run(result, x, dequantize=True)["y"]) > 25
 
 
+def test_the_header_for_firmware_counts_the_variables(tmp_path):
+    requant.convert(read_tflite(running_total("float32")), tmp_path / "total.h")
+    assert "#define TOTAL_VARIABLE_COUNT 1" in (tmp_path / "total.h").read_text()
+
+
 def fused_lstm():
     b, rng = Builder(), np.random.default_rng(0)
     x = b.add(ops.Reshape((1, 1, 8)), b.input("x", floats(1, 8)))

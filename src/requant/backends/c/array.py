@@ -10,6 +10,7 @@ from requant.backends.c.interface import CPort, Legend, checksum, render
 from requant.formats.c_source import C_HEADERS, c_bytes, c_identifier
 from requant.formats.tflite import operator_names
 from requant.formats.tflite.micro import MICRO_OPERATORS
+from requant.formats.tflite.variables import resource_variables
 from requant.ir import Array, Batch, Graph
 
 _MOST_PROBES = 32
@@ -79,6 +80,7 @@ class CArray:
             "legend": self.legend,
             "roles": {role: [CPort(*port) for port in sides[role].items()] for role in sides},
             "operators": operators,
+            "variables": len(resource_variables(self.graph)),
             "methods": MICRO_OPERATORS,
             "checksum": checksum(answers) if answers and self.is_exact else None,
             "probes": [] if self.is_exact else list(map(_Probes.of, answers)),

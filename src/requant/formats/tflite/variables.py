@@ -174,7 +174,7 @@ class VariableWriter:
         self._out = out
         for state in ops.held_variables(graph):
             out.hold(state.input, graph.inputs[state.input], graph.outputs[state.output])
-        variables = _resource_variables(graph)
+        variables = resource_variables(graph)
         self._unread = {graph.inputs[each.input]: each.input for each in variables}
         self._unassigned = {each.input: graph.outputs[each.output] for each in variables}
         self._handles: dict[str, Value] = {}
@@ -202,7 +202,7 @@ class VariableWriter:
 def write_initializer(graphs: Iterable[Graph], file: FileBuilder) -> int:
     """The index of a new subgraph that gives every variable its initial value, if there are any."""
     out = SubgraphBuilder(file, {}, {})
-    variables = {s.input: (s, each) for each in graphs for s in _resource_variables(each)}
+    variables = {s.input: (s, each) for each in graphs for s in resource_variables(each)}
     for name, (state, graph) in variables.items():
         type = graph.inputs[name].type
         out.add(_ASSIGN, [_write_handle(name, out), Value("", type, data=state.start(type))], [])
@@ -211,7 +211,7 @@ def write_initializer(graphs: Iterable[Graph], file: FileBuilder) -> int:
     return len(file.subgraphs) - 1
 
 
-def _resource_variables(graph: Graph) -> list[State]:
+def resource_variables(graph: Graph) -> list[State]:
     held = ops.held_variables(graph)
     return [state for state in graph.states if state.is_variable and state not in held]
 

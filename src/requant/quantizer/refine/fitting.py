@@ -25,6 +25,8 @@ from requant.support.diagnostics import progress
 _ROWS = 4096
 _ROWS_PER_DEPTH = 16
 _MOST_SAMPLES = 128
+_MOST_STEPS = 1024
+"""A step of a stream gives a layer few rows, and is much like the step before."""
 _CARRIED_BYTES = 2**28
 _PATCH_VALUES = 6 * 2**20
 
@@ -35,7 +37,8 @@ def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) 
     free = set(context.free_layers(trial))
     if not layers:
         return None
-    count = np.clip(_CARRIED_BYTES // peak_bytes(graph), 4, thoroughness * _MOST_SAMPLES)
+    most = thoroughness * (_MOST_STEPS if graph.states else _MOST_SAMPLES)
+    count = np.clip(_CARRIED_BYTES // peak_bytes(graph), 4, most)
     batch = context.read(int(count))
     count = len(next(iter(batch.values())))
     floats = Cursor(graph, batch, partial(LiteRTRuntime, threads=threads))

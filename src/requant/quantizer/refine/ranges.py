@@ -13,7 +13,7 @@ import numpy as np
 
 from requant import ops
 from requant.data import Samples
-from requant.ir import Array, DType, Node, Value
+from requant.ir import Array, DType, Node, Value, is_a
 from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.problem import Problem
 from requant.quantizer.refine.channels import ChannelStatistics, observe_channels
@@ -30,6 +30,8 @@ _TAIL_VALUES = 16
 _LOUDER = 1.2
 _WIDE_HEADROOM = 2.0
 """With 16 bits, one of them buys more as room than as resolution."""
+_RUNAWAY, _RUNAWAY_SHARES = 16, (0.002, 0.1)
+"""A state runs away if some such share of its values reach beyond that part of its range."""
 
 _MOST_VALUES = 2**17
 _TOLERANCE = 0.02
@@ -210,6 +212,39 @@ def choose_ranges(
         if not is_wide(cluster) and (is_port or not only_ports):
             proposals += _proposals(cluster, *choose(cluster, tensors))
     return trial.with_facts(proposals)
+
+
+def saturate_states(trial: Trial, context: RefinementContext) -> Trial | None:
+    """Clip the few elements of a wide state that run away, as an LSTM's cells can for ever.
+
+    No headroom would hold them. They are beyond the range all the time, so that held-out steps do
+    show what clipping them costs. The product of such a state and a gate is clipped alike.
+    """
+    graph = trial.problem.graph
+    carriers = {graph.inputs[state.input] for state in graph.states}
+    proposals: list[Range] = []
+    for cluster, tensors in _open_activations(trial) if carriers else ():
+        gated = [
+            x for x in tensors if is_a(x.producer, ops.Mul) and carriers & {*x.producer.inputs}
+        ]
+        found = gated or [x for x in tensors if x in carriers]
+        if is_wide(cluster) and found and (end := _end_of_bulk(trial, found)):
+            carriers.update(tensors)
+            proposals += _proposals(cluster, Interval(-end, end), "a few of its values run away")
+    if not proposals:
+        return None
+    anchors = {each.anchor for each in proposals}
+    kept = (f for f in trial.problem.facts if not (_is_proposal(f) and f.anchor in anchors))
+    return replace(trial, problem=replace(trial.problem, facts=(*kept, *proposals)))
+
+
+def _end_of_bulk(trial: Trial, tensors: Sequence[Value]) -> float | None:
+    """A small part of the range seen, if a steady few of the values lie beyond it."""
+    below, above = _tails_of_all(trial, tensors)
+    end = max(tail.furthest for tail in (*below, *above)) / _RUNAWAY
+    beyond = sum(tail.counts[tail.values > end].sum() for tail in (*below, *above))
+    least, most = _RUNAWAY_SHARES
+    return end if least < beyond / sum(tail.counts.sum() for tail in above) < most else None
 
 
 def _open_activations(trial: Trial) -> Iterator[tuple[Cluster, list[Value]]]:

@@ -14,7 +14,13 @@ from requant.quantizer.costs import work
 from requant.quantizer.refine.coverage import measure_support, mix
 from requant.quantizer.refine.equalization import equalize, equalize_through_gates
 from requant.quantizer.refine.fitting import fit_layers
-from requant.quantizer.refine.ranges import calibrated, choose_ranges, clip_weights, is_wide
+from requant.quantizer.refine.ranges import (
+    calibrated,
+    choose_ranges,
+    clip_weights,
+    is_wide,
+    saturate_states,
+)
 from requant.quantizer.refine.trial import (
     NOTHING,
     Evaluator,
@@ -39,7 +45,7 @@ _POOR_DB, _POOR_DARING = 20.0, 2.5
 
 _FEWEST_SAMPLES = 8
 _MOST_HELD_OUT = 64
-_STRETCHES = 8
+_STRETCHES, _LONGEST_STRETCH = 3, 256
 
 
 class TrialCache:
@@ -53,14 +59,15 @@ class TrialCache:
         self.scores_logits = logits.outputs != graph.outputs
         self._scores: dict[Trial, Score] = {}
         self.held_out = len(self._evaluator.samples)
-        self.minmax = self._score(minmax)
-        self._is_poor = self.minmax.worst_db < _POOR_DB
-        support = min(context.support * _POOR_DARING, 1) if self._is_poor else context.support
-        self._context = replace(context, support=support)
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
         self._start = calibrated(minmax.problem, context.samples)
+        # A stretch of a stream has extremes of its own, and whatever had seen them would win.
+        self.minmax = self._score(self._start if graph.states else minmax)
+        self._is_poor = self.minmax.worst_db < _POOR_DB
+        support = min(context.support * _POOR_DARING, 1) if self._is_poor else context.support
+        self._context = replace(context, support=support)
         self._trials: dict[tuple[Trial, Refinement], Trial] = {}
 
     def trial(self, plan: Plan) -> Trial:
@@ -130,6 +137,7 @@ STAGES = (
         Refinement("activation ranges", choose_ranges),
         fallback=Refinement("headroom", partial(choose_ranges, only_ports=True)),
     ),
+    SearchStage(Refinement("state saturation", saturate_states)),
     SearchStage(Refinement("weight ranges", clip_weights)),
     SearchStage(Refinement("layer fitting", fit_layers)),
 )
@@ -177,7 +185,7 @@ def split_samples(samples: Samples) -> tuple[Samples, Samples]:
 def _stretches(count: int) -> Array:
     """Steps are much like their neighbours, so they are held out together: the middles of parts."""
     parts = min(_STRETCHES, count // 4)
-    length = min(count // parts // 4, _MOST_HELD_OUT)
+    length = min(count // parts // 4, _LONGEST_STRETCH)
     starts = (2 * np.arange(parts) + 1) * count // (2 * parts) - length // 2
     return np.add.outer(starts, np.arange(length)).ravel()
 
