@@ -175,3 +175,14 @@ def test_samples_that_are_all_alike_or_out_of_range_get_a_warning():
     assert any("nearly all alike" in each for each in result.summary.warnings)
     with pytest.warns(requant.RequantWarning, match="beyond the range of image"):
         requant.run(quantized(), pictures(8) * 16.0 + 10)
+
+
+def test_run_reads_bytes_as_quantize_did_or_asks():
+    x = pictures(20)
+    result = quantized(input_type="uint8")
+    (found,), (real,) = (requant.run(result, each).values() for each in (x, x.astype(np.float32)))
+    assert_array_equal(found, real)
+    assert not np.array_equal(requant.run(result, x, codes=True)["probabilities"], real)
+    coarse = requant.quantize(MODEL, x * 8, input_type="uint8", effort="minmax")
+    with pytest.raises(requant.SamplesError, match="--codes"):
+        requant.run(coarse, x * 8)

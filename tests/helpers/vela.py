@@ -33,12 +33,12 @@ def run_vela(data, suffix, npu):
 
 
 def left_to_cpu(flatbuffer, npu):
-    """The names of the first results of the operators that Vela leaves as they were."""
+    """The names of the last results of the operators that Vela leaves as they were."""
     _, compiled = run_vela(flatbuffer, ".tflite", npu)
     model = schema.ModelT.InitFromPackedBuf(compiled)
     graph = model.subgraphs[0]
     return {
-        graph.tensors[operator.outputs[0]].name.decode()
+        graph.tensors[operator.outputs[-1]].name.decode()
         for operator in graph.operators
         if model.operatorCodes[operator.opcodeIndex].customCode != b"ethos-u"
     }

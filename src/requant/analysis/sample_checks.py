@@ -1,12 +1,14 @@
 """Samples that are readable, yet probably not what the model expects."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from requant import ops
 from requant.data import Samples
-from requant.data.scaling import could_be_real
+from requant.data.scaling import are_plainly_real, could_be_real
 from requant.ir import Array, Batch, Graph, Node, is_a
-from requant.support.diagnostics import warn
+from requant.support.diagnostics import note, warn
 from requant.support.errors import SamplesError
 
 _ALIKE = 1e-3
@@ -67,19 +69,24 @@ def _check_first_layer(node: Node[ops.Conv2D], x: Array) -> None:
         warn(f"{span}, and barely move the first layer, {node.layer}. {CURE}")
 
 
-def check_codes(samples: Samples) -> None:
-    """Look at samples for a graph with quantized inputs."""
+def check_codes(samples: Samples) -> Samples:
+    """Samples for a graph with quantized inputs, once it is sure whether they hold codes."""
+    columns = dict(samples.columns)
     for port, codes in samples.glimpse().items():
         column = samples.columns[port]
         type = column.port.type
         if type.quantization and not column.holds_codes:
             _check_codes(port, codes)
         elif type.quantization and not column.options.codes and could_be_real(codes, type):
-            raise SamplesError(
-                f"{samples.origin}: its {type.dtype} values may be the codes of {port}, but lie "
-                "within its real range too. Pass --mean 0 --std 1 if they are real values, as "
-                "quantize takes them, or else --codes."
-            )
+            if not are_plainly_real(codes, type):
+                raise SamplesError(
+                    f"{samples.origin}: its {type.dtype} values may be the codes of {port}, but "
+                    "lie within its real range too. Pass --mean 0 --std 1 if they are real values, "
+                    "as quantize takes them, or else --codes."
+                )
+            note(f"The {type.dtype} samples fill the range of {port}, so are taken as real values.")
+            columns[port] = replace(column, options=replace(column.options, std=(1.0,)))
+    return replace(samples, columns=columns)
 
 
 def _check_codes(port: str, codes: Array) -> None:

@@ -47,7 +47,7 @@ def run(
     source = read_source(samples)
     runtime = fed_by(runtime, source, signature)
     opened = open_for(ports_of(runtime), source, with_stated_scale(options, model), signature)
-    check_codes(opened)
+    opened = check_codes(opened)
     with on_cluster(options.scheduler):
         batches = map_shards(over(runtime, opened).run, opened, "Running", 2 * opened.batch_size)
         results = by_sample(batches, runtime, opened, options.dequantize)

@@ -104,7 +104,7 @@ def _feed(
     else:
         samples = open_samples(source, inputs, options, signature).spread(count)
     if source:
-        check_codes(samples)
+        samples = check_codes(samples)
     if inputs.keys() - samples.columns.keys():
         load = partial(GraphRuntime, arithmetic=ARITHMETICS[target.like])
         samples = with_true_states(samples, graph, load)

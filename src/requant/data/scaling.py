@@ -13,6 +13,7 @@ from requant.support.errors import SamplesError
 _WHITE = 255
 _PIXEL_RANGES = ((0, _WHITE), (0, 1), (-1, 1))
 _NEARLY = 0.02
+_FINE_STEP = 1 / 8
 _MOSTLY = 0.95
 
 
@@ -75,6 +76,14 @@ def check_pixel_scale(origin: str, values: Array, options: SampleOptions, are_fi
 def _flags(mean: Array, std: Array) -> str:
     means, stds = (",".join(f"{x:g}" for x in each.ravel()) for each in (mean, std))
     return f"--mean {means} --std {stds}"
+
+
+def are_plainly_real(values: Array, type: TensorType) -> bool:
+    """Whether bytes fill a uint8 input's real range, and as codes would use but a few of them."""
+    assert type.quantization
+    _, high = _real_range(type, margin=1)
+    has_fine_steps = type.dtype is DType.UINT8 and type.quantization.scale <= _FINE_STEP
+    return has_fine_steps and bool(max(high / 2, 1) < values.max() < high)
 
 
 def could_be_real(values: Array, type: TensorType) -> bool:

@@ -54,6 +54,9 @@ def named(pattern):
     return {case for case in CASES if fnmatchcase(case.name, f"test_{pattern}")}
 
 
+pytestmark = pytest.mark.xdist_group("conformance")
+
+
 @pytest.fixture(scope="module")
 def refusals(tmp_path_factory):
     path = tmp_path_factory.mktemp("conformance") / "m.onnx"

@@ -53,6 +53,7 @@ def _requantize(node: Node, products: Term, *, in_integers: bool) -> Term:
 
 def _activate(codes: Term, clamp: ops.Clamp, output: Value) -> Term:
     """The bounds are rounded after the zero point is added, ties to even."""
+    require(output.scale > 0, "its output has a scale of zero")
     bounds = np.array([clamp.low, clamp.high], np.float32) / output.scale + output.zero_point
     low, high = np.rint(bounds.clip(output.dtype.lowest, output.dtype.highest))
     return codes.clip(int(low), int(high))
