@@ -58,6 +58,15 @@ def _ports_by_name(ports: Mapping[str, Value]) -> dict[str, str]:
     return {x.name: port for port, x in ports.items()} | {port: port for port in ports}
 
 
+def feedback_tensors(graph: Graph) -> set[str]:
+    """The names of the states, and of all that lies between their inputs and their outputs."""
+    reached = {graph.inputs[state.input] for state in graph.states}
+    for node in graph.with_outputs({}).nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    return {value.name for value in reached}
+
+
 def feeders(graph: Graph, port: str) -> list[str]:
     """The outputs that could feed an input: those of its type, in any layout, that are free."""
     x = graph.inputs[port].type

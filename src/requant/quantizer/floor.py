@@ -16,6 +16,7 @@ import numpy as np
 from requant.data import Samples
 from requant.ir import Array, DType, Graph
 from requant.options import Effort, QuantizeOptions
+from requant.passes.states import feedback_tensors
 from requant.quantizer.concatenations import has_unlike_outputs
 from requant.quantizer.costs import count_macs, work
 from requant.quantizer.measurement import Gauge, Measurement, Reading, noise_at, sqnr_at
@@ -56,6 +57,8 @@ _EDGE_DB = PORT_DB + 3
 """Next to a widened port, the roundings together leave this, as those further in add to them."""
 _CHANCE_DB = 12.0
 """What other samples may lose against one held-out one. Against more, it falls with their root."""
+_FEEDBACK_DB = STATE_DB + 10
+"""Next to a widened state, each of the many roundings on its way to the next step leaves this."""
 _MARGINS_DB = (1.0, 4.0, math.inf)
 """How far each try allows for the estimates to be wrong. The last takes every step there is."""
 _MOST_FITTING_GAIN = 2
@@ -105,7 +108,7 @@ class _Search:
         self._counts = (gauge.are_quantities | (asked is not None)) & (self._goal > 0)
         """Which parts are held to the goal."""
         self._reasons: list[str] = []
-        self._states = {problem.graph.inputs[each.input].name for each in problem.graph.states}
+        self._feedback = feedback_tensors(problem.graph)
 
     def run(self) -> Outcome:
         first = self._read(())
@@ -128,7 +131,7 @@ class _Search:
 
     def _widen(self, reading: Reading) -> Widening:
         widening = Widening()
-        needed = STATE_DB if self._states else PORT_DB
+        needed = STATE_DB if self._feedback else PORT_DB
         if not _is_plain(self._options) and reading.noise.max(initial=0) > noise_at(needed):
             widening = self._widen_ports(reading.trial)
         if widening:
@@ -198,7 +201,9 @@ class _Search:
         strained = together > noise_at(_EDGE_DB)
         for source in sorted(edge, key=lambda each: -noise_of(each).max()):
             noise = noise_of(source)
-            needed = PORT_DB if self._states.isdisjoint(source.tensors) else STATE_DB
+            needed = PORT_DB
+            if not self._feedback.isdisjoint(source.tensors):
+                needed = _FEEDBACK_DB if borders(source) else STATE_DB
             if noise.max() > noise_at(needed):
                 step = self._steps.cheapest(trial, source)
             elif borders(source) and (strained & (noise > together / 4)).any():
