@@ -16,6 +16,7 @@ from tests.helpers.needs import need_package, need_programs
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUNNERS = {"sh": ["bash", "-euc"], "python": [sys.executable, "-c"]}
 EXTRAS = {
+    "streaming.md": ["tflite_micro"],
     "tflite.md": ["tflite_micro"],
     "tosa.md": ["tosa_tools"],
     "ethos-u.md": ["ethosu"],

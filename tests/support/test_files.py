@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from requant.support.errors import OutputError
@@ -30,7 +32,7 @@ def test_a_link_is_written_through(tmp_path):
     [
         ("nowhere/model", "no folder"),
         (".", "is a folder"),
-        ("x" * 300, "too long|incorrect|invalid"),
+        ("x" * 300, "too long" if os.name == "posix" else "cannot write it"),
     ],
 )
 def test_an_unwritable_place_is_named_with_the_cause(tmp_path, name, cause):
