@@ -48,7 +48,8 @@ def test(*options):
     uv("install", "--constraints", PINS, "--editable", ".[all]", "--group", "dev")
     call("ruff", "check")
     call("ruff", "format", "--check")
-    call("mypy")
+    if sys.version_info < (3, 14):  # later ones pin a NumPy whose annotations differ
+        call("mypy")
     call("lint-imports")
     call("pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadgroup", *options)
 

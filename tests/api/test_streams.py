@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import requant
 from requant import ops
 from requant.ir import Builder, Model, Signature, State
-from tests.helpers.needs import need_package
+from tests.helpers.needs import need_package, need_programs
 from tests.helpers.streams import (
     PAIRS,
     floats,
@@ -125,6 +125,7 @@ def test_variables_stay_variables_with_their_initial_values(activations, tmp_pat
     assert [p.dtype for p in graph.variables] == [activations] * 2
     wanted, found = (stream_on_litert(each, TEST["x"][:40]) for each in (source, written))
     assert sqnr_db(wanted, found) > 22
+    need_package("tflite_micro")
     assert {each.status for each in requant.verify(written, TEST).checks} == {"passed"}
 
 
@@ -160,6 +161,7 @@ def swapping_states():
     "model", [leaky_filter(variables=True, initial=INITIAL), swapping_states()]
 )
 def test_generated_c_keeps_the_state_in_its_arena(model, tmp_path):
+    need_programs("cc")
     requant.quantize(model, CALIBRATION, tmp_path / "c", target="c", effort="minmax")
     assert "MODEL_INPUTS 1" in (tmp_path / "c/model.h").read_text()
     verification = requant.verify(tmp_path / "c", TEST)

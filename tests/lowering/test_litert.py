@@ -36,6 +36,7 @@ from tests.helpers.cases_integer import Scheme
 from tests.helpers.default_litert import run_files
 from tests.helpers.engines import assert_same
 from tests.helpers.judging import coded, one_op, plain, predict
+from tests.helpers.needs import differs_on_windows
 from tests.lowering.test_every_case import (
     NO_SOUND_KERNEL,
     SCALES,
@@ -135,7 +136,7 @@ def takes_any(graph):
     return not all(why_not_xnnpack(node, bool(graph.open_batch)) for node in graph.nodes)
 
 
-@pytest.mark.parametrize("like", ["litert", "litert-arm64"])
+@pytest.mark.parametrize("like", [pytest.param("litert", marks=differs_on_windows), "litert-arm64"])
 @pytest.mark.parametrize("trials", [shared_cases, rare_differences, conversions, special_kernels])
 def test_every_value_equals_the_interpreters(trials, like, tmp_path):
     python = [sys.executable]

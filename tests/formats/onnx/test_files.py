@@ -1,5 +1,7 @@
 """External data, functions, and files that are damaged or ask for too much."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -123,6 +125,7 @@ def test_malformed_graphs_are_explained(tmp_path, body, message):
         read_graph(save_model(tmp_path, "float[1,3] x", body))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there ONNX's parser of text reads only 32 bits")
 def test_a_stride_that_no_format_holds_is_refused(tmp_path):
     body = f"y = MaxPool<kernel_shape=[1], strides=[{2**62}]>(x)"
     with pytest.raises(ModelError, match="is impossible"):
