@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from requant.backends.llvm.ir_builder import Pointer, Vector, intrinsic, joined, vector_type
-from requant.backends.llvm.kernels import I8, I16, I32, Element, interleaving
+from requant.backends.llvm.kernels import I8, I32, U16, Element, interleaving
 from requant.numerics.dtypes import DType
 from requant.numerics.rounding import ROUNDING_BIAS
 
@@ -132,13 +132,19 @@ def interleave(isa: InstructionSet, parts: Sequence[Vector], order: Sequence[int
     if len(parts) == 4 and isa.permute_bytes:
         first, second = joined(parts[:2]), joined(parts[2:])
     elif len(parts) == 4:
-        zipped = (a.shuffle(_words(range(lanes), 2, lanes), b) for a, b in (parts[:2], parts[2:]))
-        pairs = [each.bits_as(I16) for each in zipped]
+        pairs = [_zipped(isa, *parts[:2]), _zipped(isa, *parts[2:])]
         return [each.bits_as(element) for each in interleave(isa, pairs, order)]
     else:
         first, second = parts
     halves = order[: lanes // 2], order[lanes // 2 :]
     return [first.shuffle(_words(half, len(parts), lanes), second) for half in halves]
+
+
+def _zipped(isa: InstructionSet, low: Vector, high: Vector) -> Vector:
+    """The bytes of each lane side by side. x86 can zip no more than 16 at once, but widens any."""
+    if isa.architecture == "x86_64":
+        return low.to(U16) | (high.to(U16) << 8)
+    return low.shuffle(_words(range(low.lanes), 2, low.lanes), high).bits_as(U16)
 
 
 def _words(chosen: Sequence[int], parts: int, lanes: int) -> list[int]:
