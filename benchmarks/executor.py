@@ -1,9 +1,9 @@
 """Time the executor beside LiteRT's fastest kernels, which for int8 are XNNPACK's.
 
-Both must give the same bytes. Each figure is the least of many rounds in which the two take turns,
-on one thread, for whole models: `Executor.run` on a few samples, against a loop of set, invoke and
-get. A round covers every model, so that a busy second on the machine does not take all the turns of
-one. The models come from the corpus that REQUANT_CORPUS names.
+Both must give the same bytes. Each figure is the least CPU time of many rounds in which the two
+take turns, on one thread, for whole models: `Executor.run` on a few samples, against a loop of set,
+invoke and get. A round covers every model, so that a busy second on the machine does not take all
+the turns of one. The models come from the corpus that REQUANT_CORPUS names.
 """
 
 import argparse
@@ -69,13 +69,13 @@ SAMPLES = {"ResNet-8": 30, "KWS": 30, "VWW": 30, "autoencoder": 60}
 """For one call, if not 1. Calls are kept short, so that some run undisturbed on a busy machine."""
 
 
-def least_times(jobs, rounds, repeats=1):
+def least_times(jobs, rounds, repeats=1, clock=time.perf_counter):
     """The least seconds that each job takes, with the jobs taking turns of so many calls."""
     least = [math.inf] * len(jobs)
     for _, (i, job), _ in product(range(rounds), enumerate(jobs), range(repeats)):
-        start = time.perf_counter()
+        start = clock()
         job()
-        least[i] = min(least[i], time.perf_counter() - start)
+        least[i] = min(least[i], clock() - start)
     return least
 
 
@@ -159,7 +159,7 @@ def processor():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--models", type=Path, help="a folder that keeps the quantized models")
     options = parser.parse_args()
     print(f"{processor()}, {choose_instruction_set().name}\n")
@@ -171,7 +171,7 @@ def main():
         paths = {name: find(folder) for name, find in models.items()}
         peak, peak_count = peak_loop(choose_instruction_set())
         jobs = [job for name, path in paths.items() for job in rivals(name, path)]
-        peak_seconds, *times = least_times([peak, *jobs], options.rounds, repeats=4)
+        peak_seconds, *times = least_times([peak, *jobs], options.rounds, 4, time.thread_time)
         pairs = dict(zip(paths, zip(times[::2], times[1::2], strict=True), strict=True))
         for name, path in paths.items():
             print_row(name, path, *pairs[name], peak_count / peak_seconds)
