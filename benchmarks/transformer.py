@@ -65,7 +65,9 @@ def on_onnxruntime(path):
 def by_requant(model, samples, activations, folder, effort):
     path = folder / "requant.tflite"
     shapes = {"input_ids": (1, samples["input_ids"].shape[1])}
-    options = {"activations": activations, "output_type": "float32", "effort": effort}
+    options = {"output_type": "float32", "effort": effort}
+    if activations != "int8":  # Naming int8 would forbid a wider stream.
+        options["activations"] = activations
     requant.quantize(model, samples, path, input_shape=shapes, **options)
     runner = Interpreter(str(path)).get_signature_runner()
     return path, lambda sample: runner(**sample)["last_hidden_state"]

@@ -80,10 +80,11 @@ def rescaled_values(quantized: Graph, twins: Mapping[Value, Value]) -> set[Value
         # A primitive's weights have no scale, and so cannot be held against the float ones.
         elif isinstance(node.op, prims.Product) or not rescaled.isdisjoint(node.inputs):
             rescaled.update(node.outputs)
-    # Whatever reaches an output with no weights between must be at its true size.
+    # Whatever reaches an output with no weights or new factor between must be at its true size.
     true_size = set(quantized.outputs.values())
     for node in reversed(quantized.nodes):
-        undoes = isinstance(node.op, ops.Weighted | prims.Product)
+        is_added_factor = isinstance(node.op, ops.Mul) and node.output not in twins
+        undoes = is_added_factor or isinstance(node.op, ops.Weighted | prims.Product)
         if not undoes and not true_size.isdisjoint(node.outputs):
             true_size.update(node.inputs)
     return rescaled - true_size

@@ -62,7 +62,9 @@ def _assign(problem: Problem, node: Node) -> Assignment | Refusal:
     layer = Layer(node, types, _candidate(problem, types))
     allowed = {layer.candidate}
     is_named = layer_name(node) in problem.types
-    if problem.follows(node) and not is_named:
+    # A table of embeddings may be most of a model, so it does not widen for its readers' sake.
+    is_table = isinstance(node.op, ops.Gather) and node.input.is_constant and node.input.rank > 1
+    if problem.follows(node) and not is_named and not is_table:
         allowed |= {_candidate(problem, each) for each in viable}
     return Assignment(layer, frozenset(allowed), wanted, obstacle)
 

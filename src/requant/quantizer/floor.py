@@ -24,6 +24,7 @@ from requant.quantizer.problem import Problem
 from requant.quantizer.recipe import Entries
 from requant.quantizer.recipe.matching import follow_entries
 from requant.quantizer.refine.trial import Refined, Trial
+from requant.quantizer.residual_stream import find_residual_stream
 from requant.quantizer.rules import layer_name
 from requant.quantizer.sensitivity import (
     NoiseSource,
@@ -53,6 +54,8 @@ PORT_DB = 25.0
 STATE_DB = 32.0
 """More than for other ports: a state also sums up the slight bias of each kernel's rounding."""
 
+_STREAM_DB = 30.0
+"""A residual stream widens if its own roundings would leave less, as it holds little work."""
 _EDGE_DB = PORT_DB + 3
 """Next to a widened port, the roundings together leave this, as those further in add to them."""
 _CHANCE_DB = 12.0
@@ -97,7 +100,8 @@ class _Search:
     ) -> None:
         self._options, self._demanded = problem.options, demanded
         self._gauge = gauge = Gauge(problem.graph, samples, problem.options.threads)
-        self._steps = Steps(follow_entries(problem, demanded), demanded)
+        self._plain = Trial(follow_entries(problem, demanded))
+        self._steps = Steps(self._plain.problem, demanded)
         self._attempt = lru_cache(maxsize=2)(attempt)
         asked = problem.options.min_sqnr
         witness = gauge.on(gauge.fitting) if asked else None
@@ -111,8 +115,9 @@ class _Search:
         self._feedback = feedback_tensors(problem.graph)
 
     def run(self) -> Outcome:
-        first = self._read(())
-        widening = self._widen(first) if widens(self._options) else Widening()
+        stream = Widening() if _is_plain(self._options) else self._widen_residual_stream()
+        first = self._read(stream.entries)
+        widening = self._widen(stream, first) if widens(self._options) else stream
         reading, refined = self._read(widening.entries), self._attempt(widening.entries)
         if self._is_short(reading) and widens(self._options):
             raise self._refusal(reading)
@@ -123,19 +128,20 @@ class _Search:
                 f"Under {flag} nothing is widened; add --min-sqnr {FLOOR_DB:g} to allow it."
             )
         if widening:
-            account = _account(widening, first.trial, refined.trial)
+            account = _account(widening, self._plain if stream else first.trial, refined.trial)
             note("\n".join([*self._reasons, *account]))
         if self._options.min_sqnr is not None and self._counts.any():
             note(f"--min-sqnr {self._goal:g} is met with {sqnr_at(reading.noise.max()):.1f} dB.")
         return Outcome(widening, refined, reading.measurement)
 
-    def _widen(self, reading: Reading) -> Widening:
-        widening = Widening()
+    def _widen(self, stream: Widening, reading: Reading) -> Widening:
+        ports = Widening()
         needed = STATE_DB if self._feedback else PORT_DB
         if not _is_plain(self._options) and reading.noise.max(initial=0) > noise_at(needed):
-            widening = self._widen_ports(reading.trial)
-        if widening:
-            reading = self._gauge.read(self._estimate(reading.trial, widening))
+            ports = self._widen_ports(reading.trial)
+        widening = stream | ports
+        if ports:
+            reading = self._gauge.read(self._estimate(reading.trial, ports))
             if not self._is_short(reading):
                 reading = self._read(widening.entries)
         if self._is_short(reading):
@@ -166,6 +172,24 @@ class _Search:
             and fact.anchor.tensor in touched
         }
         return Trial(replace(problem, facts=tuple(f for f in problem.facts if id(f) not in stale)))
+
+    def _widen_residual_stream(self) -> Widening:
+        """As a whole, since each of its many roundings hides what widening another would gain."""
+        problem, gauge = self._plain.problem, self._gauge
+        stream = find_residual_stream(problem.graph)
+        if not stream or not self._steps.ladder:
+            return Widening()
+        inside = [s for s in activation_sources(self._plain) if set(s.layers).issubset(stream)]
+        if not inside or any(source.is_prescribed for source in inside):
+            return Widening()
+        probe = gauge.on(some_for(problem.graph, gauge.fitting))
+        noise = probe.noise_of(with_only(reduce(or_, inside), problem.graph))
+        if (noise <= noise_at(_STREAM_DB)).all():
+            return Widening()
+        if widening := self._steps.taking(problem, stream, self._steps.ladder[0]):
+            lost = self._worst(noise, "would keep")
+            self._reasons.append(f"{lost} with nothing but its residual stream in int8.")
+        return widening
 
     def _widen_ports(self, start: Trial) -> Widening:
         """From each port that is too narrow inwards, for as long as roundings are too coarse."""

@@ -10,7 +10,7 @@ from requant.data import Samples
 from requant.ir import DType, Graph, Model, Signature
 from requant.options import QuantizeOptions
 from requant.passes.simplification import widen_halves
-from requant.quantizer.assignment import assign_types
+from requant.quantizer.assignment import assign_types, can_compute
 from requant.quantizer.bounds import derive_ranges
 from requant.quantizer.calibration import TensorStatistics, observed_values
 from requant.quantizer.casts import tabulate_casts, with_index_inputs
@@ -27,7 +27,7 @@ from requant.quantizer.problem import Description, Problem
 from requant.quantizer.recipe import Entries, Recipe, read_recipe
 from requant.quantizer.recipe.matching import check_patterns, follow_entries
 from requant.quantizer.refine import Refined, Trial, refine, shared_layers
-from requant.quantizer.rules import layer_name
+from requant.quantizer.rules import LayerTypes, layer_name
 from requant.quantizer.trained import trained_grid
 from requant.quantizer.variances import steady_variances
 from requant.quantizer.widening import Widening, with_entries
@@ -168,14 +168,24 @@ def _decide(
     else:
         widening, refined, measurement = settle(chosen)
     trial = refined.trial
-    wide = {node.layer for node in problem.graph.nodes if layer_name(node) in widening.layers}
     try:
-        diagnose_solution(trial.problem, trial.solution, wide)
+        diagnose_solution(trial.problem, trial.solution, _accounted_for(problem, widening))
     except UnknownRangeError as error:
         raise error if samples else _needs_samples(problem, error) from None
     for message in refined.notes:
         note(message)
     return chosen + widening.entries, trial, measurement
+
+
+def _accounted_for(problem: Problem, widening: Widening) -> set[str]:
+    """The layers that the floor has widened, and those that merely follow them."""
+    asked = LayerTypes(problem.options.activations)
+    return {
+        node.layer
+        for node in (problem.graph.nodes if widening else ())
+        if layer_name(node) in widening.layers
+        or (problem.follows(node) and can_compute(problem, node, asked))
+    }
 
 
 def _within_flash(

@@ -46,7 +46,7 @@ class _Stages(NamedTuple):
 
 def steady_variances(graph: Graph, samples: Samples | None) -> Graph:
     """`graph` with two stages in each normalization that the samples show to need them."""
-    variances = {node: found for node in graph.nodes if (found := _variance_under(node))}
+    variances = {node: found for node in graph.nodes if (found := variance_under(node))}
     if samples is None or not variances:
         return graph
     offsets = _offsets(graph, variances, samples)
@@ -70,7 +70,7 @@ def steady_variances(graph: Graph, samples: Samples | None) -> Graph:
     return rebuild(graph, visit)
 
 
-def _variance_under(node: Node) -> _Variance | None:
+def variance_under(node: Node) -> _Variance | None:
     """The parts of 1 / sqrt(mean(x^2) + epsilon), if `node` computes that."""
     if not isinstance(node.op, ops.Rsqrt) or not is_float(node):
         return None

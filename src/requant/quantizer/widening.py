@@ -155,6 +155,12 @@ class Steps:
             return None
         return Widening(dict.fromkeys(layers, dtype), dict.fromkeys(free, dtype))
 
+    def taking(self, problem: Problem, nodes: Sequence[Node], dtype: WideType) -> Widening:
+        """What widens as many of these as may be. Those that only move values will follow."""
+        own = (node for node in nodes if not problem.follows(node))
+        able = (node for node in own if self._may_take(problem, node, dtype))
+        return Widening(dict.fromkeys(map(layer_name, able), dtype))
+
     def _may_take(self, problem: Problem, node: Node, dtype: WideType) -> bool:
         name = layer_name(node)
         if name in self._named or (dtype.is_float and name in self._named_weights):

@@ -197,6 +197,15 @@ class ChannelRatio(Constraint):
         return f"no scale under {self.ratio:.3g} of the largest"
 
 
+@dataclass(frozen=True, eq=False)
+class Centred(Constraint):
+    """The range is spanned symmetrically, whatever the scheme. A fixed grid stays as it is."""
+
+    @property
+    def claim(self) -> str:
+        return "zero in the middle code"
+
+
 class ConflictError(ModelError):
     """Some facts cannot all hold. It names each, and where it came from."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from requant.numerics.quantization import Quantization
 from requant.solver.candidates import Candidate, Interval, Scheme
 from requant.solver.constraints import (
     Anchor,
+    Centred,
     ChannelRatio,
     ConflictError,
     Constraint,
@@ -59,7 +60,10 @@ class Scaling:
         elif self.candidate.scheme is Scheme.EXPLICIT or not need.is_finite:
             raise UnknownRangeError(_lacking_a_range(share))
         else:
-            self.base, self.zero_points = self.candidate.fit(*self._ranges(share, need))
+            fitting = self.candidate
+            if of_kind(self.constraints, Centred):
+                fitting = replace(fitting, scheme=Scheme.SYMMETRIC)
+            self.base, self.zero_points = fitting.fit(*self._ranges(share, need))
         self.scales = self.base
 
     @property

@@ -45,7 +45,7 @@ _INDIFFERENCE = 20
 
 _MOST_SAMPLES = 256
 _GLIMPSE = 4
-_SHUT = "its gate is shut below this"
+SHUT = "its gate is shut below this"
 
 
 def expected_reach(seen: ChannelStatistics, least_trust: float) -> tuple[Array, Array]:
@@ -118,8 +118,10 @@ class WeightSummary:
     per_channel: bool
 
     @classmethod
-    def of(cls, node: Node[ops.Weighted], highest: int, per_channel: bool) -> "WeightSummary":
-        layer = Im2Col(node)
+    def of(cls, trial: Trial, node: Node[ops.Weighted]) -> "WeightSummary":
+        layer, weights = Im2Col(node), trial.weights(node)
+        assert weights.quantization is not None
+        highest, per_channel = weights.candidate.highest, weights.quantization.axis is not None
         filters = layer.filters(node.inputs[1].array)
         by_tap = filters.reshape(*filters.shape[:2], -1, node.input.shape[-1] // layer.groups)
         summary = np.abs(by_tap).max(2), np.square(by_tap).sum(2), by_tap.shape[2]
@@ -193,7 +195,7 @@ def _best_change(
 
 
 def equalize(trial: Trial, context: RefinementContext) -> Trial | None:
-    return _Equalizer(context).run(trial)
+    return Equalizer(context).run(trial)
 
 
 def equalize_through_gates(trial: Trial, context: RefinementContext) -> Trial | None:
@@ -214,12 +216,12 @@ def equalize_through_gates(trial: Trial, context: RefinementContext) -> Trial | 
     # These ranges serve only to settle the types, so a few samples will do.
     statistics = calibrate_problem(problem, context.samples.spread(_GLIMPSE))
     # It is tried where rounding costs far more than rare clipping can, so less stays in reserve.
-    equalizer = _Equalizer(context, floors, least_trust=_MOST_TRUST)
+    equalizer = Equalizer(context, floors, least_trust=_MOST_TRUST)
     return equalizer.run(Trial(replace(problem, statistics=statistics)))
 
 
 @dataclass(frozen=True)
-class _Equalizer:
+class Equalizer:
     context: RefinementContext
     floors: Mapping[str, float] = field(default_factory=dict)
     """The tensors whose values make no difference below some level."""
@@ -237,13 +239,12 @@ class _Equalizer:
         layers = [node for node in free if {node.input, node.output} & movable]
         touched = movable | {value for node in layers for value in (node.input, node.output)}
         watched = {value: each for value, each in numbers.items() if value in touched}
-        tensors = self._summarize(trial, watched)
-        by_number = shrunk(
-            balance(tensors, [_kernel(trial, node) for node in layers]), self.context.support
-        )
+        tensors = self.summarize(trial, watched)
+        kernels = [WeightSummary.of(trial, node) for node in layers]
+        by_number = shrunk(balance(tensors, kernels), self.context.support)
         gains = {name: by_number[tensor.numbers] for name, tensor in tensors.items()}
         caps = (
-            Cap(Anchor(name), (tensors[name].low * gains[name]).min(), np.inf, why=_SHUT)
+            Cap(Anchor(name), (tensors[name].low * gains[name]).min(), np.inf, why=SHUT)
             for name in self.floors
             if name in tensors
         )
@@ -272,7 +273,7 @@ class _Equalizer:
         watched = {value: each for value, each in numbers.items() if np.isin(each, own).any()}
         if not watched:
             return trial
-        tensors = self._summarize(trial, watched)
+        tensors = self.summarize(trial, watched)
         _, most = _gain_limits(tensors.values())
         for factor in (tensors[x.name] for x in factors if x in watched):
             np.minimum.at(most, factor.numbers, factor.room(np.ones_like(factor.low)))
@@ -281,7 +282,7 @@ class _Equalizer:
         gains = {name: by_number[tensor.numbers] for name, tensor in tensors.items()}
         return Trial(replace(trial.problem, graph=scale_channels(graph, gains)))
 
-    def _summarize(
+    def summarize(
         self, trial: Trial, numbers: Mapping[Value, Array]
     ) -> dict[str, ActivationSummary]:
         seen, mixed = (
@@ -341,9 +342,3 @@ def _storage(trial: Trial, value: Value) -> Candidate:
     """A float tensor is quantized on its way into an integer layer."""
     own, problem = trial.solution[Anchor(value.name)].candidate, trial.problem
     return problem.candidates[problem.options.activations] if own == FLOAT else own
-
-
-def _kernel(trial: Trial, node: Node[ops.Weighted]) -> WeightSummary:
-    weights = trial.weights(node)
-    assert weights.quantization is not None
-    return WeightSummary.of(node, weights.candidate.highest, weights.quantization.axis is not None)

@@ -21,6 +21,7 @@ from requant.quantizer.refine.ranges import (
     is_wide,
     saturate_states,
 )
+from requant.quantizer.refine.smoothing import smooth
 from requant.quantizer.refine.trial import (
     NOTHING,
     Evaluator,
@@ -128,6 +129,7 @@ class SearchStage:
 
 
 STAGES = (
+    SearchStage(Refinement("smoothing", smooth)),
     SearchStage(
         Refinement("equalization", equalize),
         restructuring=Refinement("equalization through gates", equalize_through_gates),

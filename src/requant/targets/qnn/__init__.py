@@ -23,7 +23,7 @@ from requant.targets.qnn.passes import (
     with_signed_ports,
 )
 from requant.targets.qnn.verify import verify_onnx
-from requant.targets.tflite import LITERT
+from requant.targets.tflite import LITERT, TFLITE_RULES
 
 _MAX_RANK = 5  # Between the ports, axes are merged.
 _SIGNED = (DType.INT8, DType.INT16)
@@ -33,6 +33,7 @@ _DESCRIPTION = replace(
     name="qnn",
     like="litert-reference",  # it stands in for the HTP
     limits=QNN_LIMITS,
+    rules=TFLITE_RULES,
     storage={DType.INT8: INT8_STORAGE, DType.INT16: replace(INT16_STORAGE, bias=DType.INT32)},
     fuses_casts=True,
     costs={DType.INT8: 1, DType.INT16: 2, DType.FLOAT32: 100},

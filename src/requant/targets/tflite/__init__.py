@@ -14,8 +14,8 @@ from requant.legalize import close_batch
 from requant.lowering import why_not_xnnpack
 from requant.passes import to_signed
 from requant.quantizer.problem import Description
-from requant.quantizer.rules import RULES, Layer, ScaleRule, fixed_result
-from requant.solver import Constraint, Floor
+from requant.quantizer.rules import RULES, Layer, ScaleRule, fixed_result, rescale_product
+from requant.solver import Centred, Constraint, Floor
 from requant.support.diagnostics import note
 from requant.support.errors import Refusal
 from requant.targets.base import Artifact, Target, WriteOptions, ports_after, refuse
@@ -55,6 +55,15 @@ def _exponent_floor(layer: Layer, beta: float) -> Floor:
     return Floor(layer.operand(0), least, why=f"{layer.title} cannot resolve smaller steps")
 
 
+_LITERT_RULES: Registry[ScaleRule] = Registry(TFLITE_RULES)
+
+
+@_LITERT_RULES.register(ops.BatchMatMul)
+def _matrix_product(layer: Layer) -> Iterator[Constraint]:
+    yield from rescale_product(layer)
+    yield Centred(layer.operand(1), why=f"XNNPACK takes {layer.title} only so")
+
+
 def _legalize_for_litert(graph: Graph, options: WriteOptions) -> Graph:
     graph = LITERT_LIMITS.legalize(graph)
     refuse(LITERT.name, LITERT_LIMITS.refusals(graph))
@@ -92,7 +101,7 @@ LITERT: Target = Target(
         "litert",
         "litert",
         LITERT_LIMITS,
-        TFLITE_RULES,
+        _LITERT_RULES,
         weights=_WEIGHTS,
         costs={DType.INT8: 1, DType.FLOAT32: 2, DType.INT16: 10},  # XNNPACK has no int16
         runs_in_litert=True,
