@@ -35,7 +35,7 @@ def saturating_shift(x: Term, amount: int) -> Term:
 
 
 def exp_of_negative(x: Term, integer_bits: int) -> Term:
-    """exp(x) in Q0, for x <= 0 with up to five integer bits.
+    """exp(x) in Q0, for x <= 0. Below -32 it is 0.
 
     A series covers the last quarter before 0, and each higher bit of x contributes its own factor.
     """
@@ -43,10 +43,12 @@ def exp_of_negative(x: Term, integer_bits: int) -> Term:
     near = (x & (quarter - 1)) - quarter
     rest = near - x
     result = _exp_near_zero(near << integer_bits)
-    for exponent in range(-2, integer_bits):
+    for exponent in range(-2, min(integer_bits, 5)):
         bit = _fixed_like(x, 2.0**exponent, integer_bits)
         factor = _fixed_like(x, math.exp(-(2.0**exponent)))
         result = result.times_fraction(factor).where((rest & bit) > 0, result)
+    if integer_bits > 5:
+        result = result.where(x >= _fixed_like(x, -32, integer_bits), 0)
     return result.unless(x.equals(0), x.dtype.highest)
 
 

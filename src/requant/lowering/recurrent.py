@@ -10,12 +10,11 @@ import numpy as np
 from requant import ops, prims
 from requant.ir import Array, DType, Node, Value
 from requant.lowering.arithmetic import Arithmetic
-from requant.lowering.fixed_point import shift_ties_away
+from requant.lowering.fixed_point import logistic, shift_ties_away, tanh
 from requant.lowering.pointwise import logistic_int16, tanh_int16
 from requant.lowering.registry import on_codes, require, require_one_scale
 from requant.lowering.scaling import checked, multiplier, rescale, scale
 from requant.lowering.term import Term
-from requant.numerics import sigmoids
 from requant.numerics.rounding import Rounding, to_short_multiplier
 from requant.numerics.tables import all_codes
 from requant.numerics.windows import Window
@@ -108,10 +107,10 @@ class _LstmKernel(ABC):
         return rescale(sums, by, prims.Rescale(Rounding.SINGLE, DType.INT32))
 
     def _update(self, sums: Term, cell: Term, *curves: _Curve) -> tuple[Term, Term]:
-        (logistic, tanh, cell_tanh), units = curves, cell.shape[1]
+        (gate_logistic, gate_tanh, cell_tanh), units = curves, cell.shape[1]
         admit, keep, new, show = (
             curve(_part(sums, 1, gate * units, (gate + 1) * units)).to(DType.INT32)
-            for gate, curve in enumerate((logistic, logistic, tanh, logistic))
+            for gate, curve in enumerate((gate_logistic, gate_logistic, gate_tanh, gate_logistic))
         )
         kept = self.shifted(keep * cell.to(DType.INT32), 15)
         admitted = self.shifted(admit * new, 30 + self.cell_exponent)
@@ -127,8 +126,8 @@ class _LiteRTLstm(_LstmKernel):
     def curves(self, codes: Term) -> Sequence[_Curve]:
         integer_bits = 15 + self.cell_exponent
         require(0 <= integer_bits <= 6, "its cell's scale must lie between 2**-15 and 2**-9")
-        found = sigmoids.logistic_table(), sigmoids.tanh_table(3), sigmoids.tanh_table(integer_bits)
-        return [_looking_up(codes.like(table)) for table in found]
+        tables = logistic(codes, 3), tanh(codes, 3), tanh(codes, integer_bits)
+        return list(map(_looking_up, tables))
 
     def gates(self, given: Term, recalled: Term) -> Term:
         return given + recalled
