@@ -85,7 +85,6 @@ def test_subfolders_are_classes_and_strays_are_passed_over(tmp_path):
 def test_numbered_subfolders_are_their_numbers(tmp_path):
     make_classes(tmp_path, "10/a.png", "2/a.png")
     assert_array_equal(opened(tmp_path).labels, [10, 2])
-    assert_array_equal(opened(tmp_path).labels_in_text_order, [0, 1])
 
 
 def test_real_labels_are_the_targets_of_a_regression(tmp_path):

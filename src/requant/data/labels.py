@@ -43,8 +43,6 @@ class Labels:
     """As [samples, values]."""
     names: Sequence[str] = ()
     """Of each class number, where the classes came as words."""
-    text_order: Array | None = None
-    """The classes if folders named 0, 1, 10, 2 are numbered in that order, where that differs."""
 
     @staticmethod
     def of_array(values: Array) -> "Labels":
@@ -80,8 +78,7 @@ class Labels:
     def of_folders(origin: str, names: Sequence[str]) -> "Labels":
         if not all(name.isdecimal() and len(name) < 10 for name in names):
             return Labels._of_words(origin, names)
-        numbers, (_, ranks) = np.array(list(map(int, names))), _ranked(names)
-        return Labels(numbers, text_order=None if np.array_equal(numbers, ranks) else ranks)
+        return Labels(np.array(list(map(int, names))))
 
     @staticmethod
     def _of_words(origin: str, words: Sequence[str]) -> "Labels":
@@ -92,11 +89,11 @@ class Labels:
 
     def repeated(self, counts: Sequence[int]) -> "Labels":
         """From one label a file to one a sample."""
-        classes, targets, text_order = (
+        classes, targets = (
             None if each is None else np.repeat(each, counts, axis=0)
-            for each in (self.classes, self.targets, self.text_order)
+            for each in (self.classes, self.targets)
         )
-        return Labels(classes, targets, self.names, text_order)
+        return Labels(classes, targets, self.names)
 
     def __len__(self) -> int:
         return next((len(each) for each in (self.classes, self.targets) if each is not None), 0)

@@ -195,11 +195,6 @@ class Samples:
         """What a regression should give, as [samples, values], if the labels are numbers."""
         return self._of_rows(self.all_labels.targets)
 
-    @property
-    def labels_in_text_order(self) -> Array | None:
-        """For numbered folders, the other `labels` that a training tool may have given them."""
-        return self._of_rows(self.all_labels.text_order)
-
     def _of_rows(self, values: Array | None) -> Array | None:
         return None if values is None else values[self.rows]
 
