@@ -8,6 +8,7 @@ import pytest
 
 import requant
 from requant import ops
+from requant.formats.loading import stored_bytes
 from requant.support import extras
 
 SAVE = """
@@ -32,3 +33,14 @@ def test_the_missing_package_is_named(tmp_path, monkeypatch, name):
     (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01\x12")
     with pytest.raises(requant.MissingExtraError, match="pip install tensorflow"):
         requant.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["", "saved_model.pb"])
+def test_its_weights_count_in_its_size_and_are_no_place_for_an_output(tmp_path, name):
+    weights = tmp_path / "variables" / "variables.data-00000-of-00001"
+    weights.parent.mkdir()
+    weights.write_bytes(bytes(100))
+    (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01\x12")
+    assert stored_bytes(tmp_path / name) == 103
+    with pytest.raises(requant.OutputError, match="it is also an input"):
+        requant.run(tmp_path / name, np.zeros((1, 2), np.float32), weights)

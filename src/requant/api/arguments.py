@@ -22,6 +22,7 @@ from requant.formats.loading import (
     is_hexagon_folder,
     load_model,
     load_module,
+    model_files,
     stored_bytes,
 )
 from requant.formats.provenance import check_replaceable
@@ -40,7 +41,6 @@ from requant.passes.states import with_states
 from requant.runtime.base import Ports, Runtime, feed, pair_ports
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.streams import ports_of, streamed
-from requant.support import extras
 from requant.support.diagnostics import note
 from requant.support.errors import ModelError, OutputError, UsageError
 from requant.support.files import PathLike, check_writable, read_file
@@ -85,11 +85,9 @@ def _files_read(inputs: Iterable[object]) -> Iterator[Path]:
         files = [path, *sample_files(path)] if path.is_dir() else [path]
         if is_hexagon_folder(path):
             files += (path / GRAPH_FILE, path / BLOBS_FILE)
-        elif path.suffix.lower() == ".onnx" and extras.is_installed("onnx"):
-            from requant.formats.onnx.parser import external_files
-
-            with suppress(ModelError):  # Loading it will say what is wrong.
-                files += external_files(read_file(path), path)
+        elif path.is_dir() or path.is_file():  # A pipe can be read only once.
+            with suppress(ModelError):  # It is no model, or loading it will say what is wrong.
+                files += model_files(path)
         yield from filter(os.path.exists, files)
 
 

@@ -20,6 +20,8 @@ from requant.support import extras
 from requant.support.errors import ModelError
 from requant.support.files import read_file
 
+_CHECKPOINTS = (".pt", ".pth", ".safetensors")
+
 
 def is_hexagon_folder(path: Path) -> bool:
     return os.path.lexists(path / "graph.json")
@@ -44,7 +46,7 @@ def refuse_foreign(path: Path, head: bytes) -> None:
     suffix = path.suffix.lower()
     if head.startswith(b"version https:"):
         raise ModelError(f"{path}: this is a Git LFS pointer, not the model. Run: git lfs pull")
-    if suffix in (".pt", ".pth", ".safetensors"):
+    if suffix in _CHECKPOINTS:
         raise ModelError(
             f"{path}: this is a checkpoint, which needs the model's own code. In PyTorch, save a "
             ".pt2 with torch.export.save, or pass the module to requant.load: see docs/pytorch.md."
@@ -72,10 +74,13 @@ _PROTOBUFS = {".onnx": Format.ONNX, ".pb": Format.GRAPHDEF}
 # A protobuf has no magic number, but ONNX starts with its version and a GraphDef with a node.
 _BY_FIRST_FIELD = {b"\x08": Format.ONNX, b"\x0a": Format.GRAPHDEF}
 
+FRAMEWORK_SUFFIXES = frozenset({*_CHECKPOINTS, *_CONTAINERS, ".pb"})
+"""Of what training frameworks write, and requant never does."""
+
 
 def identify(path: Path) -> Format:
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-        if (path / GRAPH_FILE).exists():
+        if os.path.lexists(path / GRAPH_FILE):
             return Format.SAVED_MODEL
         refuse_folder(path)
     head = read_file(path, size=16)
@@ -95,16 +100,22 @@ def identify(path: Path) -> Format:
     )
 
 
-def stored_bytes(path: Path) -> int:
-    """The size of a model that has been read, with the files that hold its weights."""
+def model_files(path: Path) -> set[Path]:
+    """Those that exist of the files that hold a model and its weights."""
     files = {path}
-    if (path / GRAPH_FILE).exists():
-        files = {path / GRAPH_FILE, *path.glob("variables/*")}
-    if path.is_file() and identify(path) is Format.ONNX:
-        from requant.formats.onnx.parser import external_files
+    match identify(path):
+        case Format.SAVED_MODEL:
+            folder = path if path.is_dir() else path.parent
+            files = {folder / GRAPH_FILE, *folder.glob("variables/*")}
+        case Format.ONNX if extras.is_installed("onnx"):
+            from requant.formats.onnx.parser import external_files
 
-        files.update(each for each in external_files(read_file(path), path) if each.is_file())
-    return sum(file.stat().st_size for file in files)
+            files |= external_files(read_file(path), path)
+    return set(filter(os.path.isfile, files))
+
+
+def stored_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in model_files(path))
 
 
 def load_model(path: Path, options: ReadOptions | None = None) -> Model:

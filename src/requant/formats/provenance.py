@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from requant.formats.c_source import C_SUFFIXES
+from requant.formats.loading import FRAMEWORK_SUFFIXES
 from requant.formats.tflite import read_tflite, recorded_target
 from requant.support.diagnostics import collect_remarks
 from requant.support.errors import ModelError, OutputError
 from requant.support.files import read_file
 
 _SOURCE_CODE = frozenset({*C_SUFFIXES, ".inc", ".ino", ".py", ".rs", ".s"})
-_FRAMEWORKS = frozenset({".h5", ".hdf5", ".keras", ".pb", ".pt", ".pt2", ".pth", ".safetensors"})
 _MODELS = frozenset({".mlir", ".onnx", ".tflite", ".tosa"})
 _DATA = frozenset({".elf", ".gz", ".hex", ".md", ".npy", ".npz", ".pkl", ".toml", ".yaml", ".yml"})
 _MARK = b"written by requant"
@@ -23,7 +23,7 @@ def names_a_format(suffix: str) -> bool:
     """Whether it promises some kind of contents, as .txt does, and .bin or .v2 does not."""
     _, standard = mimetypes.MimeTypes().types_map  # Python's own, the same on every system
     is_standard = suffix in standard and suffix != ".bin"
-    return is_standard or suffix in _SOURCE_CODE | _FRAMEWORKS | _MODELS | _DATA
+    return is_standard or suffix in _SOURCE_CODE | FRAMEWORK_SUFFIXES | _MODELS | _DATA
 
 
 def check_replaceable(path: Path) -> None:
@@ -32,7 +32,7 @@ def check_replaceable(path: Path) -> None:
     if head and suffix in _SOURCE_CODE and not _is_marked(path):
         raise _foreign(path, "source code")
     is_foreign_onnx = suffix == ".onnx" and head.startswith(b"\x08") and _ONNX_PRODUCER not in head
-    if is_foreign_onnx or (head and suffix in _FRAMEWORKS):
+    if is_foreign_onnx or (head and suffix in FRAMEWORK_SUFFIXES):
         raise _foreign(path, "a model")
     if head[4:8] == b"TFL3" and _is_float_original(path):
         raise _foreign(path, "a float model")
