@@ -82,10 +82,11 @@ class Labels:
 
     @staticmethod
     def _of_words(origin: str, words: Sequence[str]) -> "Labels":
-        names, classes = _ranked(words)
+        names = sorted(set(words))
+        numbers = {name: number for number, name in enumerate(names)}
         shown = some((f"{number} {name}" for number, name in enumerate(names)), most=3)
         note(f"The classes in {origin} were numbered in sorted order: {shown}.")
-        return Labels(classes, names=names)
+        return Labels(np.array([numbers[word] for word in words]), names=names)
 
     def repeated(self, counts: Sequence[int]) -> "Labels":
         """From one label a file to one a sample."""
@@ -97,11 +98,6 @@ class Labels:
 
     def __len__(self) -> int:
         return next((len(each) for each in (self.classes, self.targets) if each is not None), 0)
-
-
-def _ranked(words: Sequence[str]) -> tuple[list[str], Array]:
-    numbers = {name: number for number, name in enumerate(sorted(set(words)))}
-    return list(numbers), np.array([numbers[word] for word in words])
 
 
 def _as_classes(rows: Array) -> Array | None:

@@ -71,9 +71,8 @@ class Legend:
     @staticmethod
     def of(model: Model, options: ScalingOptions, labels: Sequence[str]) -> "Legend":
         encoders, stated = {}, stated_normalization(model.metadata)
-        states = {state.input for state in model.graph().states}
         for index, (port, value) in enumerate(model.graph().inputs.items()):
-            if port in states:
+            if port not in model.graph().signals:
                 continue
             own = options
             if stated and index == 0 and not options.normalizes:

@@ -155,9 +155,8 @@ class _CountedLoop:
             return found is not None and np.array_equal(found, rows)
 
         if node.kind == "DYNAMIC_UPDATE_SLICE":
-            return (
-                node.inputs[1] if node.inputs[0] == before and runs(node.inputs[2], 0, 0) else None
-            )
+            whole, row, corner = node.inputs
+            return row if whole == before and runs(corner, 0, 0) else None
         match node.kind, makers.get(node.inputs[0]), makers.get(node.inputs[2]):
             case (
                 "CONCATENATION",
@@ -184,10 +183,9 @@ class _CountedLoop:
         results = {f"result_{i}": graph.outputs[str(key)] for i, key in enumerate(wanted)}
         loop = ops.Scan(replace(graph, outputs=results), self.steps, len(carried))
         changed = [self._operands[slot] for slot in (*carried, *written)]
-        sizes = [each.size for each in loop.result_types]
-        if loop.operand_types[: len(carried)] != loop.result_types[: len(carried)] or sizes != [
-            x.type.size for x in changed
-        ]:
+        keeps_types = loop.operand_types[: len(carried)] == loop.result_types[: len(carried)]
+        keeps_sizes = [y.size for y in loop.result_types] == [x.type.size for x in changed]
+        if not (keeps_types and keeps_sizes):
             return None
         found = loop.apply(self._call.b, *changed[: len(carried)], *sequences.values())
         last = dict(zip((*carried, *written), found, strict=True))

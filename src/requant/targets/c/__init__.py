@@ -49,9 +49,8 @@ def _serialize(core: Core, model: Model, options: WriteOptions) -> dict[str, byt
         known_output = streamed(step, graph.states).run(known_input(graph))
     legend = Legend.of(model, options, options.class_names)
     sources = source_files(compiled, folder.name, known_output, legend)
-    return {name: text.encode() for name, text in sources.items()} | folder.files(
-        write_tflite(model)
-    )
+    encoded = {name: text.encode() for name, text in sources.items()}
+    return encoded | folder.files(write_tflite(model))
 
 
 def _target(core: Core, *machines: Machine) -> Target:

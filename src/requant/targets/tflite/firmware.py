@@ -11,6 +11,7 @@ from requant.formats.tflite.container import without_inner_names
 from requant.ir import Batch, DType, Graph, Node
 from requant.lowering import TFLITE_MICRO, is_left_to_litert
 from requant.ops.loops import nested_nodes
+from requant.plan.arena import round_up
 from requant.runtime.graph import GraphRuntime
 from requant.runtime.streams import streamed
 from requant.support.diagnostics import collect_remarks, note, warn
@@ -30,9 +31,8 @@ def as_c_array(flatbuffer: bytes, legend: Legend) -> CArray:
     flatbuffer = without_inner_names(flatbuffer)
     is_exact = not any(map(is_left_to_litert, nested_nodes(graph)))
     arena = answer = None
-    if any(
-        value.dtype is DType.FOREIGN for value in (*graph.inputs.values(), *graph.outputs.values())
-    ):
+    ports = *graph.inputs.values(), *graph.outputs.values()
+    if any(value.dtype is DType.FOREIGN for value in ports):
         note("A port has no fixed type and shape, so the header has no arena size or self-test.")
     elif MICRO_LIBRARY.is_installed:
         try:
@@ -113,4 +113,4 @@ def _im2col_bytes(depth: int, width: int) -> int:
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return round_up(size, _ALIGNMENT)

@@ -72,9 +72,8 @@ def _steps(n: OnnxCall, x: Value, index: int) -> list[Value]:
 def _course(n: OnnxCall, side: str, index: int, rank: int) -> tuple[int, int]:
     """The axis that a sequence runs along, and 1 or -1 for its direction."""
     axes, directions = (n.attribute(f"scan_{side}_{name}") for name in ("axes", "directions"))
-    return from_front(axes[index] if axes else 0, rank), -1 if directions and directions[
-        index
-    ] else 1
+    is_backwards = directions and directions[index]
+    return from_front(axes[index] if axes else 0, rank), -1 if is_backwards else 1
 
 
 def _check_length(steps: int) -> None:
