@@ -18,10 +18,6 @@ def around(shape: Shape, axis: int) -> Shape:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
-def along(axis: int, span: Span, rank: int) -> ops.Slice:
-    return ops.Slice(tuple(span if each == axis else Span() for each in range(rank)))
-
-
 def _shuffled(b: Builder, x: Value, shuffle: ops.Shuffle) -> Value:
     split = b.add(ops.Reshape(shuffle.split), x)
     return b.add(ops.Reshape(shuffle.merged), cheaply_transposed(b, split, shuffle.order))
@@ -64,7 +60,7 @@ def mirror_pad_by_concat(node: Node[ops.MirrorPad], b: Rewriter) -> Value:
         length = x.shape[axis]
         margins = (range(edge, edge + before), range(length - edge - after, length - edge))
         first, last = (
-            [b.add(along(axis, span_of(margin[::-1]), x.rank), x)] if margin else []
+            [b.add(ops.Slice.along(axis, span_of(margin[::-1]), x.rank), x)] if margin else []
             for margin in margins
         )
         if first or last:

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from requant import ops
 from requant.ir import Builder, Node, Op, Rewriter, Shape, Value, rewrite
-from requant.legalize.movement import along, around
+from requant.legalize.movement import around
 from requant.ops import Span
 from requant.ops.shapes import with_length
 from requant.passes.layout.permutations import COMMON_RANK, cheaply_transposed, reshaped
@@ -91,7 +91,7 @@ def take_one_axis_at_a_time(node: Node, b: Rewriter) -> Value | None:
     step: Op
     for axis, length in enumerate(node.output.shape):
         if isinstance(op, ops.Slice):
-            step, is_needed = along(1, op.spans[axis], 3), op.spans[axis] != Span()
+            step, is_needed = ops.Slice.along(1, op.spans[axis], 3), op.spans[axis] != Span()
         else:
             step = replace(op, amounts=((0, 0), op.amounts[axis], (0, 0)))
             is_needed = any(op.amounts[axis])

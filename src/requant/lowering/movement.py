@@ -1,7 +1,7 @@
 """Operators that move or blend codes. With one old exception, the kernels pay no heed to scales."""
 
 from functools import partial
-from itertools import accumulate, pairwise, product, starmap
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -84,12 +84,8 @@ def mirror_pad(node: Node[ops.MirrorPad], _: Arithmetic, x: Term) -> Term:
 
 @on_anything.register(ops.Split)
 def split(node: Node[ops.Split], _: Arithmetic, x: Term) -> list[Term]:
-    def part(start: int, stop: int) -> Term:
-        spans = [ops.Span()] * len(x.shape)
-        spans[node.op.axis] = ops.Span(start, stop)
-        return x.apply(ops.Slice(tuple(spans)))
-
-    return list(starmap(part, pairwise(accumulate(node.op.lengths, initial=0))))
+    bounds = pairwise(accumulate(node.op.lengths, initial=0))
+    return [x.cut(node.op.axis, start, stop) for start, stop in bounds]
 
 
 @on_anything.register(ops.Broadcast)

@@ -50,11 +50,6 @@ def _looking_up(table: Term) -> _Curve:
     return lambda codes: codes.apply(prims.Lookup(), shared)
 
 
-def _part(x: Term, axis: int, start: int, stop: int | None) -> Term:
-    spans = (ops.Span(start, stop) if each == axis else ops.Span() for each in range(len(x.shape)))
-    return x.apply(ops.Slice(tuple(spans)))
-
-
 def _scaled_in_float32(x: Value, weights: Value, result_scale: float) -> Array:
     products = np.float32(x.scale) * np.array(weights.quantization.scales, np.float32)
     return checked(np.squeeze(products / np.float32(result_scale)))
@@ -92,7 +87,7 @@ class _LstmKernel(ABC):
         recall = _Dense(recurrent, bias.like(np.zeros(bias.shape)), self.hidden.zero_point)
         sequence = []
         for step in range(steps):
-            now = _part(given, 1, step * 4 * units, (step + 1) * 4 * units).to(DType.INT32)
+            now = given.cut(1, step * 4 * units, (step + 1) * 4 * units).to(DType.INT32)
             sums = self.gates(now, self._to_gates(recall(hidden), self.hidden, 4))
             hidden, cell = self._update(sums.saturate(DType.INT16), cell, *curves)
             sequence.append(hidden)
@@ -109,7 +104,7 @@ class _LstmKernel(ABC):
     def _update(self, sums: Term, cell: Term, *curves: _Curve) -> tuple[Term, Term]:
         (gate_logistic, gate_tanh, cell_tanh), units = curves, cell.shape[1]
         admit, keep, new, show = (
-            curve(_part(sums, 1, gate * units, (gate + 1) * units)).to(DType.INT32)
+            curve(sums.cut(1, gate * units, (gate + 1) * units)).to(DType.INT32)
             for gate, curve in enumerate((gate_logistic, gate_logistic, gate_tanh, gate_logistic))
         )
         kept = self.shifted(keep * cell.to(DType.INT32), 15)
@@ -189,9 +184,8 @@ def svdf(
     latest = steps.clip(state.dtype.lowest, state.dtype.highest).offset(state.zero_point)
     window = latest.to(state.dtype).reshape((batch, filters, 1))
     if taps > 1:
-        window = _part(memory.reshape((batch, filters, taps)), 2, 1, None).apply(
-            ops.Concat(2), window
-        )
+        earlier = memory.reshape((batch, filters, taps)).cut(2, 1, None)
+        window = earlier.apply(ops.Concat(2), window)
     products = window.centred(state.zero_point) * times.to(DType.INT32)
     total = (
         products.reshape((*y.shape, node.op.rank * taps)).reduce(prims.Fold.SUM).reshape(y.shape)

@@ -147,6 +147,9 @@ class Term:
     def transpose(self, order: tuple[int, ...]) -> "Term":
         return self.apply(ops.Transpose(order))
 
+    def cut(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Term":
+        return self.apply(ops.Slice.along(axis, ops.Span(start, stop, step), len(self.shape)))
+
     def take(self, indices: Array, axis: int) -> "Term":
         if np.array_equal(indices, np.arange(self.shape[axis])):
             return self

@@ -94,6 +94,11 @@ class Slice(Movement):
 
     spans: tuple[Span, ...]
 
+    @staticmethod
+    def along(axis: int, span: Span, rank: int) -> "Slice":
+        """With all of every other axis."""
+        return Slice(tuple(span if each == axis else Span() for each in range(rank)))
+
     def shape(self, x: Shape) -> Shape:
         fits = len(self.spans) == len(x) and all(span.step for span in self.spans)
         expect(fits, "each axis needs a span, with a step that is not 0")

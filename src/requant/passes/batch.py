@@ -170,8 +170,7 @@ def _with_shared_tokens(first: Graph, second: Graph) -> tuple[Graph, Graph]:
         if not is_a(node, ops.Concat) or tokens.keys().isdisjoint(node.inputs):
             return b.reconnect(node).outputs
         neighbour = b.mapped(next(x for x in node.inputs if _stored(x) is None))
-        spans = (Span(0, 1) if axis == node.op.axis else Span() for axis in range(neighbour.rank))
-        row = b.add(Slice(tuple(spans)), neighbour)
+        row = b.add(Slice.along(node.op.axis, Span(0, 1), neighbour.rank), neighbour)
 
         def part(x: Value) -> Value:
             if x not in tokens:

@@ -44,7 +44,7 @@ def _ports(loop: ops.Scan) -> tuple[list[Value], list[Value]]:
 
 
 def _rows(b: Builder, x: Value, start: int, stop: int) -> Value:
-    return b.add(ops.Slice((ops.Span(start, stop), *[ops.Span()] * (x.rank - 1))), x)
+    return b.add(ops.Slice.along(0, ops.Span(start, stop), x.rank), x)
 
 
 def _is_rows(node: Node | None, start: int, stop: int) -> bool:

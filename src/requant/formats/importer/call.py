@@ -183,8 +183,7 @@ class Call:
         return reshaped(self.b, x, tuple(shape))
 
     def cut(self, x: Value, axis: int, span: ops.Span) -> Value:
-        spans = tuple(span if each == axis else ops.Span() for each in range(x.rank))
-        return self.emit(ops.Slice(spans), x)
+        return self.emit(ops.Slice.along(axis, span, x.rank), x)
 
     def pick(self, x: Value, axis: int, indices: npt.ArrayLike) -> Value:
         return self.emit(ops.Gather(axis), x, self.b.constant(indices, DType.INT32))

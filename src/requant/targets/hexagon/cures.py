@@ -10,7 +10,6 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, DType, Node, Op, Quantization, Rewriter, Value
-from requant.legalize.movement import along
 from requant.legalize.windows import picture_size, unreached
 from requant.numerics.rounding import round_half_away
 from requant.numerics.windows import NO_PADDING, Pair, Window
@@ -246,7 +245,7 @@ def split_by_slices(node: Node[ops.Split], b: Rewriter) -> list[Value]:
 def slice_channels_apart(node: Node[ops.Slice], b: Rewriter) -> Value:
     *others, channels = node.op.spans
     cropped = b.add(ops.Slice((*others, _ALL)), node.input)
-    return _redo(node, b, along(len(others), channels, node.input.rank), cropped)
+    return _redo(node, b, ops.Slice.along(len(others), channels, node.input.rank), cropped)
 
 
 def broadcast_first(node: Node, b: Rewriter) -> Value:

@@ -19,7 +19,7 @@ from requant.numerics.rounding import Rounding
 from requant.numerics.windows import Window
 from requant.ops.shapes import with_length
 from requant.prims import Fold, Function
-from requant.targets.tosa.formulas import SHIFTS, along, concatenate, formula, recentre
+from requant.targets.tosa.formulas import SHIFTS, concatenate, formula, recentre
 
 
 @formula
@@ -61,7 +61,7 @@ def end_with_the_last_window(node: Node[ops.Windowed], x: Term, *others: Term) -
             x = x.apply(ops.Pad(amounts), x.like(node.op.x_zero))
             before, end = 0, end + before
         if end < x.shape[1 + axis]:
-            x = along(x, 1 + axis, 0, end)
+            x = x.cut(1 + axis, 0, end)
         padding.append((before, max(end - x.shape[1 + axis], 0)))
     exact = replace(window, padding=(padding[0], padding[1]))
     return x.apply(replace(node.op, window=exact), *others)
@@ -93,7 +93,7 @@ def groups_of_one_are_depthwise(node: Node[prims.Conv], x: Term, weights: Term, 
 
 def _group(x: Term, axis: int, index: int, groups: int) -> Term:
     size = x.shape[axis] // groups
-    return along(x, axis, index * size, (index + 1) * size)
+    return x.cut(axis, index * size, (index + 1) * size)
 
 
 def _sums_by_group(conv: Node, like: Term) -> list[Term]:
@@ -393,7 +393,7 @@ def slice_without_steps(node: Node[ops.Slice], x: Term) -> Term:
     x = x if block.shape(x.shape) == x.shape else x.apply(block)
     for axis, indices in enumerate(ranges):
         if len(indices) > 1 and indices.step < 0:
-            x = along(x, axis, None, None, -1)
+            x = x.cut(axis, None, None, -1)
         if len(indices) > 1 and abs(indices.step) > 1:
             x = _thin_out(x, axis, abs(indices.step))
     return x
@@ -405,7 +405,7 @@ def _thin_out(x: Term, axis: int, step: int) -> Term:
     rows = x.reshape((outer, x.shape[axis], inner))
     padded = rows.apply(ops.Pad(((0, 0), (0, step - 1), (0, 0))), x.like(0))
     count = padded.shape[1] // step
-    kept = along(padded.reshape((outer, count, step * inner)), 2, 0, inner)
+    kept = padded.reshape((outer, count, step * inner)).cut(2, 0, inner)
     return kept.reshape(with_length(x.shape, axis, count))
 
 

@@ -8,7 +8,6 @@ from requant import ops, prims
 from requant.ir import DType, Node, Rewriter, Value
 from requant.ir.graph import OpT
 from requant.ir.rewrite import Rewrite
-from requant.legalize import movement
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
 from requant.prims import Function
@@ -44,11 +43,6 @@ def recentre(x: Term, to: DType, *, x_zero: int = 0, zero: int = 0, left: int = 
         x.constant(2**bits, DType.INT16 if x.dtype is DType.INT64 else DType.INT32),
         x.constant(bits - left, DType.INT32),
     )
-
-
-def along(x: Term, axis: int, start: int | None, stop: int | None, step: int = 1) -> Term:
-    """A slice of one axis."""
-    return x.apply(movement.along(axis, ops.Span(start, stop, step), len(x.shape)))
 
 
 def concatenate(parts: list[Term], axis: int) -> Term:
