@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from requant.analysis.inventory import Inventory
-from requant.backends.c.array import Arena, CArray
+from requant.backends.c.array import CArray, MicroArena
 from requant.backends.c.compiler import Footprint
 from requant.formats.c_source import C_HEADERS, C_SUFFIXES
 from requant.formats.provenance import check_replaceable, check_replaceable_in
@@ -28,7 +28,7 @@ class Summary:
     warnings: tuple[str, ...]
     outside_xnnpack: tuple[Refusal, ...] = ()
     footprint: Footprint | None = None
-    arena: Arena | None = None
+    arena: MicroArena | None = None
     """What TFLite Micro needs for a C array."""
 
 

@@ -29,7 +29,7 @@ class Needs(NamedTuple):
     """Whether it copies the rows that its windows cover before it writes any of their stripe."""
 
 
-class Step(NamedTuple):
+class CascadeStep(NamedTuple):
     group: Group
     rows: range
 
@@ -39,7 +39,7 @@ class Cascade:
     """One group alone is a cascade too. Its steps can then be a single call."""
 
     groups: Sequence[Group]
-    steps: Sequence[Step]
+    steps: Sequence[CascadeStep]
     line_buffers: Mapping[Value, int]
     """How many rows are held of each result but the last: a multiple of its stripe, or all."""
     leads: Mapping[Value, int]
@@ -93,7 +93,7 @@ class _Read(NamedTuple):
     is_anchors: bool = False
 
 
-def _reads(step: Step) -> Iterator[_Read]:
+def _reads(step: CascadeStep) -> Iterator[_Read]:
     group, rows = step
     anchor, by_rows = group.anchor, height(group) > 1
     if by_rows and is_a(anchor, prims.WindowProduct, prims.WindowReduce):
@@ -116,10 +116,10 @@ def _demanded(
     makers: Mapping[Value, Group],
     needs: Mapping[Group, Needs],
     done: dict[Group, int],
-) -> Iterator[Step]:
+) -> Iterator[CascadeStep]:
     """The steps that take a group as far as the row `until`, each after those that it needs."""
     while done[group] < until:
-        step = Step(
+        step = CascadeStep(
             group, range(done[group], min(done[group] + needs[group].stripe, height(group)))
         )
         for read in _reads(step):
@@ -131,7 +131,7 @@ def _demanded(
 
 
 def _line_buffers(
-    steps: Sequence[Step], makers: Mapping[Value, Group], needs: Mapping[Group, Needs]
+    steps: Sequence[CascadeStep], makers: Mapping[Value, Group], needs: Mapping[Group, Needs]
 ) -> dict[Value, int]:
     held, written = dict.fromkeys(makers, 1), dict[Value, int]()
     for step in steps:
@@ -145,7 +145,9 @@ def _line_buffers(
     }
 
 
-def _leads(steps: Sequence[Step], views: Views, needs: Mapping[Group, Needs]) -> dict[Value, int]:
+def _leads(
+    steps: Sequence[CascadeStep], views: Views, needs: Mapping[Group, Needs]
+) -> dict[Value, int]:
     """A result must stay behind all that is still to be read, or be computed exactly in place."""
     last = steps[-1].group
     leads: dict[Value, int] = {}

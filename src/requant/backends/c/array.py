@@ -19,7 +19,7 @@ _TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
-class Arena:
+class MicroArena:
     measured: int
     """On a 64-bit computer with the reference kernels. A 32-bit core's bookkeeping is smaller."""
     margin: int
@@ -51,7 +51,7 @@ class CArray:
     flatbuffer: bytes
     graph: Graph
     legend: Legend
-    arena: Arena | None = None
+    arena: MicroArena | None = None
     known_output: Batch | None = None
     """What the model gives for `known_input`."""
     is_exact: bool = True

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from requant import ops, prims
-from requant.backends.c.cores import Core, Kernel
-from requant.backends.c.function import Function
+from requant.backends.c.cores import CKernel, Core
+from requant.backends.c.function import CFunction
 from requant.backends.c.portable import portable_kernel
 from requant.backends.c.source import ConstantPool
 from requant.ir import Graph, Node, Value, is_a
@@ -48,8 +48,8 @@ class Compiled:
     core: Core
     plan: Plan
     memory: Memory
-    kernels: Mapping[Group, Kernel]
-    functions: Mapping[Group, Function]
+    kernels: Mapping[Group, CKernel]
+    functions: Mapping[Group, CFunction]
     constants: ConstantPool
     costs: Mapping[Group, LayerCost]
     footprint: Footprint
@@ -67,7 +67,7 @@ def compile_graph(
     portable = {group: portable_kernel(group, core.timing) for group in plan.groups}
     kernels = {group: core.kernel(group, plan.bounds) or portable[group] for group in plan.groups}
 
-    def generate(kernels: Mapping[Group, Kernel]) -> Compiled:
+    def generate(kernels: Mapping[Group, CKernel]) -> Compiled:
         return _generate(core, plan, *_within_ram(plan, kernels, portable, ram))
 
     fastest = generate(kernels)
@@ -130,8 +130,8 @@ def _is_joined(value: Value) -> bool:
 
 
 def _within_ram(
-    plan: Plan, kernels: Mapping[Group, Kernel], portable: Mapping[Group, Kernel], ram: int | None
-) -> tuple[Mapping[Group, Kernel], Memory]:
+    plan: Plan, kernels: Mapping[Group, CKernel], portable: Mapping[Group, CKernel], ram: int | None
+) -> tuple[Mapping[Group, CKernel], Memory]:
     """The first choice that fits, or else the smallest, which need not be all portable.
 
     Planning is slow, so twice as many kernels give way in each round.
@@ -150,12 +150,12 @@ def _within_ram(
         kernels = {**kernels, **{group: portable[group] for group in needy[: 2 ** len(tried) // 2]}}
 
 
-def _generate(core: Core, plan: Plan, kernels: Mapping[Group, Kernel], memory: Memory) -> Compiled:
+def _generate(core: Core, plan: Plan, kernels: Mapping[Group, CKernel], memory: Memory) -> Compiled:
     constants, functions, costs = ConstantPool(), {}, {}
     for stage in memory.stages:
         for group in stage.cascade.groups:
             before = constants.nbytes + constants.routine_bytes
-            f = functions[group] = Function(group, plan, stage.cascade, memory.arena, constants)
+            f = functions[group] = CFunction(group, plan, stage.cascade, memory.arena, constants)
             kernels[group].write(f)
             flash = constants.nbytes + constants.routine_bytes - before
             flash += _code_bytes(f, stage.cascade)
@@ -170,7 +170,7 @@ def _generate(core: Core, plan: Plan, kernels: Mapping[Group, Kernel], memory: M
     return Compiled(core, plan, memory, kernels, functions, constants, costs, footprint)
 
 
-def _code_bytes(f: Function, cascade: Cascade) -> int:
+def _code_bytes(f: CFunction, cascade: Cascade) -> int:
     tokens = len(re.findall(r"\w+|[^\w\s]", "".join(f.declarations + f.lines)))
     turns = sum(step.group is f.group for step in cascade.steps) if cascade.line_buffers else 0
     return round(tokens * _BYTES_PER_TOKEN) + turns

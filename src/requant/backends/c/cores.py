@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from requant.backends.c.function import Function
+from requant.backends.c.function import CFunction
 from requant.plan.cascades import Needs
 from requant.plan.fusion import Group
 from requant.prims.bounds import Bounds
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CKernel:
     """One way to compute a group.
 
     It is called for whole stripes of rows, in ascending order; only the last may be short. Its
@@ -20,7 +20,7 @@ class Kernel:
     the result does. The rows of a stripe of the result are adjacent; an operand's need not be.
     """
 
-    write: Callable[[Function], None]
+    write: Callable[[CFunction], None]
     """Writes the body. Its packed weights and its routines go into the function's `constants`."""
     cycles: int
     """An estimate, for all rows."""
@@ -39,7 +39,7 @@ class Timing(NamedTuple):
 class Core:
     name: str
     timing: Timing
-    kernel: Callable[[Group, Bounds], Kernel | None] = lambda group, bounds: None
+    kernel: Callable[[Group, Bounds], CKernel | None] = lambda group, bounds: None
     """None leaves the group to the portable kernel."""
     header: str | None = None
     """What its kernels call: a template, by the end of its name."""

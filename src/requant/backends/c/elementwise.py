@@ -9,18 +9,18 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from requant import ops, prims
-from requant.backends.c.function import Function, Position
-from requant.backends.c.source import Index, Register, Scalar, c_type, literal, plus
+from requant.backends.c.function import CFunction, Position
+from requant.backends.c.source import AffineIndex, Register, Scalar, c_type, literal, plus
 from requant.ir import Array, DType, Node, Registry, Value
 from requant.numerics import tables
 from requant.numerics.rounding import Rounding
 from requant.prims.bounds import Interval, unwrapped_bounds
 
 
-class Epilogue:
+class CEpilogue:
     """The values of a group at one position. An operand is loaded when it is first asked for."""
 
-    def __init__(self, f: Function, position: Position) -> None:
+    def __init__(self, f: CFunction, position: Position) -> None:
         self.f, self.position = f, position
         self.known: dict[Value, Scalar] = {}
 
@@ -30,9 +30,9 @@ class Epilogue:
         return self.known[value]
 
 
-def finish(f: Function, position: Position, known: Mapping[Value, Scalar]) -> None:
+def finish(f: CFunction, position: Position, known: Mapping[Value, Scalar]) -> None:
     """Take what is known, such as the anchor's result, through the epilogue, and store the end."""
-    e = Epilogue(f, position)
+    e = CEpilogue(f, position)
     e.known.update(known)
     for node in f.group.epilogue:
         if node.output in known:
@@ -50,7 +50,7 @@ def finish(f: Function, position: Position, known: Mapping[Value, Scalar]) -> No
     f.store(position, e[f.group.result])
 
 
-def _could_contract(node: Node, f: Function) -> bool:
+def _could_contract(node: Node, f: CFunction) -> bool:
     """Compilers may fuse a float product with a sum, and so skip a rounding."""
     sums = prims.Combine(prims.Function.ADD), prims.Combine(prims.Function.SUBTRACT)
     is_added = any(each.op in sums and node.output in each.inputs for each in f.group.epilogue)
@@ -67,10 +67,10 @@ def _clamped(x: object, register: Register, low: int, high: int) -> str:
 
 
 @_EXPRESSIONS.register(prims.Rescale)
-def _rescale(node: Node[prims.Rescale], e: Epilogue) -> str:
+def _rescale(node: Node[prims.Rescale], e: CEpilogue) -> str:
     op, f, x = node.op, e.f, e[node.input]
     multipliers, shifts = (each.array for each in node.inputs[1:])
-    channel = e.position[-1] if e.position else Index()
+    channel = e.position[-1] if e.position else AffineIndex()
     width = Register.holding(f.bounds[node.input], f.bounds[node.input].moved(-op.x_zero))
     centred = plus(x.widened(width), -op.x_zero)
     ratios = np.ldexp(multipliers.astype(np.float64), -shifts.astype(np.int32))
@@ -94,13 +94,13 @@ def _rescale(node: Node[prims.Rescale], e: Epilogue) -> str:
 
 
 @_EXPRESSIONS.register(prims.Clip)
-def _clip(node: Node[prims.Clip], e: Epilogue) -> str:
+def _clip(node: Node[prims.Clip], e: CEpilogue) -> str:
     x = e[node.input]
     return _clamped(x, x.register, node.op.low, node.op.high)
 
 
 @_EXPRESSIONS.register(prims.Lookup)
-def _lookup(node: Node, e: Epilogue) -> str:
+def _lookup(node: Node, e: CEpilogue) -> str:
     """Flash holds only the entries that can be reached, less the level runs at either end."""
     x, table, lowest = e[node.input], node.inputs[1].array, node.input.dtype.lowest
     low, high = e.f.bounds[node.input]
@@ -125,30 +125,30 @@ def _knots(table: Array) -> Array | None:
 
 
 @_EXPRESSIONS.register(prims.Interpolate)
-def _interpolate(node: Node, e: Epilogue) -> str:
+def _interpolate(node: Node, e: CEpilogue) -> str:
     return f"interpolate({e.f.constants.add('table', node.inputs[1].array)}, {e[node.input]})"
 
 
 @_EXPRESSIONS.register(prims.LeadingZeros)
-def _leading_zeros(node: Node, e: Epilogue) -> str:
+def _leading_zeros(node: Node, e: CEpilogue) -> str:
     return f"leading_zeros((uint32_t){e[node.input]})"
 
 
 @_EXPRESSIONS.register(prims.MultiplyAdd)
-def _multiply_add(node: Node, e: Epilogue) -> str:
+def _multiply_add(node: Node, e: CEpilogue) -> str:
     a, b, c = (e[each] for each in node.inputs)
     return f"(float)((double){a} * (double){b} + (double){c})"
 
 
 @_EXPRESSIONS.register(ops.Select)
-def _select(node: Node, e: Epilogue) -> str:
+def _select(node: Node, e: CEpilogue) -> str:
     chosen, other, condition = (e[each] for each in node.inputs)
     register = e.f.register_of(node.output)
     return f"{condition} ? {chosen.widened(register)} : {other.widened(register)}"
 
 
 @_EXPRESSIONS.register(prims.Convert)
-def _convert(node: Node[prims.Convert], e: Epilogue) -> Scalar | str:
+def _convert(node: Node[prims.Convert], e: CEpilogue) -> Scalar | str:
     x, to = e[node.input], node.op.to
     if to is DType.BOOL:
         return f"{x} != 0"
@@ -167,7 +167,7 @@ _EXTREMES = {_F.MINIMUM: "<", _F.MAXIMUM: ">"}
 
 
 @_EXPRESSIONS.register(prims.Combine)
-def _combine(node: Node[prims.Combine], e: Epilogue) -> str:
+def _combine(node: Node[prims.Combine], e: CEpilogue) -> str:
     function, (a, b) = node.op.function, (e[each] for each in node.inputs)
     if function in _COMPARISONS or function in _EXTREMES:
         a, b = _comparable(a, b, e.f)
@@ -187,7 +187,7 @@ def _combine(node: Node[prims.Combine], e: Epilogue) -> str:
     return _shift(node, a, b, e.f)
 
 
-def _comparable(a: Scalar, b: Scalar, f: Function) -> tuple[Scalar, Scalar]:
+def _comparable(a: Scalar, b: Scalar, f: CFunction) -> tuple[Scalar, Scalar]:
     """Compilers warn of a comparison that its types or its names already decide."""
     if a.register is b.register and a != b:
         return a, b
@@ -195,7 +195,7 @@ def _comparable(a: Scalar, b: Scalar, f: Function) -> tuple[Scalar, Scalar]:
     return f.let(register, a), f.let(register, b)
 
 
-def _arithmetic(node: Node[prims.Combine], a: Scalar, b: Scalar, f: Function) -> str:
+def _arithmetic(node: Node[prims.Combine], a: Scalar, b: Scalar, f: CFunction) -> str:
     dtype, symbol = node.output.dtype, _ARITHMETIC[node.op.function]
     exact = unwrapped_bounds(node, f.bounds)
     assert exact is not None
@@ -208,7 +208,7 @@ def _arithmetic(node: Node[prims.Combine], a: Scalar, b: Scalar, f: Function) ->
     return f"({c_type(dtype.numpy)})(({unsigned}){a} {symbol} ({unsigned}){b})"
 
 
-def _shift(node: Node[prims.Combine], a: Scalar, b: Scalar, f: Function) -> str:
+def _shift(node: Node[prims.Combine], a: Scalar, b: Scalar, f: CFunction) -> str:
     dtype = node.output.dtype
     is_in_range = f.bounds[node.inputs[1]].within(Interval(0, dtype.bits - 1))
     amount = b if is_in_range else f"({b} & {dtype.bits - 1})"

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from requant.backends.c.source import (
+    AffineIndex,
     Block,
     ConstantPool,
-    Index,
     Register,
     Scalar,
     c_type,
@@ -23,14 +23,14 @@ from requant.plan.fusion import Group
 from requant.plan.planner import Plan
 from requant.plan.views import View
 
-Position = Sequence[Index]
+Position = Sequence[AffineIndex]
 """An index for each axis."""
 
 _PICTURE_AXES = ("n", "y", "x", "c")
 _LEAST_PACKED = 16  # fewer nibbles do not repay the code that unpacks them
 
 
-class Function(Block):
+class CFunction(Block):
     """It takes `arena` and, if it `has_rows`, the `first` row to compute and the `end` of them."""
 
     def __init__(
@@ -106,7 +106,7 @@ class Function(Block):
         else:
             self.line(f"store_{result.dtype}({address}, {cast}{expression});")
 
-    def entry(self, hint: str, table: Array, index: Index | str) -> str:
+    def entry(self, hint: str, table: Array, index: AffineIndex | str) -> str:
         """An expression that reads a constant table, which is stored in as few bits as hold it."""
         table = narrowed(table)
         if fits_nibbles(table):
@@ -114,18 +114,18 @@ class Function(Block):
             return f"nibble({self.constants.add(hint, packed)}, {index})"
         return f"{self.constants.add(hint, table)}[{index}]"
 
-    def per_channel(self, hint: str, values: Array, channel: Index) -> str:
+    def per_channel(self, hint: str, values: Array, channel: AffineIndex) -> str:
         """`entry`, or a literal if all channels agree."""
         return literal(values.flat[0]) if is_uniform(values) else self.entry(hint, values, channel)
 
-    def _offset(self, value: Value, position: Position) -> Index:
+    def _offset(self, value: Value, position: Position) -> AffineIndex:
         indices = list(position[len(position) - value.rank :])
         rows = self._cascade.line_buffers.get(value)
         if rows and rows < value.shape[1]:
             indices[1] %= rows
         pairs = zip(indices, View.dense(value, value.shape).axes, strict=True)
         terms = (index * axis.stride for index, axis in pairs if axis.length > 1)
-        return sum(terms, Index()) + self._views[value].offset
+        return sum(terms, AffineIndex()) + self._views[value].offset
 
     def _pointer(self, value: Value) -> str:
         buffer = self._views[value].buffer

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from requant import ops, prims
-from requant.backends.c.cores import Kernel, Timing
+from requant.backends.c.cores import CKernel, Timing
 from requant.backends.c.elementwise import finish
-from requant.backends.c.function import Function, Position
-from requant.backends.c.source import Index, Register, Scalar, c_type, literal, plus
+from requant.backends.c.function import CFunction, Position
+from requant.backends.c.source import AffineIndex, Register, Scalar, c_type, literal, plus
 from requant.ir import Node, Registry, is_a
 from requant.numerics.windows import NO_PADDING, Window
 from requant.plan.fusion import Group
@@ -19,11 +19,11 @@ from requant.prims.bounds import Interval, channel_bounds, unwrapped_bounds
 MEAN = "count ? (sum + (sum < 0 ? -count : count) / 2) / count : 0"
 
 
-def portable_kernel(group: Group, timing: Timing) -> Kernel:
-    return Kernel(_write, _cycles(group, timing))
+def portable_kernel(group: Group, timing: Timing) -> CKernel:
+    return CKernel(_write, _cycles(group, timing))
 
 
-def _write(f: Function) -> None:
+def _write(f: CFunction) -> None:
     anchor = f.group.anchor
     if is_a(anchor, ops.Concat):
         _concatenate(anchor, f)
@@ -40,7 +40,7 @@ _ANCHORS: Registry[Callable[..., Scalar]] = Registry()
 class _Sum:
     """An accumulator. Unless `reach`, which bounds every partial sum, fits its type, it wraps."""
 
-    def __init__(self, node: Node, f: Function, reach: Interval | None, start: str = "0") -> None:
+    def __init__(self, node: Node, f: CFunction, reach: Interval | None, start: str = "0") -> None:
         self._f, self._result = f, node.output
         dtype = node.output.dtype
         self._wraps = reach is None or not reach.fits(dtype)
@@ -62,8 +62,8 @@ class _Sum:
 
 @contextmanager
 def taps(
-    node: Node, window: Window, f: Function, position: Position
-) -> Iterator[tuple[list[Index], list[Index]]]:
+    node: Node, window: Window, f: CFunction, position: Position
+) -> Iterator[tuple[list[AffineIndex], list[AffineIndex]]]:
     """Loops over the taps that fall inside the input: where in the kernel, and where in it."""
     in_kernel, in_input = [], []
     with ExitStack() as loops:
@@ -87,13 +87,13 @@ def taps(
 
 
 @_ANCHORS.register(prims.WindowProduct)
-def _convolve(node: Node[prims.WindowProduct], f: Function, position: Position) -> Scalar:
+def _convolve(node: Node[prims.WindowProduct], f: CFunction, position: Position) -> Scalar:
     op, (x, weights, bias) = node.op, node.inputs
     n, _, _, c = position
     is_depthwise = isinstance(op, prims.DepthwiseConv)
     depth = 1 if is_depthwise else weights.shape[3]
     groups = x.shape[3] // depth
-    first = c // (node.output.shape[3] // groups) * depth if groups > 1 else Index()
+    first = c // (node.output.shape[3] // groups) * depth if groups > 1 else AffineIndex()
 
     start, x_zero = bias.array, op.x_zero
     if op.window.padding == NO_PADDING and not isinstance(op, prims.TransposeConv):
@@ -108,7 +108,7 @@ def _convolve(node: Node[prims.WindowProduct], f: Function, position: Position) 
 
     total = _Sum(node, f, reach, f.per_channel("bias", start, c))
     with taps(node, op.window, f, position) as (tap, pixel), f.loop("k", depth) as k:
-        at = [Index(), *tap, c] if is_depthwise else [c, *tap, k]
+        at = [AffineIndex(), *tap, c] if is_depthwise else [c, *tap, k]
         total.add(
             plus(f.element(x, [n, *pixel, first + k]), -x_zero),
             plus(f.element(weights, at, "weights"), -op.weight_zero),
@@ -117,7 +117,7 @@ def _convolve(node: Node[prims.WindowProduct], f: Function, position: Position) 
 
 
 @_ANCHORS.register(prims.MatMul)
-def _multiply(node: Node[prims.MatMul], f: Function, position: Position) -> Scalar:
+def _multiply(node: Node[prims.MatMul], f: CFunction, position: Position) -> Scalar:
     (a, b), (n, row, column) = node.inputs, position
     reach = unwrapped_bounds(node, f.bounds)
     total = _Sum(node, f, reach)
@@ -130,7 +130,7 @@ def _multiply(node: Node[prims.MatMul], f: Function, position: Position) -> Scal
 
 
 @_ANCHORS.register(prims.WindowMax)
-def _maximum(node: Node[prims.WindowMax], f: Function, position: Position) -> Scalar:
+def _maximum(node: Node[prims.WindowMax], f: CFunction, position: Position) -> Scalar:
     register = Register.holding(Interval.of_type(node.input.dtype))
     f.line(f"{register} best = {literal(node.input.dtype.lowest)};")
     with taps(node, node.op.window, f, position) as (_, pixel):
@@ -140,7 +140,7 @@ def _maximum(node: Node[prims.WindowMax], f: Function, position: Position) -> Sc
 
 
 @_ANCHORS.register(prims.WindowAverage)
-def _average(node: Node[prims.WindowAverage], f: Function, position: Position) -> Scalar:
+def _average(node: Node[prims.WindowAverage], f: CFunction, position: Position) -> Scalar:
     window = node.op.window
     register = Register.holding(f.bounds[node.input].times(2 * math.prod(window.kernel)))
     f.line(f"{register} sum = 0, count = 0;")
@@ -151,14 +151,14 @@ def _average(node: Node[prims.WindowAverage], f: Function, position: Position) -
 
 
 @_ANCHORS.register(prims.Reduce)
-def _reduce(node: Node[prims.Reduce], f: Function, position: Position) -> Scalar:
+def _reduce(node: Node[prims.Reduce], f: CFunction, position: Position) -> Scalar:
     x, axis, fold = node.input, node.op.axis, node.op.fold
 
-    def element(k: Index) -> str:
+    def element(k: AffineIndex) -> str:
         return f.element(x, [*position[:axis], k, *position[axis + 1 :]])
 
     if x.dtype.is_float:
-        f.line(f"float sum = {element(Index())};")
+        f.line(f"float sum = {element(AffineIndex())};")
         with f.loop("k", x.shape[axis], start=1) as k:
             f.line(f"sum += {element(k)};")
         return Scalar("sum", Register.FLOAT)
@@ -168,7 +168,7 @@ def _reduce(node: Node[prims.Reduce], f: Function, position: Position) -> Scalar
             total.add(element(k))
         return total.total()
     register, finds_place = f.register_of(x), fold is prims.Fold.ARGMAX
-    f.line(f"{register} best = {element(Index())};")
+    f.line(f"{register} best = {element(AffineIndex())};")
     if finds_place:
         f.line("int32_t place = 0;")
     with f.loop("k", x.shape[axis], start=1) as k:
@@ -181,11 +181,11 @@ def _reduce(node: Node[prims.Reduce], f: Function, position: Position) -> Scalar
 
 
 @_ANCHORS.register(ops.Gather)
-def _gather(node: Node[ops.Gather], f: Function, position: Position) -> Scalar:
+def _gather(node: Node[ops.Gather], f: CFunction, position: Position) -> Scalar:
     """An index that is out of range takes the nearest end, and so stays inside the arena."""
     (x, indices), axis, shared = node.inputs, node.op.axis, node.op.batch_dims
     after = axis + indices.rank - shared
-    chosen = Index()
+    chosen = AffineIndex()
     if x.shape[axis] > 1:
         index = f.element(indices, [*position[:shared], *position[axis:after]], "indices")
         chosen = f.index("chosen", f"(int)clamp64({index}, 0, {x.shape[axis] - 1})")
@@ -194,26 +194,26 @@ def _gather(node: Node[ops.Gather], f: Function, position: Position) -> Scalar:
 
 
 @_ANCHORS.register(ops.Transpose)
-def _transpose(node: Node[ops.Transpose], f: Function, position: Position) -> Scalar:
+def _transpose(node: Node[ops.Transpose], f: CFunction, position: Position) -> Scalar:
     return f.load(node.input, [position[axis] for axis in np.argsort(node.op.order)])
 
 
 @_ANCHORS.register(ops.Slice)
-def _slice(node: Node[ops.Slice], f: Function, position: Position) -> Scalar:
+def _slice(node: Node[ops.Slice], f: CFunction, position: Position) -> Scalar:
     taken = map(ops.Span.indices, node.op.spans, node.input.shape)
     return f.load(node.input, [i * x.step + x.start for i, x in zip(position, taken, strict=True)])
 
 
 @_ANCHORS.register(ops.Tile)
-def _tile(node: Node[ops.Tile], f: Function, position: Position) -> Scalar:
+def _tile(node: Node[ops.Tile], f: CFunction, position: Position) -> Scalar:
     axes = zip(position, node.input.shape, node.op.repeats, strict=True)
     return f.load(node.input, [i % length if times > 1 else i for i, length, times in axes])
 
 
 @_ANCHORS.register(ops.Pad)
-def _pad(node: Node[ops.Pad], f: Function, position: Position) -> Scalar:
+def _pad(node: Node[ops.Pad], f: CFunction, position: Position) -> Scalar:
     x, fill = node.inputs
-    padding = f.load(fill, [Index()] * fill.rank)
+    padding = f.load(fill, [AffineIndex()] * fill.rank)
     if not x.type.size:
         return padding
     axes = list(zip(position, node.op.amounts, x.shape, strict=True))
@@ -223,7 +223,7 @@ def _pad(node: Node[ops.Pad], f: Function, position: Position) -> Scalar:
     return f.let(f.register_of(node.output), f"{' && '.join(tests) or 1} ? {element} : {padding}")
 
 
-def _concatenate(node: Node[ops.Concat], f: Function) -> None:
+def _concatenate(node: Node[ops.Concat], f: CFunction) -> None:
     axis, start = node.op.axis, 0
     for part in node.inputs:
         if part.type.size:

@@ -62,37 +62,37 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Index:
+class AffineIndex:
     """A sum of variables, each times a number, and a constant."""
 
     terms: tuple[tuple[str, int], ...] = ()
     constant: int = 0
 
     @classmethod
-    def of(cls, variable: str) -> "Index":
+    def of(cls, variable: str) -> "AffineIndex":
         return cls(((variable, 1),))
 
-    def __add__(self, other: "Index | int") -> "Index":
-        other = other if isinstance(other, Index) else Index((), other)
-        return Index(self.terms + other.terms, self.constant + other.constant)
+    def __add__(self, other: "AffineIndex | int") -> "AffineIndex":
+        other = other if isinstance(other, AffineIndex) else AffineIndex((), other)
+        return AffineIndex(self.terms + other.terms, self.constant + other.constant)
 
-    def __sub__(self, other: "Index | int") -> "Index":
+    def __sub__(self, other: "AffineIndex | int") -> "AffineIndex":
         return self + other * -1
 
-    def __mul__(self, factor: int) -> "Index":
+    def __mul__(self, factor: int) -> "AffineIndex":
         terms = tuple((name, times * factor) for name, times in self.terms if factor)
-        return Index(terms, self.constant * factor)
+        return AffineIndex(terms, self.constant * factor)
 
-    def __floordiv__(self, divisor: int) -> "Index":
+    def __floordiv__(self, divisor: int) -> "AffineIndex":
         """For an index that is not negative. So too for the remainder."""
         if divisor == 1 or not self.terms:
-            return Index(self.terms, self.constant // divisor)
-        return Index.of(f"({self._operand} / {divisor})")
+            return AffineIndex(self.terms, self.constant // divisor)
+        return AffineIndex.of(f"({self._operand} / {divisor})")
 
-    def __mod__(self, divisor: int) -> "Index":
+    def __mod__(self, divisor: int) -> "AffineIndex":
         if divisor == 1 or not self.terms:
-            return Index((), self.constant % divisor)
-        return Index.of(f"({self._operand} % {divisor})")
+            return AffineIndex((), self.constant % divisor)
+        return AffineIndex.of(f"({self._operand} % {divisor})")
 
     @property
     def _operand(self) -> str:
@@ -134,18 +134,18 @@ class Block:
     @contextmanager
     def loop(
         self, name: str, stop: int | str, start: int | str = 0, step: int = 1
-    ) -> Iterator[Index]:
+    ) -> Iterator[AffineIndex]:
         """A loop of one turn is left out."""
         if start == 0 and isinstance(stop, int) and 0 < stop <= step:
-            yield Index()
+            yield AffineIndex()
             return
         advance = f"{name}++" if step == 1 else f"{name} += {step}"
         with self.nested(f"for (int {name} = {start}; {name} < {stop}; {advance})"):
-            yield Index.of(name)
+            yield AffineIndex.of(name)
 
-    def index(self, name: str, value: Index | str) -> Index:
+    def index(self, name: str, value: AffineIndex | str) -> AffineIndex:
         self.line(f"const int {name} = {value};")
-        return Index.of(name)
+        return AffineIndex.of(name)
 
 
 def narrowed(array: Array) -> Array:

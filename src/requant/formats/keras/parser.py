@@ -36,30 +36,30 @@ class Reference(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class KerasLayer:
     kind: str
     name: str
     settings: Settings = field(default_factory=lambda: Settings({}))
     weights: Sequence[Array] = ()
-    parts: Sequence["Layer"] = ()
+    parts: Sequence["KerasLayer"] = ()
     """The layers of a model, or the one that is distributed over time."""
     calls: Sequence[object] = ()
 
     @staticmethod
-    def of(entry: Settings, weights: Sequence[Array]) -> "Layer":
-        return Layer(_kind(entry), layer_name(entry), entry.child("config"), weights)
+    def of(entry: Settings, weights: Sequence[Array]) -> "KerasLayer":
+        return KerasLayer(_kind(entry), layer_name(entry), entry.child("config"), weights)
 
 
-def directions(bidirectional: Settings) -> tuple[Layer, Layer]:
-    forward = Layer.of(bidirectional.child("layer"), ())
+def directions(bidirectional: Settings) -> tuple[KerasLayer, KerasLayer]:
+    forward = KerasLayer.of(bidirectional.child("layer"), ())
     if bidirectional.has("backward_layer"):
-        return forward, Layer.of(bidirectional.child("backward_layer"), ())
+        return forward, KerasLayer.of(bidirectional.child("backward_layer"), ())
     turned = {**forward.settings.entries, "go_backwards": not forward.settings.flag("go_backwards")}
     return forward, replace(forward, settings=Settings(turned))
 
 
 class Invocation(NamedTuple):
-    layer: Layer
+    layer: KerasLayer
     arguments: list[object]
     keywords: Mapping[str, object]
 
@@ -99,8 +99,8 @@ def _kind(entry: Settings) -> str:
     return f"ops.{kind}" if is_function else kind
 
 
-def _layer_tree(entry: Settings, weights: Weights | None) -> Layer:
-    layer = replace(Layer.of(entry, ()), calls=entry.items("inbound_nodes"))
+def _layer_tree(entry: Settings, weights: Weights | None) -> KerasLayer:
+    layer = replace(KerasLayer.of(entry, ()), calls=entry.items("inbound_nodes"))
     if weights is None:
         return layer
     if layer.kind == "TimeDistributed":
@@ -150,7 +150,7 @@ class _Flattener:
         self._next_states: dict[str, Reference] = {}
         self._with_state = set[int]()
 
-    def flatten(self, model: Layer) -> ParsedKeras:
+    def flatten(self, model: KerasLayer) -> ParsedKeras:
         results = self._model(model, "", None)
         outputs = {each.key: each for each in _references(results)}
         if isinstance(results, dict) and all(isinstance(x, Reference) for x in results.values()):
@@ -185,11 +185,11 @@ class _Flattener:
         if layer.kind != "TimeDistributed":
             return self._add(name, call)
         (inner,) = layer.parts
-        steps = self._add(f"{name}/steps", Invocation(Layer("FoldTime", name), arguments, {}))
+        steps = self._add(f"{name}/steps", Invocation(KerasLayer("FoldTime", name), arguments, {}))
         y = self._call(f"{name}/{inner.name}", call._replace(layer=inner, arguments=[steps]))
         return self._add(name, Invocation(layer, [y, *arguments], {}))
 
-    def _keep(self, name: str, layer: Layer) -> list[Reference]:
+    def _keep(self, name: str, layer: KerasLayer) -> list[Reference]:
         """A stateful layer's states become ports. It gives their next values after its results."""
         is_pair = layer.kind == "Bidirectional"
         cells = directions(layer.settings) if is_pair else [layer]
@@ -215,18 +215,18 @@ class _Flattener:
 
     def _input(self, name: str, settings: Settings, given: Reference | None) -> Reference:
         if given:
-            return self._add(name, Invocation(Layer("Identity", name), [given], {}))
+            return self._add(name, Invocation(KerasLayer("Identity", name), [given], {}))
         self._inputs[name] = settings
         return Reference(name)
 
-    def _model(self, model: Layer, prefix: str, given: list[Reference] | None) -> object:
+    def _model(self, model: KerasLayer, prefix: str, given: list[Reference] | None) -> object:
         """Its results, nested as it returns them. Only the outermost model is `given` nothing."""
         require(model.parts and given != [], f"the model {model.name} is empty")
         if model.kind == "Sequential":
             return self._sequence(model, prefix, given[0] if given else None)
         return self._graph(model, prefix, given)
 
-    def _sequence(self, model: Layer, prefix: str, x: Reference | None) -> Reference:
+    def _sequence(self, model: KerasLayer, prefix: str, x: Reference | None) -> Reference:
         first = model.parts[0]
         if x is None:
             name = first.name if first.kind == "InputLayer" else f"{first.name}_input"
@@ -239,7 +239,7 @@ class _Flattener:
                 x = self._call(prefix + layer.name, Invocation(layer, [x], {}))
         return x
 
-    def _graph(self, model: Layer, prefix: str, given: list[Reference] | None) -> object:
+    def _graph(self, model: KerasLayer, prefix: str, given: list[Reference] | None) -> object:
         scope = _Scope({layer.name: layer for layer in model.parts}, prefix, self._is_keras_2)
         inputs = list(_references(scope.ports(model.settings.get("input_layers"))))
         require(given is None or len(given) == len(inputs), f"{model.name} lacks some inputs")
@@ -260,17 +260,17 @@ def _keys(references: Sequence[Reference]) -> tuple[str, ...]:
 class _Scope:
     """Within a functional model, a tensor is [layer, which call of it, which result]."""
 
-    layers: Mapping[str, Layer]
+    layers: Mapping[str, KerasLayer]
     prefix: str
     is_keras_2: bool
 
-    def node_name(self, layer: Layer, call: int) -> str:
+    def node_name(self, layer: KerasLayer, call: int) -> str:
         return self.prefix + (f"{layer.name}@{call}" if call else layer.name)
 
     def ports(self, tree: object) -> object:
         return mapped(tree, lambda each: self._resolved(each, is_port=True))
 
-    def invocation(self, layer: Layer, call: object) -> Invocation:
+    def invocation(self, layer: KerasLayer, call: object) -> Invocation:
         if isinstance(call, dict) and "args" in call:
             arguments = as_list(mapped(call["args"], self._resolved))
             keywords = call.get("kwargs")
@@ -309,7 +309,7 @@ class _Scope:
                 return Reference(self.node_name(layer, call), result)
         return item
 
-    def _first_call(self, layer: Layer, is_port: bool) -> int:
+    def _first_call(self, layer: KerasLayer, is_port: bool) -> int:
         """Building a model counts as a call of it: in Keras 3, only in the list of outputs."""
         if layer.kind == "Sequential":
             return self.is_keras_2 and any(x.settings.has(*INPUT_SHAPE) for x in layer.parts[:1])

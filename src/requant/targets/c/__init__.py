@@ -19,7 +19,7 @@ from requant.runtime.streams import streamed
 from requant.support import diagnostics
 from requant.targets.base import Target, WriteOptions, refuse
 from requant.targets.c.limits import FINISHED_LIMITS, QUANTIZER_LIMITS
-from requant.targets.c.machines import HOST, MPS2_AN386, MPS3_AN547, Machine
+from requant.targets.c.machines import HOST, MPS2_AN386, MPS3_AN547, CMachine
 from requant.targets.c.verify import verify_folder
 from requant.targets.tflite import MICRO
 
@@ -53,7 +53,7 @@ def _serialize(core: Core, model: Model, options: WriteOptions) -> dict[str, byt
     return encoded | folder.files(write_tflite(model))
 
 
-def _target(core: Core, *machines: Machine) -> Target:
+def _target(core: Core, *machines: CMachine) -> Target:
     return Target(
         replace(MICRO.description, name=core.name, limits=QUANTIZER_LIMITS, runs_in_litert=False),
         (),

@@ -25,7 +25,7 @@ class TooLargeError(RuntimeFailedError):
 
 
 @dataclass(frozen=True)
-class Machine:
+class CMachine:
     name: str
     compiler: Sequence[str]
     """The command, with its flags for this processor."""
@@ -40,7 +40,7 @@ class Machine:
         return [each for each in (*self.compiler[:1], *self.emulator[:1]) if not shutil.which(each)]
 
 
-def _board(name: str, cpu: str, board: str, hertz: int, memory: range) -> Machine:
+def _board(name: str, cpu: str, board: str, hertz: int, memory: range) -> CMachine:
     support = (
         *(str(_HARNESS / "board.c"), "-T", str(_HARNESS / "board.ld"), "-nostartfiles"),
         f"-Wl,--defsym=memory_start={memory.start},--defsym=memory_end={memory.stop}",
@@ -50,11 +50,11 @@ def _board(name: str, cpu: str, board: str, hertz: int, memory: range) -> Machin
         *("-semihosting", "-icount", f"shift={_CLOCK_SHIFT}", "-kernel"),
     )
     compiler = "arm-none-eabi-gcc", f"-mcpu={cpu}", "-mthumb", "-mfloat-abi=hard"
-    return Machine(f"Emulated {name}", compiler, support, emulator, hertz)
+    return CMachine(f"Emulated {name}", compiler, support, emulator, hertz)
 
 
 _HOST_COMPILER = next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
-HOST = Machine("This computer", (_HOST_COMPILER,), (str(_HARNESS / "host.c"),))
+HOST = CMachine("This computer", (_HOST_COMPILER,), (str(_HARNESS / "host.c"),))
 MPS2_AN386 = _board(
     "Cortex-M4", "cortex-m4", "mps2-an386", 25_000_000, range(0x21000000, 0x22000000)
 )
@@ -76,7 +76,7 @@ class Execution:
 
 
 def execute(
-    machine: Machine, folder: Path, name: str, graph: Graph, batch: Batch, *, profile: bool = False
+    machine: CMachine, folder: Path, name: str, graph: Graph, batch: Batch, *, profile: bool = False
 ) -> Execution:
     """`graph` gives the ports of the C model `name`. Failure raises `RuntimeFailedError`."""
     count = len(next(iter(batch.values()))) if batch else 1

@@ -12,10 +12,12 @@ from requant.runtime.streams import run_stream
 from requant.support.processes import RuntimeFailedError
 from requant.support.wording import abbreviated
 from requant.targets.base import Check, Feed
-from requant.targets.c.machines import Machine, TooLargeError, execute
+from requant.targets.c.machines import CMachine, TooLargeError, execute
 
 
-def verify_folder(machines: Sequence[Machine], own: Machine, path: Path, feed: Feed) -> list[Check]:
+def verify_folder(
+    machines: Sequence[CMachine], own: CMachine, path: Path, feed: Feed
+) -> list[Check]:
     """`own` stands for the target, and cannot skip."""
     folder = CFolder.read(path)
     graph = load_model(path / folder.model_file).graph()
@@ -25,7 +27,7 @@ def verify_folder(machines: Sequence[Machine], own: Machine, path: Path, feed: F
 
 
 def _check(
-    machine: Machine,
+    machine: CMachine,
     path: Path,
     name: str,
     graph: Graph,

@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 
 from requant import ops
-from requant.backends.c.array import Arena, CArray
+from requant.backends.c.array import CArray, MicroArena
 from requant.backends.c.interface import Legend, known_input
 from requant.formats.tflite import read_tflite
 from requant.formats.tflite.container import without_inner_names
@@ -37,7 +37,7 @@ def as_c_array(flatbuffer: bytes, legend: Legend) -> CArray:
     elif MICRO_LIBRARY.is_installed:
         try:
             measured, answer = _run_in_least_arena(flatbuffer, graph)
-            arena = Arena(measured, cmsis_nn_margin(graph))
+            arena = MicroArena(measured, cmsis_nn_margin(graph))
         except RuntimeFailedError as failure:
             warn(f"TFLite Micro cannot run the model, so the header has no arena size: {failure}")
     else:

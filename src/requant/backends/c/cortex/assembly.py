@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from requant.backends.c.function import Function
+from requant.backends.c.function import CFunction
 
 _MOST_UNROLLED = 150  # instructions, so that a loop stays within a flash cache of 1 kB
 _BYTES_PER_INSTRUCTION = 4
@@ -92,7 +92,7 @@ class Routine:
             self._unroll(unrolled, body)
         self._unroll(count % unrolled, body)
 
-    def call(self, f: Function, *arguments: object) -> None:
+    def call(self, f: CFunction, *arguments: object) -> None:
         lines = "".join(f'        "{line}\\n"\n' for line in self._lines)
         text = f"({self._parameters})\n{{\n    __asm__(\n{lines}    );\n}}"
         name = f.constants.routine(self._name, text, self._instructions * _BYTES_PER_INSTRUCTION)
@@ -118,7 +118,7 @@ class Routine:
         self._lines.append("  " * self._depth + text)
 
 
-class Cursor:
+class Pointer:
     """A register that points into an array, and moves only when an offset is out of reach."""
 
     def __init__(self, routine: Routine, register: str, reach: range) -> None:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from requant import prims
-from requant.backends.c.cores import M4_TIMING, Core, Kernel
-from requant.backends.c.cortex.assembly import Cursor, Routine, Spilled, listed_registers
+from requant.backends.c.cores import M4_TIMING, CKernel, Core
+from requant.backends.c.cortex.assembly import Pointer, Routine, Spilled, listed_registers
 from requant.backends.c.cortex.pooling import pooling_kernel
 from requant.backends.c.cortex.requantizing import BLOCK, Results
 from requant.backends.c.cortex.strips import (
@@ -22,8 +22,8 @@ from requant.backends.c.cortex.strips import (
     sums_fit,
     tunable_convolution,
 )
-from requant.backends.c.function import Function, fits_nibbles
-from requant.backends.c.source import Index
+from requant.backends.c.function import CFunction, fits_nibbles
+from requant.backends.c.source import AffineIndex
 from requant.ir import Array, Node
 from requant.plan.arena import round_up
 from requant.plan.fusion import Group
@@ -44,7 +44,7 @@ def _cycles(instruction: str, previous: str) -> int:
     return 3 if verb in ("ldrd", "strd") else 1 + listed_registers(instruction)
 
 
-def _kernel(group: Group, bounds: Bounds) -> Kernel | None:
+def _kernel(group: Group, bounds: Bounds) -> CKernel | None:
     if node := tunable_convolution(group):
         make = _convolution if isinstance(node.op, prims.Conv) else _depthwise
         return make(group, node, Results(group, node))
@@ -92,7 +92,7 @@ def _packing(node: Node[prims.WindowProduct]) -> _Packing | None:
     return _MERGED if sums_fit(node, 32 - 8) and weights.min() > -128 else _BYTES
 
 
-def _convolution(group: Group, node: Node[prims.WindowProduct], results: Results) -> Kernel | None:
+def _convolution(group: Group, node: Node[prims.WindowProduct], results: Results) -> CKernel | None:
     packing = _packing(node)
     if packing is None:
         return None
@@ -108,7 +108,7 @@ def _convolution(group: Group, node: Node[prims.WindowProduct], results: Results
     )
     columns = 4 * steps * pixels
 
-    def write(f: Function) -> None:
+    def write(f: CFunction) -> None:
         filters, count = np.pad(results.filters, ((0, 0), (0, 1)))[:, order], len(packing.fields)
         halves = packing.half(*(padded(filters, BLOCK)[first::count] for first in range(count)))
         by_step = halves.reshape(blocks, -1, steps, 2).swapaxes(1, 2)
@@ -126,7 +126,7 @@ def _convolution(group: Group, node: Node[prims.WindowProduct], results: Results
     calls = sum(math.ceil(count / pixels) for count in strip.pixel_counts)
     cycles = calls * (widen.cycles + multiply.cycles + 2 * _CYCLES_PER_CALL)
     cycles += strip.cycles(_CYCLES_PER_BYTE_COPIED) + results.cycles
-    return Kernel(write, cycles, strip.needs(columns + pixels * results.pitch))
+    return CKernel(write, cycles, strip.needs(columns + pixels * results.pitch))
 
 
 def _column_order(strip: Strip, pixels: int) -> list[int]:
@@ -229,25 +229,25 @@ def _dual_product(total: str, x: str, weights: str, *, starts: bool) -> str:
     return f"smuad {total}, {x}, {weights}" if starts else f"smlad {total}, {x}, {weights}, {total}"
 
 
-def _depthwise(group: Group, node: Node[prims.WindowProduct], results: Results) -> Kernel:
+def _depthwise(group: Group, node: Node[prims.WindowProduct], results: Results) -> CKernel:
     x = node.input
     strip = Strip(node, overrun=-x.shape[3] % BLOCK * x.dtype.numpy.itemsize)
     blocks, odd = math.ceil(x.shape[3] / BLOCK), len(strip.taps) % 2
     slide = _sliding(strip, blocks, results)
 
-    def write(f: Function) -> None:
+    def write(f: CFunction) -> None:
         filters = padded(results.filters, BLOCK).reshape(blocks, BLOCK, -1)
         alone = filters[:, :, :odd].reshape(blocks, -1)
         pairs = filters[:, :, odd:].reshape(blocks, BLOCK, -1, 2).swapaxes(1, 2).reshape(blocks, -1)
         weights = f.constants.add("weights", results.stream(np.hstack([alone, pairs])))
         results.declare(f, strip.nbytes)
         with strip.stripes(f) as at:
-            slide.call(f, "strip", weights, results.pointer(f, at, Index(), Index()))
-            results.finish(f, at, Index(), Index((), strip.width - 1))
+            slide.call(f, "strip", weights, results.pointer(f, at, AffineIndex(), AffineIndex()))
+            results.finish(f, at, AffineIndex(), AffineIndex((), strip.width - 1))
 
     cycles = len(strip.pixel_counts) * (slide.cycles + _CYCLES_PER_CALL)
     cycles += strip.cycles(_CYCLES_PER_BYTE_COPIED) + results.cycles
-    return Kernel(write, cycles, strip.needs(strip.width * results.pitch))
+    return CKernel(write, cycles, strip.needs(strip.width * results.pitch))
 
 
 def _sliding(strip: Strip, blocks: int, results: Results) -> Routine:
@@ -256,7 +256,7 @@ def _sliding(strip: Strip, blocks: int, results: Results) -> Routine:
     sums, weights = _SUMS[:BLOCK], _SUMS[BLOCK:]
     taps, odd = strip.taps, len(strip.taps) % 2
 
-    def one_tap(x: Cursor) -> None:
+    def one_tap(x: Pointer) -> None:
         a.emit("ldrd r8, r9, [r1], #8", f"ldr r3, {x.at(0)}")
         if strip.itemsize == 1:
             a.emit("sxtb16 r12, r3", "smulbb r4, r12, r8", "smultb r6, r12, r9")
@@ -265,7 +265,7 @@ def _sliding(strip: Strip, blocks: int, results: Results) -> Routine:
             a.emit(f"ldr r12, {x.at(4)}", "smulbb r4, r3, r8", "smultt r5, r3, r8")
             a.emit("smulbb r6, r12, r9", "smultt r7, r12, r9")
 
-    def two_taps(x: Cursor, tap: int) -> None:
+    def two_taps(x: Pointer, tap: int) -> None:
         a.emit("ldm r1!, {r8-r11}")
         for word in range(strip.itemsize):
             a.emit(f"ldr r3, {x.at(taps[tap] + 4 * word)}")
@@ -284,7 +284,7 @@ def _sliding(strip: Strip, blocks: int, results: Results) -> Routine:
     with a.loop(strip.width, Spilled(0, "r3")):
         a.emit("ldr r1, [sp, #8]")
         with a.loop(blocks, Spilled(4, "r3")):
-            x = Cursor(a, "r0", range(-255, 4096))
+            x = Pointer(a, "r0", range(-255, 4096))
             if odd:
                 one_tap(x)
             for tap in range(odd, len(taps), 2):

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from requant import prims
-from requant.backends.c.cores import M55_TIMING, Core, Kernel
-from requant.backends.c.cortex.assembly import Cursor, Routine, listed_registers
+from requant.backends.c.cores import M55_TIMING, CKernel, Core
+from requant.backends.c.cortex.assembly import Pointer, Routine, listed_registers
 from requant.backends.c.cortex.lanes import LANES, Finisher, elementwise_kernel
 from requant.backends.c.cortex.pooling import pooling_kernel
 from requant.backends.c.cortex.strips import (
@@ -22,8 +22,8 @@ from requant.backends.c.cortex.strips import (
     stripe_within,
     tunable_convolution,
 )
-from requant.backends.c.function import Function, fits_nibbles
-from requant.backends.c.source import Index
+from requant.backends.c.function import CFunction, fits_nibbles
+from requant.backends.c.source import AffineIndex
 from requant.ir import Node
 from requant.plan.arena import round_up
 from requant.plan.fusion import Group
@@ -54,7 +54,7 @@ def _unit(instruction: str) -> str:
     return "multiplier" if instruction.startswith(("vmul", "vmla")) else instruction[:1]
 
 
-def _kernel(group: Group, bounds: Bounds) -> Kernel | None:
+def _kernel(group: Group, bounds: Bounds) -> CKernel | None:
     if not group.anchor:
         return elementwise_kernel(group, bounds)
     if node := tunable_convolution(group):
@@ -68,7 +68,7 @@ def _stripe(group: Group) -> int:
     return stripe_within(group, round_up(math.ceil(_ENOUGH_PIXELS / width), 1 + width % 2))
 
 
-def _convolution(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) -> Kernel:
+def _convolution(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) -> CKernel:
     """Windows are read from the strip, unless gathering their runs (im2col) saves vectors."""
     _, _, width, channels = node.output.shape
     window, row = node.op.window, Strip(node)
@@ -92,7 +92,7 @@ def _convolution(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) 
         _multiplying(runs, step, together, strip.itemsize, has_nibbles=has_nibbles),
     )
 
-    def write(f: Function) -> None:
+    def write(f: CFunction) -> None:
         filters, _ = filters_and_bias(node)
         lanes = _VECTOR // strip.itemsize
         vectors = padded(filters.reshape(channels, len(runs), -1), block, 1, lanes)
@@ -120,7 +120,7 @@ def _convolution(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) 
     cycles = _cycles_of_calls(multiply, calls, turns) + finisher.cycles(calls * block // LANES)
     cycles += sum(counts) * (gather.cycles + _CYCLES_PER_CALL) if gathers else 0
     needs = strip.needs(patches + 4 * block * tile)
-    return Kernel(write, cycles + strip.cycles(_CYCLES_PER_BYTE_COPIED), needs)
+    return CKernel(write, cycles + strip.cycles(_CYCLES_PER_BYTE_COPIED), needs)
 
 
 def _cycles_of_calls(routine: Routine, calls: int, turns: int) -> int:
@@ -191,13 +191,13 @@ def _multiplying(
     return a
 
 
-def _depthwise(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) -> Kernel:
+def _depthwise(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) -> CKernel:
     batch, rows, width, channels = node.output.shape
     block = _DEPTHWISE_BLOCK
     strip = Strip(node, _stripe(group), overrun=-channels % block * node.input.dtype.numpy.itemsize)
     slide, finisher = _sliding(strip), Finisher(group, node, bounds, block)
 
-    def write(f: Function) -> None:
+    def write(f: CFunction) -> None:
         filters, _ = filters_and_bias(node)
         vectors = padded(filters, block).reshape(-1, block, len(strip.taps)).swapaxes(1, 2)
         weights = f.constants.add("weights", vectors.astype(np.int8))
@@ -210,13 +210,13 @@ def _depthwise(group: Group, node: Node[prims.WindowProduct], bounds: Bounds) ->
                 at.rows,
                 "sums",
             )
-            finisher.write(f, at, Index(), c, at.rows * width)
+            finisher.write(f, at, AffineIndex(), c, at.rows * width)
 
     stripes, blocks = len(strip.pixel_counts), math.ceil(channels / block)
     cycles = _cycles_of_calls(slide, stripes * blocks, batch * rows * blocks)
     cycles += finisher.cycles(stripes * math.ceil(channels / LANES))
     needs = strip.needs(4 * block * strip.stripe * width)
-    return Kernel(write, cycles + strip.cycles(_CYCLES_PER_BYTE_COPIED), needs)
+    return CKernel(write, cycles + strip.cycles(_CYCLES_PER_BYTE_COPIED), needs)
 
 
 def _sliding(strip: Strip) -> Routine:
@@ -226,7 +226,7 @@ def _sliding(strip: Strip) -> Routine:
     a.emit("vpush {d8-d9}")
     with a.given_loop("r2"):
         with a.loop(strip.width, "r12"):
-            x, weights = (Cursor(a, register, range(-127, 128)) for register in ("r0", "r1"))
+            x, weights = (Pointer(a, register, range(-127, 128)) for register in ("r0", "r1"))
             for number, tap in enumerate(strip.taps):
                 a.emit(f"vldrb.{'s16' if strip.itemsize == 1 else 8} q2, {x.at(tap)}")
                 a.emit(f"vldrb.s16 q3, {weights.at(number * _DEPTHWISE_BLOCK)}")

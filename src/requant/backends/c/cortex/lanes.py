@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant import prims
-from requant.backends.c.cores import M55_TIMING, Kernel
+from requant.backends.c.cores import M55_TIMING, CKernel
 from requant.backends.c.cortex.strips import Stripe, filters_and_bias, finish_sum, padded
-from requant.backends.c.function import Function, Position, is_uniform
+from requant.backends.c.function import CFunction, Position, is_uniform
 from requant.backends.c.portable import epilogue_cycles
-from requant.backends.c.source import Index, literal
+from requant.backends.c.source import AffineIndex, literal
 from requant.ir import Array, DType, Node, Registry, Value, is_a
 from requant.numerics.rounding import Rounding
 from requant.plan.fusion import Group
@@ -33,18 +33,18 @@ _CYCLES_PER_OPERATION = 2
 _CYCLES_TO_SET_UP = 14
 
 
-def elementwise_kernel(group: Group, bounds: Bounds) -> Kernel | None:
+def elementwise_kernel(group: Group, bounds: Bounds) -> CKernel | None:
     shape = group.result.shape
     if not shape or shape[-1] < LANES or not _suits_lanes(group, bounds):
         return None
     vectors = (*shape[:-1], math.ceil(shape[-1] / LANES))
 
-    def write(f: Function) -> None:
+    def write(f: CFunction) -> None:
         with f.over(vectors) as position:
             for line in _Lanes(f, [*position[:-1], position[-1] * LANES]).finish():
                 f.line(line)
 
-    return Kernel(write, _cycles(group))
+    return CKernel(write, _cycles(group))
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,18 @@ class Finisher:
             return _cycles(self.group) + loops * _CYCLES_TO_SET_UP
         return self.group.result.type.size * (epilogue_cycles(self.group, M55_TIMING) + 3)
 
-    def write(self, f: Function, at: Stripe, first: Index, start: Index, count: Index) -> None:
+    def write(
+        self, f: CFunction, at: Stripe, first: AffineIndex, start: AffineIndex, count: AffineIndex
+    ) -> None:
         """For `count` pixels from the `first`, and the block of channels from `start`."""
         total, block = self.anchor.output, self.block
         bias = filters_and_bias(self.anchor)[1].astype(np.int32)
         step = LANES if _suits_lanes(self.group, self.bounds) else 1
-        size = f"least({block}, {Index((), len(bias)) - start})" if len(bias) % block else block
+        size = (
+            f"least({block}, {AffineIndex((), len(bias)) - start})" if len(bias) % block else block
+        )
         with f.loop("k", block if step == block else size, step=step) as k:
-            i = Index.of("i")
+            i = AffineIndex.of("i")
             position, address = at.position(first + i, start + k), f"&sums[{i * block + k}]"
             with_pixels = f.nested(f"for (int i = 0; i < {count}; i++)")
             if step == 1:
@@ -130,12 +134,14 @@ def _is_exact(node: Node, bounds: Bounds) -> bool:
 class _Lanes:
     """What depends only on the channels is written at once. The rest is kept, for a loop."""
 
-    def __init__(self, f: Function, position: Position) -> None:
+    def __init__(self, f: CFunction, position: Position) -> None:
         self.f, self._position = f, position
         self.known: dict[Value, str] = {}
         self._body: list[str] = []
         channels = f.group.result.shape[-1]
-        self._mask = f"vctp32q({Index((), channels) - position[-1]})" if channels % LANES else None
+        self._mask = (
+            f"vctp32q({AffineIndex((), channels) - position[-1]})" if channels % LANES else None
+        )
 
     def finish(self) -> Sequence[str]:
         group = self.f.group

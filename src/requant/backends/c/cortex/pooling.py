@@ -3,9 +3,9 @@
 import math
 
 from requant import prims
-from requant.backends.c.cores import Kernel, Timing
+from requant.backends.c.cores import CKernel, Timing
 from requant.backends.c.elementwise import finish
-from requant.backends.c.function import Function
+from requant.backends.c.function import CFunction
 from requant.backends.c.portable import MEAN, epilogue_cycles, taps
 from requant.ir import DType, is_a
 from requant.plan.fusion import Group
@@ -14,7 +14,7 @@ _MOST_SUMMED = 256  # codes, in a lane of 16 bits
 _CYCLES_TO_DIVIDE = 12
 
 
-def pooling_kernel(group: Group, timing: Timing, sum_lanes: int, max_lanes: int) -> Kernel | None:
+def pooling_kernel(group: Group, timing: Timing, sum_lanes: int, max_lanes: int) -> CKernel | None:
     """The last block of channels may overlap the one before, so no operand may be overwritten."""
     node = group.anchor
     if not is_a(node, prims.WindowReduce) or node.input.dtype is not DType.INT8:
@@ -28,7 +28,7 @@ def pooling_kernel(group: Group, timing: Timing, sum_lanes: int, max_lanes: int)
     if node.input.is_constant or not all(x.is_constant for x in group.epilogue_operands):
         return None
 
-    def write(f: Function) -> None:
+    def write(f: CFunction) -> None:
         with f.over((*pixels, blocks)) as (n, y, x, block):
             first = f.index("block", f"least({block * lanes}, {channels - lanes})")
             f.line(f"{kind}_lanes pool = {kind}_start();")
@@ -52,4 +52,4 @@ def pooling_kernel(group: Group, timing: Timing, sum_lanes: int, max_lanes: int)
     per_tap = timing.load + timing.branch + 4 + 2 * any(map(any, window.padding))
     per_code = timing.load + epilogue_cycles(group, timing) + _CYCLES_TO_DIVIDE * averages
     per_block = math.prod(window.kernel) * per_tap + 8 + (0 if is_final else lanes * per_code)
-    return Kernel(write, math.prod(pixels) * blocks * per_block)
+    return CKernel(write, math.prod(pixels) * blocks * per_block)

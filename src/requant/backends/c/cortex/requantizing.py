@@ -10,9 +10,9 @@ from requant.backends.c.cores import M4_TIMING
 from requant.backends.c.cortex.assembly import Routine
 from requant.backends.c.cortex.strips import Stripe, filters_and_bias, finish_sum, padded
 from requant.backends.c.elementwise import finish
-from requant.backends.c.function import Function
+from requant.backends.c.function import CFunction
 from requant.backends.c.portable import epilogue_cycles
-from requant.backends.c.source import Index, Register
+from requant.backends.c.source import AffineIndex, Register
 from requant.ir import Array, DType, Node, is_a
 from requant.numerics.rounding import Rounding
 from requant.plan.arena import round_up
@@ -126,17 +126,17 @@ class Results:
         else:
             a.emit(f"stm {pointer}!, {{{', '.join(block)}}}")
 
-    def pointer(self, f: Function, at: Stripe, first: Index, pixel: Index) -> str:
+    def pointer(self, f: CFunction, at: Stripe, first: AffineIndex, pixel: AffineIndex) -> str:
         """The C variable `pending` points to the scratch, where the pixel `first` comes first."""
         if self.pitch:
             return f"&pending[{(pixel - first) * self.pitch}]"
-        return f.address(self._group.result, at.position(pixel, Index()))
+        return f.address(self._group.result, at.position(pixel, AffineIndex()))
 
-    def declare(self, f: Function, offset: int) -> None:
+    def declare(self, f: CFunction, offset: int) -> None:
         if self.pitch:
             f.line(f"int8_t *const pending = (int8_t *){f.scratch} + {offset};")
 
-    def finish(self, f: Function, at: Stripe, first: Index, last: Index) -> None:
+    def finish(self, f: CFunction, at: Stripe, first: AffineIndex, last: AffineIndex) -> None:
         if not self.pitch:
             return
         with f.loop("x", str(last + 1), str(first)) as x:

@@ -14,8 +14,8 @@ import numpy as np
 
 from requant import prims
 from requant.backends.c.elementwise import finish
-from requant.backends.c.function import Function, Position
-from requant.backends.c.source import Index, c_type
+from requant.backends.c.function import CFunction, Position
+from requant.backends.c.source import AffineIndex, c_type
 from requant.ir import Array, DType, Node, is_a
 from requant.numerics.windows import NO_PADDING, Window
 from requant.plan.arena import round_up
@@ -48,7 +48,7 @@ def sums_fit(node: Node[prims.WindowProduct], bits: int) -> bool:
     return int(np.abs(filters).sum(1).max()) << node.input.dtype.bits < 1 << bits
 
 
-def finish_sum(f: Function, node: Node[prims.WindowProduct], at: Position, address: str) -> None:
+def finish_sum(f: CFunction, node: Node[prims.WindowProduct], at: Position, address: str) -> None:
     """Take one such sum through the bias and the epilogue, in portable code."""
     dtype = node.output.dtype
     bias = f.per_channel("bias", filters_and_bias(node)[1].astype(dtype.numpy), at[-1])
@@ -87,15 +87,15 @@ class Run(NamedTuple):
 class Stripe(NamedTuple):
     """Within the loop over stripes, where the C variable `strip` points to the strip."""
 
-    n: Index
-    y: Index
-    rows: Index
+    n: AffineIndex
+    y: AffineIndex
+    rows: AffineIndex
     width: int
 
-    def position(self, pixel: Index, channel: Index) -> Position:
+    def position(self, pixel: AffineIndex, channel: AffineIndex) -> Position:
         """Of a result, with the stripe's pixels numbered as one long row."""
         if self.width == 1:
-            return [self.n, self.y + pixel, Index(), channel]
+            return [self.n, self.y + pixel, AffineIndex(), channel]
         return [self.n, self.y, pixel, channel]
 
 
@@ -168,7 +168,7 @@ class Strip:
         per_row = _CYCLES_PER_ROW + per_byte * self.pitch
         return round(len(self.pixel_counts) * self.rows * per_row) if self.nbytes else 0
 
-    def corner(self, pixel: Index) -> str:
+    def corner(self, pixel: AffineIndex) -> str:
         """A pointer to the window of one of the stripe's pixels."""
         if self.stripe == 1:
             return f"&strip[{pixel * self.step}]"
@@ -176,14 +176,14 @@ class Strip:
         return f"&strip[{pixel // self.width * down + pixel % self.width * self.step}]"
 
     @contextmanager
-    def stripes(self, f: Function) -> Iterator[Stripe]:
+    def stripes(self, f: CFunction) -> Iterator[Stripe]:
         batch, total, _, _ = self.node.output.shape
         first, end = ("first", "end") if f.has_rows else (0, total)
         if self.nbytes:
             f.line(f"int8_t *const strip = (int8_t *){f.scratch};")
             self._pad_sides(f)
         with f.loop("n", batch) as n, f.loop("y", end, first, self.stripe) as y:
-            rows = Index((), self.stripe)
+            rows = AffineIndex((), self.stripe)
             if total % self.stripe:
                 rows = f.index("rows", f"least({self.stripe}, {end} - {y})")
             if self.nbytes:
@@ -192,11 +192,11 @@ class Strip:
                 f.line(f"const int8_t *const strip = {self._row(f, n, y * self.window.stride[0])};")
             yield Stripe(n, y, rows, self.width)
 
-    def _row(self, f: Function, n: Index, y: Index) -> str:
+    def _row(self, f: CFunction, n: AffineIndex, y: AffineIndex) -> str:
         cast = "" if self.itemsize == 1 else "(const int8_t *)"
-        return cast + f.address(self.node.input, [n, y, Index(), Index()])
+        return cast + f.address(self.node.input, [n, y, AffineIndex(), AffineIndex()])
 
-    def _pad_sides(self, f: Function) -> None:
+    def _pad_sides(self, f: CFunction) -> None:
         left, right = (columns * self.depth for columns in self.window.padding[1])
         if left or right:
             with f.loop("row", self.rows) as row:
@@ -205,7 +205,7 @@ class Strip:
                         place = f"&strip[{row * self.pitch + start}]"
                         f.line(f"fill({place}, {self.node.op.x_zero}, {length});")
 
-    def _copy_rows(self, f: Function, n: Index, y: Index) -> None:
+    def _copy_rows(self, f: CFunction, n: AffineIndex, y: AffineIndex) -> None:
         x, window = self.node.input, self.window
         (top, _), (left, _) = window.padding
         with f.loop("row", self.rows) as row:

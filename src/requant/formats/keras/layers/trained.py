@@ -7,7 +7,7 @@ from dataclasses import replace
 from requant.formats.importer import DeclinedError, MalformedError, Results, require
 from requant.formats.keras.call import READERS, KerasCall, LayerRanges, TrainedRange, reads
 from requant.formats.keras.layers.activations import activation_name
-from requant.formats.keras.parser import Layer
+from requant.formats.keras.parser import KerasLayer
 from requant.ir import Array, Value
 
 _KNOWN_CONFIG = r"(Default[8N]Bit(Conv|ConvTranspose|Activation|Output)?|NoOp)QuantizeConfig"
@@ -35,7 +35,7 @@ def _quantize_wrapper(call: KerasCall) -> Results:
     if not re.fullmatch(_KNOWN_CONFIG, kind := scheme.text("class_name")):
         raise DeclinedError(f"what its {kind} does is not in the file")
     config, (weights, stored) = scheme.child("config"), _divided(call.weights)
-    layer, ends = Layer.of(call.settings.child("layer"), weights), iter(stored)
+    layer, ends = KerasLayer.of(call.settings.child("layer"), weights), iter(stored)
     if len(config.items("weight_attrs")) > 1:
         raise DeclinedError("it has ranges for several kernels")
 
