@@ -14,8 +14,8 @@ from requant.ir import DType, Node, Op
 from requant.legalize import Families, Limit, Limits, Phase, always, data_type, during, rank_limit
 from requant.legalize.elementwise import clamp_by_extremes
 from requant.legalize.movement import MOVEMENT_RULES, concat_in_groups
-from requant.legalize.ranking import top_k_by_arg_max
 from requant.legalize.ranks import RANK_RULES
+from requant.legalize.top_k import top_k_by_arg_max
 from requant.legalize.windows import has_odd_padding, pad_before_average_pool
 from requant.lowering.movement import reads_past_the_edge
 from requant.passes.layout.permutations import stored_weights
