@@ -120,12 +120,11 @@ def _with_stored_outputs(graph: Graph) -> Graph:
 
 def _is_joined(value: Value) -> bool:
     """Whether it comes of a concatenation of several parts, which has a buffer of its own."""
-    while is_a(value.producer, ops.Movement):
-        if sum(part.type.size > 0 for part in value.producer.inputs) > 1 and is_a(
-            value.producer, ops.Concat
-        ):
+    while is_a(node := value.producer, ops.Movement):
+        parts = sum(part.type.size > 0 for part in node.inputs)
+        if isinstance(node.op, ops.Concat) and parts > 1:
             return True
-        value = value.producer.input
+        value = node.input
     return False
 
 

@@ -118,7 +118,7 @@ class Routine:
         self._lines.append("  " * self._depth + text)
 
 
-class Pointer:
+class AddressRegister:
     """A register that points into an array, and moves only when an offset is out of reach."""
 
     def __init__(self, routine: Routine, register: str, reach: range) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from requant import prims
 from requant.backends.c.cores import M4_TIMING, CKernel, Core
-from requant.backends.c.cortex.assembly import Pointer, Routine, Spilled, listed_registers
+from requant.backends.c.cortex.assembly import AddressRegister, Routine, Spilled, listed_registers
 from requant.backends.c.cortex.pooling import pooling_kernel
 from requant.backends.c.cortex.requantizing import BLOCK, Results
 from requant.backends.c.cortex.strips import (
@@ -256,7 +256,7 @@ def _sliding(strip: Strip, blocks: int, results: Results) -> Routine:
     sums, weights = _SUMS[:BLOCK], _SUMS[BLOCK:]
     taps, odd = strip.taps, len(strip.taps) % 2
 
-    def one_tap(x: Pointer) -> None:
+    def one_tap(x: AddressRegister) -> None:
         a.emit("ldrd r8, r9, [r1], #8", f"ldr r3, {x.at(0)}")
         if strip.itemsize == 1:
             a.emit("sxtb16 r12, r3", "smulbb r4, r12, r8", "smultb r6, r12, r9")
@@ -265,7 +265,7 @@ def _sliding(strip: Strip, blocks: int, results: Results) -> Routine:
             a.emit(f"ldr r12, {x.at(4)}", "smulbb r4, r3, r8", "smultt r5, r3, r8")
             a.emit("smulbb r6, r12, r9", "smultt r7, r12, r9")
 
-    def two_taps(x: Pointer, tap: int) -> None:
+    def two_taps(x: AddressRegister, tap: int) -> None:
         a.emit("ldm r1!, {r8-r11}")
         for word in range(strip.itemsize):
             a.emit(f"ldr r3, {x.at(taps[tap] + 4 * word)}")
@@ -284,7 +284,7 @@ def _sliding(strip: Strip, blocks: int, results: Results) -> Routine:
     with a.loop(strip.width, Spilled(0, "r3")):
         a.emit("ldr r1, [sp, #8]")
         with a.loop(blocks, Spilled(4, "r3")):
-            x = Pointer(a, "r0", range(-255, 4096))
+            x = AddressRegister(a, "r0", range(-255, 4096))
             if odd:
                 one_tap(x)
             for tap in range(odd, len(taps), 2):

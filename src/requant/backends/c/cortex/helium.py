@@ -11,7 +11,7 @@ import numpy as np
 
 from requant import prims
 from requant.backends.c.cores import M55_TIMING, CKernel, Core
-from requant.backends.c.cortex.assembly import Pointer, Routine, listed_registers
+from requant.backends.c.cortex.assembly import AddressRegister, Routine, listed_registers
 from requant.backends.c.cortex.lanes import LANES, Finisher, elementwise_kernel
 from requant.backends.c.cortex.pooling import pooling_kernel
 from requant.backends.c.cortex.strips import (
@@ -226,7 +226,9 @@ def _sliding(strip: Strip) -> Routine:
     a.emit("vpush {d8-d9}")
     with a.given_loop("r2"):
         with a.loop(strip.width, "r12"):
-            x, weights = (Pointer(a, register, range(-127, 128)) for register in ("r0", "r1"))
+            x, weights = (
+                AddressRegister(a, register, range(-127, 128)) for register in ("r0", "r1")
+            )
             for number, tap in enumerate(strip.taps):
                 a.emit(f"vldrb.{'s16' if strip.itemsize == 1 else 8} q2, {x.at(tap)}")
                 a.emit(f"vldrb.s16 q3, {weights.at(number * _DEPTHWISE_BLOCK)}")
