@@ -29,7 +29,7 @@ from requant.backends.llvm.jit import choose_instruction_set, load_functions
 from requant.backends.llvm.kernels import I8, I16, I32, U8
 from requant.formats.loading import load_model
 from requant.options import ReadOptions
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 
 CORPUS = Path(os.environ.get("REQUANT_CORPUS", "corpus"))
 
@@ -116,7 +116,7 @@ def peak_loop(isa, turns=256, rounds=250):
 
     def emit(name):
         code = FunctionBuilder(name, [ADDRESS])
-        memory = code.pointer(code.parameters[0], U8, Interval(0, 2**16))
+        memory = code.pointer(code.parameters[0], U8, CodeRange(0, 2**16))
         columns = [(memory + 4 * width * i).load(lanes, factor) for i in range(2)]
         sums = [code.full(I32, width)] * (2 * rows)
         with code.loops([rounds, turns], sums) as (_, turn):

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 from requant import ops
 from requant.ir import Node, Shape
 from requant.ops import Span
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 
 BufferT = TypeVar("BufferT")
 """Whatever a back end takes for a piece of memory."""
@@ -108,7 +108,7 @@ def merge(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     return tuple(merged)
 
 
-def reach(axes: Iterable[Axis]) -> Interval:
+def reach(axes: Iterable[Axis]) -> CodeRange:
     """The lowest and highest offset that `axes` visit."""
     spans = [(length - 1) * stride for length, stride in axes]
-    return Interval(sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans))
+    return CodeRange(sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans))

@@ -12,44 +12,44 @@ from requant.numerics.rounding import Rounding
 from requant.prims import Fold, Function
 
 
-class Interval(NamedTuple):
+class CodeRange(NamedTuple):
     """Both ends are included."""
 
     low: int
     high: int
 
     @classmethod
-    def of_type(cls, dtype: DType) -> "Interval":
+    def of_type(cls, dtype: DType) -> "CodeRange":
         return cls(0, 1) if dtype is DType.BOOL else cls(dtype.lowest, dtype.highest)
 
     @classmethod
-    def around(cls, *points: int) -> "Interval":
+    def around(cls, *points: int) -> "CodeRange":
         return cls(int(min(points)), int(max(points)))
 
-    def within(self, other: "Interval") -> bool:
+    def within(self, other: "CodeRange") -> bool:
         return other.low <= self.low and self.high <= other.high
 
     def fits(self, dtype: DType) -> bool:
-        return self.within(Interval.of_type(dtype))
+        return self.within(CodeRange.of_type(dtype))
 
-    def moved(self, offset: int) -> "Interval":
-        return Interval(self.low + offset, self.high + offset)
+    def moved(self, offset: int) -> "CodeRange":
+        return CodeRange(self.low + offset, self.high + offset)
 
-    def times(self, factor: int) -> "Interval":
-        return Interval.around(self.low * factor, self.high * factor)
+    def times(self, factor: int) -> "CodeRange":
+        return CodeRange.around(self.low * factor, self.high * factor)
 
-    def clipped(self, low: int, high: int) -> "Interval":
-        return Interval(*(min(max(end, low), high) for end in self))
+    def clipped(self, low: int, high: int) -> "CodeRange":
+        return CodeRange(*(min(max(end, low), high) for end in self))
 
     @property
     def magnitude(self) -> int:
         return max(-self.low, self.high)
 
 
-Bounds = Mapping[Value, Interval]
+Bounds = Mapping[Value, CodeRange]
 
 
-def value_bounds(graph: Graph) -> dict[Value, Interval]:
+def value_bounds(graph: Graph) -> dict[Value, CodeRange]:
     """An interval for every value that is not float."""
     bounds = {value: _own_bounds(value) for value in graph.values() if not value.dtype.is_float}
     for node in graph.nodes:
@@ -63,76 +63,78 @@ def value_bounds(graph: Graph) -> dict[Value, Interval]:
     return bounds
 
 
-def unwrapped_bounds(node: Node, bounds: Bounds) -> Interval | None:
+def unwrapped_bounds(node: Node, bounds: Bounds) -> CodeRange | None:
     """A node's result before it wraps or saturates to its type, where anything is known of it."""
     rule = _RULES.find(node.op)
     integral = all(value in bounds for value in node.inputs + node.outputs)
     return rule(node, *(bounds[value] for value in node.inputs)) if rule and integral else None
 
 
-def _own_bounds(value: Value) -> Interval:
+def _own_bounds(value: Value) -> CodeRange:
     if value.is_constant and value.array.size:
-        return Interval.around(value.array.min(), value.array.max())
-    return Interval.of_type(value.dtype)
+        return CodeRange.around(value.array.min(), value.array.max())
+    return CodeRange.of_type(value.dtype)
 
 
-_RULES: Registry[Callable[..., Interval | None]] = Registry()
+_RULES: Registry[Callable[..., CodeRange | None]] = Registry()
 
 
 @_RULES.register(ops.Reshape, ops.Transpose, ops.Slice, ops.Tile, ops.Gather)
 @_RULES.register(prims.WindowMax, prims.WindowAverage)
-def _like_first(node: Node, x: Interval, *_: Interval) -> Interval:
+def _like_first(node: Node, x: CodeRange, *_: CodeRange) -> CodeRange:
     return x
 
 
 @_RULES.register(ops.Concat, ops.Select)
-def _like_any(node: Node, *operands: Interval) -> Interval:
+def _like_any(node: Node, *operands: CodeRange) -> CodeRange:
     sources = operands[:2] if isinstance(node.op, ops.Select) else operands
-    return Interval.around(*(end for source in sources for end in source))
+    return CodeRange.around(*(end for source in sources for end in source))
 
 
 @_RULES.register(ops.Pad)
-def _pad(node: Node, x: Interval, fill: Interval | None = None) -> Interval | None:
-    return Interval.around(*x, *fill) if fill else None
+def _pad(node: Node, x: CodeRange, fill: CodeRange | None = None) -> CodeRange | None:
+    return CodeRange.around(*x, *fill) if fill else None
 
 
 @_RULES.register(prims.Convert)
-def _convert(node: Node, x: Interval) -> Interval | None:
+def _convert(node: Node, x: CodeRange) -> CodeRange | None:
     return None if node.output.dtype is DType.BOOL else x
 
 
 @_RULES.register(prims.Clip)
-def _clip(node: Node[prims.Clip], x: Interval) -> Interval:
+def _clip(node: Node[prims.Clip], x: CodeRange) -> CodeRange:
     return x.clipped(node.op.low, node.op.high)
 
 
 @_RULES.register(prims.Lookup)
-def _lookup(node: Node, x: Interval, table: Interval) -> Interval:
+def _lookup(node: Node, x: CodeRange, table: CodeRange) -> CodeRange:
     return table
 
 
 @_RULES.register(prims.Interpolate)
-def _interpolate(node: Node, x: Interval, table: Interval) -> Interval:
+def _interpolate(node: Node, x: CodeRange, table: CodeRange) -> CodeRange:
     return table.times(128)
 
 
 @_RULES.register(prims.LeadingZeros)
-def _leading_zeros(node: Node, x: Interval) -> Interval:
+def _leading_zeros(node: Node, x: CodeRange) -> CodeRange:
     if x.low < 0:
-        return Interval(0, 32)
-    return Interval(32 - x.high.bit_length(), 32 - x.low.bit_length())
+        return CodeRange(0, 32)
+    return CodeRange(32 - x.high.bit_length(), 32 - x.low.bit_length())
 
 
 @_RULES.register(prims.Reduce)
-def _reduce(node: Node[prims.Reduce], x: Interval) -> Interval:
+def _reduce(node: Node[prims.Reduce], x: CodeRange) -> CodeRange:
     length = node.input.shape[node.op.axis]
     if node.op.fold is Fold.ARGMAX:
-        return Interval(0, length - 1)
+        return CodeRange(0, length - 1)
     return x.times(length) if node.op.fold is Fold.SUM else x
 
 
 @_RULES.register(prims.Rescale)
-def _rescale(node: Node[prims.Rescale], x: Interval, by: Interval, _: Interval) -> Interval | None:
+def _rescale(
+    node: Node[prims.Rescale], x: CodeRange, by: CodeRange, _: CodeRange
+) -> CodeRange | None:
     op = node.op
     if not op.rounding.is_float and x.moved(-op.x_zero).magnitude * by.magnitude >= 2**62:
         return None  # the product may wrap
@@ -151,25 +153,27 @@ def _rescale(node: Node[prims.Rescale], x: Interval, by: Interval, _: Interval) 
     elif op.rounding is not Rounding.SINGLE:
         slack = 1 + (max(-low, high) >> 22)  # float32 holds large results less exactly
         low, high = low - slack, high + slack
-    return Interval((low + 1) >> 1, (high + 1) >> 1).moved(op.zero)
+    return CodeRange((low + 1) >> 1, (high + 1) >> 1).moved(op.zero)
 
 
 @_RULES.register(prims.Product)
-def _product(node: Node[prims.Product], x: Interval, weights: Interval, *_: Interval) -> Interval:
+def _product(
+    node: Node[prims.Product], x: CodeRange, weights: CodeRange, *_: CodeRange
+) -> CodeRange:
     op = node.op
     if not isinstance(op, prims.MatMul):
         lows, highs = channel_bounds(node, x)
-        return Interval(int(lows.min()), int(highs.max()))
-    data = Interval.around(0, *x.moved(-op.x_zero))
+        return CodeRange(int(lows.min()), int(highs.max()))
+    data = CodeRange.around(0, *x.moved(-op.x_zero))
     terms = [a * b for a, b in product(data, weights.moved(-op.weight_zero))]
     depth = node.input.shape[-1]
-    return Interval.around(*terms).times(depth)
+    return CodeRange.around(*terms).times(depth)
 
 
-def channel_bounds(node: Node[prims.Product], x: Interval) -> tuple[Array, Array]:
+def channel_bounds(node: Node[prims.Product], x: CodeRange) -> tuple[Array, Array]:
     """The lowest and the highest sum of each channel of a convolution, as Python's integers."""
     op = node.op
-    data = Interval.around(0, *x.moved(-op.x_zero))  # padding is a factor of 0
+    data = CodeRange.around(0, *x.moved(-op.x_zero))  # padding is a factor of 0
     filters, bias = (operand.array for operand in node.inputs[1:])
     filters = np.subtract(filters, op.weight_zero, dtype=np.int32) if op.weight_zero else filters
     axes = (0, 1, 2) if isinstance(op, prims.DepthwiseConv) else (1, 2, 3)
@@ -196,13 +200,13 @@ _SHIFTS: dict[Function, Callable[[int, int], int]] = {
 
 
 @_RULES.register(prims.Combine)
-def _combine(node: Node[prims.Combine], a: Interval, b: Interval) -> Interval | None:
+def _combine(node: Node[prims.Combine], a: CodeRange, b: CodeRange) -> CodeRange | None:
     function = node.op.function
     if function is Function.DIVIDE:
-        return Interval.around(0, *a) if b.low >= 0 else Interval(-a.magnitude, a.magnitude)
+        return CodeRange.around(0, *a) if b.low >= 0 else CodeRange(-a.magnitude, a.magnitude)
     if function is Function.AND and max(a.low, b.low) >= 0:
-        return Interval(0, min(each.high for each in (a, b) if each.low >= 0))
-    in_range = b.within(Interval(0, node.input.dtype.bits - 1))
+        return CodeRange(0, min(each.high for each in (a, b) if each.low >= 0))
+    in_range = b.within(CodeRange(0, node.input.dtype.bits - 1))
     # Each of these is monotonic in either operand while the other is fixed, so corners bound it.
     compute = _MONOTONIC.get(function) or (_SHIFTS.get(function) if in_range else None)
-    return Interval.around(*(compute(*corner) for corner in product(a, b))) if compute else None
+    return CodeRange.around(*(compute(*corner) for corner in product(a, b))) if compute else None

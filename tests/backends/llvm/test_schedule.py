@@ -13,7 +13,7 @@ from requant.backends.llvm.pipeline import make_schedule
 from requant.backends.llvm.schedule import format_schedule, verify
 from requant.ir import DType, TensorType
 from requant.numerics.rounding import Rounding, to_significand
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 from tests.helpers.engines import Layers, checked_plan, small_network
 
 AVX2 = INSTRUCTION_SETS["avx2"]
@@ -218,6 +218,6 @@ def test_the_verifier_refuses_a_read_before_the_write():
 def test_no_code_is_written_that_might_leave_its_reach():
     kernel = dots(make_schedule(small_network(), AVX2))[0]
     data, *others = kernel.arguments
-    short = replace(data, reach=Interval(data.reach.low, data.reach.high - 1))
+    short = replace(data, reach=CodeRange(data.reach.low, data.reach.high - 1))
     with pytest.raises(AssertionError, match="may lie outside"):
         emit_kernel("f", replace(kernel, arguments=(short, *others)), AVX2)

@@ -14,7 +14,7 @@ from requant.backends.c.source import AffineIndex, Register, Scalar, c_type, lit
 from requant.ir import Array, DType, Node, Registry, Value
 from requant.numerics import tables
 from requant.numerics.rounding import Rounding
-from requant.prims.bounds import Interval, unwrapped_bounds
+from requant.prims.bounds import CodeRange, unwrapped_bounds
 
 
 class CEpilogue:
@@ -61,7 +61,7 @@ _EXPRESSIONS: Registry[Callable[..., Scalar | str]] = Registry()
 
 
 def _clamped(x: object, register: Register, low: int, high: int) -> str:
-    if register is Register.INT32 and Interval(low, high).fits(DType.INT32):
+    if register is Register.INT32 and CodeRange(low, high).fits(DType.INT32):
         return f"clamp32({x}, {literal(low)}, {literal(high)})"
     return f"clamp64({x}, {literal(low)}, {literal(high)})"
 
@@ -89,7 +89,7 @@ def _rescale(node: Node[prims.Rescale], e: CEpilogue) -> str:
         scaled = f"{name}({centred}, {multiplier}, {f.per_channel('shifts', shifts, channel)})"
     if op.to.bits >= (32 if width is Register.INT32 else 64) and not op.zero:
         return scaled
-    low, high = Interval.of_type(op.to).moved(-op.zero)
+    low, high = CodeRange.of_type(op.to).moved(-op.zero)
     return plus(_clamped(f.let(width, scaled), width, low, high), op.zero)
 
 
@@ -210,7 +210,7 @@ def _arithmetic(node: Node[prims.Combine], a: Scalar, b: Scalar, f: CFunction) -
 
 def _shift(node: Node[prims.Combine], a: Scalar, b: Scalar, f: CFunction) -> str:
     dtype = node.output.dtype
-    is_in_range = f.bounds[node.inputs[1]].within(Interval(0, dtype.bits - 1))
+    is_in_range = f.bounds[node.inputs[1]].within(CodeRange(0, dtype.bits - 1))
     amount = b if is_in_range else f"({b} & {dtype.bits - 1})"
     if node.op.function is _F.SHIFT_LEFT:
         return f"({c_type(dtype.numpy)})(({_unsigned(dtype)}){a} << {amount})"

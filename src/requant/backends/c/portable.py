@@ -14,7 +14,7 @@ from requant.backends.c.source import AffineIndex, Register, Scalar, c_type, lit
 from requant.ir import Node, Registry, is_a
 from requant.numerics.windows import NO_PADDING, Window
 from requant.plan.fusion import Group
-from requant.prims.bounds import Interval, channel_bounds, unwrapped_bounds
+from requant.prims.bounds import CodeRange, channel_bounds, unwrapped_bounds
 
 MEAN = "count ? (sum + (sum < 0 ? -count : count) / 2) / count : 0"
 
@@ -40,7 +40,7 @@ _ANCHORS: Registry[Callable[..., Scalar]] = Registry()
 class _Sum:
     """An accumulator. Unless `reach`, which bounds every partial sum, fits its type, it wraps."""
 
-    def __init__(self, node: Node, f: CFunction, reach: Interval | None, start: str = "0") -> None:
+    def __init__(self, node: Node, f: CFunction, reach: CodeRange | None, start: str = "0") -> None:
         self._f, self._result = f, node.output
         dtype = node.output.dtype
         self._wraps = reach is None or not reach.fits(dtype)
@@ -101,10 +101,10 @@ def _convolve(node: Node[prims.WindowProduct], f: CFunction, position: Position)
         centred = weights.array.astype(np.int64) - op.weight_zero
         share = x_zero * centred.sum((0, 1, 2) if is_depthwise else (1, 2, 3))
         start, x_zero = (start - share).astype(start.dtype), 0
-    lows, highs = channel_bounds(node, Interval.of_type(x.dtype))
-    reach = Interval.around(lows.min(), highs.max())
+    lows, highs = channel_bounds(node, CodeRange.of_type(x.dtype))
+    reach = CodeRange.around(lows.min(), highs.max())
     if (highs - lows).max() >= 2**31:  # one product alone might not fit
-        reach = Interval.around(*reach, 2**31)
+        reach = CodeRange.around(*reach, 2**31)
 
     total = _Sum(node, f, reach, f.per_channel("bias", start, c))
     with taps(node, op.window, f, position) as (tap, pixel), f.loop("k", depth) as k:
@@ -131,7 +131,7 @@ def _multiply(node: Node[prims.MatMul], f: CFunction, position: Position) -> Sca
 
 @_ANCHORS.register(prims.WindowMax)
 def _maximum(node: Node[prims.WindowMax], f: CFunction, position: Position) -> Scalar:
-    register = Register.holding(Interval.of_type(node.input.dtype))
+    register = Register.holding(CodeRange.of_type(node.input.dtype))
     f.line(f"{register} best = {literal(node.input.dtype.lowest)};")
     with taps(node, node.op.window, f, position) as (_, pixel):
         x = f.let(register, f.element(node.input, [position[0], *pixel, position[3]]))

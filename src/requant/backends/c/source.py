@@ -10,7 +10,7 @@ from enum import Enum
 import numpy as np
 
 from requant.ir import Array, DType
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 
 _INDENT = "    "
 _BY_SIZE = (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16, DType.INT32, DType.INT64)
@@ -40,7 +40,7 @@ class Register(Enum):
     FLOAT = "float"
 
     @classmethod
-    def holding(cls, *intervals: Interval) -> "Register":
+    def holding(cls, *intervals: CodeRange) -> "Register":
         return cls.INT32 if all(each.fits(DType.INT32) for each in intervals) else cls.INT64
 
     def __str__(self) -> str:
@@ -152,7 +152,7 @@ def narrowed(array: Array) -> Array:
     """The same numbers, in the smallest type that holds them."""
     if array.dtype.kind == "f":
         return array
-    span = Interval.around(array.min(), array.max()) if array.size else Interval(0, 0)
+    span = CodeRange.around(array.min(), array.max()) if array.size else CodeRange(0, 0)
     return array.astype(next(dtype for dtype in _BY_SIZE if span.fits(dtype)).numpy)
 
 

@@ -48,7 +48,7 @@ from requant.numerics.windows import Pair, Window
 from requant.ops import Span
 from requant.plan.views import Axis
 from requant.prims import Fold
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 
 _MOST_UNROLLED_TAPS = 49
 
@@ -179,7 +179,7 @@ def _matmul(node: Node[prims.MatMul], scheduler: Scheduler) -> Iterator[Piece]:
         kernel.walk(data.with_axes((*data.axes[:2], Axis(columns, 0))), [loop, word]),
         kernel.walk(weights, [words, spare_lanes, word]),
     )
-    weight = Interval.of_type(matrix.dtype).moved(-node.op.weight_zero).magnitude
+    weight = CodeRange.of_type(matrix.dtype).moved(-node.op.weight_zero).magnitude
     each_word = weight * factors.stored.magnitude * per_word
     sums = dot_loop(
         kernel, factors, arguments, [loop], words.stride, lambda turns: turns * each_word

@@ -17,7 +17,7 @@ from requant.backends.llvm.tiling import dot_tiling, with_block_order
 from requant.ir import Array, DType, Node
 from requant.numerics.windows import Pair
 from requant.plan.views import Axis, merge
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Factors:
     layout: Layout
     """Of the data. Its fill is what the zero point is stored as, so padding counts for nothing."""
     weights: Element
-    stored: Interval
+    stored: CodeRange
     """What the data can be, as it is stored."""
     may_wrap: bool
     """Whether the sums are int32, which wrap, so that nothing need be proved of them."""
@@ -45,8 +45,8 @@ def choose_factors(
 ) -> Factors:
     op = node.op
     x, weights = node.inputs[:2]
-    codes = Interval.around(x.dtype.lowest, x.dtype.highest, op.x_zero)
-    centred_weights = Interval.of_type(weights.dtype).moved(-op.weight_zero)
+    codes = CodeRange.around(x.dtype.lowest, x.dtype.highest, op.x_zero)
+    centred_weights = CodeRange.of_type(weights.dtype).moved(-op.weight_zero)
     choices = [(I16, DType.INT16, op.x_zero), (I16, DType.INT16, x.dtype.lowest + 2**15)]
     if isa.byte_type and allow_bytes:
         choices.insert(0, (I8, isa.byte_type, x.dtype.lowest - isa.byte_type.lowest))
@@ -171,7 +171,7 @@ def _packed_weights(im2col: Im2col, tiling: Tiling, *, narrow: bool) -> Array:
     lanes = block_channels(tiling, channels)[:, : tiling.block]
     words = im2col.words.reshape(sets, channels, -1)[:, lanes].transpose(1, 0, 3, 2)
     weights = np.ascontiguousarray(words).view(im2col.weights.dtype)
-    if narrow and Interval.around(weights.min(), weights.max()).fits(DType.INT8):
+    if narrow and CodeRange.around(weights.min(), weights.max()).fits(DType.INT8):
         return weights.astype(I8)
     return weights
 

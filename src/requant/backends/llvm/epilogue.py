@@ -26,7 +26,7 @@ from requant.backends.llvm.scheduler import Scheduler
 from requant.ir import Array, DType, Node, Registry, Value
 from requant.numerics.rounding import Rounding
 from requant.prims import Function
-from requant.prims.bounds import Interval, unwrapped_bounds
+from requant.prims.bounds import CodeRange, unwrapped_bounds
 
 
 class Epilogue:
@@ -72,7 +72,7 @@ def _rescale(node: Node[prims.Rescale], epilogue: Epilogue) -> Expr:
 
 @_RULES.register(prims.Clip)
 def _clip(node: Node[prims.Clip], epilogue: Epilogue) -> Expr:
-    return clamped(epilogue.kernel, epilogue.expr(node.input), Interval(node.op.low, node.op.high))
+    return clamped(epilogue.kernel, epilogue.expr(node.input), CodeRange(node.op.low, node.op.high))
 
 
 @_RULES.register(prims.Lookup)
@@ -137,7 +137,7 @@ def _convert(node: Node, epilogue: Epilogue) -> Expr:
         return wrap(kernel, x.step, to)
     is_number = kernel.step(Opcode.EQUAL, I32, x.step, x.step)
     number = kernel.step(Opcode.SELECT, F32, x.step, kernel.constant(0, F32), is_number)
-    return _round_to(kernel, convert(kernel, number, F64), Interval.of_type(to))
+    return _round_to(kernel, convert(kernel, number, F64), CodeRange.of_type(to))
 
 
 def wrap(kernel: KernelBuilder, step: int, to: DType) -> Expr:
@@ -146,7 +146,7 @@ def wrap(kernel: KernelBuilder, step: int, to: DType) -> Expr:
         step = apply(kernel, Opcode.XOR, is_zero, 1)
     else:
         step = convert(kernel, convert(kernel, step, to.numpy), lanes_of(to.numpy))
-    return Expr(step, Interval.of_type(DType(to.numpy.name)))
+    return Expr(step, CodeRange.of_type(DType(to.numpy.name)))
 
 
 _SHIFTS = (Function.SHIFT_LEFT, Function.SHIFT_RIGHT, Function.ROUNDING_SHIFT_RIGHT)
@@ -167,7 +167,7 @@ def _combine(node: Node[prims.Combine], epilogue: Epilogue) -> Expr:
         return epilogue.result(node, kernel.step(Opcode[function.name], I32, a, b))
     bounds = unwrapped_bounds(node, epilogue.scheduler.bounds)
     if bounds is None or not bounds.fits(dtype):
-        return wrap(kernel, _compute(node, epilogue, Interval.of_type(dtype)), dtype)
+        return wrap(kernel, _compute(node, epilogue, CodeRange.of_type(dtype)), dtype)
     deferred = _defer(node, epilogue) or _sum(node, epilogue, bounds)
     return deferred or Expr(_compute(node, epilogue, bounds), bounds)
 
@@ -193,7 +193,7 @@ def _defer(node: Node[prims.Combine], epilogue: Epilogue) -> Expr | None:
     return None
 
 
-def _sum(node: Node[prims.Combine], epilogue: Epilogue, bounds: Interval) -> Expr | None:
+def _sum(node: Node[prims.Combine], epilogue: Epilogue, bounds: CodeRange) -> Expr | None:
     """An addition whose operands' offsets stay deferred, to be added as one."""
     if node.op.function is not Function.ADD:
         return None
@@ -207,13 +207,13 @@ def _sum(node: Node[prims.Combine], epilogue: Epilogue, bounds: Interval) -> Exp
     return Expr(epilogue.kernel.step(Opcode.ADD, I32, *steps), bounds, offset=offset)
 
 
-def _compute(node: Node[prims.Combine], epilogue: Epilogue, bounds: Interval) -> int:
+def _compute(node: Node[prims.Combine], epilogue: Epilogue, bounds: CodeRange) -> int:
     kernel, function, dtype = epilogue.kernel, node.op.function, node.input.dtype
     left, right = map(epilogue.expr, node.inputs)
     proved = [bounds, *map(epilogue.scheduler.bounds_of, node.inputs)]
-    lanes = lanes_for(Interval.of_type(dtype)) if function in _SHIFTS else lanes_for(*proved)
+    lanes = lanes_for(CodeRange.of_type(dtype)) if function in _SHIFTS else lanes_for(*proved)
     a, b = materialize(kernel, left, lanes), materialize(kernel, right, lanes)
-    if function in _SHIFTS and not right.bounds.within(Interval(0, dtype.bits - 1)):
+    if function in _SHIFTS and not right.bounds.within(CodeRange(0, dtype.bits - 1)):
         b = apply(kernel, Opcode.AND, b, dtype.bits - 1)
     if function is Function.HIGH_MULTIPLY:
         product = kernel.step(
@@ -242,7 +242,7 @@ def _requantize(kernel: KernelBuilder, node: Node[prims.Rescale], x: Expr, floor
     op = node.op
     multipliers, shifts = (operand.array.astype(np.int64) for operand in node.inputs[1:])
     x = x.plus(-op.x_zero)
-    limits = Interval.of_type(op.to)
+    limits = CodeRange.of_type(op.to)
     if op.rounding.is_float:
         ratios = np.ldexp(multipliers.astype(np.float64), -shifts.astype(np.int32))
         in_float = _in_float32 if op.rounding is Rounding.FLOAT32 else _in_float64
@@ -258,7 +258,7 @@ def _requantize(kernel: KernelBuilder, node: Node[prims.Rescale], x: Expr, floor
     return clamped(kernel, result.plus(op.zero), limits)
 
 
-def _in_float32(kernel: KernelBuilder, x: Expr, ratios: Array, limits: Interval) -> Expr:
+def _in_float32(kernel: KernelBuilder, x: Expr, ratios: Array, limits: CodeRange) -> Expr:
     assert limits.magnitude < _ROUNDABLE
     scaled = apply(kernel, Opcode.MULTIPLY, convert(kernel, materialize(kernel, x), F32), ratios)
     most = int(x.bounds.magnitude * np.abs(ratios).max()) + 2
@@ -267,16 +267,16 @@ def _in_float32(kernel: KernelBuilder, x: Expr, ratios: Array, limits: Interval)
         scaled = apply(kernel, Opcode.MAXIMUM, scaled, float(-most))
         scaled = apply(kernel, Opcode.MINIMUM, scaled, float(most))
     most = most if most < _ROUNDABLE else _CONVERTIBLE
-    rounded = Expr(kernel.step(Opcode.ROUND_TO_EVEN, I32, scaled), Interval(-most, most))
+    rounded = Expr(kernel.step(Opcode.ROUND_TO_EVEN, I32, scaled), CodeRange(-most, most))
     return clamped(kernel, rounded, limits)
 
 
-def _in_float64(kernel: KernelBuilder, x: Expr, ratios: Array, limits: Interval) -> Expr:
+def _in_float64(kernel: KernelBuilder, x: Expr, ratios: Array, limits: CodeRange) -> Expr:
     real = convert(kernel, materialize(kernel, x), F64)
     return _round_to(kernel, apply(kernel, Opcode.MULTIPLY, real, ratios), limits)
 
 
-def _round_to(kernel: KernelBuilder, step: int, limits: Interval) -> Expr:
+def _round_to(kernel: KernelBuilder, step: int, limits: CodeRange) -> Expr:
     """The nearest integer within `limits` to a float64."""
     limits = limits.clipped(-_FLOAT_LIMIT, _FLOAT_LIMIT)
     step = apply(kernel, Opcode.MAXIMUM, step, float(limits.low))
@@ -291,7 +291,7 @@ def _exactly(x: Expr, multipliers: Array, shifts: Array) -> Expr | None:
     product, shift = x.times(multipliers.item()), shifts.item()
     if (product.scale | int(product.offset)) % 2**shift or not product.bounds.fits(DType.INT64):
         return None
-    bounds = Interval(*(end >> shift for end in product.bounds))
+    bounds = CodeRange(*(end >> shift for end in product.bounds))
     return replace(x, bounds=bounds, scale=product.scale >> shift, offset=product.offset >> shift)
 
 
@@ -336,7 +336,7 @@ def _in_full(
         total = kernel.step(Opcode.SUBTRACT, I64, total, lean)
     wraps = x.bounds.magnitude * int(np.abs(multipliers).max()) >= 2**62
     limit = 2 ** (63 - int(shifts.min()))
-    bounds = Interval(-limit, limit) if wraps else _rounded_bounds(x.bounds, multipliers, shifts)
+    bounds = CodeRange(-limit, limit) if wraps else _rounded_bounds(x.bounds, multipliers, shifts)
     step = apply(kernel, Opcode.SHIFT_RIGHT, total, shifts)
     return Expr(convert(kernel, step, lanes_for(bounds)), bounds)
 
@@ -346,8 +346,8 @@ def _nudges(shifts: Array, twice: Array) -> Array:
     return np.asarray((1 << (shifts - 1)) + twice * 2**30)
 
 
-def _rounded_bounds(x: Interval, multipliers: Array, shifts: Array) -> Interval:
+def _rounded_bounds(x: CodeRange, multipliers: Array, shifts: Array) -> CodeRange:
     """Wide enough for any rounding, and for the error of the floats that work it out."""
     ratio = float(np.ldexp(np.abs(multipliers), -shifts.astype(np.int32)).max())
     magnitude = int(x.magnitude * ratio * (1 + 2**-40)) + 2
-    return Interval(-magnitude, magnitude)
+    return CodeRange(-magnitude, magnitude)

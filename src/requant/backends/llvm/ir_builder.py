@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from requant.backends.llvm.buffers import ALIGNMENT
 from requant.backends.llvm.kernels import I32, I64, Element
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 
 Ir = Any
 """An object of llvmlite, which has no type annotations."""
@@ -188,7 +188,7 @@ class Index:
 
     builder: Ir
     value: Ir
-    bounds: Interval
+    bounds: CodeRange
 
     def __add__(self, other: "Offset") -> "Index":
         if isinstance(other, Index):
@@ -207,7 +207,7 @@ class Index:
         return self._made(product, *self.bounds.times(factor))
 
     def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
-        assert self.bounds.within(Interval(0, 2**32 - 1))
+        assert self.bounds.within(CodeRange(0, 2**32 - 1))
         # A narrow division by a constant is a cheap multiplication.
         narrow, by = self.builder.trunc(self.value, scalar_type(I32)), scalar_type(I32)(divisor)
         quotient = self.builder.zext(self.builder.udiv(narrow, by), INTEGER)
@@ -216,7 +216,7 @@ class Index:
         return self._made(quotient, 0, most), self._made(rest, 0, divisor - 1)
 
     def _made(self, value: Ir, *ends: int) -> "Index":
-        return Index(self.builder, value, Interval.around(*ends))
+        return Index(self.builder, value, CodeRange.around(*ends))
 
 
 Offset = Index | int
@@ -228,7 +228,7 @@ def at_most(offset: Offset, limit: int) -> Offset:
     if offset.bounds.high <= limit:
         return offset
     least = intrinsic(offset.builder, "llvm.smin.i64", INTEGER, offset.value, INTEGER(limit))
-    return Index(offset.builder, least, Interval(min(offset.bounds.low, limit), limit))
+    return Index(offset.builder, least, CodeRange(min(offset.bounds.low, limit), limit))
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,7 +236,7 @@ class Pointer:
     builder: Ir
     base: Ir
     element: Element
-    room: Interval
+    room: CodeRange
     """The offsets from `base` that are in reach, whatever the indices that led to it."""
     displacement: int = 0
 
@@ -244,7 +244,7 @@ class Pointer:
         builder, element = self.builder, self.element
         if isinstance(offset, int):
             return Pointer(builder, self.base, element, self.room, self.displacement + offset)
-        room = Interval(self.room.low - offset.bounds.low, self.room.high - offset.bounds.high)
+        room = CodeRange(self.room.low - offset.bounds.low, self.room.high - offset.bounds.high)
         base = builder.gep(self.base, [offset.value], source_etype=scalar_type(element))
         return Pointer(builder, base, element, room, self.displacement)
 
@@ -306,7 +306,7 @@ class Pointer:
         return replace(unused, value=intrinsic(self.builder, name, unused.value.type, *operands))
 
     def _address(self, count: int) -> Ir:
-        touched = Interval(self.displacement, self.displacement + count - 1)
+        touched = CodeRange(self.displacement, self.displacement + count - 1)
         assert touched.within(self.room), f"{touched} may lie outside {self.room}"
         return self._unchecked()
 
@@ -330,7 +330,7 @@ class FunctionBuilder:
     def full(self, element: Element, lanes: int, number: int = 0) -> Vector:
         return Vector.full(self.builder, element, lanes, number)
 
-    def pointer(self, address: Ir, element: Element, reach: Interval) -> Pointer:
+    def pointer(self, address: Ir, element: Element, reach: CodeRange) -> Pointer:
         return Pointer(self.builder, address, element, reach)
 
     def on_stack(self, element: Element, count: int) -> Pointer:
@@ -338,7 +338,7 @@ class FunctionBuilder:
         with self.builder.goto_entry_block():
             address = self.builder.alloca(ir.ArrayType(scalar_type(element), count))
         address.type, address.align = ADDRESS, ALIGNMENT
-        return self.pointer(address, element, Interval(0, count - 1))
+        return self.pointer(address, element, CodeRange(0, count - 1))
 
     def listed_address(self, addresses: Ir, number: int) -> Ir:
         entry = self.builder.gep(addresses, [INTEGER(number)], source_etype=ADDRESS)
@@ -351,7 +351,7 @@ class FunctionBuilder:
             yield 0
         else:
             with self.repeat(INTEGER(turns), carried) as counter:
-                yield Index(self.builder, counter, Interval(0, turns - 1))
+                yield Index(self.builder, counter, CodeRange(0, turns - 1))
 
     @contextmanager
     def loops(self, turns: Sequence[int], carried: list[Vector]) -> Iterator[list[Offset]]:
@@ -382,7 +382,7 @@ class FunctionBuilder:
         value = self.builder.extract_element(candidate.to(I64).value, INTEGER(0))
         with self.builder.if_then(self.builder.icmp_unsigned(">=", value, INTEGER(length))):
             self.builder.ret(INTEGER(1))
-        return Index(self.builder, value, Interval(0, length - 1))
+        return Index(self.builder, value, CodeRange(0, length - 1))
 
     def finish(self) -> str:
         """The module's text, with the function returning 0."""

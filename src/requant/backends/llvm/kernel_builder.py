@@ -34,7 +34,7 @@ from requant.backends.llvm.tiling import width_for
 from requant.ir import Array, DType, Shape
 from requant.ops import Span
 from requant.plan.views import Axis, merge, reach
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class KernelBuilder:
     def element(self, step: int) -> Element:
         return self._steps[step].element
 
-    def note(self, step: int, bounds: Interval) -> None:
+    def note(self, step: int, bounds: CodeRange) -> None:
         self._steps[step] = replace(self._steps[step], proved=bounds)
 
     def finish(self, layer: str) -> KernelCall:
@@ -202,9 +202,9 @@ class Expr:
     """clamp(step) * scale + offset, with no wrapping anywhere. A float is just its step."""
 
     step: int
-    bounds: Interval
+    bounds: CodeRange
     """Of the whole value."""
-    clamp: Interval | None = None
+    clamp: CodeRange | None = None
     scale: int = 1
     offset: int | Array = 0
 
@@ -219,7 +219,7 @@ class Expr:
         if isinstance(self.offset, int):
             return self.plus(-self.offset)
         low, high = int(self.offset.min()), int(self.offset.max())
-        bounds = Interval(self.bounds.low - high, self.bounds.high - low)
+        bounds = CodeRange(self.bounds.low - high, self.bounds.high - low)
         return replace(self, bounds=bounds, offset=0)
 
     @property
@@ -227,11 +227,11 @@ class Expr:
         return not isinstance(self.offset, int) or self.offset != 0
 
 
-UNBOUNDED = Interval(0, 0)
+UNBOUNDED = CodeRange(0, 0)
 """What floats have for bounds, which nothing reads."""
 
 
-def lanes_for(*bounds: Interval) -> Element:
+def lanes_for(*bounds: CodeRange) -> Element:
     """The narrowest lanes that arithmetic is done in."""
     return I32 if all(each.fits(DType.INT32) for each in bounds) else I64
 
@@ -272,7 +272,7 @@ def materialized(kernel: KernelBuilder, expr: Expr) -> Expr:
     return Expr(materialize(kernel, expr), expr.bounds)
 
 
-def clamped(kernel: KernelBuilder, expr: Expr, limits: Interval) -> Expr:
+def clamped(kernel: KernelBuilder, expr: Expr, limits: CodeRange) -> Expr:
     if expr.bounds.within(limits):
         return expr
     if expr.scale != 1 or not isinstance(expr.offset, int):
@@ -286,7 +286,7 @@ def clamped(kernel: KernelBuilder, expr: Expr, limits: Interval) -> Expr:
     return replace(expr, bounds=bounds, clamp=clamp)
 
 
-def load(kernel: KernelBuilder, view: BufferView, bounds: Interval) -> Expr:
+def load(kernel: KernelBuilder, view: BufferView, bounds: CodeRange) -> Expr:
     element = lanes_of(view.layout.element)
     step = kernel.step(Opcode.LOAD, element, argument=kernel.walk(view))
     return Expr(step, bounds, offset=view.layout.zero)
@@ -318,7 +318,7 @@ def _gains_by_packing(kernel: KernelBuilder, expr: Expr) -> bool:
 
 
 def _only_saturates(expr: Expr, element: Element) -> bool:
-    limits, offset = Interval.of_type(DType(element.name)), int(expr.offset)
+    limits, offset = CodeRange.of_type(DType(element.name)), int(expr.offset)
     return expr.clamp == limits.moved(-offset) and abs(offset) < 2**15
 
 
@@ -337,7 +337,7 @@ def _offset(kernel: KernelBuilder, step: int, expr: Expr) -> int:
     return apply(kernel, Opcode.ADD, step, expr.offset) if expr.has_offset else step
 
 
-def _clamp(kernel: KernelBuilder, step: int, limits: Interval | None) -> int:
+def _clamp(kernel: KernelBuilder, step: int, limits: CodeRange | None) -> int:
     if limits and limits.low > np.iinfo(kernel.element(step)).min:
         step = apply(kernel, Opcode.MAXIMUM, step, limits.low)
     if limits and limits.high < np.iinfo(kernel.element(step)).max:

@@ -18,7 +18,7 @@ import numpy as np
 
 from requant.plan.views import Axis
 from requant.prims import Fold
-from requant.prims.bounds import Interval
+from requant.prims.bounds import CodeRange
 
 Element = np.dtype[Any]
 """The type of a vector's lanes, or of what a buffer holds."""
@@ -33,7 +33,7 @@ class Access:
     """How a kernel walks over one of its arguments."""
 
     element: Element
-    reach: Interval
+    reach: CodeRange
     """The first and last element that it may touch. The code generator holds it to that."""
     line_axes: tuple[Axis, ...] = ()
     axes: tuple[Axis, ...] = ()
@@ -99,7 +99,7 @@ class Step:
     argument: int | None = None
     offset: int = 0
     """From the argument's place for this row and block."""
-    proved: Interval | None = field(default=None, repr=False, compare=False)
+    proved: CodeRange | None = field(default=None, repr=False, compare=False)
     """The bounds of the result, for readers of the schedule."""
 
 

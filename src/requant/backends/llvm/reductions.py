@@ -31,7 +31,7 @@ from requant.ir import Node
 from requant.numerics.windows import NO_PADDING
 from requant.plan.views import Axis, merge
 from requant.prims import Fold
-from requant.prims.bounds import Interval, unwrapped_bounds
+from requant.prims.bounds import CodeRange, unwrapped_bounds
 
 
 @LAYOUTS.register(prims.WindowMax, prims.WindowAverage)
@@ -68,8 +68,8 @@ def _window_max(node: Node[prims.WindowMax], scheduler: Scheduler) -> Iterator[P
 def _window_average(node: Node[prims.WindowAverage], scheduler: Scheduler) -> Iterator[Piece]:
     kernel, (data, axes) = scheduler.kernel(node.output.shape), _windows(node, scheduler)
     area = axes[0].length * axes[1].length
-    most = 2 * area * (Interval.of_type(node.input.dtype).magnitude + abs(data.layout.zero))
-    bounds = Interval(-most, most)
+    most = 2 * area * (CodeRange.of_type(node.input.dtype).magnitude + abs(data.layout.zero))
+    bounds = CodeRange(-most, most)
     lanes = lanes_for(bounds)
     sums = Expr(
         _reduce_loop(kernel, Fold.SUM, data, axes, lanes), bounds, offset=data.layout.zero * area
@@ -79,7 +79,7 @@ def _window_average(node: Node[prims.WindowAverage], scheduler: Scheduler) -> It
         count = kernel.constant(area, lanes)
     else:
         counts = node.op.window.counts((node.input.shape[1], node.input.shape[2])).astype(lanes)
-        count = load(kernel, kernel.cover(constant("counts", counts)), Interval(1, area)).step
+        count = load(kernel, kernel.cover(constant("counts", counts)), CodeRange(1, area)).step
     # Half the count, with the sign of the total, makes a truncating division round away.
     sign = apply(kernel, Opcode.SHIFT_RIGHT, total, 8 * lanes.itemsize - 1)
     half = kernel.step(Opcode.XOR, lanes, apply(kernel, Opcode.SHIFT_RIGHT, count, 1), sign)

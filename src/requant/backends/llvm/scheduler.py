@@ -20,7 +20,7 @@ from requant.backends.llvm.schedule import KernelCall
 from requant.ir import Array, Graph, Node, Registry, Shape, Value
 from requant.numerics.windows import Pair, Window
 from requant.plan.views import Axis
-from requant.prims.bounds import Interval, value_bounds
+from requant.prims.bounds import CodeRange, value_bounds
 
 
 class Scheduler:
@@ -40,7 +40,7 @@ class Scheduler:
             value: port_view(port, value, Space.INPUT) for port, value in graph.inputs.items()
         }
 
-    def bounds_of(self, value: Value) -> Interval:
+    def bounds_of(self, value: Value) -> CodeRange:
         return self.bounds.get(value, UNBOUNDED)
 
     def data_of(self, node: Node) -> BufferView:
@@ -95,7 +95,7 @@ class Scheduler:
             self.finish(kernel)
         return buffer.view
 
-    def copy(self, source: BufferView, destination: BufferView, bounds: Interval) -> None:
+    def copy(self, source: BufferView, destination: BufferView, bounds: CodeRange) -> None:
         if 0 not in destination.shape:
             kernel = self.kernel(destination.shape)
             expr = load(kernel, kernel.cover(source), bounds)
@@ -167,7 +167,7 @@ def taps(data: BufferView, window: Window) -> tuple[Axis, Axis]:
     return Axis(height, data.axes[1].stride * down), Axis(width, data.axes[2].stride * across)
 
 
-def biased(kernel: KernelBuilder, sums: int, bias: int | Array, bounds: Interval) -> Expr:
+def biased(kernel: KernelBuilder, sums: int, bias: int | Array, bounds: CodeRange) -> Expr:
     """Sums plus a bias, which is deferred only if it makes them outgrow their lanes."""
     if lanes_for(bounds).itemsize > kernel.element(sums).itemsize:
         return Expr(sums, bounds, offset=bias)

@@ -13,7 +13,7 @@ from requant.lowering import TOSA, lower
 from requant.numerics.tables import all_codes
 from requant.passes.plain_values import narrow_indices
 from requant.prims import Fold
-from requant.prims.bounds import Bounds, Interval, channel_bounds, unwrapped_bounds, value_bounds
+from requant.prims.bounds import Bounds, CodeRange, channel_bounds, unwrapped_bounds, value_bounds
 from requant.support import diagnostics
 from requant.support.errors import Refusal, UnsupportedError
 from requant.targets.tosa.cures import restore_int4, rounding_once
@@ -127,7 +127,7 @@ def _overflow(node: Node, bounds: Bounds) -> str | None:
         case _:
             return None
     bits = 48 if node.output.dtype is DType.INT64 else 32
-    if reach is None or reach.within(Interval(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)):
+    if reach is None or reach.within(CodeRange(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)):
         return None
     complaint = f"its {what} can reach {reach.magnitude:,}, which overflows {bits} bits"
     if isinstance(node.op, _CONVOLUTIONS):
@@ -136,7 +136,7 @@ def _overflow(node: Node, bounds: Bounds) -> str | None:
     return None
 
 
-def _rescaled_bounds(node: Node, bounds: Bounds) -> Interval | None:
+def _rescaled_bounds(node: Node, bounds: Bounds) -> CodeRange | None:
     """Channel by channel where it can be, as large sums tend to come with small multipliers."""
     source = node.input.producer
     if not is_a(source, *_CONVOLUTIONS):
@@ -144,4 +144,4 @@ def _rescaled_bounds(node: Node, bounds: Bounds) -> Interval | None:
     multipliers, shifts = (value.array.astype(np.int64) for value in node.inputs[1:])
     ends = np.array(channel_bounds(source, bounds[source.input]), np.float64)
     rescaled = np.ldexp(ends * multipliers, -shifts)
-    return Interval.around(np.floor(rescaled.min()), np.ceil(rescaled.max()))
+    return CodeRange.around(np.floor(rescaled.min()), np.ceil(rescaled.max()))

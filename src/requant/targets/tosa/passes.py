@@ -25,7 +25,7 @@ from requant.lowering.fixed_point import shift_ties_away
 from requant.lowering.term import Term
 from requant.numerics.rounding import Rounding
 from requant.prims import Fold, Function
-from requant.prims.bounds import Bounds, Interval, unwrapped_bounds, value_bounds
+from requant.prims.bounds import Bounds, CodeRange, unwrapped_bounds, value_bounds
 from requant.support import diagnostics
 from requant.targets.tosa.formulas import SHIFTS, recentre, standing_for
 
@@ -147,9 +147,9 @@ class _Scaling(NamedTuple):
         """With 32-bit multipliers, the operand must lie less than this from its zero point."""
         return np.asarray(2 ** np.clip(self.shifts - 1, 0, 31))
 
-    def takes(self, steps: Interval) -> bool:
+    def takes(self, steps: CodeRange) -> bool:
         limit = self.limits.min()
-        return self.shifts.min() >= MIN_SHIFT and steps.within(Interval(-limit, limit - 1))
+        return self.shifts.min() >= MIN_SHIFT and steps.within(CodeRange(-limit, limit - 1))
 
     def saturates_within_limits(self, to: DType) -> bool:
         """At a limit the result is about half a multiplier, which may be far beyond `to`."""

@@ -15,7 +15,7 @@ from requant.backends.c.source import AffineIndex, literal
 from requant.ir import Array, DType, Node, Registry, Value, is_a
 from requant.numerics.rounding import Rounding
 from requant.plan.fusion import Group
-from requant.prims.bounds import Bounds, Interval, unwrapped_bounds
+from requant.prims.bounds import Bounds, CodeRange, unwrapped_bounds
 
 LANES = 4
 
@@ -173,7 +173,7 @@ class _Lanes:
         values, name = np.ravel(values), self.f.variable()
         load = f"vdupq_n_s32({literal(values[0])})"
         if not is_uniform(values):
-            is_narrow = Interval.around(values.min(), values.max()).fits(DType.INT8)
+            is_narrow = CodeRange.around(values.min(), values.max()).fits(DType.INT8)
             table = padded(values.astype(np.int8 if is_narrow else np.int32), LANES)
             address = f"&{self.f.constants.add(hint, table)}[{self._position[-1]}]"
             load = f"vldr{'b' if is_narrow else 'w'}q_s32({address})"

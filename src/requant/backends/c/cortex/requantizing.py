@@ -17,7 +17,7 @@ from requant.ir import Array, DType, Node, is_a
 from requant.numerics.rounding import Rounding
 from requant.plan.arena import round_up
 from requant.plan.fusion import Group
-from requant.prims.bounds import Interval, channel_bounds
+from requant.prims.bounds import CodeRange, channel_bounds
 
 BLOCK = 4
 """The channels that are computed together."""
@@ -44,7 +44,7 @@ class Requantizer:
         multipliers, shifts = (
             np.broadcast_to(each.array, bias.shape).astype(np.int64) for each in node.inputs[1:]
         )
-        ends = np.array(channel_bounds(anchor, Interval.of_type(anchor.input.dtype)))
+        ends = np.array(channel_bounds(anchor, CodeRange.of_type(anchor.input.dtype)))
         is_plain = (op.rounding, op.to, op.x_zero) == (Rounding.DOUBLE, DType.INT8, 0)
         if not is_plain or multipliers.min() < 0 or np.abs(ends).max() >= 2**31:
             return None
