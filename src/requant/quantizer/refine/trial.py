@@ -17,6 +17,7 @@ from requant.lowering import ARITHMETICS
 from requant.options import QuantizeOptions
 from requant.passes import set_io_types
 from requant.quantizer.application import apply_solution
+from requant.quantizer.costs import count_macs
 from requant.quantizer.problem import Problem
 from requant.quantizer.rules import layer_name, operand_anchor
 from requant.quantizer.statement import solve_problem
@@ -76,8 +77,9 @@ class Trial:
     def runtime(self, graph: Graph) -> Runtime:
         """What computes `graph` as the target would."""
         description, threads = self.problem.description, self.problem.options.threads
-        # LiteRT spares us generating code, but its 16-bit kernels are slow.
-        is_wide = any(value.dtype is DType.INT16 for value in graph.values())
+        # LiteRT spares us generating code, but it is slow to multiply in 16 bits.
+        multiplying = filter(count_macs, graph.nodes)
+        is_wide = any(x.dtype is DType.INT16 for node in multiplying for x in node.inputs)
         if description.runs_in_litert and not is_wide:
             return LiteRTRuntime(graph, threads)
         return GraphRuntime(graph, ARITHMETICS[description.like], threads=threads)
