@@ -11,6 +11,7 @@ from requant.ir import DType, Model, TensorType
 from requant.lowering import why_not_xnnpack
 from requant.options import Effort
 from requant.quantizer.residual_stream import find_residual_stream
+from requant.targets.ethos_u import ETHOS_U
 from requant.targets.tflite import LITERT, MICRO
 from tests.helpers.quantizing import Net, meaning, noise, quantize, sqnr_db
 
@@ -81,6 +82,14 @@ def test_attention_that_is_much_of_the_work_stays_out_of_it():
     assert "mixed" not in names
 
 
+def test_sums_that_no_norm_reads_belong_to_it_too():
+    n = Net()
+    x = n.real("x", 1, 8, WIDTH)
+    h = dense(n, norm(n, dense(n, x, WIDTH, "spatial")), WIDTH, "expanded")
+    y = n.add(ops.Add(), x, dense(n, n.add(ops.Gelu(), h), WIDTH, "contracted"))
+    assert y.producer in find_residual_stream(n.finish([y]))
+
+
 def test_a_network_without_norms_has_no_stream():
     n = Net()
     x = n.real("x", 1, 4, 4)
@@ -105,6 +114,16 @@ def test_without_float_it_is_int16(target, options):
     assert outcome.is_wholly_integer
     assert (outcome["sum"].dtype, outcome["expanded"].dtype) == (DType.INT16, DType.INT8)
     assert outcome.sqnr(graph, samples(graph, seed=1)) > 26
+    narrow = outcome["expanded"].producer.input
+    seen = outcome.quantized.problems[0].statistics[narrow.producer.input.name].range
+    assert 255 * narrow.scale == pytest.approx(seen.width)
+
+
+def test_what_an_npu_takes_only_in_int8_stays_so():
+    graph = transformer()
+    few = {"x": samples(graph)["x"][:4]}
+    outcome = quantize(graph, few, ETHOS_U.description, effort=Effort.DEFAULT, min_sqnr=0)
+    assert (outcome["sum"].dtype, outcome["mixed"].dtype) == (DType.INT16, DType.INT8)
 
 
 def test_named_activations_stay_as_they_are():

@@ -25,11 +25,11 @@ def find_residual_stream(graph: Graph) -> list[Node]:
     stream = _region(graph, filter(variance_under, graph.nodes))
     if not stream:
         return []
-    hidden = _readers(graph, _readers(graph, stream) - stream)
-    hidden = _region(graph, (node for node in hidden if not isinstance(node.op, _BORDERS)))
-    curves = [node for node in hidden if isinstance(node.op, _CURVES)]
+    curves = _region(graph, (n for n in _beyond(graph, stream) if isinstance(n.op, _CURVES)))
+    # In ConvNeXt a layer lies between the sums and the norm, so they are found from behind.
+    sums = (node for node in _beyond(graph, curves) if isinstance(node.op, ops.Add))
     mixers = {node: softmax for node in graph.nodes if (softmax := _attention_of(node))}
-    stream |= _region(graph, [*curves, *mixers.values()])
+    stream |= _region(graph, [*curves, *sums, *mixers.values()])
     allowed = _MOST_WIDE_MACS * sum(map(count_macs, graph.nodes))
     totals = accumulate(map(count_macs, mixers))
     stream.update(node for node, total in zip(mixers, totals, strict=True) if total <= allowed)
@@ -44,6 +44,12 @@ def _attention_of(node: Node) -> Node | None:
         if softmax := made_by(x, ops.Softmax):
             return softmax
     return None
+
+
+def _beyond(graph: Graph, region: set[Node]) -> set[Node]:
+    """The regions that lie one product further on."""
+    after = _readers(graph, _readers(graph, region) - region)
+    return _region(graph, (node for node in after if not isinstance(node.op, _BORDERS)))
 
 
 def _readers(graph: Graph, nodes: Iterable[Node]) -> set[Node]:

@@ -157,9 +157,13 @@ class Steps:
 
     def taking(self, problem: Problem, nodes: Sequence[Node], dtype: WideType) -> Widening:
         """What widens as many of these as may be. Those that only move values will follow."""
-        own = (node for node in nodes if not problem.follows(node))
+        own = (n for n in nodes if not problem.follows(n) and not self._leaves_npu(n, dtype))
         able = (node for node in own if self._may_take(problem, node, dtype))
         return Widening(dict.fromkeys(map(layer_name, able), dtype))
+
+    def _leaves_npu(self, node: Node, dtype: WideType) -> bool:
+        npu = self._description.limits.accelerator
+        return bool(npu and npu.declines(node, dtype) and not npu.declines(node, DType.INT8))
 
     def _may_take(self, problem: Problem, node: Node, dtype: WideType) -> bool:
         name = layer_name(node)

@@ -6,13 +6,14 @@ each channel costs no accuracy in a wide type: one before a layer moves the outl
 into its weights, and one after it lets each channel of its result fill the codes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from requant import ops
 from requant.ir import Array, DType, Graph, Node, Rewriter, Value, rebuild
+from requant.passes.matching import made_by
 from requant.quantizer.refine.channels import PINNED
 from requant.quantizer.refine.equalization import (
     SHUT,
@@ -61,9 +62,18 @@ def smooth(trial: Trial, context: RefinementContext) -> Trial | None:
         if floors[y.name] > problem.observed(y).low
     )
     types, facts = {**problem.types, **factors.types}, (*problem.facts, *caps)
-    return calibrated(
+    smoothed = calibrated(
         replace(problem, graph=graph, types=types, facts=facts, statistics={}), context.samples
     )
+    return smoothed.with_facts(list(_without_headroom(smoothed, entered)))
+
+
+def _without_headroom(trial: Trial, entries: Iterable[str]) -> Iterator[Cap]:
+    """An int16 tensor has room for larger values, which 8 bits cannot afford to take over."""
+    graph, why = trial.problem.graph, "the samples reached no further"
+    for x in (graph.by_name[name] for name in entries):
+        for node in graph.users[x]:
+            yield Cap(operand_anchor(node, 0), *trial.problem.observed(x), why=why)
 
 
 def _is_free_and_narrow(trial: Trial, node: Node) -> bool:
@@ -81,8 +91,14 @@ def _wide_type(trial: Trial, anchor: Anchor) -> DType | None:
 
 def _entries(trial: Trial, layers: Sequence[Node]) -> dict[Value, DType]:
     """The wide tensors that the layers read, with their types."""
-    types = {node.input: _wide_type(trial, Anchor(node.input.name)) for node in layers}
-    return {x: dtype for x, dtype in types.items() if dtype and x.producer}
+    return {node.input: dtype for node in layers if (dtype := _made_as(trial, node.input))}
+
+
+def _made_as(trial: Trial, value: Value) -> DType | None:
+    """The type of the layer that computes a tensor, if wide. It looks past those that move it."""
+    while move := made_by(value, ops.Reshape, ops.Transpose):
+        value = move.input
+    return _wide_type(trial, Anchor(value.name)) if value.producer else None
 
 
 def _read_as(trial: Trial, value: Value) -> DType | None:
