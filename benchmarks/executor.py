@@ -3,7 +3,7 @@
 Both must give the same bytes. Each figure is the least CPU time of many rounds in which the two
 take turns, on one thread, for whole models: `Executor.run` on a few samples, against a loop of set,
 invoke and get. A round covers every model, so that a busy second on the machine does not take all
-the turns of one. The models come from the corpus that REQUANT_CORPUS names.
+the turns of one. All but the streaming model come from the corpus that REQUANT_CORPUS names.
 """
 
 import argparse
@@ -28,6 +28,8 @@ from requant.backends.llvm.isa import dot
 from requant.backends.llvm.jit import choose_instruction_set, load_functions
 from requant.backends.llvm.kernels import I8, I16, I32, U8
 from requant.formats.loading import load_model
+from requant.ir import Builder, DType, Model, Signature, State, TensorType
+from requant.numerics.windows import Window
 from requant.options import ReadOptions
 from requant.prims.bounds import CodeRange
 
@@ -47,6 +49,35 @@ def quantized(source, samples, folder, **options):
     return path
 
 
+def wake_word(folder, features=40, channels=64, kernels=(5, 9, 13, 21)):
+    """Separable convolutions along time, each of which keeps its past inputs in a variable."""
+    b, rng = Builder(), np.random.default_rng(0)
+
+    def weights(*shape, fan_in):
+        return b.constant(rng.normal(size=shape) / math.sqrt(fan_in))
+
+    x = b.input("x", TensorType(DType.FLOAT32, (1, 1, 1, features)))
+    outputs, states = {}, []
+    for i, length in enumerate(kernels):
+        depth, state = x.shape[3], State(f"past{i}", f"next{i}", is_variable=True)
+        past = b.input(state.input, TensorType(DType.FLOAT32, (1, length - 1, 1, depth)))
+        recent = b.add(ops.Concat(1), past, x)
+        outputs[state.output] = b.add(ops.Slice.along(1, ops.Span(1), 4), recent)
+        states.append(state)
+        taps = weights(1, length, 1, depth, fan_in=length)
+        x = b.add(ops.DepthwiseConv2D(Window((length, 1))), recent, taps)
+        mix = weights(channels, 1, 1, depth, fan_in=depth)
+        x = b.add(ops.Conv2D(Window((1, 1)), activation=ops.RELU), x, mix)
+    x = b.add(ops.Reshape((1, channels)), x)
+    outputs["y"] = b.add(ops.FullyConnected(), x, weights(2, channels, fan_in=channels))
+    model = Model((b.finish(outputs, states=states),), (Signature("step", 0, ("x",), ("y",)),))
+    source, path = folder / "wake_word_float.tflite", folder / "wake_word.tflite"
+    requant.convert(model, source)
+    steps = rng.normal(size=(200, 1, 1, features)).astype(np.float32)
+    requant.quantize(source, steps, effort="minmax", min_sqnr=0).save(path)
+    return path
+
+
 IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
 INT8_MODELS = {
     "ResNet-8": partial(published, "resnet8_cifar10_ref_int8"),
@@ -63,9 +94,16 @@ OTHER_MODELS = {
 }
 FURTHER_MODELS = {
     "YOLOX-nano": partial(quantized, "yolox_nano_224.onnx", "imagenet", **IMAGENET),
-    "wake word, one step a call": partial(published, "streaming_wakeword_ref_int8"),
+    "wake word, one step a call": wake_word,
+    "wake word, 100 steps a call": wake_word,
 }
-SAMPLES = {"ResNet-8": 30, "KWS": 30, "VWW": 30, "autoencoder": 60}
+SAMPLES = {
+    "ResNet-8": 30,
+    "KWS": 30,
+    "VWW": 30,
+    "autoencoder": 60,
+    "wake word, 100 steps a call": 100,
+}
 """For one call, if not 1. Calls are kept short, so that some run undisturbed on a busy machine."""
 
 
@@ -80,7 +118,7 @@ def least_times(jobs, rounds, repeats=1, clock=time.perf_counter):
 
 
 def random_codes(path, count):
-    (value,) = load_model(path, ReadOptions()).graph().inputs.values()
+    (value,) = load_model(path, ReadOptions()).graph().signals.values()
     shape, rng = (count, *value.shape[1:]), np.random.default_rng(0)
     return rng.integers(value.dtype.lowest, value.dtype.highest, shape, value.dtype.numpy, True)
 

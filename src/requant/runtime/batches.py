@@ -1,14 +1,14 @@
 """What every runtime does with a batch: check it, make room for results, and share it out."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from requant.ir import Array, Batch, DType, Graph, TensorType, Value
+from requant.ir import Array, Batch, DType, Graph, State, TensorType, Value
 from requant.support.errors import ModelError, SamplesError, UsageError
 
 _Ports = Mapping[str, Value | TensorType]
@@ -37,6 +37,12 @@ def count_samples(batch: Batch, ports: _Ports) -> int:
 
 def empty_batch(ports: _Ports, count: int) -> Batch:
     return {port: np.empty((count, *each.shape), each.dtype.numpy) for port, each in ports.items()}
+
+
+def state_record(states: Iterable[State], inputs: _Ports) -> np.dtype[np.void]:
+    """The type of a record that holds all of a stream's states, each under its input's name."""
+    ports = (state.input for state in states)
+    return np.dtype([(p, inputs[p].dtype.numpy, inputs[p].shape) for p in ports], align=True)
 
 
 def by_port(graph: Graph, known: Mapping[str, Array], count: int) -> Batch:

@@ -1,16 +1,18 @@
 """Running any graph as a named runtime would."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from requant import ops
-from requant.ir import Batch, DType, Graph, is_a
+from requant.ir import Batch, DType, Graph, State, is_a
 from requant.lowering import LITERT_REFERENCE, Arithmetic, lower, why_not_xnnpack
 from requant.runtime.base import Runtime
 from requant.runtime.batches import by_port, count_samples, refuse_foreign_ports, thread_count
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.loops import LoopRuntime
-from requant.runtime.native import NativeRuntime
+from requant.runtime.native import NativeRuntime, NativeStepper
 from requant.runtime.oracle import NumPyRuntime
 from requant.runtime.partitions import GraphPartition, detached, partition
 from requant.support import diagnostics
@@ -44,6 +46,7 @@ class GraphRuntime:
             self._lowered, parts = graph, [_left_whole(graph, arithmetic)]
         count = thread_count(threads)
         self._runtimes = [self._runtime_for(each, count) for each in parts]
+        self._steppers: dict[tuple[tuple[str, str, bool], ...], NativeStepper] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         remake = partial(GraphRuntime, threads=self.threads, engine=self._engine)
@@ -55,6 +58,16 @@ class GraphRuntime:
         for runtime in self._runtimes:
             known |= runtime.run(known, first)
         return by_port(self._lowered, known, count)
+
+    def stepper(self, states: Sequence[State]) -> NativeStepper | None:
+        """Code that runs whole streams with these states, if all of the graph is native."""
+        if [type(each) for each in self._runtimes] != [NativeRuntime]:
+            return None
+        key = tuple((each.input, each.output, each.is_variable) for each in states)
+        if key not in self._steppers:
+            graph = replace(self._lowered, states=tuple(states))
+            self._steppers[key] = NativeStepper(graph, self.threads)
+        return self._steppers[key]
 
     def _runtime_for(self, part: GraphPartition, threads: int) -> Runtime:
         if part.is_loops:

@@ -2,7 +2,8 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -24,6 +25,7 @@ from requant.runtime.batches import (
     count_samples,
     deal,
     empty_batch,
+    state_record,
     thread_count,
 )
 from requant.support.errors import ModelError
@@ -45,9 +47,9 @@ class NativeRuntime:
     ) -> None:
         self.inputs: Mapping[str, TensorType] = graph.input_types
         self.outputs: Mapping[str, TensorType] = graph.output_types
-        self._graph, self._threads = graph, thread_count(threads)
+        self._graph, self._threads = replace(graph, states=()), thread_count(threads)
         self._isa = isa or choose_instruction_set()
-        self._single = _Executable(make_schedule(graph, self._isa))
+        self._single = _Executable(self._graph, self._isa)
 
     def run(self, batch: Batch, first: int = 0) -> Batch:
         count = count_samples(batch, self.inputs)
@@ -73,13 +75,42 @@ class NativeRuntime:
         """It takes `_BATCH` samples at a time, where that is faster."""
         if not gains_by_batching(self._graph):
             return None
-        return _Executable(make_schedule(batched(self._graph, _BATCH), self._isa))
+        return _Executable(batched(self._graph, _BATCH), self._isa)
+
+
+class NativeStepper:
+    """Runs a graph with state. Its code updates the states itself, so a stream takes one call."""
+
+    def __init__(
+        self, graph: Graph, threads: int | None = None, isa: InstructionSet | None = None
+    ) -> None:
+        self._signals = graph.signals
+        self._outputs = {port: y.type for port, y in graph.public_outputs.items()}
+        self._threads = thread_count(threads)
+        self._executable = _Executable(graph, isa or choose_instruction_set())
+
+    def run(self, batch: Batch, bounds: Sequence[int], states: Array, first: int) -> Batch:
+        """Stream i runs from `bounds[i]` to `bounds[i + 1]`, and updates `states[i]`.
+
+        That is the bytes of a `state_record`. The batch must fit the graph's signals.
+        """
+        inputs = {port: np.ascontiguousarray(batch[port]) for port in self._signals}
+        results = empty_batch(self._outputs, bounds[-1])
+
+        def work(share: range) -> None:
+            for i in share:
+                start, steps = bounds[i], bounds[i + 1] - bounds[i]
+                self._executable.run(inputs, results, start, steps, first, states[i])
+
+        deal(work, len(states), min(self._threads, len(states)))
+        return results
 
 
 class _Executable:
-    """A schedule, compiled and loaded. The arguments of all its calls are numbered in a row."""
+    """A graph, scheduled and loaded. The arguments of all its calls are numbered in a row."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, graph: Graph, isa: InstructionSet) -> None:
+        schedule, record = make_schedule(graph, isa), state_record(graph.states, graph.inputs)
         calls = schedule.calls
         driver, self.functions = _load(schedule)
         self._driver = _Driver(driver)
@@ -89,12 +120,17 @@ class _Executable:
             if isinstance(call.kernel.main_loop, GatherLoop)
         }
         self._contexts = Spares[_Context]()
-        self.arena_bytes = schedule.arena.nbytes
+        # The states lie at the end of the arena.
+        self.states_start = round_up(schedule.arena.nbytes, ALIGNMENT)
+        self.arena_bytes = self.states_start + record.itemsize
         self.first_arguments = np.cumsum([0, *(len(call.arguments) for call in calls[:-1])])
 
         views = [view for call in calls for view in call.arguments]
         self._constants, places = _pool_constants(view.buffer for view in views)
         places |= schedule.arena.offsets
+        offsets = {port: field[1] for port, field in record.fields.items()} if record.fields else {}
+        states = (view.buffer for view in views if view.buffer.space is Space.STATE)
+        places |= {each: self.states_start + offsets[each.name] for each in states}
         # For each argument: a constant's address, or else how far into its arena or port it
         # points; and by how many bytes that moves from one sample to the next.
         self.starts, self.advances = np.zeros((2, len(views)), np.int64)
@@ -104,16 +140,25 @@ class _Executable:
         for i, view in enumerate(views):
             buffer = view.buffer
             self.starts[i] = places.get(buffer, 0) + view.offset * view.layout.element.itemsize
-            if buffer.space is Space.ARENA:
+            if buffer.space in (Space.ARENA, Space.STATE):
                 self.in_arena.append(i)
             elif buffer.space is not Space.CONSTANT:
                 self.advances[i] = buffer.nbytes
                 uses = self._in_inputs if buffer.space is Space.INPUT else self._in_outputs
                 uses[buffer.name].append((i, int(self.starts[i])))
 
-    def run(self, inputs: Batch, results: Batch, start: int, turns: int, first: int) -> None:
+    def run(
+        self,
+        inputs: Batch,
+        results: Batch,
+        start: int,
+        turns: int,
+        first: int,
+        state: Array | None = None,
+    ) -> None:
         """Run it so many times, from sample `start` of batches that are dense and fit it.
 
+        `state` holds the bytes of the graph's states, if it has any, and is brought up to date.
         ctypes lets other threads run meanwhile. Messages number the samples from `first`.
         """
         if not turns or not self.functions:
@@ -124,7 +169,12 @@ class _Executable:
                 address = arrays[port][start:].ctypes.data
                 for argument, offset in uses:
                     context.addresses[argument] = address + offset
-        status = self._driver(turns, *context.tables)
+        if state is None:
+            status = self._driver(turns, *context.tables)
+        else:
+            context.state[:] = state
+            status = self._driver(turns, *context.tables)
+            state[:] = context.state
         self._contexts.give_back(context)
         if status:
             turn, call = divmod(status - 1, len(self.functions))
@@ -136,6 +186,7 @@ class _Context:
 
     def __init__(self, executable: _Executable) -> None:
         self._arena = _make_arena(executable.arena_bytes)
+        self.state = self._arena[executable.states_start :]
         self.addresses = executable.starts.copy()
         self.addresses[executable.in_arena] += self._arena.ctypes.data
         addresses, advances = self.addresses.ctypes.data, executable.advances.ctypes.data

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from requant.data import Samples
 from requant.ir import Array, Batch, Graph, State, Value
 from requant.lowering import Arithmetic
 from requant.runtime.base import Runtime, RuntimeFactory, run_real
-from requant.runtime.batches import count_samples, empty_batch
+from requant.runtime.batches import count_samples, empty_batch, state_record
 from requant.runtime.graph import GraphRuntime
+from requant.runtime.native import NativeStepper
 from requant.runtime.shards import map_shards
 
 _LONGEST_RUN_UP = 1024
@@ -22,57 +24,71 @@ class StreamRuntime:
     """The samples of a batch are consecutive steps, and the next batch carries on from them.
 
     `step` computes one step, with the states for ports. They start afresh at the samples whose
-    numbers are in `starts`. Streams that lie in one batch advance together, and so share threads.
+    numbers are in `starts`. Streams that lie in one batch share the threads.
     """
 
     def __init__(self, step: Runtime, states: Sequence[State], starts: Sequence[int] = ()) -> None:
         self.step, self.states, self.starts = step, states, starts
-        self._initial = {s.input: s.start(step.inputs[s.input])[None] for s in states}
+        self._record = state_record(states, step.inputs)
+        initial = np.zeros(1, self._record)
+        for state in states:
+            initial[state.input] = state.start(step.inputs[state.input])
+        self._initial = initial.view(np.uint8)[None]  # bytes are far quicker to copy than records
+        fed = {state.input for state in states}
         hidden = {state.output for state in states if state.is_variable}
-        self.inputs = {port: x for port, x in step.inputs.items() if port not in self._initial}
+        self.inputs = {port: x for port, x in step.inputs.items() if port not in fed}
         self.outputs = {port: y for port, y in step.outputs.items() if port not in hidden}
         self._carried = self._initial
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return StreamRuntime, (self.step, self.states, self.starts), {"_carried": self._carried}
 
     def reset(self) -> None:
         self._carried = self._initial
 
     def run(self, batch: Batch, first: int = 0) -> Batch:
-        count = count_samples(batch, self.inputs)
-        lowest, highest = (bisect_left(self.starts, each) for each in (first, first + count))
-        inside = self.starts[lowest:highest]
+        count, starts = count_samples(batch, self.inputs), self.starts
+        inside = starts[bisect_left(starts, first) : bisect_left(starts, first + count)]
         if inside and inside[0] == first:
             self.reset()
-        if count == 1:
-            found, self._carried = self._advance(batch, self._carried, first)
-            return {port: found[port] for port in self.outputs}
-        bounds = np.unique([0, *(start - first for start in inside), count])
-        return self._run_streams(batch, first, bounds[:-1], bounds[1:])
-
-    def _run_streams(self, batch: Batch, first: int, rows: Array, ends: Array) -> Batch:
-        """`rows` holds each stream's next step. The first stream has begun; the last may go on."""
-        count = int(ends.max(initial=0))
-        results = empty_batch(self.outputs, count)
-        carried = {
-            port: np.concatenate([self._carried[port], *[initial] * (len(rows) - 1)])
-            for port, initial in self._initial.items()
-        }
-        while len(rows):
-            signals = {port: batch[port][rows] for port in self.inputs}
-            found, carried = self._advance(signals, carried, first + int(rows[0]))
-            for port, values in results.items():
-                values[rows] = found[port]
-            rows = rows + 1
-            if not (goes_on := rows < ends).all():
-                if rows[-1] == count:
-                    self._carried = {port: values[-1:] for port, values in carried.items()}
-                rows, ends = rows[goes_on], ends[goes_on]
-                carried = {port: values[goes_on] for port, values in carried.items()}
+        bounds, states = [0, count], self._carried.copy()
+        if inside and (later := sorted({start - first for start in inside} - {0})):
+            bounds[1:1] = later
+            states = np.concatenate([states, *[self._initial] * len(later)])
+        run_streams = self._native.run if self._native else self._step_by_step
+        results = run_streams(batch, bounds, states, first)
+        self._carried = states[-1:]
         return results
 
-    def _advance(self, signals: Batch, carried: Batch, first: int) -> tuple[Batch, Batch]:
-        """The states are copies, as the outputs that they come from may be handed out."""
+    @cached_property
+    def _native(self) -> NativeStepper | None:
+        return self.step.stepper(self.states) if isinstance(self.step, GraphRuntime) else None
+
+    def _step_by_step(
+        self, batch: Batch, bounds: Sequence[int], states: Array, first: int
+    ) -> Batch:
+        """Like `NativeStepper.run`, for any runtime. The streams take each step together."""
+        if bounds[-1] == 1:
+            return self._advance(batch, states, first)
+        results = empty_batch(self.outputs, bounds[-1])
+        rows, ends = np.array(bounds[:-1]), np.array(bounds[1:])
+        while len(unfinished := np.flatnonzero(rows < ends)):
+            now, carried = rows[unfinished], states[unfinished]
+            signals = {port: batch[port][now] for port in self.inputs}
+            for port, values in self._advance(signals, carried, first + int(now[0])).items():
+                results[port][now] = values
+            states[unfinished] = carried
+            rows += 1
+        return results
+
+    def _advance(self, signals: Batch, states: Array, first: int) -> Batch:
+        """One step of some streams, whose states are brought up to date."""
+        records = states.view(self._record)[:, 0]
+        carried = {state.input: records[state.input].copy() for state in self.states}
         found = self.step.run(signals | carried, first)
-        return found, {state.input: found[state.output].copy() for state in self.states}
+        for state in self.states:
+            records[state.input] = found[state.output]
+        return {port: found[port] for port in self.outputs}
 
 
 def streamed(step: Runtime, states: Sequence[State], starts: Sequence[int] = ()) -> Runtime:

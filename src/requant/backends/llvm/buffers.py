@@ -25,6 +25,8 @@ class Space(Enum):
     OUTPUT = "output"
     CONSTANT = "constant"
     ARENA = "arena"
+    STATE = "state"
+    """It lasts from one sample to the next."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Layout:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An input's or an output's name is its port's."""
+    """An input's, an output's or a state's name is its port's."""
 
     name: str
     space: Space

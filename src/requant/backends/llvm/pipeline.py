@@ -24,7 +24,7 @@ _CHANNEL_MULTIPLE = 8  # fewer channels than this fill no register, and so save 
 
 
 def make_schedule(graph: Graph, isa: InstructionSet) -> Schedule:
-    """The verified schedule for a graph of primitives."""
+    """The verified schedule for a graph of primitives. It ends by updating any states."""
     rules = _pad_depth, _gather_rows
     graph = simplify(
         graph, rules=rules, lookup_cost=_LOOKUP_COST, channel_multiple=_CHANNEL_MULTIPLE
@@ -38,6 +38,7 @@ def make_schedule(graph: Graph, isa: InstructionSet) -> Schedule:
     for value in scheduler.results:
         if value.producer is None:
             _deliver(scheduler, value)
+    _update_states(scheduler)
     arena = allocate(lifetimes_in(scheduler.calls), ALIGNMENT)
     return verify(Schedule(isa, tuple(scheduler.calls), arena))
 
@@ -108,6 +109,19 @@ def _deliver(scheduler: Scheduler, value: Value) -> None:
     for port in scheduler.results[value]:
         if (view.buffer.space, view.buffer.name) != (Space.OUTPUT, port):
             scheduler.copy(view, port_view(port, value, Space.OUTPUT), scheduler.bounds_of(value))
+
+
+def _update_states(scheduler: Scheduler) -> None:
+    """A new value that lies in a state, as in a delay line, is saved before any is overwritten."""
+    graph, updates = scheduler.graph, []
+    for state in graph.states:
+        value = graph.outputs[state.output]
+        view = scheduler.view(value)
+        if view.buffer.space is Space.STATE:
+            view = scheduler.dense_copy(value, view)
+        updates.append((view, scheduler.view(graph.inputs[state.input]), value))
+    for source, destination, value in updates:
+        scheduler.copy(source, destination, scheduler.bounds_of(value))
 
 
 _COPIES: Registry[Callable[[Node[Any], Scheduler], None]] = Registry()

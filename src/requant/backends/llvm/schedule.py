@@ -79,7 +79,7 @@ def _flaws(call: KernelCall, written: set[Buffer]) -> Iterator[str]:
                 yield f"it writes to the {buffer.space.value} {buffer.name}"
         elif buffer in stored:
             yield f"it computes {buffer.name} in place"
-        elif not is_given and buffer not in written:
+        elif not is_given and buffer.space is not Space.STATE and buffer not in written:
             yield f"it reads {buffer.name} before anything writes it"
     written |= stored
 

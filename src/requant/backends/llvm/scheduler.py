@@ -28,16 +28,18 @@ class Scheduler:
         """`needs` says in which layout some nodes must find their first operand."""
         self.graph, self.isa = graph, isa
         self.bounds = value_bounds(graph)
-        self.results: dict[Value, list[str]] = {value: [] for value in graph.outputs.values()}
-        for port, value in graph.outputs.items():
-            self.results[value].append(port)
+        self.results: dict[Value, list[str]] = {}
+        for port, value in graph.public_outputs.items():
+            self.results.setdefault(value, []).append(port)
         self.calls: list[KernelCall] = []
         self.layer = ""
         self._needs = needs
         self._wanted = _wanted(graph, needs)
         self._copies: dict[Value, list[BufferView]] = defaultdict(list)
+        states = {state.input for state in graph.states}
         self._views = {
-            value: port_view(port, value, Space.INPUT) for port, value in graph.inputs.items()
+            value: port_view(port, value, Space.STATE if port in states else Space.INPUT)
+            for port, value in graph.inputs.items()
         }
 
     def bounds_of(self, value: Value) -> CodeRange:
