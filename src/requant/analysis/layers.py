@@ -99,7 +99,8 @@ def measure_layers(
         suspects = sorted(measured, key=lambda i: figures[i].own_sqnr_db or 0)[:_MOST_SUSPECTS]
         errors = [observers[i].own_error(wanted, figures[i].is_refitted) for i in suspects]
         gauge = Gauge(reference, samples, quantized.threads)
-        costs = sqnrs_at_outputs(reference, errors, few, gauge, quantized.threads)
+        scales = {twin: max(v.quantization.scales) for v, twin in twins.items() if v.is_quantized}
+        costs = sqnrs_at_outputs(reference, errors, scales, few, gauge, quantized.threads)
         for i, sqnr in zip(suspects, costs, strict=True):
             figures[i] = replace(figures[i], output_sqnr_db=sqnr)
     return tuple(figures), len(some.rows)

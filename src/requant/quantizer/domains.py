@@ -11,13 +11,13 @@ from requant.quantizer.calibration import Statistics, calibrate
 from requant.quantizer.problem import Problem
 from requant.quantizer.rules import layer_name
 
-_LEAST_STEPS = {(ops.Sqrt, 0): 0, (ops.Rsqrt, 0): 1, (ops.Log, 0): 1, (ops.Div, 1): 1}
+LEAST_STEPS = {(ops.Sqrt, 0): 0, (ops.Rsqrt, 0): 1, (ops.Log, 0): 1, (ops.Div, 1): 1}
 """By operator and operand."""
 
 
 def domain_in_steps(problem: Problem, node: Node, index: int) -> ops.Clamp:
     """Where an operand must stay, in codes from its zero point."""
-    least = _LEAST_STEPS.get((node.op.__class__, index))
+    least = LEAST_STEPS.get((node.op.__class__, index))
     if least is None or node.inputs[index].is_constant:
         return ops.UNCLAMPED
     seen = problem.observed(node.inputs[index])
