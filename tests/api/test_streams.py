@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import requant
 from requant import ops
+from requant.cli import texts
 from requant.ir import Builder, Model, Signature, State
 from tests.helpers.needs import need_package, need_programs
 from tests.helpers.streams import (
@@ -237,3 +238,16 @@ def test_a_recipe_keeps_the_pairs(ports, tmp_path):
     summary = requant.quantize(ports[0], CALIBRATION, recipe=recipe).summary
     assert summary.graphs[0].state == PAIRS
     assert not any("lack" in note for note in summary.notes)
+
+
+def test_the_summary_adds_the_plain_figure_of_a_stream_with_a_large_mean(tmp_path):
+    source, written = saved(leaky_filter(), tmp_path / "f.tflite"), tmp_path / "q.tflite"
+    offset = {"x": CALIBRATION["x"] / 8 + 1}
+    result = requant.quantize(source, offset, written, state=PAIRS, effort="minmax")
+    wanted, found = (stream_on_litert(each, offset["x"], PAIRS) for each in (source, written))
+    plain = 10 * np.log10(np.square(wanted).sum() / np.square(found - wanted).sum())
+    (error,) = result.summary.errors
+    assert error.plain_sqnrs_db == {"y": pytest.approx(plain, abs=1.5)}
+    assert error.outputs[0].sqnr_db < plain - 3
+    line = f"Taken whole and with its mean, y has {error.plain_sqnrs_db['y']:.1f} dB."
+    assert line in texts.summary(result.summary, written)

@@ -18,6 +18,7 @@ from requant.support.errors import Refusal
 from requant.support.wording import abbreviated, counted, decibels, percent, some
 
 _WORST_LISTED = 5
+_ALIKE_DB = 1.0
 _LONGEST_NAME = 60
 
 
@@ -51,6 +52,10 @@ def _errors(error: Measurement) -> Iterator[str]:
         for each in error.outputs
     ]
     yield from table(rows, [1])
+    for each in error.outputs:
+        plain = error.plain_sqnrs_db.get(each.name)
+        if plain is not None and each.sqnr_db is not None and abs(plain - each.sqnr_db) > _ALIKE_DB:
+            yield f"Taken whole and with its mean, {each.name} has {plain:.1f} dB."
     if not error.held_out and not error.streamed:
         yield "They were too few to hold any out, so other samples will fare worse."
 

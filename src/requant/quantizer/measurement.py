@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -45,6 +45,8 @@ class Measurement:
     """Whether no range or weight rests on those samples."""
     streamed: bool = False
     """Whether they are steps, which each model came to on its own state."""
+    plain_sqnrs_db: Mapping[str, float] = field(default_factory=dict)
+    """For a stream: of each output as a whole and about zero, which is how signals are quoted."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +121,10 @@ class Gauge:
         gauge, errors = max(found.items(), key=lambda pair: self._noise(pair[1]).max(initial=0))
         outputs = tuple(OutputFigures.of(port, self._parts[port], errors[port]) for port in errors)
         count, is_held_out = len(gauge._samples.rows), self._is_held_out and gauge is self
-        measurement = Measurement(None, outputs, count, name, is_held_out, bool(self._states))
+        plain = {port: each.whole.sqnr_db for port, each in errors.items() if self._states}
+        measurement = Measurement(
+            None, outputs, count, name, is_held_out, bool(self._states), plain
+        )
         noise = self._noise(errors)
         if witness:
             noise = np.maximum(noise, self._noise(witness._errors(runtime)))

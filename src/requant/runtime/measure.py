@@ -154,17 +154,21 @@ class Errors:
     count: Array
     squares: Array
     largest: float
+    whole: Energy
+    """Of all the cells together, and about zero."""
 
     @staticmethod
     def of(layout: Layout, expected: Array, actual: Array) -> "Errors":
         with np.errstate(invalid="ignore", over="ignore"):
             gaps = np.abs(np.where(actual == expected, 0, actual.astype(np.float64) - expected))
             largest = float(np.nan_to_num(gaps.max(initial=0)))
-            return Errors(layout.sizes * len(gaps), layout.total(np.square(gaps)), largest)
+            squares, signal = layout.total(np.square(gaps)), np.square(expected, dtype=np.float64)
+        whole = Energy(float(signal.sum()), float(squares.sum()))
+        return Errors(layout.sizes * len(gaps), squares, largest, whole)
 
     def merge(self, other: "Errors") -> "Errors":
-        largest = max(self.largest, other.largest)
-        return Errors(self.count + other.count, self.squares + other.squares, largest)
+        largest, whole = max(self.largest, other.largest), self.whole + other.whole
+        return Errors(self.count + other.count, self.squares + other.squares, largest, whole)
 
 
 @dataclass(frozen=True)
