@@ -17,6 +17,7 @@ from requant.quantizer.casts import tabulate_casts, with_index_inputs
 from requant.quantizer.concatenations import split_outputs
 from requant.quantizer.diagnostics import diagnose_solution
 from requant.quantizer.domains import calibrate_problem
+from requant.quantizer.energies import widen_energies
 from requant.quantizer.floor import hold_to_floor, widens
 from requant.quantizer.loops import quantize_loops
 from requant.quantizer.masks import tame_masks
@@ -147,6 +148,8 @@ def _decide(
     chosen = Entries()
     if problem.options.weights is DType.INT4:
         chosen = keep_in_int8(problem, samples, demanded)
+    if samples is not None:
+        chosen += widen_energies(problem, demanded)
 
     def settle(chosen: Entries) -> _Settled:
         def attempt(widened: Entries) -> Refined:

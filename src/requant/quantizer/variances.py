@@ -83,12 +83,13 @@ def variance_under(node: Node) -> _Variance | None:
     mean = made_by(value, ops.Mean)
     if not mean or not mean.op.keep_dims:
         return None
-    square: Node | None = made_by(mean.input, ops.Mul, ops.Square, ops.SquaredDifference)
-    if not square:
-        return None
-    if isinstance(square.op, ops.Mul) and (square.op != ops.Mul() or len(set(square.inputs)) > 1):
-        return None
-    return _Variance(mean, square, epsilon)
+    square = mean.input.producer
+    return _Variance(mean, square, epsilon) if square and is_square(square) else None
+
+
+def is_square(node: Node) -> bool:
+    is_own_product = node.op == ops.Mul() and len(set(node.inputs)) == 1
+    return is_own_product or isinstance(node.op, ops.Square | ops.SquaredDifference)
 
 
 def _filled_rows(epsilon: float, variances: Array) -> Extremes:

@@ -42,7 +42,7 @@ class Entry:
     match: Annotated[Names, Field(min_length=1)]
     activations: Annotated[Literal[DType.INT8, DType.INT16, DType.FLOAT32] | None, Help()] = None
     weights: Annotated[WeightType | None, Help()] = None
-    port_type: Annotated[Literal[DType.INT16, DType.FLOAT32] | None, Help()] = None
+    port_type: Annotated[Literal[DType.INT8, DType.INT16, DType.FLOAT32] | None, Help()] = None
     range: Annotated[_Ends | None, Form("[low, high], with low below high")] = None
     scale: Annotated[_Scale | None, Form("a positive number")] = None
     zero_point: Annotated[_Code | None, Form("a code")] = None
