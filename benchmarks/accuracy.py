@@ -1,4 +1,4 @@
-"""Score requant beside TensorFlow's quantizer.
+"""Score requant beside TensorFlow's quantizer or, on ONNX models, beside NNCF and ONNX Runtime.
 
 The score is the SQNR of the worst output against the float model's, in LiteRT with its default
 delegate, on samples that calibration never saw. Times and memory are those of the whole process.
@@ -31,7 +31,14 @@ MODES = {
     "per-tensor": Mode(("--per-tensor",), ("per-tensor",)),
     "int4": Mode(("--weights", "int4"), None),
 }
-COLUMNS = {"sqnr_db": "dB", "top1": "top-1", "kilobytes": "kB", "seconds": "s", "peak_mb": "MB"}
+COLUMNS = {
+    "sqnr_db": "dB",
+    "top1": "top-1",
+    "as_float": "% as in float",
+    "kilobytes": "kB",
+    "seconds": "s",
+    "peak_mb": "MB",
+}
 LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
@@ -108,6 +115,44 @@ def peer_figures(trial, mode_name, arguments):
     return figures
 
 
+def score_onnx(source, folder, arguments):
+    """A model of ImageNet pictures. The peers' results run in ONNX Runtime, and ours in LiteRT."""
+    model, reference, out = folder / "model.onnx", folder / "float.tflite", folder / "out.tflite"
+    model.write_bytes(source.read_bytes())  # ONNX Runtime writes beside its input
+    samples, scored, results = (folder / f"{name}.npy" for name in ("samples", "scored", "results"))
+    np.save(samples, suite.IMAGENET.calibration())
+    np.save(scored, suite.IMAGENET.scored())
+
+    print(source.stem)
+    script = Path(__file__).with_name("accuracy_onnx.py")
+    for peer in ("nncf", "onnxruntime"):
+        if python := getattr(arguments, peer):
+            printed = output_of(python, script, peer, model, samples, scored, results)
+            show(peer, agreement(*np.load(results)))
+            print("    With operands in float:", printed.splitlines()[-1])
+
+    def predict(path):
+        runs = suite.predictions(path.read_bytes(), np.load(scored))
+        return np.array([outputs[0] for outputs in runs])
+
+    requant = sys.executable, "-m", "requant"
+    output_of(*requant, "convert", model, "-o", reference)
+    for effort in arguments.effort:
+        command = *requant, "quantize", model, "--samples", samples, "-o", out, "--effort", effort
+        output_of(*command, "--input-type", "float32", "--output-type", "float32")
+        show(f"requant {effort}", agreement(predict(reference), predict(out)))
+
+
+def output_of(*command):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def agreement(expected, found):
+    ratio = np.square(expected).sum(dtype=float) / np.square(expected - found).sum(dtype=float)
+    same = expected.argmax(-1) == found.argmax(-1)
+    return {"sqnr_db": 10 * np.log10(ratio), "as_float": 100 * same.mean()}
+
+
 def show(label, figures):
     cells = [f"{figures[key]:8.2f} {unit}" for key, unit in COLUMNS.items() if key in figures]
     if "cpu_seconds" in figures:
@@ -125,6 +170,9 @@ def parse_arguments():
     parser.add_argument("--top1", action="store_true", help="also run the labelled data sets")
     parser.add_argument("--tensorflow", metavar="PYTHON", help="a Python that has TensorFlow")
     parser.add_argument("--cache", type=Path, help="a folder that keeps TensorFlow's figures")
+    parser.add_argument("--onnx", nargs="+", type=Path, help="ImageNet models, to score instead")
+    parser.add_argument("--nncf", metavar="PYTHON", help="a Python with NNCF and ONNX Runtime")
+    parser.add_argument("--onnxruntime", metavar="PYTHON", help="a Python with ONNX Runtime")
     return parser.parse_args()
 
 
@@ -146,6 +194,11 @@ def score_model(trial, arguments):
 
 def main():
     arguments = parse_arguments()
+    if arguments.onnx:
+        for source in arguments.onnx:
+            with tempfile.TemporaryDirectory() as folder:
+                score_onnx(source, Path(folder), arguments)
+        return
     gains = {}
     for name in suite.MODELS:
         if any(part in name for part in arguments.models):

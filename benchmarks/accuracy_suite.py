@@ -78,6 +78,11 @@ def signed(x):
     return x / 127.5 - 1
 
 
+def standardized(x):
+    return (x / 255 - np.float32([0.485, 0.456, 0.406])) / np.float32([0.229, 0.224, 0.225])
+
+
+IMAGENET = Pictures(224, standardized)
 MODELS = {
     "resnet8_cifar10": Arrays("cifar10"),
     "kws_dscnn": Arrays("kws"),
