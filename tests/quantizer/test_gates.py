@@ -72,6 +72,17 @@ def test_a_loud_channel_before_a_gate_costs_the_others_little(kind):
     assert not any(why_not_xnnpack(n) for n in outcome.graph.nodes if n.op != ops.Abs())
 
 
+@pytest.mark.parametrize("kind", ["silu", "hard swish", "gelu"])
+@pytest.mark.parametrize("wide", ["z", "gate", "depthwise"])
+def test_a_layer_in_float_does_not_stop_equalization(kind, wide, tmp_path):
+    graph, recipe = gated(kind), tmp_path / "recipe.toml"
+    name = graph.by_name["depthwise"].producer.input.name if wide == "gate" else wide
+    recipe.write_text(f'version = 1\n[[layer]]\nmatch = "{name}"\nactivations = "float32"\n')
+    outcome = refined(graph, recipe=recipe)
+    assert outcome.graph.by_name[name].producer.inputs[0].dtype.is_float
+    assert outcome.sqnr(graph, pictures(graph, seed=1)) > 25
+
+
 @pytest.mark.parametrize("name", ["tflite-micro", "ethos-u", "tosa", "qnn", "hexagon-nn"])
 def test_opened_gates_are_legal_on_other_targets(name):
     graph, target = gated("silu"), TARGETS[name]

@@ -96,7 +96,7 @@ def test_a_gain_that_could_be_chance_leaves_minmax(monkeypatch):
 
 def test_only_methods_that_help_are_kept(monkeypatch):
     others = map(search.SearchStage, (Refinement("harm", harm), Refinement("failure", fail)))
-    monkeypatch.setattr(search, "STAGES", [search.STAGES[0], *others])
+    monkeypatch.setattr(search, "STAGES", [search.STAGES[1], *others])
     graph = separable(100)
     outcome = refined(graph, pictures(graph))
     assert outcome["mix"].scale > 0.001

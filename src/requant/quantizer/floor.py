@@ -30,6 +30,7 @@ from requant.quantizer.sensitivity import (
     NoiseSource,
     activation_sources,
     in_runs,
+    measure_in_runs,
     measure_noises,
     some_for,
     weight_sources,
@@ -253,10 +254,13 @@ class _Search:
         ]
         if not offered:
             return widening, reading
-        runs = in_runs(offered)
+
+        def measure(runs: Sequence[Sequence[tuple[NoiseSource, Widening]]]) -> Array:
+            sources = [reduce(or_, (source for source, _ in run)) for run in runs]
+            return np.asarray(np.minimum(self._measure(trial, sources), 1) * self._counts)
+
+        runs, noises = measure_in_runs(offered, measure)
         steps = [reduce(or_, (step for _, step in run)) for run in runs]
-        sources = [reduce(or_, (source for source, _ in run)) for run in runs]
-        noises = np.minimum(self._measure(trial, sources), 1) * self._counts
         order = list(self._steps.in_order(trial, steps, noises.sum(axis=1)))
         # By the number of steps taken, the noise of the roundings that are left.
         left = np.cumsum([np.zeros_like(noises[0]), *noises[order[::-1]]], axis=0)[::-1]

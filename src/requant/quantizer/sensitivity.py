@@ -8,7 +8,7 @@ import numpy as np
 
 from requant import ops
 from requant.data import Samples
-from requant.ir import Graph, Node, Rewriter, Value, rebuild
+from requant.ir import Array, Graph, Node, Rewriter, Value, rebuild
 from requant.quantizer.refine.trial import Trial, has_weights
 from requant.quantizer.rules import layer_name, operand_anchor, port_anchor
 from requant.quantizer.trained import span
@@ -17,7 +17,7 @@ from requant.support.diagnostics import progress
 
 Item = TypeVar("Item")
 
-_MOST_TRIALS = 96
+_MOST_TRIALS, _MOST_SINGLED_OUT = 96, 32
 _VALUES_PER_TRIAL = 2**25
 _SAMPLES = (4, 64)
 
@@ -90,6 +90,21 @@ def in_runs(items: Sequence[Item]) -> list[Sequence[Item]]:
     """Each alone or, if they are many, with its neighbours. That keeps the time linear."""
     length = max(-(-len(items) // _MOST_TRIALS), 1)
     return [items[start : start + length] for start in range(0, len(items), length)]
+
+
+def measure_in_runs(
+    items: Sequence[Item], measure: Callable[[Sequence[Sequence[Item]]], Array]
+) -> tuple[list[Sequence[Item]], Array]:
+    """Runs, and a row of noise for each. The noisiest are split: often one item is to blame."""
+    runs = in_runs(items)
+    noises = measure(runs)
+    noisiest = np.argsort(-noises.sum(axis=1))[: _MOST_SINGLED_OUT // len(runs[0])]
+    apart = [index for index in noisiest if len(runs[index]) > 1]
+    if not apart:
+        return runs, noises
+    singles: list[Sequence[Item]] = [[item] for index in apart for item in runs[index]]
+    whole = [run for index, run in enumerate(runs) if index not in apart]
+    return whole + singles, np.concatenate([np.delete(noises, apart, 0), measure(singles)])
 
 
 def some_for(graph: Graph, samples: Samples) -> Samples:

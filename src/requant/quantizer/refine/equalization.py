@@ -4,6 +4,9 @@ Scaling a channel by s divides the rounding noise of its activations by s, and m
 the weights which read it by s. The sum is least where s squared is the size of those weights over
 the spread of the activations, both counted in codes. A channel may grow until it fills its tensor's
 range, and shrink until its weights fill theirs. Ranges then tighten, so this is done in rounds.
+
+What is in float counts as if it were in int8. So a layer that widens leaves its neighbours their
+gains, which the floor relies on when it chooses that layer.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -16,6 +19,7 @@ from requant.ir import Array, DType, Graph, Node, Rewriter, Value, is_a, rebuild
 from requant.ops.pointwise import activation_of
 from requant.passes.matching import made_by
 from requant.quantizer.domains import calibrate_problem
+from requant.quantizer.problem import Problem
 from requant.quantizer.refine.channels import (
     PINNED,
     ChannelStatistics,
@@ -25,7 +29,8 @@ from requant.quantizer.refine.channels import (
 from requant.quantizer.refine.gates import open_gates
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.ranges import calibrated
-from requant.quantizer.refine.trial import RefinementContext, Trial, is_open
+from requant.quantizer.refine.trial import RefinementContext, Trial, has_weights, is_open
+from requant.quantizer.residual_stream import find_residual_stream
 from requant.quantizer.rules import LayerTypes, layer_name
 from requant.solver import FLOAT, Anchor, Candidate, Cap, Scheme
 
@@ -43,6 +48,7 @@ _FEEDBACK_RELIEF = 2
 _INDIFFERENCE = 20
 """So much less is the pull on a channel whose weights do not mind. It only keeps gains finite."""
 
+_INT8_CODES = 127
 _MOST_SAMPLES = 256
 _GLIMPSE = 4
 SHUT = "its gate is shut below this"
@@ -120,8 +126,9 @@ class WeightSummary:
     @classmethod
     def of(cls, trial: Trial, node: Node[ops.Weighted]) -> "WeightSummary":
         layer, weights = Im2Col(node), trial.weights(node)
-        assert weights.quantization is not None
-        highest, per_channel = weights.candidate.highest, weights.quantization.axis is not None
+        highest, per_channel = _INT8_CODES, True
+        if weights.quantization:
+            highest, per_channel = weights.candidate.highest, weights.quantization.axis is not None
         filters = layer.filters(node.inputs[1].array)
         by_tap = filters.reshape(*filters.shape[:2], -1, node.input.shape[-1] // layer.groups)
         summary = np.abs(by_tap).max(2), np.square(by_tap).sum(2), by_tap.shape[2]
@@ -200,24 +207,37 @@ def equalize(trial: Trial, context: RefinementContext) -> Trial | None:
 
 def equalize_through_gates(trial: Trial, context: RefinementContext) -> Trial | None:
     problem = trial.problem
-    pinned = _pinned(trial, context.free_layers(trial))
-    clusters = trial.solution.by_anchor.items()
-    narrow = {anchor.tensor for anchor, own in clusters if own.candidate.dtype.bits == 8}
-    wide = {anchor.tensor for anchor, own in clusters if own.candidate.dtype.bits > 8}
-    ports = {value.name for value in problem.graph.outputs.values()}
-    graph, floors = open_gates(problem.graph, narrow - wide - pinned - ports)
-    in_int8 = LayerTypes(DType.INT8)
-    before = {layer_name(node): type(node.op) for node in problem.graph.nodes}
-    new = [node for node in graph.nodes if before.get(layer_name(node)) is not type(node.op)]
-    if not new or any(problem.description.declines(node, in_int8) for node in new):
+    if problem.options.activations is not DType.INT8:
         return None
-    types = {**problem.types, **dict.fromkeys(map(layer_name, new), in_int8)}
+    ports = {value.name for value in problem.graph.outputs.values()}
+    free = problem.graph.by_name.keys() - _pinned(trial, context) - ports
+    if find_residual_stream(problem.graph):
+        # Smoothing serves what is wide there, with factors that would pass for batch norms.
+        clusters = trial.solution.by_anchor.items()
+        free -= {anchor.tensor for anchor, own in clusters if own.candidate.dtype.bits > 8}
+    graph, floors = open_gates(problem.graph, free)
+    new = _respelled_types(problem, graph)
+    if not new or any(problem.description.declines(node, own) for node, own in new.items()):
+        return None
+    types = {**problem.types, **{layer_name(node): own for node, own in new.items()}}
     problem = replace(problem, graph=graph, types=types, statistics={})
     # These ranges serve only to settle the types, so a few samples will do.
     statistics = calibrate_problem(problem, context.samples.spread(_GLIMPSE))
     # It is tried where rounding costs far more than rare clipping can, so less stays in reserve.
     equalizer = Equalizer(context, floors, least_trust=_MOST_TRUST)
     return equalizer.run(Trial(replace(problem, statistics=statistics)))
+
+
+def _respelled_types(problem: Problem, graph: Graph) -> dict[Node, LayerTypes]:
+    """The nodes that are new in `graph`, each as wide as the layer that it spells."""
+    before = {layer_name(node): type(node.op) for node in problem.graph.nodes}
+    named = (node for node in problem.graph.nodes if layer_name(node) in problem.types)
+    widths = {node.layer: problem.types[layer_name(node)].activations for node in named}
+    return {
+        node: LayerTypes(widths.get(node.layer, DType.INT8))
+        for node in graph.nodes
+        if before.get(layer_name(node)) is not type(node.op)
+    }
 
 
 @dataclass(frozen=True)
@@ -231,8 +251,8 @@ class Equalizer:
         if not self.context.support:
             return None
         trial = self._fill_excitations(trial)
-        problem, free = trial.problem, self.context.free_layers(trial)
-        numbers = group_channels(problem.graph, _pinned(trial, free))
+        problem, free = trial.problem, _scalable_layers(trial, self.context)
+        numbers = group_channels(problem.graph, _pinned(trial, self.context))
         movable = {value for value, each in numbers.items() if (each != PINNED).any()}
         if not movable:
             return None
@@ -266,9 +286,7 @@ class Equalizer:
         factors = [x for x in factors if not x.is_constant and not made_by(x, ops.Logistic)]
         if not factors:
             return trial
-        numbers = group_channels(
-            graph, _pinned(trial, self.context.free_layers(trial)), set(factors)
-        )
+        numbers = group_channels(graph, _pinned(trial, self.context), set(factors))
         own = np.setdiff1d(np.concatenate([numbers[x] for x in factors]), PINNED)
         watched = {value: each for value, each in numbers.items() if np.isin(each, own).any()}
         if not watched:
@@ -329,13 +347,25 @@ def _scaled_parameters(node: Node[ops.Weighted], gains: Mapping[str, Array]) -> 
     return [scaled, *(each.array * after for each in bias)]
 
 
-def _pinned(trial: Trial, free: Sequence[Node]) -> set[str]:
+def _scalable_layers(trial: Trial, context: RefinementContext) -> list[Node[ops.Weighted]]:
+    """The layers whose weights may change, be they integers or in float."""
+    in_float = [
+        node
+        for node in filter(has_weights, trial.problem.graph.nodes)
+        if trial.weights(node).quantization is None
+        and node.inputs[1].name not in trial.problem.trained
+        and layer_name(node) not in context.shared
+    ]
+    return context.free_layers(trial) + in_float
+
+
+def _pinned(trial: Trial, context: RefinementContext) -> set[str]:
     """Tensors whose grids are decided, and the results of layers whose weights must stay."""
     nodes = trial.problem.graph.nodes
     held = {layer_name(node) for node in nodes if isinstance(node.op, ops.Weighted)}
-    decided = (cluster for cluster in trial.solution.clusters if not is_open(cluster))
+    decided = (each for each in trial.solution.clusters if each.quantization and not is_open(each))
     tensors = {anchor.tensor for cluster in decided for anchor in cluster.anchors}
-    return tensors | held - set(map(layer_name, free))
+    return tensors | held - set(map(layer_name, _scalable_layers(trial, context)))
 
 
 def _storage(trial: Trial, value: Value) -> Candidate:
