@@ -137,7 +137,7 @@ def noise(*shape, seed=0):
 def random_inputs(graph, batch=1, seed=0):
     """An array for each input: reals within 1 of zero, or any codes."""
     rng, arrays = np.random.default_rng(seed), []
-    for port, value in graph.inputs.items():
+    for port, value in graph.public_inputs.items():
         shape = (batch, *value.shape[1:]) if port in graph.open_batch else value.shape
         low, high = (-1, 1) if value.dtype.is_float else (value.dtype.lowest, value.dtype.highest)
         arrays.append(rng.uniform(low, high, shape).astype(value.dtype.numpy))
