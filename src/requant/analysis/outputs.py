@@ -13,7 +13,7 @@ from requant.data import Samples
 from requant.ir import Array, Batch, Graph, TensorType
 from requant.runtime.base import Ports, Runtime, pair_ports
 from requant.runtime.fidelity import ModelPair
-from requant.runtime.measure import Errors, Layout, Moments, OutputFigures, find_parts
+from requant.runtime.measure import CellLayout, Errors, Moments, OutputFigures, find_parts
 from requant.runtime.observers import merged
 from requant.runtime.shards import map_shards
 from requant.runtime.streams import for_results, over
@@ -183,7 +183,7 @@ def measure_outputs(
         else _predicting_output(quantized.outputs, targets, per_run)
     )
     layouts = {
-        port: Layout.of(graph.outputs[twins[port]], labels).in_shape(type.shape)
+        port: CellLayout.of(graph.outputs[twins[port]], labels).in_shape(type.shape)
         for port, type in quantized.outputs.items()
     }
     task = partial(
@@ -218,7 +218,7 @@ def measure_outputs(
 
 def _measure_shard(
     pair: ModelPair,
-    layouts: Mapping[str, Layout],
+    layouts: Mapping[str, CellLayout],
     periods: Periods | None,
     answer: str | None,
     batch: Batch,

@@ -17,8 +17,8 @@ from requant.quantizer.rules import is_decision
 from requant.runtime.base import Runtime
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.measure import (
+    CellLayout,
     Errors,
-    Layout,
     Moments,
     OutputFigures,
     find_parts,
@@ -70,7 +70,9 @@ class Gauge:
             np.clip(_KEPT_VALUES // max(values, 1), *(_STEPS if graph.states else _SAMPLES))
         )
 
-        self._layouts = {port: Layout.of(y, samples.labels) for port, y in graph.results.items()}
+        self._layouts = {
+            port: CellLayout.of(y, samples.labels) for port, y in graph.results.items()
+        }
         moments = merged(
             (port, Moments.of(layout, batch[port]))
             for batch in self._run(self._reference, samples.spread(self._most))

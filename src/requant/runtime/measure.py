@@ -38,7 +38,7 @@ class Branch:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class CellLayout:
     """Where each cell of an output lies."""
 
     cells: Array
@@ -46,7 +46,7 @@ class Layout:
     branches: tuple[Branch, ...]
 
     @staticmethod
-    def of(output: Value, labels: Array | None = None) -> "Layout":
+    def of(output: Value, labels: Array | None = None) -> "CellLayout":
         """An output with a column for each class of `labels` holds scores."""
         holds_classes = labels is not None and output.shape[-1:] > (labels.max(initial=0),)
         cells, branches = dict[Value, Array](), list[Branch]()
@@ -60,7 +60,7 @@ class Layout:
                 cells[value] = np.asarray(node.op.evaluate(*(cells[x] for x in node.inputs)))
             else:
                 cells[value] = cells[node.input]
-        return Layout(cells[output], tuple(branches))
+        return CellLayout(cells[output], tuple(branches))
 
     def in_shape(self, shape: Shape) -> Self:
         """For the same output of another model."""
@@ -116,7 +116,7 @@ class Moments:
     zeros: Array
 
     @staticmethod
-    def of(layout: Layout, batch: Array) -> "Moments":
+    def of(layout: CellLayout, batch: Array) -> "Moments":
         values, count = np.nan_to_num(batch).astype(np.float64), layout.sizes * len(batch)
         mean = layout.total(values) / np.maximum(count, 1)
         squares = layout.total(np.square(values - mean[layout.cells]))
@@ -158,7 +158,7 @@ class Errors:
     """Of all the cells together, and about zero."""
 
     @staticmethod
-    def of(layout: Layout, expected: Array, actual: Array) -> "Errors":
+    def of(layout: CellLayout, expected: Array, actual: Array) -> "Errors":
         with np.errstate(invalid="ignore", over="ignore"):
             gaps = np.abs(np.where(actual == expected, 0, actual.astype(np.float64) - expected))
             largest = float(np.nan_to_num(gaps.max(initial=0)))
@@ -185,7 +185,7 @@ class Part:
         return Energy(self.variance, noise).sqnr_db if self.variance else None
 
 
-def find_parts(layout: Layout, moments: Moments) -> tuple[Part, ...]:
+def find_parts(layout: CellLayout, moments: Moments) -> tuple[Part, ...]:
     def parts_of(branch: Branch) -> Iterator[tuple[str, range]]:
         name = branch.name if len(layout.branches) > 1 else ""
         if not moments.are_unlike(branch.cells):
