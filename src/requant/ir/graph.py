@@ -51,6 +51,10 @@ class Value:
         return self.type.quantization is not None
 
     @property
+    def has_one_scale(self) -> bool:
+        return self.is_quantized and len(self.quantization.scales) == 1
+
+    @property
     def array(self) -> Array:
         assert self.data is not None, f"{self.name} is not constant"
         return self.data

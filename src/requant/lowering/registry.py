@@ -41,7 +41,7 @@ def require(condition: object, reason: str) -> None:
 def require_one_scale(*values: Value) -> None:
     for value in values:
         require(value.is_quantized, f"{value.name} has no scale")
-        require(len(value.quantization.scales) == 1, f"{value.name} has a scale per channel")
+        require(value.has_one_scale, f"{value.name} has a scale per channel")
 
 
 def require_one_type(*operands: Term | Value, among: Sequence[DType] = tuple(DType)) -> None:

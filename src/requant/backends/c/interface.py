@@ -77,7 +77,7 @@ class Legend:
             own = options
             if stated and index == 0 and not options.normalizes:
                 own = replace(options, mean=stated[0], std=stated[1])
-            if value.dtype is DType.FLOAT32 or (_has_one_scale(value) and value.dtype.bits <= 16):
+            if value.dtype is DType.FLOAT32 or (value.has_one_scale and value.dtype.bits <= 16):
                 encoders[port] = Encoder.of(port, value, own)
         return Legend(encoders, _class_names(model, labels))
 
@@ -92,10 +92,6 @@ def _class_names(model: Model, labels: Sequence[str]) -> Sequence[str]:
         note(f"No output has the samples' {len(labels)} classes, so the C code names none.")
         return ()
     return labels
-
-
-def _has_one_scale(value: Value) -> bool:
-    return value.is_quantized and len(value.quantization.scales) == 1
 
 
 @dataclass(frozen=True)
@@ -120,7 +116,7 @@ class CPort:
     @property
     def scale(self) -> str | None:
         """None unless the whole port has one scale."""
-        return _decimal(self.value.scale) if _has_one_scale(self.value) else None
+        return _decimal(self.value.scale) if self.value.has_one_scale else None
 
     @property
     def is_noisy(self) -> bool:

@@ -96,7 +96,7 @@ _overrides: Registry[Override] = Registry()
 def _quantize(node: Node, _: Arithmetic, x: Term) -> Term:
     source, output = node.input, node.output
     plain = quantize(node, x)
-    if x.dtype.is_float and len(output.quantization.scales) == 1:
+    if x.dtype.is_float and output.has_one_scale:
         return _in_vectors(8, quantize_by_product(x, output), from_float(x, output, exactly=True))
     if x.dtype not in EIGHT_BITS or output.dtype not in EIGHT_BITS:
         return plain

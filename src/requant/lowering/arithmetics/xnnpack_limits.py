@@ -38,16 +38,12 @@ def _lacks_kernel(node: Node) -> bool:
     return data_type(node) not in next(taken, ()) or not is_real
 
 
-def _has_one_scale(value: Value) -> bool:
-    return value.is_quantized and len(value.quantization.scales) == 1
-
-
 def _has_channel_scales(node: Node) -> bool:
-    return any(v.is_quantized and not _has_one_scale(v) for v in (node.input, *node.outputs))
+    return any(v.is_quantized and not v.has_one_scale for v in (node.input, *node.outputs))
 
 
 def _on_codes(node: Node) -> bool:
-    return all(map(_has_one_scale, node.inputs + node.outputs))
+    return all(value.has_one_scale for value in node.inputs + node.outputs)
 
 
 def float32_ratio(output: Value, *factors: Value) -> Array:

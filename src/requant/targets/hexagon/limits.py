@@ -95,7 +95,7 @@ def _has_odd_or_far_padding(node: Node[ops.Windowed]) -> bool:
 
 def _falls_to_plain_kernel(node: Node[ops.Conv2D]) -> bool:
     """The kernel for shallow pictures with one scale takes no stride of 3, and hands those on."""
-    is_shallow = node.input.shape[3] <= 4 and len(node.inputs[1].quantization.scales) == 1
+    is_shallow = node.input.shape[3] <= 4 and node.inputs[1].has_one_scale
     return is_shallow and node.op.window.stride[1] == 3
 
 

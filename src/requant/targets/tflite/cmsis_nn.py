@@ -20,10 +20,6 @@ def _is_int16(node: Node) -> bool:
     return node.input.dtype is DType.INT16
 
 
-def _has_one_scale(node: Node) -> bool:
-    return len(node.inputs[1].quantization.scales) == 1
-
-
 def _is_taken_for_a_convolution(node: Node) -> bool:
     return _is_int8(node) and node.output.rank > 2 and node.inputs[1].shape[1] % 4 == 0
 
@@ -60,7 +56,7 @@ def _overflows_coordinates(node: Node) -> bool:
 CMSIS_NN_LIMITS = (
     Limit(
         ops.FullyConnected,
-        lambda node: _is_int16(node) and not _has_one_scale(node),
+        lambda node: _is_int16(node) and not node.inputs[1].has_one_scale,
         "takes one weight scale in an int16 dense layer",
         linear.dense_by_convolution,
     ),
@@ -88,7 +84,7 @@ CMSIS_NN_LIMITS = (
         Phase.FINISHED,
         Limit(
             ops.FullyConnected,
-            lambda node: _is_taken_for_a_convolution(node) and _has_one_scale(node),
+            lambda node: _is_taken_for_a_convolution(node) and node.inputs[1].has_one_scale,
             "can fail an assertion on a dense layer with one weight scale and over 2 dimensions",
             linear.flatten_rows,
         ),
