@@ -10,7 +10,8 @@ Scheduling makes every choice. `pipeline.make_schedule` drives it:
 
 Code generation makes none:
 
-    codegen, routines                         LLVM IR, written through `ir_builder`
+    codegen, main_loops, routines             LLVM IR: of kernels, and of what calls them
+    register_tile, ir_builder                 what those write it with
     isa                                       all that differs between instruction sets
     jit, cache                                object code, loaded into this process
 """
