@@ -105,6 +105,17 @@ def test_padding_joins_the_convolution_after_it():
     assert (data.buffer.name, data.layout.halo) == ("x", ((2, 3), (1, 4)))
 
 
+@pytest.mark.parametrize("isa", ["avx2", "avx512-vbmi"])
+@pytest.mark.parametrize(("height", "width", "channels"), [(1, 1, 3), (6, 5, 1), (4, 9, 21)])
+def test_the_first_kernel_to_write_a_picture_fills_its_halo(isa, height, width, channels):
+    b = Layers()
+    x = b.input("x", TensorType(DType.INT8, (2, height, width, channels)))
+    twice = b.add(ops.Concat(3), x, x)
+    sums = b.sums(twice, b.weights(8, 5, 4, 2 * channels), x_zero=7)
+    calls = checked_plan(b.finish([sums]), isa=isa).calls
+    assert [call.kernel.halo is not None for call in calls] == [True, False, False]
+
+
 def test_a_long_chain_reuses_kernels_and_memory():
     def schedule(layers):
         b = Layers()
@@ -213,6 +224,14 @@ def test_the_verifier_refuses_a_read_before_the_write():
     schedule = make_schedule(small_network(), AVX2)
     with pytest.raises(AssertionError, match="before anything writes it"):
         verify(replace(schedule, calls=schedule.calls[-1:]))
+
+
+def test_the_verifier_refuses_a_halo_that_nothing_fills():
+    schedule = make_schedule(small_network(), AVX2)
+    first, *others = schedule.calls
+    kernel = replace(first.kernel, halo=None)
+    with pytest.raises(AssertionError, match="leaves the halo of x unfilled"):
+        verify(replace(schedule, calls=(replace(first, kernel=kernel), *others)))
 
 
 def test_no_code_is_written_that_might_leave_its_reach():

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from requant.backends.llvm.kernels import U8, Element
+from requant.backends.llvm.kernels import U8, Element, Strip
 from requant.ir import Array, DType, Shape
 from requant.numerics.windows import NO_PADDING, Pair
 from requant.ops import Span
@@ -92,18 +92,16 @@ class Buffer:
         return whole.sliced([Span(), Span(top, top + height), Span(left, left + width), Span()])
 
     @property
-    def halo_strips(self) -> list["BufferView"]:
+    def halo_strips(self) -> tuple[Strip, ...]:
         """Strips that cover the halo, and perhaps a little of what lies inside it."""
-        if not self.layout.has_halo:
-            return []
         first, (pictures, rows, columns, _) = self.view.offset, self.view.axes
         row = columns.length * columns.stride
         beyond = first + (rows.length - 1) * rows.stride + row
         longer_end = max(first, pictures.stride - beyond)
         ends = pictures, Axis(2, pictures.stride - longer_end), Axis(longer_end, 1)
         between_rows = pictures, Axis(rows.length - 1, rows.stride), Axis(rows.stride - row, 1)
-        strips = BufferView(self, 0, ends), BufferView(self, first + row, between_rows)
-        return [strip for strip in strips if 0 not in strip.shape]
+        strips = Strip(0, ends), Strip(first + row, between_rows)
+        return tuple(strip for strip in strips if all(axis.length for axis in strip.axes))
 
 
 class BufferView(View[Buffer]):

@@ -14,6 +14,7 @@ from requant.backends.llvm.ir_builder import (
     ADDRESS,
     FunctionBuilder,
     Offset,
+    Pointer,
     Vector,
     at_most,
 )
@@ -31,14 +32,33 @@ from requant.backends.llvm.kernels import (
 )
 from requant.backends.llvm.main_loops import emit_main_loop
 from requant.backends.llvm.register_tile import Place, RegisterTile, locate
+from requant.plan.views import Axis
 
 
 def emit_kernel(name: str, kernel: Kernel, isa: InstructionSet) -> str:
     code = FunctionBuilder(name, [ADDRESS])
-    with _tiles(code, kernel, isa) as tile:
+    starts = [
+        code.pointer(code.listed_address(code.parameters[0], i), access.element, access.reach)
+        for i, access in enumerate(kernel.arguments)
+    ]
+    if halo := kernel.halo:
+        for offset, axes in halo.strips:
+            _fill(code, starts[halo.buffer] + offset, axes, starts[halo.fill], kernel.tiling.lanes)
+    with _tiles(code, kernel, isa, starts) as tile:
         results = emit_main_loop(tile)
         (_emit_rolled_steps if kernel.tiling.rolled else _emit_steps)(tile, results)
     return code.finish()
+
+
+def _fill(
+    code: FunctionBuilder, first: Pointer, axes: Sequence[Axis], fill: Pointer, most_lanes: int
+) -> None:
+    *outer, (length, _) = axes
+    lanes = min(length, most_lanes)
+    codes = fill.load_strided(lanes, 0)
+    with code.loops([*(axis.length for axis in outer), math.ceil(length / lanes)], []) as turns:
+        run = sum((turn * axis.stride for turn, axis in zip(turns, outer, strict=False)), 0)
+        (first + run + _start(turns[-1], lanes, length)).store(codes)
 
 
 def _emit_rolled_steps(tile: RegisterTile, results: Sequence[Vector]) -> None:
@@ -54,12 +74,10 @@ def _emit_rolled_steps(tile: RegisterTile, results: Sequence[Vector]) -> None:
 
 
 @contextmanager
-def _tiles(code: FunctionBuilder, kernel: Kernel, isa: InstructionSet) -> Iterator[RegisterTile]:
+def _tiles(
+    code: FunctionBuilder, kernel: Kernel, isa: InstructionSet, starts: Sequence[Pointer]
+) -> Iterator[RegisterTile]:
     tiling = kernel.tiling
-    starts = [
-        code.pointer(code.listed_address(code.parameters[0], i), access.element, access.reach)
-        for i, access in enumerate(kernel.arguments)
-    ]
     tiles = math.ceil(kernel.length / tiling.rows)
     nest = [kernel.lines, tiles]
     nest.insert(tiling.block_depth, math.ceil(kernel.channels / tiling.block))

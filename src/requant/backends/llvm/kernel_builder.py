@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from requant.backends.llvm.buffers import BufferView, constant
+from requant.backends.llvm.buffers import Buffer, BufferView, constant
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.kernels import (
     F32,
@@ -23,6 +23,7 @@ from requant.backends.llvm.kernels import (
     U16,
     Access,
     Element,
+    Halo,
     Kernel,
     MainLoop,
     Opcode,
@@ -76,6 +77,7 @@ class KernelBuilder:
         self._region = tuple(region) or (Span(),) * len(self._whole)
         pairs = zip(self._region, self._whole, strict=True)
         self.shape = tuple(len(span.indices(length)) for span, length in pairs)
+        self._halo: Halo | None = None
         self._arguments: list[_Walked | _Packed] = []
         self._constants: list[_LaneConstant] = []
         self._steps: list[Step] = []
@@ -92,6 +94,12 @@ class KernelBuilder:
     def pack(self, name: str, blocks: Array, *, per_line: bool = False) -> int:
         self._arguments.append(_Packed(constant(name, blocks), per_line))
         return len(self._arguments) - 1
+
+    def fill_halo(self, buffer: Buffer) -> None:
+        whole = BufferView.dense(buffer, (1, math.prod(buffer.padded_shape)))
+        fill = self.pack("fill", np.full((1, 1), buffer.layout.fill, buffer.layout.element))
+        self._arguments.append(_Packed(whole, per_line=False))
+        self._halo = Halo(len(self._arguments) - 1, fill, buffer.halo_strips)
 
     def step(
         self,
@@ -149,6 +157,7 @@ class KernelBuilder:
             arguments=tuple(self._access(each, split) for each in self._arguments),
             main_loop=self.main_loop,
             steps=tuple(self._steps),
+            halo=self._halo,
         )
         return KernelCall(kernel, tuple(each.view for each in self._arguments), layer)
 

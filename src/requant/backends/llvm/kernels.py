@@ -221,6 +221,22 @@ def interleaving(width: int) -> list[int]:
     return [8 * (lane // 4) + 4 * half + lane % 4 for half in (0, 1) for lane in range(width)]
 
 
+class Strip(NamedTuple):
+    """Runs of adjacent elements, along the last axis."""
+
+    offset: int
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Halo:
+    """Before its loops, the kernel sets these strips of `buffer` to the one code in `fill`."""
+
+    buffer: int
+    fill: int
+    strips: tuple[Strip, ...]
+
+
 @dataclass(frozen=True)
 class Kernel:
     lines: int
@@ -230,9 +246,11 @@ class Kernel:
     arguments: tuple[Access, ...]
     main_loop: MainLoop | None
     steps: tuple[Step, ...]
+    halo: Halo | None = None
 
     @property
     def written(self) -> set[int]:
         """The arguments that it stores to."""
         stores = (step for step in self.steps if step.opcode is Opcode.STORE)
-        return {step.argument for step in stores if step.argument is not None}
+        stored = {step.argument for step in stores if step.argument is not None}
+        return stored | {self.halo.buffer} if self.halo else stored

@@ -11,7 +11,6 @@ from requant.backends.llvm import convolution, reductions  # noqa: F401 (they re
 from requant.backends.llvm.buffers import ALIGNMENT, WORD, Layout, Space, constant
 from requant.backends.llvm.epilogue import Epilogue
 from requant.backends.llvm.isa import InstructionSet
-from requant.backends.llvm.kernel_builder import store
 from requant.backends.llvm.schedule import Schedule, lifetimes_in, verify
 from requant.backends.llvm.scheduler import LAYOUTS, MAIN_LOOPS, Scheduler, port_view
 from requant.ir import Graph, Node, Registry, Rewriter, Value, rewrite
@@ -85,8 +84,7 @@ def _schedule_group(group: Group, scheduler: Scheduler) -> None:
     for epilogue in _start_epilogues(group, scheduler):
         for node in group.epilogue:
             epilogue.add(node)
-        store(epilogue.kernel, epilogue.exprs[group.result], epilogue.kernel.cover(destination))
-        scheduler.finish(epilogue.kernel)
+        scheduler.store(epilogue.kernel, epilogue.exprs[group.result], destination)
     return None
 
 

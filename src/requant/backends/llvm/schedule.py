@@ -77,6 +77,8 @@ def _flaws(call: KernelCall, written: set[Buffer]) -> Iterator[str]:
         if argument in call.kernel.written:
             if is_given:
                 yield f"it writes to the {buffer.space.value} {buffer.name}"
+            if buffer.layout.has_halo and buffer not in written and not call.kernel.halo:
+                yield f"it leaves the halo of {buffer.name} unfilled"
         elif buffer in stored:
             yield f"it computes {buffer.name} in place"
         elif not is_given and buffer.space is not Space.STATE and buffer not in written:
@@ -104,6 +106,8 @@ def format_schedule(schedule: Schedule) -> str:
         lines += (f"  ${i} = {_view(view, schedule)}" for i, view in enumerate(call.arguments))
     for kernel, number in numbers.items():
         lines.append(f"kernel {number}: {_loops(kernel)}")
+        if halo := kernel.halo:
+            lines.append(f"  fill the halo of ${halo.buffer} with ${halo.fill}")
         lines += (f"  %{i} = {_step(step, kernel)}" for i, step in enumerate(kernel.steps))
     return "\n".join(lines)
 

@@ -36,6 +36,7 @@ class Scheduler:
         self._needs = needs
         self._wanted = _wanted(graph, needs)
         self._copies: dict[Value, list[BufferView]] = defaultdict(list)
+        self._filled: set[Buffer] = set()
         states = {state.input for state in graph.states}
         self._views = {
             value: port_view(port, value, Space.STATE if port in states else Space.INPUT)
@@ -88,24 +89,24 @@ class Scheduler:
         self._views[value] = view
 
     def scratch(self, name: str, shape: Shape, layout: Layout) -> BufferView:
-        """A new buffer in the arena, with its halo filled."""
-        buffer = Buffer(name, Space.ARENA, shape, layout)
-        for strip in buffer.halo_strips:
-            kernel = self.kernel(strip.shape)
-            fill = kernel.constant(layout.fill, layout.element)
-            kernel.step(Opcode.STORE, layout.element, fill, argument=kernel.walk(strip))
-            self.finish(kernel)
-        return buffer.view
+        """A new buffer in the arena."""
+        return Buffer(name, Space.ARENA, shape, layout).view
 
     def copy(self, source: BufferView, destination: BufferView, bounds: CodeRange) -> None:
         if 0 not in destination.shape:
             kernel = self.kernel(destination.shape)
-            expr = load(kernel, kernel.cover(source), bounds)
-            store(kernel, expr, kernel.cover(destination))
-            self.finish(kernel)
+            self.store(kernel, load(kernel, kernel.cover(source), bounds), destination)
 
     def kernel(self, shape: Shape, region: Sequence[ops.Span] = ()) -> KernelBuilder:
         return KernelBuilder(self.isa, shape, region)
+
+    def store(self, kernel: KernelBuilder, expr: Expr, destination: BufferView) -> None:
+        """Finish a kernel with its result. The first that writes to a buffer fills its halo."""
+        store(kernel, expr, kernel.cover(destination))
+        if destination.layout.has_halo and destination.buffer not in self._filled:
+            self._filled.add(destination.buffer)
+            kernel.fill_halo(destination.buffer)
+        self.finish(kernel)
 
     def finish(self, kernel: KernelBuilder) -> None:
         self.calls.append(kernel.finish(self.layer))
