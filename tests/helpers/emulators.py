@@ -22,14 +22,15 @@ ARM, X86 = "aarch64-unknown-linux-gnu", "x86_64-unknown-linux-gnu"
 PROGRAM = """
 extern char memory[], {functions};
 __asm__(".data; .balign 64; memory: .incbin \\"memory.bin\\"; .text");
-long driver(long, void *, long, void *, void *, long);
+long driver(long, long, void *);
 long write(int, const void *, unsigned long);
-static char *addresses[] = {{{addresses}}};
-static long advances[] = {{{advances}}};
+static long places[][3] = {{{places}}};
+static char *addresses[sizeof places / sizeof *places], *bases[] = {{memory}};
 static void *calls[][2] = {{{calls}}};
+static void *tables[] = {{calls, (void *)(sizeof calls / sizeof *calls),
+                         addresses, (void *)(sizeof places / sizeof *places), places, bases}};
 int main(void) {{
-    long status = driver({samples}, calls, sizeof calls / sizeof *calls,
-                         addresses, advances, sizeof advances / sizeof *advances);
+    long status = driver(0, {samples}, tables);
     return status != 0 || write(1, memory, {result_bytes}) != {result_bytes};
 }}
 """
@@ -86,13 +87,11 @@ def write_program(graph, isa, triple, batch, folder):
     views = [view for call in schedule.calls for view in call.arguments]
     firsts = np.cumsum([0, *(len(call.arguments) for call in schedule.calls[:-1])])
     numbers = {kernel: i for i, kernel in enumerate({call.kernel: 0 for call in schedule.calls})}
-    per_sample = (Space.INPUT, Space.OUTPUT)
+    offsets = (places[v.buffer] + v.offset * v.layout.element.itemsize for v in views)
+    advances = (v.buffer.nbytes * (v.buffer.space in (Space.INPUT, Space.OUTPUT)) for v in views)
     source = PROGRAM.format(
         functions=", ".join(f"f{i}[]" for i in numbers.values()),
-        addresses=", ".join(
-            f"memory + {places[v.buffer] + v.offset * v.layout.element.itemsize}" for v in views
-        ),
-        advances=", ".join(str(v.buffer.nbytes * (v.buffer.space in per_sample)) for v in views),
+        places=", ".join(map("{{0, {}, {}}}".format, offsets, advances)),
         calls=", ".join(
             f"{{f{numbers[call.kernel]}, addresses + {first}}}"
             for call, first in zip(schedule.calls, firsts, strict=True)

@@ -93,3 +93,12 @@ def test_empty_tensors_and_empty_batches():
     graph = b.finish([nothing, product, b.add(ops.Concat(2), x, nothing)])
     checked_plan(graph)
     checked_plan(graph, {"x": np.zeros((0, 1, 4, 4), np.int8)})
+
+
+def test_samples_may_be_read_only_or_strided():
+    graph = small_network()
+    x, runtime = random_samples(graph, 4)["x"], NativeRuntime(graph, threads=2)
+    wanted = NumPyRuntime(graph).run({"x": x})
+    x.flags.writeable = False
+    assert_same(runtime.run({"x": x}), wanted)
+    assert_same(runtime.run({"x": x[::-2]}), {port: y[::-2] for port, y in wanted.items()})

@@ -83,7 +83,7 @@ def deal(work: Callable[[range], None], count: int, threads: int, grain: int = 1
 
     So none waits long for a slower core, of which busy and hybrid processors have some.
     """
-    if threads == 1:
+    if threads == 1 or count <= grain:
         return work(range(count))
     shares, start = list[range](), 0
     while start < count:

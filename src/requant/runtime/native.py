@@ -1,14 +1,13 @@
 """Running a graph of primitives as generated code."""
 
 import ctypes
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from requant.backends.llvm.buffers import ALIGNMENT, Buffer, Space, aligned_zeros
+from requant.backends.llvm.buffers import ALIGNMENT, Buffer, BufferView, Space, aligned_zeros
 from requant.backends.llvm.codegen import emit_kernel
 from requant.backends.llvm.isa import InstructionSet
 from requant.backends.llvm.jit import Emit, choose_instruction_set, load_functions
@@ -32,11 +31,12 @@ from requant.support.errors import ModelError
 
 _BATCH = 6  # the rows of a full tile
 
-_Uses = dict[str, list[tuple[int, int]]]
-"""For each port, the arguments that point into it, and by how many bytes."""
+_CONSTANTS, _ARENA, _FIRST_PORT = range(3)
+"""The driver's bases."""
 
 _Size, _Address = ctypes.c_int64, ctypes.c_void_p
-_Driver = ctypes.CFUNCTYPE(_Size, _Size, _Address, _Size, _Address, _Address, _Size)
+_Tables, _NoBytes = _Address * 6, ctypes.c_char * 0
+_Driver = ctypes.CFUNCTYPE(_Size, _Size, _Size, _Address)
 
 
 class NativeRuntime:
@@ -53,19 +53,17 @@ class NativeRuntime:
 
     def run(self, batch: Batch, first: int = 0) -> Batch:
         count = count_samples(batch, self.inputs)
-        inputs = {port: np.ascontiguousarray(batch[port]) for port in self.inputs}
+        inputs = [np.ascontiguousarray(batch[port]) for port in self.inputs]
         results = empty_batch(self.outputs, count)
-        if count == 1:  # as for each step of a stream, where every microsecond shows
-            self._single.run(inputs, results, 0, 1, first)
-            return results
+        ports = list(map(_start_of, (*inputs, *results.values())))
         several = self._batched if count >= _BATCH else None
 
         def work(share: range) -> None:
-            if several:
-                turns = len(share) // _BATCH
-                several.run(inputs, results, share.start, turns, first)
-                share = share[turns * _BATCH :]
-            self._single.run(inputs, results, share.start, len(share), first)
+            start, stop = share.start, share.stop
+            if several:  # Shares start at a multiple of their grain.
+                several.run(ports, start // _BATCH, stop // _BATCH, first)
+                start = stop - stop % _BATCH
+            self._single.run(ports, start, stop, first)
 
         deal(work, count, self._threads, _BATCH if several else 1)
         return results
@@ -94,15 +92,15 @@ class NativeStepper:
 
         That is the bytes of a `state_record`. The batch must fit the graph's signals.
         """
-        inputs = {port: np.ascontiguousarray(batch[port]) for port in self._signals}
+        inputs = [np.ascontiguousarray(batch[port]) for port in self._signals]
         results = empty_batch(self._outputs, bounds[-1])
+        ports = list(map(_start_of, (*inputs, *results.values())))
 
         def work(share: range) -> None:
             for i in share:
-                start, steps = bounds[i], bounds[i + 1] - bounds[i]
-                self._executable.run(inputs, results, start, steps, first, states[i])
+                self._executable.run(ports, bounds[i], bounds[i + 1], first, states[i])
 
-        deal(work, len(states), min(self._threads, len(states)))
+        deal(work, len(states), self._threads)
         return results
 
 
@@ -126,74 +124,69 @@ class _Executable:
         self.first_arguments = np.cumsum([0, *(len(call.arguments) for call in calls[:-1])])
 
         views = [view for call in calls for view in call.arguments]
-        self._constants, places = _pool_constants(view.buffer for view in views)
-        places |= schedule.arena.offsets
+        self.constants, starts = _pool_constants(view.buffer for view in views)
+        starts |= schedule.arena.offsets
         offsets = {port: field[1] for port, field in record.fields.items()} if record.fields else {}
         states = (view.buffer for view in views if view.buffer.space is Space.STATE)
-        places |= {each: self.states_start + offsets[each.name] for each in states}
-        # For each argument: a constant's address, or else how far into its arena or port it
-        # points; and by how many bytes that moves from one sample to the next.
-        self.starts, self.advances = np.zeros((2, len(views)), np.int64)
-        self.in_arena: list[int] = []
-        self._in_inputs: _Uses = defaultdict(list)
-        self._in_outputs: _Uses = defaultdict(list)
-        for i, view in enumerate(views):
-            buffer = view.buffer
-            self.starts[i] = places.get(buffer, 0) + view.offset * view.layout.element.itemsize
-            if buffer.space in (Space.ARENA, Space.STATE):
-                self.in_arena.append(i)
-            elif buffer.space is not Space.CONSTANT:
-                self.advances[i] = buffer.nbytes
-                uses = self._in_inputs if buffer.space is Space.INPUT else self._in_outputs
-                uses[buffer.name].append((i, int(self.starts[i])))
+        starts |= {each: self.states_start + offsets[each.name] for each in states}
+        ports = [(Space.INPUT, port) for port in graph.signals]
+        ports += [(Space.OUTPUT, port) for port in graph.public_outputs]
+        self.port_bases = {port: base for base, port in enumerate(ports, _FIRST_PORT)}
+        self.places = np.array([self._place(view, starts) for view in views], np.int64)
+
+    def _place(self, view: BufferView, starts: Mapping[Buffer, int]) -> tuple[int, int, int]:
+        """As the driver takes it: a base, an offset, and an advance for each sample."""
+        buffer, offset = view.buffer, view.offset * view.layout.element.itemsize
+        if buffer not in starts:
+            return self.port_bases[buffer.space, buffer.name], offset, buffer.nbytes
+        return _CONSTANTS if buffer.space is Space.CONSTANT else _ARENA, starts[buffer] + offset, 0
 
     def run(
-        self,
-        inputs: Batch,
-        results: Batch,
-        start: int,
-        turns: int,
-        first: int,
-        state: Array | None = None,
+        self, ports: Sequence[int], start: int, stop: int, first: int, state: Array | None = None
     ) -> None:
-        """Run it so many times, from sample `start` of batches that are dense and fit it.
+        """Run it on these samples, given the addresses of dense batches: inputs, then outputs.
 
         `state` holds the bytes of the graph's states, if it has any, and is brought up to date.
         ctypes lets other threads run meanwhile. Messages number the samples from `first`.
         """
-        if not turns or not self.functions:
+        if start == stop or not self.functions:
             return
         context = self._contexts.take() or _Context(self)
-        for ports, arrays in ((self._in_inputs, inputs), (self._in_outputs, results)):
-            for port, uses in ports.items():
-                address = arrays[port][start:].ctypes.data
-                for argument, offset in uses:
-                    context.addresses[argument] = address + offset
+        context.bases[_FIRST_PORT:] = [*ports]
         if state is None:
-            status = self._driver(turns, *context.tables)
+            status = self._driver(start, stop, context.tables)
         else:
-            context.state[:] = state
-            status = self._driver(turns, *context.tables)
-            state[:] = context.state
+            context.state[...] = state
+            status = self._driver(start, stop, context.tables)
+            state[...] = context.state
         self._contexts.give_back(context)
         if status:
-            turn, call = divmod(status - 1, len(self.functions))
-            raise bad_index(first + start + turn, *self._gathers[call])
+            sample, call = divmod(status - 1, len(self.functions))
+            raise bad_index(first + sample, *self._gathers[call])
 
 
 class _Context:
     """What one thread needs: an arena, and the driver's tables of addresses."""
 
     def __init__(self, executable: _Executable) -> None:
-        self._arena = _make_arena(executable.arena_bytes)
+        self._arena, places = _make_arena(executable.arena_bytes), executable.places
         self.state = self._arena[executable.states_start :]
-        self.addresses = executable.starts.copy()
-        self.addresses[executable.in_arena] += self._arena.ctypes.data
-        addresses, advances = self.addresses.ctypes.data, executable.advances.ctypes.data
-        firsts = addresses + executable.first_arguments * self.addresses.itemsize
+        self.bases = (_Address * (_FIRST_PORT + len(executable.port_bases)))()
+        self.bases[_CONSTANTS] = _start_of(executable.constants)
+        self.bases[_ARENA] = _start_of(self._arena)
+        self._arguments = np.zeros(len(places), np.int64)
+        firsts = _start_of(self._arguments) + executable.first_arguments * self._arguments.itemsize
         self._calls = np.column_stack([executable.functions, firsts])
-        count = len(self.addresses)
-        self.tables = self._calls.ctypes.data, len(self._calls), addresses, advances, count
+        calls = _start_of(self._calls), len(self._calls)
+        arguments = _start_of(self._arguments), len(self._arguments)
+        self.tables = _Tables(*calls, *arguments, _start_of(places), ctypes.addressof(self.bases))
+
+
+def _start_of(array: Array) -> int:
+    """Its address. `array.ctypes` is slower, but only it serves an array that is read-only."""
+    if array.flags.writeable:
+        return ctypes.addressof(_NoBytes.from_buffer(array.data))
+    return array.ctypes.data
 
 
 def _load(schedule: Schedule) -> tuple[int, list[int]]:
@@ -207,15 +200,15 @@ def _load(schedule: Schedule) -> tuple[int, list[int]]:
 
 
 def _pool_constants(buffers: Iterable[Buffer]) -> tuple[Array, dict[Buffer, int]]:
-    """The bytes of the constants among them, in the order of use, and the address of each."""
+    """The bytes of the constants among them, in the order of use, and where each starts."""
     contents = {each: each.data for each in buffers if each.data is not None}
     pool = aligned_zeros(sum(round_up(data.nbytes, ALIGNMENT) for data in contents.values()))
-    addresses, end = {}, 0
+    starts, end = {}, 0
     for buffer, data in contents.items():
-        addresses[buffer] = pool.ctypes.data + end
+        starts[buffer] = end
         pool[end : end + data.nbytes] = data.reshape(-1).view(np.uint8)
         end += round_up(data.nbytes, ALIGNMENT)
-    return pool, addresses
+    return pool, starts
 
 
 def _make_arena(size: int) -> Array:

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from requant.backends.llvm.ir_builder import ADDRESS, INTEGER, FunctionBuilder
+from requant.backends.llvm.ir_builder import ADDRESS, INTEGER, FunctionBuilder, Ir
 
 _KERNEL = ir.FunctionType(INTEGER, [ADDRESS])
 _BITS = ir.IntType(32)
@@ -10,26 +10,34 @@ _KEPT_BITS = 16
 
 
 def emit_driver(name: str) -> str:
-    """driver(samples, calls, call_count, addresses, advances, address_count) runs a schedule.
+    """driver(start, stop, tables) runs a schedule on the samples from `start` up to `stop`.
 
-    `calls` holds, for each call, its function and the address of its own part of `addresses`.
-    After each sample every address moves on by its entry in `advances`. The result is 0, or 1 plus
-    the number of calls that came before the one that failed.
+    `tables` holds these addresses and numbers. The arguments of all calls are numbered in a row.
+
+        calls, call_count      for each, its function and the address of its part of `arguments`
+        arguments, count       room for the address of each
+        places                 for each argument: a base, an offset, and an advance for each sample
+        bases                  the addresses that `places` count from, in bytes
+
+    The result is 0, or 1 plus the number of calls, from sample 0 on, before the one that failed.
     """
-    code = FunctionBuilder(name, [INTEGER, ADDRESS, INTEGER, ADDRESS, ADDRESS, INTEGER])
-    samples, calls, call_count, addresses, advances, address_count = code.parameters
-    b, entry_type = code.builder, ir.ArrayType(ADDRESS, 2)
-    with code.repeat(samples) as sample:
+    code = FunctionBuilder(name, [INTEGER, INTEGER, ADDRESS])
+    (start, stop, tables), b = code.parameters, code.builder
+    calls, arguments, places, bases = (code.listed_address(tables, i) for i in (0, 2, 4, 5))
+    call_count, count = (_entry(b, tables, INTEGER(i)) for i in (1, 3))
+    with code.repeat(b.sub(stop, start)) as turn:
+        sample = b.add(start, turn)
+        with code.repeat(count) as number:
+            place = b.gep(places, [number], source_etype=ir.ArrayType(INTEGER, 3))
+            base, offset, advance = (_entry(b, place, INTEGER(i)) for i in range(3))
+            address = b.add(b.add(_entry(b, bases, base), offset), b.mul(sample, advance))
+            b.store(address, b.gep(arguments, [number], source_etype=INTEGER))
         with code.repeat(call_count) as number:
-            entry = b.gep(calls, [number], source_etype=entry_type)
+            entry = b.gep(calls, [number], source_etype=ir.ArrayType(ADDRESS, 2))
             function = b.load(entry, typ=ir.PointerType(_KERNEL))
             status = b.call(function, [code.listed_address(entry, 1)])
             with b.if_then(b.icmp_signed("!=", status, INTEGER(0))):
                 b.ret(b.add(b.add(b.mul(sample, call_count), number), INTEGER(1)))
-        with code.repeat(address_count) as number:
-            address = b.gep(addresses, [number], source_etype=INTEGER)
-            advance = b.gep(advances, [number], source_etype=INTEGER)
-            b.store(b.add(b.load(address, typ=INTEGER), b.load(advance, typ=INTEGER)), address)
     return code.finish()
 
 
@@ -41,10 +49,7 @@ def emit_counter(name: str) -> str:
     code = FunctionBuilder(name, [ADDRESS, ADDRESS, INTEGER, ADDRESS])
     (values, bounds, runs, counts), b = code.parameters, code.builder
     with code.repeat(runs) as run:
-        start, stop = (
-            b.load(b.gep(bounds, [index], source_etype=INTEGER), typ=INTEGER)
-            for index in (run, b.add(run, INTEGER(1)))
-        )
+        start, stop = _entry(b, bounds, run), _entry(b, bounds, b.add(run, INTEGER(1)))
         first = b.gep(values, [start], source_etype=_BITS)
         row = b.gep(counts, [b.shl(run, INTEGER(_KEPT_BITS))], source_etype=INTEGER)
         with code.repeat(b.sub(stop, start)) as i:
@@ -53,3 +58,7 @@ def emit_counter(name: str) -> str:
             count = b.gep(row, [top], source_etype=INTEGER)
             b.store(b.add(b.load(count, typ=INTEGER), INTEGER(1)), count)
     return code.finish()
+
+
+def _entry(builder: Ir, integers: Ir, index: Ir) -> Ir:
+    return builder.load(builder.gep(integers, [index], source_etype=INTEGER), typ=INTEGER)
