@@ -116,6 +116,33 @@ def test_the_first_kernel_to_write_a_picture_fills_its_halo(isa, height, width, 
     assert [call.kernel.halo is not None for call in calls] == [True, False, False]
 
 
+@pytest.mark.parametrize("isa", ["avx2", "avx512-vbmi", "portable"])
+@pytest.mark.parametrize(("channels", "height", "width"), [(2, 4, 3), (3, 5, 37), (4, 3, 16)])
+def test_planes_are_interleaved_a_vector_at_a_time(isa, channels, height, width):
+    b = Layers()
+    x = b.add(ops.Transpose((0, 2, 3, 1)), b.picture(channels, height, width))
+    sums = b.sums(x, b.weights(8, 3, 3, channels), x_zero=7, stride=2)
+    copy = checked_plan(b.finish([sums]), isa=isa).calls[0].kernel
+    assert (copy.channels, len(copy.steps[-1].operands)) == (width, channels)
+
+
+@pytest.mark.parametrize("dtype", [DType.BOOL, DType.INT16, DType.INT64, DType.FLOAT32])
+def test_planes_of_any_type_are_interleaved(dtype):
+    b = Layers()
+    x = b.add(ops.Transpose((0, 2, 1)), b.picture(3, 21, dtype=dtype))
+    (call,) = checked_plan(b.finish([x])).calls
+    assert call.kernel.channels == 21
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("width", "chains"), [(1, 4), (12, 1)])
+def test_one_row_shares_its_sum_out(isa, width, chains):
+    b = Layers()
+    sums = b.sums(b.picture(1, width, 96), b.weights(40, 1, 1, 96), b.weights(40), x_zero=3)
+    (kernel,) = dots(checked_plan(b.finish([sums]), isa=isa))
+    assert kernel.main_loop.chains == chains
+
+
 def test_a_long_chain_reuses_kernels_and_memory():
     def schedule(layers):
         b = Layers()

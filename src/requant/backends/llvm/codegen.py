@@ -18,7 +18,7 @@ from requant.backends.llvm.ir_builder import (
     Vector,
     at_most,
 )
-from requant.backends.llvm.isa import InstructionSet, look_up, pack, round_to_even
+from requant.backends.llvm.isa import InstructionSet, look_up, pack, round_to_even, side_by_side
 from requant.backends.llvm.kernels import (
     F64,
     I32,
@@ -149,13 +149,18 @@ def _access(
     tiling = tile.kernel.tiling
     if step.opcode is Opcode.LOAD:
         return tile.load(argument, place, step.offset).shuffle(tiling.order).to(step.element)
-    (value,) = operands
+    value = operands[0]
     is_packed = value.element.itemsize == 2
     if step.opcode is Opcode.LOOKUP:
         entries = look_up(tile.isa, place[0], value)
         return (entries.shuffle(tiling.order) if is_packed else entries).to(step.element)
     order = range(tiling.lanes) if is_packed else np.argsort(tiling.order).tolist()
-    tile.store(argument, place, step.offset, value.to(step.element).shuffle(order))
+    vectors = [each.to(step.element).shuffle(order) for each in operands]
+    if len(vectors) > 1:
+        count = min(tiling.lanes, tile.kernel.channels)
+        (place[0] + step.offset).store(side_by_side(vectors, count))
+    else:
+        tile.store(argument, place, step.offset, *vectors)
     return value
 
 

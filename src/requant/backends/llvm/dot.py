@@ -193,9 +193,17 @@ def dot_loop(
             partial = I64
         else:
             loops, flush = _flushing(loops, bound)
-    unroll = math.gcd(loops[-1].length, 2)  # any more, and LLVM runs out of registers
-    main_loop = DotLoop(*arguments, _nest(loops, weight_stride), unroll, partial, total, flush)
+    nest, (unroll, chains) = _nest(loops, weight_stride), _unrolling(kernel, loops[-1].length)
+    main_loop = DotLoop(*arguments, nest, unroll, chains, partial, total, flush)
     return set_main_loop(kernel, main_loop, total)
+
+
+def _unrolling(kernel: KernelBuilder, turns: int) -> tuple[int, int]:
+    """`DotLoop.unroll` and `chains`. The sums of one vector are too few to keep a CPU busy."""
+    assert kernel.tiling
+    if kernel.tiling.rows == kernel.tiling.share:
+        return math.gcd(turns, 4), math.gcd(turns, 4)
+    return math.gcd(turns, 2), 1  # any more, and LLVM runs out of registers
 
 
 def _nest(loops: Sequence[Axis], weight_stride: int) -> tuple[Tap, ...]:

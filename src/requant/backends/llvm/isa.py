@@ -147,6 +147,12 @@ def _zipped(isa: InstructionSet, low: Vector, high: Vector) -> Vector:
     return low.shuffle(_words(range(low.lanes), 2, low.lanes), high).bits_as(U16)
 
 
+def side_by_side(parts: Sequence[Vector], count: int) -> Vector:
+    """The first lane of each of two to four vectors, then the second, for `count` lanes."""
+    first, second = joined(parts[:2]), joined([*parts, *parts][2:4])
+    return first.shuffle(_words(range(count), len(parts), parts[0].lanes), second)
+
+
 def _words(chosen: Sequence[int], parts: int, lanes: int) -> list[int]:
     """Where the chosen lanes are found in so many parts that lie end to end."""
     return [part * lanes + lane for lane in chosen for part in range(parts)]

@@ -307,6 +307,14 @@ def store(kernel: KernelBuilder, expr: Expr, view: BufferView) -> None:
     kernel.step(Opcode.STORE, element, step, argument=kernel.walk(view))
 
 
+def store_planes(kernel: KernelBuilder, planes: Sequence[Expr], view: BufferView) -> None:
+    """`view` has one more axis than the kernel, along which the planes lie side by side."""
+    element = view.layout.element
+    steps = [narrowed(kernel, each.plus(-view.layout.zero), element) for each in planes]
+    argument = kernel.walk(view.with_axes(view.axes[:-1]), view.axes[-1:])
+    kernel.step(Opcode.STORE, element, *steps, argument=argument)
+
+
 def narrowed(kernel: KernelBuilder, expr: Expr, element: Element) -> int:
     """The step that gives a value which fits `element`, finished in the narrowest lanes that do."""
     is_plain = kernel.element(expr.step) == I32 and expr.scale == 1 and isinstance(expr.offset, int)

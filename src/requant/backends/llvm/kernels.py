@@ -53,6 +53,7 @@ class Opcode(Enum):
     LOOKUP = auto()
     """The index counts modulo the table's length, which is a power of two. It may be packed."""
     STORE = auto()
+    """Several operands are interleaved: the channels must then lie just so many elements apart."""
     CONVERT = auto()
     """As in C. A float must be in range."""
     PACK = auto()
@@ -124,6 +125,8 @@ class DotLoop:
     taps: tuple[Tap, ...]
     unroll: int
     """How many turns of the last loop are written out."""
+    chains: int
+    """How many sets of sums those turns share out, so as not to wait for one another."""
     partial: Element
     total: Element
     flush: int = 0

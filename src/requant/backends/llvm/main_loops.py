@@ -1,6 +1,7 @@
 """The LLVM IR of each kind of main loop."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -57,15 +58,18 @@ def _partial_sums(
         last.turns // main_loop.unroll, *(stride * main_loop.unroll for stride in last[1:])
     )
     sums = _registers(tile, main_loop.partial)
+    count = len(sums)
+    sums += [sums[0].like(0)] * (count * (main_loop.chains - 1))
     with tile.taps([*others, unrolled], sums) as (along, across):
         rows, weights = [row + along for row in rows], weights + across
         for turn in range(main_loop.unroll):
             columns = _columns(tile, weights + turn * last.weight_stride, rows[0].element)
             for i, row in enumerate(rows):
                 data = _word(tile, row + turn * last.stride)
-                for j, column in enumerate(columns, start=i * len(columns)):
+                first = turn % main_loop.chains * count + i * len(columns)
+                for j, column in enumerate(columns, first):
                     sums[j] = dot(tile.isa, sums[j], data, column)
-    return sums
+    return [reduce(Vector.__add__, sums[j::count]) for j in range(count)]
 
 
 def _emit_depthwise(main_loop: DepthwiseLoop, tile: RegisterTile) -> list[Vector]:

@@ -14,6 +14,7 @@ from requant.backends.llvm.kernel_builder import (
     lanes_for,
     load,
     store,
+    store_planes,
 )
 from requant.backends.llvm.kernels import Element, MainLoop, Opcode
 from requant.backends.llvm.schedule import KernelCall
@@ -21,6 +22,8 @@ from requant.ir import Array, Graph, Node, Registry, Shape, Value
 from requant.numerics.windows import Pair, Window
 from requant.plan.views import Axis
 from requant.prims.bounds import CodeRange, value_bounds
+
+_MOST_PLANES = 4  # more channels than this fill enough of a vector themselves
 
 
 class Scheduler:
@@ -93,7 +96,14 @@ class Scheduler:
         return Buffer(name, Space.ARENA, shape, layout).view
 
     def copy(self, source: BufferView, destination: BufferView, bounds: CodeRange) -> None:
-        if 0 not in destination.shape:
+        if 0 in destination.shape:
+            return
+        if _interleaves(source, destination):
+            kernel, (*axes, (count, stride)) = self.kernel(source.shape[:-1]), source.axes
+            planes = (source.with_axes(axes, i * stride) for i in range(count))
+            store_planes(kernel, [load(kernel, each, bounds) for each in planes], destination)
+            self._finish_writing(kernel, destination.buffer)
+        else:
             kernel = self.kernel(destination.shape)
             self.store(kernel, load(kernel, kernel.cover(source), bounds), destination)
 
@@ -101,15 +111,19 @@ class Scheduler:
         return KernelBuilder(self.isa, shape, region)
 
     def store(self, kernel: KernelBuilder, expr: Expr, destination: BufferView) -> None:
-        """Finish a kernel with its result. The first that writes to a buffer fills its halo."""
+        """Finish a kernel with its result."""
         store(kernel, expr, kernel.cover(destination))
-        if destination.layout.has_halo and destination.buffer not in self._filled:
-            self._filled.add(destination.buffer)
-            kernel.fill_halo(destination.buffer)
-        self.finish(kernel)
+        self._finish_writing(kernel, destination.buffer)
 
     def finish(self, kernel: KernelBuilder) -> None:
         self.calls.append(kernel.finish(self.layer))
+
+    def _finish_writing(self, kernel: KernelBuilder, buffer: Buffer) -> None:
+        """The first kernel that writes to a buffer fills its halo."""
+        if buffer.layout.has_halo and buffer not in self._filled:
+            self._filled.add(buffer)
+            kernel.fill_halo(buffer)
+        self.finish(kernel)
 
     def _widest(self, value: Value, layout: Layout) -> Layout:
         for other in self._wanted[value]:
@@ -130,6 +144,15 @@ def _wanted(graph: Graph, needs: Mapping[Node, Layout]) -> dict[Value, list[Layo
         elif isinstance(node.op, ops.Reshape):
             wanted[node.input] += [each for each in wanted[node.output] if not each.has_halo]
     return wanted
+
+
+def _interleaves(source: BufferView, destination: BufferView) -> bool:
+    """Whether a copy turns a few planes into the channels of pixels, as from NCHW to NHWC."""
+    if source.shape != destination.shape or len(source.shape) < 2:
+        return False
+    *_, pixels, channels = destination.axes
+    strides = source.axes[-2].stride, pixels.stride, channels.stride
+    return 1 < channels.length <= _MOST_PLANES and strides == (1, channels.length, 1)
 
 
 def _serves(view: BufferView, layout: Layout) -> bool:
