@@ -6,12 +6,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from requant import ops
+from requant.data import open_samples
 from requant.ir import DType
 from requant.numerics.windows import Window
 from requant.quantizer.refine import adaptive_rounding
 from requant.quantizer.refine.adaptive_rounding import round_with_feedback
-from requant.quantizer.refine.channels import PINNED, ChannelStatistics, group_channels
-from requant.quantizer.refine.equalization import scale_channels
+from requant.quantizer.refine.channel_statistics import observe_channels
+from requant.quantizer.refine.channels import PINNED, group_channels, scale_channels
 from requant.quantizer.refine.fitting import Cursor, peak_bytes
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.ranges import Tail, least_error_range, range_for_levels
@@ -141,14 +142,22 @@ def test_grouped_channels_scale_without_changing_the_function(name):
         assert (numbers[first] != PINNED).all() == (name in PASSING)
 
 
-def test_channel_statistics_merge():
-    values = np.random.default_rng(0).normal(1, 2, (5, 1, 6, 7, 3)).astype(np.float32)
-    seen = ChannelStatistics.of(values[:2]).merge(ChannelStatistics.of(values[2:]))
-    by_sample = values.reshape(5, -1, 3)
-    peaks = np.abs(by_sample).max(1)
-    assert_array_equal(seen.low, by_sample.min((0, 1)))
+@pytest.mark.parametrize("channels", [1, 3, 4, 16, 39])
+def test_channel_statistics_are_those_of_all_samples(channels):
+    net = Net()
+    graph = net.finish([net.add(ops.Neg(), net.real("x", 1, 6, 7, channels), name="y")])
+    values = np.random.default_rng(0).normal(9, 2, (5, 1, 6, 7, channels)).astype(np.float32)
+    parts = (open_samples({"x": each}, graph.input_types) for each in np.split(values, [2]))
+    first, second = (observe_channels(graph, part, threads=2)["y"] for part in parts)
+
+    seen = first.merge(second).scaled(np.full(channels, 2))
+
+    by_sample = -2 * values.reshape(5, -1, channels)
+    peaks, levels = np.abs(by_sample).max(1), np.sqrt(np.square(by_sample).mean(1))
+    assert_array_equal([seen.low, seen.high], [by_sample.min((0, 1)), by_sample.max((0, 1))])
     assert_allclose(seen.variance, by_sample.var((0, 1)), rtol=1e-4)
     assert_allclose(seen.steadiness, peaks.mean(0) / peaks.max(0), rtol=1e-5)
+    assert_allclose(seen.variety, levels.std(0) / levels.mean(0), rtol=1e-3)
 
 
 def test_a_cursor_runs_each_node_once():

@@ -13,9 +13,9 @@ import numpy as np
 from requant.data import Samples
 from requant.ir import Array, Graph, Value
 from requant.runtime.batches import thread_count
-from requant.runtime.histogram import BINS, BitCounter
 from requant.runtime.litert import Read
-from requant.runtime.observers import Reducer, observe
+from requant.runtime.observers import Reducer, bundled, observe
+from requant.runtime.reductions import BINS, BitCounter
 from requant.solver import Interval
 from requant.support.errors import SamplesError
 
@@ -68,9 +68,6 @@ Statistics = Mapping[str, TensorStatistics]
 """By tensor name."""
 
 
-_BUNDLE_BYTES = 2**19
-
-
 def calibrate(
     graph: Graph, samples: Samples, *, histograms: bool = False, threads: int | None = None
 ) -> Statistics:
@@ -93,7 +90,7 @@ class _RangeObserver:
         self._samples = samples
         self._empty = [each for each in tensors if not each.type.size]
         self._by_thread = defaultdict[int, list[_Bundle]](
-            lambda: [_Bundle(each, histograms) for each in _bundled(tensors)]
+            lambda: [_Bundle(each, histograms) for each in bundled(tensors)]
         )
 
     def see(self, sample: int, read: Read) -> None:
@@ -105,19 +102,6 @@ class _RangeObserver:
         for bundles in self._by_thread.values():
             for bundle in bundles:
                 yield from bundle.statistics()
-
-
-def _bundled(tensors: Sequence[Value]) -> Iterator[list[Value]]:
-    """Threads take turns at Python after each call of NumPy, so small tensors share their calls."""
-    bundle, size = list[Value](), 0
-    for value in (each for each in tensors if each.type.size):
-        if bundle and (size + value.type.nbytes > _BUNDLE_BYTES or value.dtype != bundle[0].dtype):
-            yield bundle
-            bundle, size = [], 0
-        bundle.append(value)
-        size += value.type.nbytes
-    if bundle:
-        yield bundle
 
 
 class _Bundle:

@@ -39,7 +39,7 @@ def calibrate_problem(
         problem = replace(problem, statistics=statistics)
         if not domain_limits(problem):
             return statistics
-    return calibrate(_guarded(problem), samples, histograms=histograms, threads=threads)
+    return calibrate(guarded(problem), samples, histograms=histograms, threads=threads)
 
 
 def domain_limits(problem: Problem) -> dict[tuple[Node, int], ops.Clamp]:
@@ -58,7 +58,8 @@ def domain_limits(problem: Problem) -> dict[tuple[Node, int], ops.Clamp]:
     return limits
 
 
-def _guarded(problem: Problem) -> Graph:
+def guarded(problem: Problem) -> Graph:
+    """The float graph, with a clamp at each of those limits."""
     limits = domain_limits(problem)
 
     def visit(node: Node, b: Rewriter) -> tuple[Value, ...]:

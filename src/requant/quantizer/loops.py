@@ -18,8 +18,8 @@ from requant.ir import Array, DType, Graph, Node, Rewriter, is_a
 from requant.options import Effort
 from requant.quantizer.preparation import prepare
 from requant.quantizer.problem import Problem
-from requant.quantizer.refine.coverage import measure_support, mix
 from requant.quantizer.refine.fitting import fit_layers
+from requant.quantizer.refine.observations import Observations
 from requant.quantizer.refine.trial import RefinementContext, Trial
 from requant.quantizer.rules import layer_name, port_anchor
 from requant.runtime.observers import Reducer, observe, reducing
@@ -62,8 +62,7 @@ def _quantize_loop(
         problem = replace(problem, statistics=statistics)
     trial = Trial(problem).with_facts(list(_carry_constraints(problem, loop.carries)))
     if steps is not None and options.effort is not Effort.MINMAX:
-        support = measure_support(problem.graph, steps, options.threads)
-        context = RefinementContext(steps, mix(steps), support, options, shared=frozenset())
+        context = RefinementContext.of(problem, Observations(steps), shared=frozenset())
         trial = fit_layers(trial, context, _THOROUGHNESS) or trial
     return replace(loop, body=trial.integer)
 

@@ -21,6 +21,7 @@ from requant.runtime.shards import map_shards
 
 _PARTITION_NODES = 128
 _SHARD_BYTES = 2**25
+_BUNDLE_BYTES = 2**19
 _QUICK_SAMPLES = 32
 
 
@@ -82,6 +83,19 @@ def a_few(samples: Samples) -> Samples:
 def tap(graph: Graph, names: Iterable[str]) -> Graph:
     """The graph with these tensors for its outputs, under their own names."""
     return graph.with_outputs({name: graph.by_name[name] for name in names})
+
+
+def bundled(tensors: Sequence[Value]) -> Iterator[list[Value]]:
+    """Threads take turns at Python after each call of NumPy, so small tensors share their calls."""
+    bundle, size = list[Value](), 0
+    for value in (each for each in tensors if each.type.size):
+        if bundle and (size + value.type.nbytes > _BUNDLE_BYTES or value.dtype != bundle[0].dtype):
+            yield bundle
+            bundle, size = [], 0
+        bundle.append(value)
+        size += value.type.nbytes
+    if bundle:
+        yield bundle
 
 
 def reducing(summarize: Callable[[Array], SummaryT]) -> Reducer[SummaryT]:

@@ -1,12 +1,16 @@
 """The functions that are the same for every model."""
 
+import numpy as np
 from llvmlite import ir
 
-from requant.backends.llvm.ir_builder import ADDRESS, INTEGER, FunctionBuilder, Ir
+from requant.backends.llvm.ir_builder import ADDRESS, INTEGER, FunctionBuilder, Ir, Pointer
+from requant.prims.bounds import CodeRange
 
 _KERNEL = ir.FunctionType(INTEGER, [ADDRESS])
 _BITS = ir.IntType(32)
 _KEPT_BITS = 16
+_FLOAT = np.dtype(np.float32)
+_LANES = (16, 4, 1)
 
 
 def emit_driver(name: str) -> str:
@@ -57,6 +61,48 @@ def emit_counter(name: str) -> str:
             top = b.zext(b.lshr(bits, _BITS(32 - _KEPT_BITS)), INTEGER)
             count = b.gep(row, [top], source_etype=INTEGER)
             b.store(b.add(b.load(count, typ=INTEGER), INTEGER(1)), count)
+    return code.finish()
+
+
+def emit_reducer(name: str) -> str:
+    """reducer(values, shapes, count, figures, width) reduces the columns of float32 tables.
+
+    `count` tables lie end to end, and `shapes` has the rows and columns of each. `figures` has four
+    rows of `width`, with a column for each of theirs. It takes in their least and greatest value,
+    their sum, and the sum of their squares.
+    """
+    code = FunctionBuilder(name, [ADDRESS, ADDRESS, INTEGER, ADDRESS, INTEGER])
+    (values, shapes, count, figures, width), b = code.parameters, code.builder
+    value_at, column_at = b.alloca(INTEGER), b.alloca(INTEGER)
+    for each in (value_at, column_at):
+        b.store(INTEGER(0), each)
+
+    def floats(address: Ir, index: Ir, lanes: int) -> Pointer:
+        start = b.gep(address, [index], source_etype=ir.FloatType())
+        return code.pointer(start, _FLOAT, CodeRange(0, lanes - 1))
+
+    def take_in(value: Ir, column: Ir, lanes: int) -> None:
+        x = floats(values, value, lanes).load(lanes)
+        places = [floats(figures, b.add(column, b.mul(width, INTEGER(i))), lanes) for i in range(4)]
+        low, high, total, squares = (place.load(lanes) for place in places)
+        ends = x.compare("<", low).select(x, low), x.compare(">", high).select(x, high)
+        for place, figure in zip(places, (*ends, total + x, squares + x * x), strict=True):
+            place.store(figure)
+
+    with code.repeat(count) as table:
+        shape = b.gep(shapes, [table], source_etype=ir.ArrayType(INTEGER, 2))
+        rows, columns = (_entry(b, shape, INTEGER(i)) for i in range(2))
+        first_value, first_column = b.load(value_at), b.load(column_at)
+        with code.repeat(rows) as row:
+            start, done = b.add(first_value, b.mul(row, columns)), INTEGER(0)
+            for lanes in _LANES:
+                turns = b.udiv(b.sub(columns, done), INTEGER(lanes))
+                with b.if_then(b.icmp_signed(">", turns, INTEGER(0))), code.repeat(turns) as turn:
+                    column = b.add(done, b.mul(turn, INTEGER(lanes)))
+                    take_in(b.add(start, column), b.add(first_column, column), lanes)
+                done = b.add(done, b.mul(turns, INTEGER(lanes)))
+        b.store(b.add(first_value, b.mul(rows, columns)), value_at)
+        b.store(b.add(first_column, columns), column_at)
     return code.finish()
 
 

@@ -9,6 +9,7 @@ the last weight to the first, each is rounded to make its own term least. This i
 plane algorithm, and gives the same codes as GPTQ without inverting H.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,8 +65,9 @@ def fit_filters(
         shortfall = (seen.shortfall - seen.mean_shortfall()[:, None]) * seen.matters
         covariance, change = _regress(inputs, shortfall)
         damping = _LEAST_DAMPING + _DAMPING_PER_DEPTH * inputs.shape[2] / inputs.shape[1]
+        covariance = _damped(covariance, damping * _mean_variance(covariance))
         codes[..., span] = round_with_feedback(
-            filters[..., span] + support * change, _damped(covariance, damping), lowest, highest
+            filters[..., span] + support * change, covariance, lowest, highest
         )
         if start + width < depth:
             seen = seen.after(codes[..., span] - filters[..., span], span)
@@ -78,24 +80,42 @@ def _regress(inputs: Array, shortfall: Array) -> tuple[Array, Array]:
     The ridge is the one with which the first rows best predict the last; it may be infinite.
     """
     cut = inputs.shape[1] * 2 // 3
-    (early, early_pull), (late, late_pull) = (
-        ((x.mT @ x).astype(np.float64), (x.mT @ y).astype(np.float64))
-        for x, y in zip(np.split(inputs, [cut], 1), np.split(shortfall, [cut], 1), strict=True)
-    )
-    covariance, pull = early + late, early_pull + late_pull
+    early, late = np.split(inputs, [cut], 1)
+    early_covariance = _gram(early)
+    covariance = early_covariance + _gram(late)
+    trying = _ridge(early, early_covariance, shortfall[:, :cut])
     best_gain, best_ridge = np.zeros((2, len(inputs), 1, 1))
     for ridge in _RIDGES:
-        change = np.linalg.solve(_damped(early, ridge), early_pull)
-        gain = (change * (2 * late_pull - late @ change)).sum((1, 2), keepdims=True)
+        predicted = late @ trying(ridge)
+        gain = np.einsum("grc,grc->g", predicted, 2 * shortfall[:, cut:] - predicted)
+        gain = gain.reshape(best_gain.shape)
         better = gain > best_gain
         if not better.any():
             break
         best_gain[better], best_ridge[better] = gain[better], ridge
     helps = best_gain > 0
     if not helps.any():
-        return covariance, np.zeros_like(pull.mT)
-    change = np.linalg.solve(_damped(covariance, np.where(helps, best_ridge, 1)), pull)
+        return covariance, np.zeros((len(inputs), shortfall.shape[2], inputs.shape[2]))
+    change = _ridge(inputs, covariance, shortfall)(np.where(helps, best_ridge, 1))
     return covariance, (change * helps).mT
+
+
+def _ridge(inputs: Array, covariance: Array, wanted: Array) -> Callable[[float | Array], Array]:
+    """The regression, by the share of the mean variance that is its ridge."""
+    _, rows, depth = inputs.shape
+    # With fewer rows than inputs, the dual system is the smaller.
+    is_dual, variance = rows < depth, _mean_variance(covariance)
+    system, target = (_gram(inputs.mT), wanted) if is_dual else (covariance, inputs.mT @ wanted)
+
+    def solve(share: float | Array) -> Array:
+        solution = np.linalg.solve(_damped(system, share * variance), target).astype(np.float32)
+        return inputs.mT @ solution if is_dual else solution
+
+    return solve
+
+
+def _gram(rows: Array) -> Array:
+    return np.asarray(rows.mT @ rows, np.float64)
 
 
 def _centred(rows: Array) -> Array:
@@ -103,11 +123,16 @@ def _centred(rows: Array) -> Array:
     return np.asarray(rows - ones @ rows / rows.shape[1])
 
 
-def _damped(covariance: Array, share: float | Array) -> Array:
-    """With a share of its mean variance, or of one code's if that is more, on the diagonal."""
-    depth = covariance.shape[1]
-    variance = np.maximum(np.trace(covariance, 0, 1, 2) / depth, 1)[:, None, None]
-    return np.asarray(covariance + share * variance * np.eye(depth))
+def _mean_variance(covariance: Array) -> Array:
+    """[groups, 1, 1]. It is at least one code's."""
+    variance = np.trace(covariance, 0, 1, 2) / covariance.shape[1]
+    return np.asarray(np.maximum(variance, 1)[:, None, None])
+
+
+def _damped(matrices: Array, amounts: Array) -> Array:
+    damped = matrices.copy()
+    np.einsum("gii->gi", damped)[...] += amounts[:, 0]
+    return damped
 
 
 def round_with_feedback(filters: Array, covariance: Array, lowest: int, highest: int) -> Array:

@@ -1,4 +1,4 @@
-"""Channels: which can be scaled together without changing a graph's results, and their statistics.
+"""Channels: which can be scaled together without changing a graph's results, and scaling them.
 
 A weighted layer can scale each channel that it makes, and undo the scaling of each that it reads.
 Between the two, a scaling passes through any operator f with f(s x) = s f(x) for s > 0. Each
@@ -6,15 +6,13 @@ channel of each tensor gets a number; channels with one number must be scaled al
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
 from requant import ops
-from requant.data import Samples
-from requant.ir import Array, Graph, Node, Registry, Value
-from requant.runtime.observers import observe, reducing
+from requant.ir import Array, Graph, Node, Registry, Rewriter, Value, is_a, rebuild
+from requant.quantizer.refine.im2col import Im2Col
 from requant.solver.groups import Partition
 
 PINNED = 0
@@ -164,79 +162,29 @@ def _movement(node: Node, groups: _ChannelGroups) -> bool:
     return True
 
 
-@dataclass(frozen=True)
-class ChannelStatistics:
-    """Each array runs along the tensor's last axis. The extremes include zero."""
+def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:
+    """The graph in which the named tensors' channels are `gains` times as large."""
 
-    low: Array
-    high: Array
-    total: Array
-    squares: Array
-    count: int
-    total_of_peaks: Array
-    """The sum over the samples of each one's largest magnitude."""
-    total_of_levels: Array
-    """The same of each one's root mean square."""
-    samples: int
+    def visit(node: Node, b: Rewriter) -> Sequence[Value]:
+        if not is_a(node, ops.Weighted) or gains.keys().isdisjoint(
+            (node.input.name, node.output.name)
+        ):
+            return b.reconnect(node).outputs
+        parameters = []
+        for old, data in zip(node.inputs[1:], _scaled_parameters(node, gains), strict=False):
+            parameters.append(b.constant(data))
+            if len(graph.users[old]) == 1:
+                b.substitute(old, parameters[-1])
+        return b.add_many(node.op, b.mapped(node.input), *parameters)
 
-    @classmethod
-    def of(cls, values: Array) -> "ChannelStatistics":
-        # NumPy reduces slowly along short rows, so many pixels are first laid in one row.
-        samples, channels = len(values), values.shape[-1]
-        pixels = values[0].size // channels
-        abreast = max(n for n in range(1, 66) if pixels % n == 0)
-        rows = values.reshape(samples, -1, abreast * channels)
-        lows = rows.min(1).reshape(samples, abreast, -1).min(1, initial=0).astype(np.float64)
-        highs = rows.max(1).reshape(samples, abreast, -1).max(1, initial=0).astype(np.float64)
-        squares = np.einsum("ijk,ijk->ik", rows, rows).reshape(samples, abreast, -1)
-        squares = squares.sum(1, np.float64)
-        return cls(
-            lows.min(0),
-            highs.max(0),
-            rows.sum((0, 1)).reshape(abreast, -1).sum(0, np.float64),
-            squares.sum(0),
-            samples * pixels,
-            np.maximum(highs, -lows).sum(0),
-            np.sqrt(squares / pixels).sum(0),
-            samples,
-        )
-
-    def merge(self, other: "ChannelStatistics") -> "ChannelStatistics":
-        return ChannelStatistics(
-            np.minimum(self.low, other.low),
-            np.maximum(self.high, other.high),
-            self.total + other.total,
-            self.squares + other.squares,
-            self.count + other.count,
-            self.total_of_peaks + other.total_of_peaks,
-            self.total_of_levels + other.total_of_levels,
-            self.samples + other.samples,
-        )
-
-    @property
-    def peaks(self) -> Array:
-        return np.asarray(np.maximum(self.high, -self.low))
-
-    @property
-    def variance(self) -> Array:
-        mean = self.total / self.count
-        return np.asarray(np.maximum(self.squares / self.count - mean**2, 0))
-
-    @property
-    def steadiness(self) -> Array:
-        """The usual sample's peak, as a share of the highest. It is 0 for a silent channel."""
-        return np.asarray(self.total_of_peaks / self.samples / np.where(self.peaks, self.peaks, 1))
-
-    @property
-    def variety(self) -> Array:
-        """How the samples' levels differ: their deviation, as a share of their mean."""
-        mean = self.total_of_levels / self.samples
-        deviation = np.sqrt(np.maximum(self.squares / self.count - mean**2, 0))
-        return np.asarray(deviation / np.where(mean, mean, 1))
+    return rebuild(graph, visit)
 
 
-def observe_channels(
-    graph: Graph, tensors: Iterable[Value], samples: Samples, threads: int | None
-) -> dict[str, ChannelStatistics]:
-    reducers = dict.fromkeys((each.name for each in tensors), reducing(ChannelStatistics.of))
-    return observe(graph, samples, reducers, threads=threads, label="Observing channels")
+def _scaled_parameters(node: Node[ops.Weighted], gains: Mapping[str, Array]) -> list[Array]:
+    layer = Im2Col(node)
+    x, weights, *bias = node.inputs
+    before = gains.get(x.name, np.ones(layer.groups))
+    after = gains.get(node.output.name, np.ones(layer.channels))
+    factors = after.reshape(layer.groups, -1, 1) / layer.columns(before)
+    scaled = layer.weights(layer.filters(weights.array) * factors)
+    return [scaled, *(each.array * after for each in bias)]

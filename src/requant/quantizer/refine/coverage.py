@@ -13,31 +13,29 @@ import numpy as np
 from requant import ops
 from requant.data import Samples, open_samples
 from requant.ir import Array, Graph, is_a
-from requant.quantizer.refine.channels import observe_channels
+from requant.quantizer.refine.channel_statistics import Channels
 
 _ALIKE, _VARIED = 0.04, 0.25
 """By what share a channel's level differs between views of one thing, and between many things."""
 _PRIOR_SAMPLES = 8
 """As many samples as the plain result is worth."""
-_MEASURED_SAMPLES = 16
 _SAMPLES_PER_MIXTURE = 3
 _MOST_MIXTURES = 32
 _BLEND = 0.5
 
 
-def measure_support(graph: Graph, samples: Samples, threads: int | None) -> float:
+def measure_support(graph: Graph, seen: Channels) -> float:
     """The share of a correction that the samples support: from 0, if all are alike, to 1."""
-    results = [node.output for node in graph.nodes if is_a(node, ops.Weighted)]
-    results = [value for value in results if value.dtype.is_float and value.type.size]
-    if not results:
+    results = [node.output.name for node in graph.nodes if is_a(node, ops.Weighted)]
+    layers = [seen[name] for name in results if name in seen]
+    if not layers:
         return 1.0
-    seen = observe_channels(graph, results, samples.spread(_MEASURED_SAMPLES), threads)
     # A channel that never changes tells of the model, and not of the samples.
-    varying = (each.variety[each.variety > 1e-3] for each in seen.values())
+    varying = (each.variety[each.variety > 1e-3] for each in layers)
     by_layer = [np.median(each) for each in varying if each.size] or [0]
     # In a layer of few pixels, even a shifted view changes the levels. So the calmer layers decide.
     by_variety = np.interp(np.quantile(by_layer, 0.25), (_ALIKE, _VARIED), (0, 1))
-    return float(by_variety) * len(samples) / (len(samples) + _PRIOR_SAMPLES)
+    return float(by_variety) * layers[0].samples / (layers[0].samples + _PRIOR_SAMPLES)
 
 
 def mix(samples: Samples) -> Samples:

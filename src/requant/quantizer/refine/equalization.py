@@ -15,17 +15,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from requant import ops
-from requant.ir import Array, DType, Graph, Node, Rewriter, Value, is_a, rebuild
+from requant.ir import Array, DType, Graph, Node, Value
 from requant.ops.pointwise import activation_of
 from requant.passes.matching import made_by
-from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.problem import Problem
-from requant.quantizer.refine.channels import (
-    PINNED,
-    ChannelStatistics,
-    group_channels,
-    observe_channels,
-)
+from requant.quantizer.refine.channel_statistics import ChannelStatistics
+from requant.quantizer.refine.channels import PINNED, group_channels
 from requant.quantizer.refine.gates import open_gates
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.ranges import calibrated
@@ -38,8 +33,10 @@ _ROUNDS = 8
 _PACE = 0.7
 """A layer's inputs and outputs move at once, so a full step could overshoot."""
 _LARGEST_GAIN = 2.0**8
-_STEADINESS, _MOST_TRUST = (0.3, 0.6), 0.8
+_STEADINESS, _TRUST = (0.3, 0.6), (0.0, 0.8)
 """From how steady a channel is to the share, in decibels, of its unused range that it may take."""
+_BOLD_TRUST = (0.6, 0.95)
+"""The same in a poor model, where rounding costs far more than rare clipping can."""
 _SHORT_SIDE = 0.5
 """Up to this share of a range's long side, its short side is cheap to extend. After a gate all
 channels reach the same way below zero, so none could grow otherwise."""
@@ -49,12 +46,10 @@ _INDIFFERENCE = 20
 """So much less is the pull on a channel whose weights do not mind. It only keeps gains finite."""
 
 _INT8_CODES = 127
-_MOST_SAMPLES = 256
-_GLIMPSE = 4
 SHUT = "its gate is shut below this"
 
 
-def expected_reach(seen: ChannelStatistics, least_trust: float) -> tuple[Array, Array]:
+def expected_reach(seen: ChannelStatistics, trusts: tuple[float, float]) -> tuple[Array, Array]:
     """How low and how high each channel may go on other samples.
 
     A channel that answers to rare things, such as a kind of animal, may have been quiet only by
@@ -62,15 +57,15 @@ def expected_reach(seen: ChannelStatistics, least_trust: float) -> tuple[Array, 
     """
     is_live = seen.peaks > 0
     if not is_live.any():
-        return seen.low, seen.high
+        return np.zeros_like(seen.low), np.zeros_like(seen.high)
     steadiness = np.minimum(seen.steadiness, np.median(seen.steadiness[is_live]))
-    trust = np.interp(steadiness, _STEADINESS, (least_trust, _MOST_TRUST))
+    trust = np.interp(steadiness, _STEADINESS, trusts)
     stretch = np.where(is_live, seen.peaks / seen.peaks.max(), 1) ** (trust - 1)
 
     def reach(ends: Array) -> Array:
         return np.where(is_live, np.minimum(ends * stretch, ends.max()), ends.max())
 
-    return -reach(-seen.low), reach(seen.high)
+    return -reach(np.maximum(-seen.low, 0)), reach(np.maximum(seen.high, 0))
 
 
 @dataclass(frozen=True)
@@ -220,12 +215,9 @@ def equalize_through_gates(trial: Trial, context: RefinementContext) -> Trial | 
     if not new or any(problem.description.declines(node, own) for node, own in new.items()):
         return None
     types = {**problem.types, **{layer_name(node): own for node, own in new.items()}}
-    problem = replace(problem, graph=graph, types=types, statistics={})
-    # These ranges serve only to settle the types, so a few samples will do.
-    statistics = calibrate_problem(problem, context.samples.spread(_GLIMPSE))
-    # It is tried where rounding costs far more than rare clipping can, so less stays in reserve.
-    equalizer = Equalizer(context, floors, least_trust=_MOST_TRUST)
-    return equalizer.run(Trial(replace(problem, statistics=statistics)))
+    problem = context.seen.ranges(replace(problem, graph=graph, types=types))
+    equalized = Equalizer(context, floors, _BOLD_TRUST).run(Trial(problem))
+    return equalized and replace(equalized, is_filled=True)
 
 
 def _respelled_types(problem: Problem, graph: Graph) -> dict[Node, LayerTypes]:
@@ -245,7 +237,7 @@ class Equalizer:
     context: RefinementContext
     floors: Mapping[str, float] = field(default_factory=dict)
     """The tensors whose values make no difference below some level."""
-    least_trust: float = 0.0
+    trusts: tuple[float, float] = _TRUST
 
     def run(self, trial: Trial) -> Trial | None:
         if not self.context.support:
@@ -268,10 +260,8 @@ class Equalizer:
             for name in self.floors
             if name in tensors
         )
-        graph = scale_channels(problem.graph, {value.name: gains[value.name] for value in movable})
-        return calibrated(
-            replace(problem, graph=graph, facts=(*problem.facts, *caps)), self.context.samples
-        )
+        problem = self.context.seen.scaled(problem, {x.name: gains[x.name] for x in movable})
+        return calibrated(replace(problem, facts=(*problem.facts, *caps)), self.context.seen)
 
     def _fill_excitations(self, trial: Trial) -> Trial:
         """Scale the factors of each squeeze-and-excite until they fill their range.
@@ -298,53 +288,23 @@ class Equalizer:
         by_number = np.ones_like(most)
         by_number[own] = shrunk(most[own], self.context.support)
         gains = {name: by_number[tensor.numbers] for name, tensor in tensors.items()}
-        return Trial(replace(trial.problem, graph=scale_channels(graph, gains)))
+        return Trial(self.context.seen.scaled(trial.problem, gains))
 
     def summarize(
         self, trial: Trial, numbers: Mapping[Value, Array]
     ) -> dict[str, ActivationSummary]:
-        seen, mixed = (
-            observe_channels(trial.problem.graph, numbers, samples, self.context.options.threads)
-            for samples in (self.context.samples.spread(_MOST_SAMPLES), self.context.mixtures)
-        )
+        seen = self.context.seen.channels(trial.problem)
+        with_mixtures = self.context.seen.with_mixtures(trial.problem)
 
         def summary(value: Value) -> ActivationSummary:
             own = seen[value.name]
-            low, high = expected_reach(own.merge(mixed[value.name]), self.least_trust)
+            low, high = expected_reach(with_mixtures[value.name], self.trusts)
             low = np.maximum(low, self.floors.get(value.name, -np.inf))
             clamp = activation_of(value.producer) if value.producer else ops.UNCLAMPED
             storage = _storage(trial, value)
             return ActivationSummary(numbers[value], low, high, own.variance, storage, clamp)
 
         return {value.name: summary(value) for value in numbers}
-
-
-def scale_channels(graph: Graph, gains: Mapping[str, Array]) -> Graph:
-    """The graph in which the named tensors' channels are `gains` times as large."""
-
-    def visit(node: Node, b: Rewriter) -> Sequence[Value]:
-        if not is_a(node, ops.Weighted) or gains.keys().isdisjoint(
-            (node.input.name, node.output.name)
-        ):
-            return b.reconnect(node).outputs
-        parameters = []
-        for old, data in zip(node.inputs[1:], _scaled_parameters(node, gains), strict=False):
-            parameters.append(b.constant(data))
-            if len(graph.users[old]) == 1:
-                b.substitute(old, parameters[-1])
-        return b.add_many(node.op, b.mapped(node.input), *parameters)
-
-    return rebuild(graph, visit)
-
-
-def _scaled_parameters(node: Node[ops.Weighted], gains: Mapping[str, Array]) -> list[Array]:
-    layer = Im2Col(node)
-    x, weights, *bias = node.inputs
-    before = gains.get(x.name, np.ones(layer.groups))
-    after = gains.get(node.output.name, np.ones(layer.channels))
-    factors = after.reshape(layer.groups, -1, 1) / layer.columns(before)
-    scaled = layer.weights(layer.filters(weights.array) * factors)
-    return [scaled, *(each.array * after for each in bias)]
 
 
 def _scalable_layers(trial: Trial, context: RefinementContext) -> list[Node[ops.Weighted]]:

@@ -12,12 +12,11 @@ from functools import cached_property
 import numpy as np
 
 from requant import ops
-from requant.data import Samples
 from requant.ir import Array, DType, Node, Value, is_a
-from requant.quantizer.domains import calibrate_problem
 from requant.quantizer.problem import Problem
-from requant.quantizer.refine.channels import ChannelStatistics, observe_channels
+from requant.quantizer.refine.channel_statistics import ChannelStatistics
 from requant.quantizer.refine.im2col import Im2Col
+from requant.quantizer.refine.observations import Observations
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open, without_heads
 from requant.quantizer.rules import operand_anchor
 from requant.solver import Anchor, Candidate, Cluster, Constraint, Interval, Range, Salience, Scheme
@@ -28,6 +27,8 @@ _MOST_DECAYS = 10
 """How far along a tail's exponential the ends that are tried beyond that value go."""
 _TAIL_VALUES = 16
 _LOUDER = 1.2
+_DEVIATIONS = 1.3
+"""Inputs of another kind move a channel's level by this many deviations of its logarithm."""
 _WIDE_HEADROOM = 2.0
 """With 16 bits, one of them buys more as room than as resolution."""
 _RUNAWAY, _RUNAWAY_SHARES = 16, (0.002, 0.1)
@@ -39,7 +40,6 @@ _TIE_BREAK = 1 + 2.0**-12
 """Where zero lies midway between two levels, every value is a tie, and float error would decide
 each. A step this much longer sends neighbouring levels the same way, which layers notice less."""
 _LEVEL_SAMPLES = 8
-_MOST_SAMPLES = 32
 _WEIGHT_SHARES = np.concatenate([np.geomspace(1, 0.4, 16), np.geomspace(0.36, 0.02, 16)])
 """The parts of the largest weight that are tried as the end of the range."""
 _PATIENCE = 4
@@ -53,6 +53,8 @@ class Tail:
     counts: Array
     weight: float
     """What a unit of squared error costs in one value on this side of zero."""
+    louder: float = _LOUDER
+    """One sample in so many will be this much louder throughout than any seen."""
 
     @property
     def furthest(self) -> float:
@@ -74,8 +76,7 @@ class Tail:
         """The cost of saturating at each of `ends`."""
         cost = self._seen_beyond(ends)
         if decay := self.decay:
-            # One sample in so many will be louder throughout than any seen.
-            cost += _LOUDER**2 * self._seen_beyond(ends / _LOUDER) / samples
+            cost += self.louder**2 * self._seen_beyond(ends / self.louder) / samples
             short = np.maximum(self.furthest - ends, 0)
             chance = np.exp(-np.maximum(ends - self.furthest, 0) / decay)
             cost += chance * ((short + decay) ** 2 + decay**2)
@@ -122,7 +123,8 @@ def least_error_range(
 
 def _trial_ends(tails: Sequence[Tail], room: float | None) -> Array:
     least = _with_room(tails, room or 1)
-    beyond = np.linspace(least, max(_reach(tails, _MOST_DECAYS), _LOUDER * least), 32)
+    louder = max(tail.louder for tail in tails)
+    beyond = np.linspace(least, max(_reach(tails, _MOST_DECAYS), louder * least), 32)
     return np.asarray(np.unique(beyond) if room else np.union1d(least * _SHARES, beyond))
 
 
@@ -162,15 +164,21 @@ def _off_whole(numbers: Array) -> Array:
     return np.asarray(np.abs(numbers - np.rint(numbers)))
 
 
-def calibrated(problem: Problem, samples: Samples) -> Trial:
-    """A fresh start from histograms of the samples, with headroom in every wide tensor.
+def calibrated(problem: Problem, seen: Observations) -> Trial:
+    """A fresh start from the extremes of the samples."""
+    facts = tuple(fact for fact in problem.facts if not _is_proposal(fact))
+    return with_headroom(Trial(seen.ranges(replace(problem, facts=facts))), seen)
+
+
+def with_headroom(trial: Trial, seen: Observations) -> Trial:
+    """Room in every wide tensor.
 
     That is insurance against rare inputs, which a few held-out samples cannot price. So every
     trial has it, and no search may trade it away.
     """
-    statistics = calibrate_problem(problem, samples, histograms=True)
-    facts = tuple(fact for fact in problem.facts if not _is_proposal(fact))
-    trial = Trial(replace(problem, statistics=statistics, facts=facts))
+    if not any(map(is_wide, trial.solution.clusters)):
+        return trial
+    trial = Trial(seen.histograms(trial.problem))
     proposals: list[Range] = []
     for cluster, tensors in _open_activations(trial):
         if is_wide(cluster):
@@ -188,18 +196,21 @@ def choose_ranges(
 ) -> Trial | None:
     """Ranges for the 8-bit tensors, or for only those at the ports and the logits."""
     # Under the effort asked for, the solver also leaves out what a saturating reader ignores.
-    trial = Trial(replace(trial.problem, options=context.options))
+    problem = replace(context.seen.histograms(trial.problem), options=context.options)
+    trial = replace(trial, problem=problem)
     graph = trial.problem.graph
     exposed = {value for each in (graph, without_heads(graph)) for value in each.outputs.values()}
-    batch = context.samples.spread(_LEVEL_SAMPLES).read()
+    batch = context.seen.samples.spread(_LEVEL_SAMPLES).read()
     inputs = {value: batch[port] for port, value in graph.inputs.items()}
+    channels = context.seen.channels(trial.problem)
     output_room = 1 + 2 / (1 + context.effective_samples)
 
     def choose(cluster: Cluster, tensors: Sequence[Value]) -> tuple[Interval, str]:
         if ends := _on_levels(trial, cluster, tensors, inputs):
             return ends, "the samples lie on evenly spaced levels, and this gives each a code"
+        louder = max(_louder(channels[x.name]) for x in tensors) if trial.is_filled else _LOUDER
         ends = least_error_range(
-            *_tails_of_all(trial, tensors),
+            *_tails_of_all(trial, tensors, louder),
             cluster.candidate,
             context.effective_samples,
             room=None if exposed.isdisjoint(tensors) else output_room,
@@ -212,6 +223,13 @@ def choose_ranges(
         if not is_wide(cluster) and (is_port or not only_ports):
             proposals += _proposals(cluster, *choose(cluster, tensors))
     return trial.with_facts(proposals)
+
+
+def _louder(seen: ChannelStatistics) -> float:
+    """Deep in a network, channels answer to kinds of things, and other kinds go far beyond."""
+    varying = seen.variety[seen.peaks > 0]
+    deviation = math.sqrt(math.log1p(np.median(varying) ** 2)) if varying.size else 0
+    return max(math.exp(_DEVIATIONS * deviation), _LOUDER)
 
 
 def saturate_states(trial: Trial, context: RefinementContext) -> Trial | None:
@@ -277,12 +295,14 @@ def _on_levels(
     return range_for_levels(np.concatenate(fed), seen, cluster.candidate) if fed else None
 
 
-def _tails_of_all(trial: Trial, tensors: Sequence[Value]) -> tuple[list[Tail], list[Tail]]:
-    pairs = [_tails(trial, value) for value in tensors]
+def _tails_of_all(
+    trial: Trial, tensors: Sequence[Value], louder: float = _LOUDER
+) -> tuple[list[Tail], list[Tail]]:
+    pairs = [_tails(trial, value, louder) for value in tensors]
     return [below for below, _ in pairs], [above for _, above in pairs]
 
 
-def _tails(trial: Trial, value: Value) -> tuple[Tail, Tail]:
+def _tails(trial: Trial, value: Value, louder: float) -> tuple[Tail, Tail]:
     histogram = trial.problem.statistics[value.name].histogram
     assert histogram is not None
     seen = trial.problem.observed(value)
@@ -296,7 +316,8 @@ def _tails(trial: Trial, value: Value) -> tuple[Tail, Tail]:
     def tail(sign: int) -> Tail:
         order = np.argsort(-sign * centres, kind="stable")
         heed = max((_heed(reader, sign) for reader in readers), default=1)
-        return Tail(sign * centres[order], histogram.counts[order], heed / max(value.type.size, 1))
+        weight = heed / max(value.type.size, 1)
+        return Tail(sign * centres[order], histogram.counts[order], weight, louder)
 
     return tail(-1), tail(1)
 
@@ -321,9 +342,7 @@ def clip_weights(trial: Trial, context: RefinementContext) -> Trial | None:
     layers = [node for node in context.free_layers(trial) if _is_coarse(trial.weights(node))]
     if not layers:
         return None
-    samples = context.samples.spread(_MOST_SAMPLES)
-    inputs = [node.input for node in layers]
-    seen = observe_channels(problem.graph, inputs, samples, problem.options.threads)
+    seen = context.seen.channels(problem)
     return trial.with_facts(
         [_propose(node, trial.weights(node), seen[node.input.name]) for node in layers]
     )

@@ -8,18 +8,18 @@ from functools import partial
 import numpy as np
 
 from requant.data import Samples
-from requant.ir import Array, Graph
+from requant.ir import Array, DType, Graph
 from requant.options import QuantizeOptions
 from requant.quantizer.costs import work
-from requant.quantizer.refine.coverage import measure_support, mix
 from requant.quantizer.refine.equalization import equalize, equalize_through_gates
 from requant.quantizer.refine.fitting import fit_layers
+from requant.quantizer.refine.observations import Observations
 from requant.quantizer.refine.ranges import (
     calibrated,
     choose_ranges,
     clip_weights,
-    is_wide,
     saturate_states,
+    with_headroom,
 )
 from requant.quantizer.refine.smoothing import smooth
 from requant.quantizer.refine.trial import (
@@ -41,8 +41,10 @@ _CHANCE_DB = 1.5
 
 _PRICE_DB, _LEAST_PRICE_DB = 6.0, 1.0
 """What added operators must gain: a bit's worth for each doubling of the work, and this more."""
-_POOR_DB, _POOR_DARING = 20.0, 2.5
-"""A model below this has more to gain than to lose, so its samples count for more."""
+_POOR_DB = 20.0
+_DARING = 2.5
+"""Samples count for so much more in a poor model, which has more to gain than to lose, and with
+16-bit activations, which have room to spare and no noise to fit."""
 
 _FEWEST_SAMPLES = 8
 _MOST_HELD_OUT = 64
@@ -63,11 +65,12 @@ class TrialCache:
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
-        self._start = calibrated(minmax.problem, context.samples)
+        self._start = calibrated(minmax.problem, context.seen)
         # A stretch of a stream has extremes of its own, and whatever had seen them would win.
         self.minmax = self._score(self._start if graph.states else minmax)
         self._is_poor = self.minmax.worst_db < _POOR_DB
-        support = min(context.support * _POOR_DARING, 1) if self._is_poor else context.support
+        dares = self._is_poor or context.options.activations is DType.INT16
+        support = min(context.support * _DARING, 1) if dares else context.support
         self._context = replace(context, support=support)
         self._trials: dict[tuple[Trial, Refinement], Trial] = {}
 
@@ -149,8 +152,7 @@ def improve(
     minmax: Trial, samples: Samples, options: QuantizeOptions, shared: frozenset[str]
 ) -> Refined:
     """The best trial found, which may be `minmax` itself, with headroom in its wide tensors."""
-    if any(map(is_wide, minmax.solution.clusters)):
-        minmax = calibrated(minmax.problem, samples)
+    minmax = with_headroom(minmax, Observations(samples))
 
     def unrefined(why: str) -> Refined:
         return Refined(minmax, (f"Fell back to minmax: {why}",))
@@ -162,8 +164,8 @@ def improve(
         )
     fitting, held_out = split_samples(samples)
     try:
-        support = measure_support(minmax.problem.graph, fitting, options.threads)
-        context = RefinementContext(fitting, mix(fitting), support, options, shared)
+        problem = replace(minmax.problem, options=options)
+        context = RefinementContext.of(problem, Observations(fitting), shared)
         cache = TrialCache(minmax, context, held_out)
     except ModelError as error:
         return unrefined(f"refinement cannot be scored, as {_first_line(error)}")

@@ -14,14 +14,13 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, DType, Graph, Node, Rewriter, Value, rebuild
 from requant.passes.matching import made_by
-from requant.quantizer.refine.channels import PINNED
+from requant.quantizer.refine.channels import PINNED, scale_channels
 from requant.quantizer.refine.equalization import (
     SHUT,
     ActivationSummary,
     Equalizer,
     WeightSummary,
     balance,
-    scale_channels,
     shrunk,
 )
 from requant.quantizer.refine.ranges import calibrated
@@ -62,9 +61,7 @@ def smooth(trial: Trial, context: RefinementContext) -> Trial | None:
         if floors[y.name] > problem.observed(y).low
     )
     types, facts = {**problem.types, **factors.types}, (*problem.facts, *caps)
-    smoothed = calibrated(
-        replace(problem, graph=graph, types=types, facts=facts, statistics={}), context.samples
-    )
+    smoothed = calibrated(replace(problem, graph=graph, types=types, facts=facts), context.seen)
     return smoothed.with_facts(list(_without_headroom(smoothed, entered)))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, Self, TypeGuard
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from requant.passes import set_io_types
 from requant.quantizer.application import apply_solution
 from requant.quantizer.costs import count_macs
 from requant.quantizer.problem import Problem
+from requant.quantizer.refine.coverage import measure_support
+from requant.quantizer.refine.observations import Observations
 from requant.quantizer.rules import layer_name, operand_anchor
 from requant.quantizer.statement import solve_problem
 from requant.runtime.base import Runtime
@@ -41,6 +43,8 @@ class Trial:
     problem: Problem
     codes: Mapping[Anchor, Array] = field(default_factory=dict)
     """Fitted weights and biases, in place of the nearest codes."""
+    is_filled: bool = False
+    """Whether even channels that seldom fire were scaled up, so that the ranges need a reserve."""
 
     @cached_property
     def solution(self) -> Solution:
@@ -96,25 +100,28 @@ class Refined:
 class RefinementContext:
     """What a method may learn from, and what it must leave alone."""
 
-    samples: Samples
-    mixtures: Samples
-    """Of the samples. They stand for inputs of other kinds."""
+    seen: Observations
     support: float
     """The share of each correction that the samples support."""
     options: QuantizeOptions
     shared: frozenset[str]
     """The layers whose weights are stored once for several readers."""
 
+    @classmethod
+    def of(cls, problem: Problem, seen: Observations, shared: frozenset[str]) -> Self:
+        support = measure_support(problem.graph, seen.channels(problem))
+        return cls(seen, support, problem.options, shared)
+
     @property
     def effective_samples(self) -> float:
         """How many samples that all differ would tell as much."""
-        return 1 + self.support**2 * (len(self.samples) - 1)
+        return 1 + self.support**2 * (len(self.seen.samples) - 1)
 
     def read(self, most: int) -> Batch:
         """At most so many samples and mixtures, in their proportion, and shuffled."""
-        share = len(self.mixtures) / (len(self.mixtures) + len(self.samples))
-        mixtures = self.mixtures.spread(round(most * share))
-        parts = self.samples.spread(most - len(mixtures)).read(), mixtures.read()
+        samples, mixtures = self.seen.samples, self.seen.mixtures
+        mixtures = mixtures.spread(round(most * len(mixtures) / (len(mixtures) + len(samples))))
+        parts = samples.spread(most - len(mixtures)).read(), mixtures.read()
         batch = {port: np.concatenate([part[port] for part in parts]) for port in parts[0]}
         return {k: x[np.random.default_rng(0).permutation(len(x))] for k, x in batch.items()}
 

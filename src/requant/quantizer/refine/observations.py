@@ -1,0 +1,70 @@
+"""What the samples show of each form that refinement gives the float graph.
+
+Passes over the samples take most of its time, so none is made twice, and none for a graph whose
+channels were only scaled.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from requant.data import Samples
+from requant.ir import Array, Graph
+from requant.quantizer.calibration import Statistics, TensorStatistics
+from requant.quantizer.domains import calibrate_problem, guarded
+from requant.quantizer.problem import Problem
+from requant.quantizer.refine.channel_statistics import Channels, observe_channels
+from requant.quantizer.refine.channels import scale_channels
+from requant.quantizer.refine.coverage import mix
+
+
+class Observations:
+    def __init__(self, samples: Samples) -> None:
+        self.samples = samples
+        self._channels: dict[Graph, Channels] = {}
+        self._with_mixtures: dict[Graph, Channels] = {}
+        self._histograms: dict[Graph, Statistics] = {}
+
+    @cached_property
+    def mixtures(self) -> Samples:
+        """Of the samples. They stand for inputs of other kinds."""
+        return mix(self.samples)
+
+    def channels(self, problem: Problem) -> Channels:
+        if problem.graph not in self._channels:
+            self._channels[problem.graph] = _observe(problem, self.samples)
+        return self._channels[problem.graph]
+
+    def with_mixtures(self, problem: Problem) -> Channels:
+        """The channels, over the samples and their mixtures."""
+        if problem.graph not in self._with_mixtures:
+            own, mixed = self.channels(problem), _observe(problem, self.mixtures)
+            self._with_mixtures[problem.graph] = {k: x.merge(mixed[k]) for k, x in own.items()}
+        return self._with_mixtures[problem.graph]
+
+    def ranges(self, problem: Problem) -> Problem:
+        """The problem, with the extremes of these samples for its statistics."""
+        seen = {
+            name: TensorStatistics(float(each.low.min()), float(each.high.max()))
+            for name, each in self.channels(problem).items()
+        }
+        return replace(problem, statistics={**problem.statistics, **seen})
+
+    def histograms(self, problem: Problem) -> Problem:
+        """As `ranges`, with histograms."""
+        if problem.graph not in self._histograms:
+            found = calibrate_problem(problem, self.samples, histograms=True)
+            self._histograms[problem.graph] = found
+        return replace(problem, statistics=self._histograms[problem.graph])
+
+    def scaled(self, problem: Problem, gains: Mapping[str, Array]) -> Problem:
+        """The problem in which the named tensors' channels are `gains` times as large."""
+        graph = scale_channels(problem.graph, gains)
+        for known in (self._channels, self._with_mixtures):
+            if seen := known.get(problem.graph):
+                known[graph] = {**seen, **{k: seen[k].scaled(each) for k, each in gains.items()}}
+        return self.ranges(replace(problem, graph=graph))
+
+
+def _observe(problem: Problem, samples: Samples) -> Channels:
+    return observe_channels(guarded(problem), samples, problem.options.threads)
