@@ -5,16 +5,16 @@ graph. Only what they choose is refined and measured.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
 from requant.data import Samples
-from requant.ir import Array, DType, Graph
+from requant.ir import Array, DType, Graph, Node
 from requant.options import Effort, QuantizeOptions
 from requant.passes.states import feedback_tensors
 from requant.quantizer.concatenations import has_unlike_outputs
@@ -116,9 +116,12 @@ class _Search:
         self._feedback = feedback_tensors(problem.graph)
 
     def run(self) -> Outcome:
-        stream = Widening() if _is_plain(self._options) else self._widen_residual_stream()
-        first = self._read(stream.entries)
-        widening = self._widen(stream, first) if widens(self._options) else stream
+        stream = outputs = Widening()
+        if not _is_plain(self._options):
+            stream, outputs = self._widen_residual_stream(), self._widen_outputs()
+        certain = stream | outputs
+        first = self._read(certain.entries)
+        widening = self._widen(certain, outputs, first) if widens(self._options) else certain
         reading, refined = self._read(widening.entries), self._attempt(widening.entries)
         if self._is_short(reading) and widens(self._options):
             raise self._refusal(reading)
@@ -129,19 +132,20 @@ class _Search:
                 f"Under {flag} nothing is widened; add --min-sqnr {FLOOR_DB:g} to allow it."
             )
         if widening:
-            account = _account(widening, self._plain if stream else first.trial, refined.trial)
+            account = _account(widening, self._plain if certain else first.trial, refined.trial)
             note("\n".join([*self._reasons, *account]))
         if self._options.min_sqnr is not None and self._counts.any():
             note(f"--min-sqnr {self._goal:g} is met with {sqnr_at(reading.noise.max()):.1f} dB.")
         return Outcome(widening, refined, reading.measurement)
 
-    def _widen(self, stream: Widening, reading: Reading) -> Widening:
-        ports = Widening()
+    def _widen(self, certain: Widening, outputs: Widening, reading: Reading) -> Widening:
+        ports = outputs
         needed = STATE_DB if self._feedback else PORT_DB
-        if not _is_plain(self._options) and reading.noise.max(initial=0) > noise_at(needed):
-            ports = self._widen_ports(reading.trial)
-        widening = stream | ports
-        if ports:
+        is_coarse = outputs or reading.noise.max(initial=0) > noise_at(needed)
+        if not _is_plain(self._options) and is_coarse:
+            ports = self._widen_ports(reading.trial, outputs)
+        widening = certain | ports
+        if ports != outputs:
             reading = self._gauge.read(self._estimate(reading.trial, ports))
             if not self._is_short(reading):
                 reading = self._read(widening.entries)
@@ -192,25 +196,48 @@ class _Search:
             self._reasons.append(f"{lost} with nothing but its residual stream in int8.")
         return widening
 
-    def _widen_ports(self, start: Trial) -> Widening:
+    def _widen_outputs(self) -> Widening:
+        """Those that are too narrow at plain ranges. Refinement clips no output, so cannot help."""
+        graph, widening = self._plain.problem.graph, Widening()
+        results = {value.name for value in graph.results.values()}
+        sources = [s for s in activation_sources(self._plain) if not results.isdisjoint(s.tensors)]
+        for source in () if graph.states else sources:
+            noise = self._noise_near_ports(source, graph)
+            step = noise.max() > noise_at(PORT_DB) and self._steps.cheapest(self._plain, source)
+            if step:
+                self._blame(self._plain, source, noise)
+                widening |= step
+        return widening
+
+    def _widen_ports(self, start: Trial, widening: Widening) -> Widening:
         """From each port that is too narrow inwards, for as long as roundings are too coarse."""
-        graph, gauge = start.problem.graph, self._gauge
-        # The steps of a stream are quicker to reach where they lie together.
-        probe = gauge.on(some_for(graph, gauge.held_out if graph.states else gauge.fitting))
-        outputs = {value.name for value in graph.results.values()}
         known: dict[Hashable, Array] = {}
 
         def noise_of(source: NoiseSource) -> Array:
             if source.key not in known:
-                counts = gauge.are_quantities | (not outputs.isdisjoint(source.tensors))
-                known[source.key] = probe.noise_of(with_only(source, graph, clips=False)) * counts
+                known[source.key] = self._noise_near_ports(source, start.problem.graph)
             return known[source.key]
 
-        widening, trial = Widening(), start
+        trial = start
         while step := self._next_at_the_edge(trial, widening, noise_of):
             widening |= step
             trial = self._estimate(start, widening)
         return widening
+
+    def _noise_near_ports(self, source: NoiseSource, graph: Graph) -> Array:
+        is_output = any(value.name in source.tensors for value in graph.results.values())
+        noise = self._probe.noise_of(with_only(source, graph, clips=False))
+        return np.asarray(noise * (self._gauge.are_quantities | is_output))
+
+    @cached_property
+    def _probe(self) -> Gauge:
+        graph, gauge = self._plain.problem.graph, self._gauge
+        # The steps of a stream are quicker to reach where they lie together.
+        return gauge.on(some_for(graph, gauge.held_out if graph.states else gauge.fitting))
+
+    def _blame(self, trial: Trial, source: NoiseSource, noise: Array) -> None:
+        lost = self._worst(noise, "would keep")
+        self._reasons.append(f"{lost} with nothing but {_place(trial, source)}.")
 
     def _next_at_the_edge(
         self, trial: Trial, widening: Widening, noise_of: Callable[[NoiseSource], Array]
@@ -237,8 +264,7 @@ class _Search:
                 continue
             if step and widening | step != widening:
                 if not borders(source):
-                    lost = self._worst(noise, "would keep")
-                    self._reasons.append(f"{lost} with nothing but {_place(trial, source)}.")
+                    self._blame(trial, source, noise)
                 return step
         return None
 
@@ -356,11 +382,19 @@ def _account(widening: Widening, before: Trial, after: Trial) -> Iterator[str]:
         own = dict.fromkeys(n.layer for n in before.problem.graph.nodes if layer_name(n) in names)
         return [f"{counted(len(own), 'layer')} ({some(own)})"] if own else []
 
-    def time(trial: Trial) -> float:
-        return sum(work(node) * costs[type_of(trial, node)] for node in trial.problem.graph.nodes)
+    # Refinement may have added operators elsewhere, which widening is not to blame for.
+    changed = {*widening.layers, *widening.int8_weights}
+    wide = {node.layer for node in before.problem.graph.nodes if layer_name(node) in changed}
+
+    def time(trial: Trial, nodes: Iterable[Node]) -> float:
+        return sum(work(node) * costs[type_of(trial, node)] for node in nodes)
+
+    def wide_time(trial: Trial) -> float:
+        return time(trial, (node for node in trial.problem.graph.nodes if node.layer in wide))
 
     def size(trial: Trial) -> int:
-        return sum(value.type.nbytes for value in trial.integer.values() if value.is_constant)
+        read = {x for node in trial.integer.nodes if node.layer in wide for x in node.inputs}
+        return sum(value.type.nbytes for value in read if value.is_constant)
 
     def port_types(trial: Trial) -> dict[str, DType]:
         sides = (("input", trial.finished.inputs), ("output", trial.finished.outputs))
@@ -377,7 +411,8 @@ def _account(widening: Widening, before: Trial, after: Trial) -> Iterator[str]:
     macs = sum(map(count_macs, graph.nodes))
     narrow = sum(count_macs(node) for node in graph.nodes if type_of(after, node).bits == 8)
     share = f" {narrow / macs:.0%} of the multiply-adds stay in 8 bits." if macs else ""
+    rise = (wide_time(after) - wide_time(before)) / max(time(before, before.problem.graph.nodes), 1)
     yield (
-        f"That takes roughly {time(after) / max(time(before), 1):.1f} times as long, and "
+        f"That takes roughly {1 + rise:.1f} times as long, and "
         f"{abbreviated(max(size(after) - size(before), 0), 'B')} more of constants.{share}"
     )

@@ -57,7 +57,7 @@ def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) 
             integers.substitute(twin, [twin.input, *(replace(v, data=data) for v, data in pairs)])
             codes |= {operand_anchor(node, index): data for index, data in enumerate(fitted, 1)}
             advance(1)
-    return replace(trial, codes=codes)
+    return trial.with_codes(codes)
 
 
 def _is_exact(trial: Trial, node: Node[ops.Weighted]) -> bool:

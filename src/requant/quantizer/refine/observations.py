@@ -50,12 +50,11 @@ class Observations:
         }
         return replace(problem, statistics={**problem.statistics, **seen})
 
-    def histograms(self, problem: Problem) -> Problem:
-        """As `ranges`, with histograms."""
+    def histograms(self, problem: Problem) -> Statistics:
         if problem.graph not in self._histograms:
             found = calibrate_problem(problem, self.samples, histograms=True)
             self._histograms[problem.graph] = found
-        return replace(problem, statistics=self._histograms[problem.graph])
+        return self._histograms[problem.graph]
 
     def scaled(self, problem: Problem, gains: Mapping[str, Array]) -> Problem:
         """The problem in which the named tensors' channels are `gains` times as large."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, DType, Node, Value, is_a
+from requant.quantizer.calibration import TensorStatistics
 from requant.quantizer.problem import Problem
 from requant.quantizer.refine.channel_statistics import ChannelStatistics
 from requant.quantizer.refine.im2col import Im2Col
@@ -176,13 +177,10 @@ def with_headroom(trial: Trial, seen: Observations) -> Trial:
     That is insurance against rare inputs, which a few held-out samples cannot price. So every
     trial has it, and no search may trade it away.
     """
-    if not any(map(is_wide, trial.solution.clusters)):
-        return trial
-    trial = Trial(seen.histograms(trial.problem))
     proposals: list[Range] = []
     for cluster, tensors in _open_activations(trial):
         if is_wide(cluster):
-            ends = range_with_headroom(*_tails_of_all(trial, tensors))
+            ends = range_with_headroom(*_tails_of_all(trial, seen, tensors))
             proposals += _proposals(cluster, ends, "this leaves room for larger values")
     return trial.with_facts(proposals) if proposals else trial
 
@@ -196,8 +194,8 @@ def choose_ranges(
 ) -> Trial | None:
     """Ranges for the 8-bit tensors, or for only those at the ports and the logits."""
     # Under the effort asked for, the solver also leaves out what a saturating reader ignores.
-    problem = replace(context.seen.histograms(trial.problem), options=context.options)
-    trial = replace(trial, problem=problem)
+    if trial.problem.options != context.options:
+        trial = replace(trial, problem=replace(trial.problem, options=context.options))
     graph = trial.problem.graph
     exposed = {value for each in (graph, without_heads(graph)) for value in each.outputs.values()}
     batch = context.seen.samples.spread(_LEVEL_SAMPLES).read()
@@ -208,12 +206,14 @@ def choose_ranges(
     def choose(cluster: Cluster, tensors: Sequence[Value]) -> tuple[Interval, str]:
         if ends := _on_levels(trial, cluster, tensors, inputs):
             return ends, "the samples lie on evenly spaced levels, and this gives each a code"
-        louder = max(_louder(channels[x.name]) for x in tensors) if trial.is_filled else _LOUDER
+        room = None if exposed.isdisjoint(tensors) else output_room
+        needs_reserve = trial.is_filled and not room
+        louder = max(_louder(channels[x.name]) for x in tensors) if needs_reserve else _LOUDER
         ends = least_error_range(
-            *_tails_of_all(trial, tensors, louder),
+            *_tails_of_all(trial, context.seen, tensors, louder),
             cluster.candidate,
             context.effective_samples,
-            room=None if exposed.isdisjoint(tensors) else output_room,
+            room=room,
         )
         return ends, "this leaves the least error from clipping and rounding together"
 
@@ -246,7 +246,7 @@ def saturate_states(trial: Trial, context: RefinementContext) -> Trial | None:
             x for x in tensors if is_a(x.producer, ops.Mul) and carriers & {*x.producer.inputs}
         ]
         found = gated or [x for x in tensors if x in carriers]
-        if is_wide(cluster) and found and (end := _end_of_bulk(trial, found)):
+        if is_wide(cluster) and found and (end := _end_of_bulk(trial, context.seen, found)):
             carriers.update(tensors)
             proposals += _proposals(cluster, Interval(-end, end), "a few of its values run away")
     if not proposals:
@@ -256,9 +256,9 @@ def saturate_states(trial: Trial, context: RefinementContext) -> Trial | None:
     return replace(trial, problem=replace(trial.problem, facts=(*kept, *proposals)))
 
 
-def _end_of_bulk(trial: Trial, tensors: Sequence[Value]) -> float | None:
+def _end_of_bulk(trial: Trial, seen: Observations, tensors: Sequence[Value]) -> float | None:
     """A small part of the range seen, if a steady few of the values lie beyond it."""
-    below, above = _tails_of_all(trial, tensors)
+    below, above = _tails_of_all(trial, seen, tensors)
     end = max(tail.furthest for tail in (*below, *above)) / _RUNAWAY
     beyond = sum(tail.counts[tail.values > end].sum() for tail in (*below, *above))
     least, most = _RUNAWAY_SHARES
@@ -296,16 +296,18 @@ def _on_levels(
 
 
 def _tails_of_all(
-    trial: Trial, tensors: Sequence[Value], louder: float = _LOUDER
+    trial: Trial, seen: Observations, tensors: Sequence[Value], louder: float = _LOUDER
 ) -> tuple[list[Tail], list[Tail]]:
-    pairs = [_tails(trial, value, louder) for value in tensors]
+    statistics = seen.histograms(trial.problem)
+    pairs = [_tails(trial, value, statistics[value.name], louder) for value in tensors]
     return [below for below, _ in pairs], [above for _, above in pairs]
 
 
-def _tails(trial: Trial, value: Value, louder: float) -> tuple[Tail, Tail]:
-    histogram = trial.problem.statistics[value.name].histogram
+def _tails(
+    trial: Trial, value: Value, statistics: TensorStatistics, louder: float
+) -> tuple[Tail, Tail]:
+    histogram, seen = statistics.histogram, statistics.range
     assert histogram is not None
-    seen = trial.problem.observed(value)
     need = seen.clipped(trial.solution.needs[Anchor(value.name)])
     centres = histogram.centres.astype(np.float64)
     # The outermost bins hold the extremes, which are known exactly.

@@ -1,9 +1,10 @@
 """Trying the methods, and keeping those that help on samples which they never saw."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
@@ -129,6 +130,8 @@ class SearchStage:
     """What takes the method's place where it does not help."""
     restructuring: Refinement = NOTHING
     """A form of the method that adds operators. Only a poor model is worth them."""
+    is_needed: Callable[[Trial], bool] = lambda trial: False
+    """Whether a trial takes the method whatever the held-out samples say."""
 
 
 STAGES = (
@@ -141,6 +144,7 @@ STAGES = (
     SearchStage(
         Refinement("activation ranges", choose_ranges),
         fallback=Refinement("headroom", partial(choose_ranges, only_ports=True)),
+        is_needed=attrgetter("is_filled"),
     ),
     SearchStage(Refinement("state saturation", saturate_states)),
     SearchStage(Refinement("weight ranges", clip_weights)),
@@ -200,9 +204,11 @@ def _search(cache: TrialCache) -> Plan:
     def stage_by_stage(fallbacks: Sequence[Refinement]) -> Plan:
         plan = Plan()
         for stage, fallback in zip(STAGES, fallbacks, strict=True):
-            plan = max(
-                ((*plan, each) for each in (fallback, *cache.methods(stage))), key=cache.merit
-            )
+            plans = [(*plan, each) for each in cache.methods(stage)]
+            is_needed = stage.is_needed(cache.trial(plan))
+            if not is_needed and max(map(cache.merit, plans)) <= cache.merit(plan):
+                plans.insert(0, (*plan, fallback))
+            plan = max(plans, key=cache.merit)
         return plan
 
     # Errors that fitting removes can hide what an earlier method gains, so all are tried together.

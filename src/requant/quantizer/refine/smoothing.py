@@ -14,15 +14,9 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, DType, Graph, Node, Rewriter, Value, rebuild
 from requant.passes.matching import made_by
+from requant.quantizer.refine.balance import ActivationSummary, WeightSummary, balance, shrunk
 from requant.quantizer.refine.channels import PINNED, scale_channels
-from requant.quantizer.refine.equalization import (
-    SHUT,
-    ActivationSummary,
-    Equalizer,
-    WeightSummary,
-    balance,
-    shrunk,
-)
+from requant.quantizer.refine.equalization import SHUT, Equalizer
 from requant.quantizer.refine.ranges import calibrated
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open
 from requant.quantizer.relevance import unsaturated

@@ -75,6 +75,11 @@ class Trial:
     def with_facts(self, facts: Sequence[Constraint]) -> "Trial":
         return replace(self, problem=replace(self.problem, facts=(*self.problem.facts, *facts)))
 
+    def with_codes(self, codes: Mapping[Anchor, Array]) -> "Trial":
+        fitted = replace(self, codes=codes)
+        vars(fitted)["solution"] = self.solution  # It is dear, and no code changes it.
+        return fitted
+
     def weights(self, node: Node) -> Cluster:
         return self.solution[operand_anchor(node, 1)]
 
