@@ -29,10 +29,13 @@ from requant.numerics.windows import Window
 from requant.options import Effort, QuantizeOptions
 from requant.passes import simplify
 from requant.quantizer.application import apply_solution
-from requant.quantizer.calibration import calibrate
+from requant.quantizer.calibration import calibrate, observed_values
 from requant.quantizer.pipeline import quantize_model
+from requant.quantizer.refine.channel_statistics import observe_channels
 from requant.quantizer.refine.equalization import equalize
 from requant.quantizer.refine.fitting import fit_layers
+from requant.quantizer.refine.histograms import observe_histograms
+from requant.quantizer.refine.observations import Observations
 from requant.quantizer.refine.ranges import choose_ranges
 from requant.quantizer.refine.trial import Evaluator, RefinementContext, Trial
 from requant.quantizer.statement import solve_problem
@@ -62,9 +65,12 @@ def stages(model_path, samples_path):
     samples = open_samples(samples_path, model.graph().input_types)
     quantized = quantize_model(model, [samples], LITERT.description, options)
     (problem,), (solution,) = quantized.problems, quantized.solutions
-    with_histograms = partial(calibrate, problem.graph, samples, histograms=True, threads=1)
-    trial = Trial(replace(problem, statistics=with_histograms()))
-    context = RefinementContext(samples, replace(options, effort=Effort.DEFAULT), frozenset())
+    refining = replace(problem, options=replace(options, effort=Effort.DEFAULT))
+    trial = Trial(refining)
+    context = RefinementContext.of(refining, Observations(samples), frozenset())
+    tensors = [value.name for value in observed_values(problem.graph)]
+    for method in (equalize, choose_ranges):  # so that their times leave out the passes
+        method(trial, context)
     executor = requant.Executor(quantized.model, threads=1)  # fills the code cache
     evaluator = Evaluator(problem.graph, samples.spread(64), threads=1)
     return {
@@ -77,7 +83,8 @@ def stages(model_path, samples_path):
         "all of minmax": partial(
             requant.quantize, model_path, samples_path, effort="minmax", threads=1
         ),
-        "histograms": with_histograms,
+        "channels": partial(observe_channels, problem.graph, samples, threads=1),
+        "histograms": partial(observe_histograms, problem.graph, tensors, samples, threads=1),
         "equalize": partial(equalize, trial, context),
         "choose ranges": partial(choose_ranges, trial, context),
         "fit layers": partial(fit_layers, trial, context),

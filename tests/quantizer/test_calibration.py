@@ -8,6 +8,7 @@ from requant import ops
 from requant.data import open_samples
 from requant.formats.tflite import read_tflite
 from requant.quantizer.calibration import calibrate
+from requant.quantizer.refine.histograms import observe_histograms
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.observers import merged
 from requant.runtime.streams import with_true_states
@@ -22,22 +23,24 @@ def doubling(*shape):
     return b.finish([b.add(ops.Add(), x, x, name="y")])
 
 
-def as_plain(statistics):
-    return {
-        name: (s.low, s.high, s.histogram.bins.tolist(), s.histogram.counts.tolist())
-        for name, s in statistics.items()
-    }
+def histograms(graph, samples, threads=None):
+    return observe_histograms(graph, graph.by_name, samples, threads)
+
+
+def ranges(graph, samples, threads):
+    return calibrate(graph, samples, threads=threads)
 
 
 def test_ranges_and_histograms_are_those_of_the_values():
     graph = doubling(1, 50)
     batch = noise(graph, count=700)
     batch["x"][3, 0, :5] = 0
-    found = calibrate(graph, open_samples(batch, graph.input_types), histograms=True)["y"]
+    samples = open_samples(batch, graph.input_types)
+    found, histogram = calibrate(graph, samples)["y"], histograms(graph, samples)["y"]
 
     values = np.sort(2 * batch["x"].ravel())
     assert (found.low, found.high) == (values[0], values[-1])
-    binned = np.sort(np.repeat(found.histogram.centres, found.histogram.counts))
+    binned = np.sort(np.repeat(histogram.centres, histogram.counts))
     np.testing.assert_allclose(binned, values, rtol=2**-8)
 
 
@@ -47,10 +50,11 @@ def test_each_tensor_of_a_deep_graph_gets_its_own_range():
     sums = [y := b.add(ops.Add(), y, x) for _ in range(300)]
     graph = b.finish([y])
     values = np.random.default_rng(0).integers(-3, 6, (5, 1, 3000)).astype(np.float32)
-    found = calibrate(graph, open_samples({"x": values}, graph.input_types), histograms=True)
+    samples = open_samples({"x": values}, graph.input_types)
+    found, counted = calibrate(graph, samples), histograms(graph, samples)
     for times, value in enumerate([x, *sums], 1):
         assert found[value.name].range == (-3 * times, 5 * times)
-        assert sorted(found[value.name].histogram.counts) == sorted(Counter(values.flat).values())
+        assert sorted(counted[value.name].counts) == sorted(Counter(values.flat).values())
 
 
 def test_a_state_is_calibrated_on_what_it_holds_in_the_stream(monkeypatch):
@@ -61,14 +65,14 @@ def test_a_state_is_calibrated_on_what_it_holds_in_the_stream(monkeypatch):
     assert calibrate(graph, samples, threads=1)["sum"].range == (11, 18)
 
 
-def test_parts_merge_to_the_whole_on_any_number_of_threads():
+@pytest.mark.parametrize("summarize", [ranges, histograms])
+def test_parts_merge_to_the_whole_on_any_number_of_threads(summarize):
     graph = doubling(1, 50)
     samples = open_samples(noise(graph, count=40), graph.input_types)
-    whole = calibrate(graph, samples, histograms=True, threads=1)
-    parts = (
-        calibrate(graph, each, histograms=True, threads=3) for each in (samples[:7], samples[7:])
-    )
-    assert as_plain(merged(pair for part in parts for pair in part.items())) == as_plain(whole)
+    parts = (summarize(graph, each, threads=3) for each in (samples[:7], samples[7:]))
+    joined = merged(pair for part in parts for pair in part.items())
+    for name, whole in summarize(graph, samples, threads=1).items():
+        np.testing.assert_equal(vars(joined[name]), vars(whole))
 
 
 @pytest.mark.parametrize(("value", "kind"), [(-1, "NaN"), (0, "infinity")])

@@ -5,8 +5,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Self
 
 import numpy as np
 
@@ -15,44 +13,14 @@ from requant.ir import Array, Graph, Value
 from requant.runtime.batches import thread_count
 from requant.runtime.litert import Read
 from requant.runtime.observers import Reducer, bundled, observe
-from requant.runtime.reductions import BINS, BitCounter
 from requant.solver import Interval
 from requant.support.errors import SamplesError
-
-
-@dataclass(frozen=True, eq=False)
-class Histogram:
-    """Counts by the top 16 bits of a float32, for the bins that are occupied.
-
-    That is 128 bins to an octave, whatever the range, so no first pass has to find it.
-    """
-
-    bins: Array
-    counts: Array
-
-    @classmethod
-    def of_counts(cls, all_counts: Array) -> Self:
-        bins = np.flatnonzero(all_counts != 0)
-        return cls(bins.astype(np.uint16), all_counts[bins].astype(np.int64))
-
-    @property
-    def centres(self) -> Array:
-        """The value in the middle of each bin. The two bins at zero give zero."""
-        bits = self.bins.astype(np.uint32) << 16
-        return np.where(self.bins & 0x7FFF, (bits | 0x8000).view(np.float32), np.float32(0))
-
-    def merge(self, other: Self) -> Self:
-        all_counts = np.zeros(BINS, np.int64)
-        all_counts[self.bins] = self.counts
-        all_counts[other.bins] += other.counts
-        return self.of_counts(all_counts)
 
 
 @dataclass(frozen=True, eq=False)
 class TensorStatistics:
     low: float
     high: float
-    histogram: Histogram | None = None
     origin: str = "seen in the samples"
 
     @property
@@ -60,20 +28,17 @@ class TensorStatistics:
         return Interval(self.low, self.high)
 
     def merge(self, other: "TensorStatistics") -> "TensorStatistics":
-        both = self.histogram and other.histogram and self.histogram.merge(other.histogram)
-        return TensorStatistics(min(self.low, other.low), max(self.high, other.high), both)
+        return TensorStatistics(min(self.low, other.low), max(self.high, other.high))
 
 
 Statistics = Mapping[str, TensorStatistics]
 """By tensor name."""
 
 
-def calibrate(
-    graph: Graph, samples: Samples, *, histograms: bool = False, threads: int | None = None
-) -> Statistics:
+def calibrate(graph: Graph, samples: Samples, *, threads: int | None = None) -> Statistics:
     """The statistics of every float tensor that is not a constant."""
     threads = thread_count(threads)
-    reducer: Reducer[TensorStatistics] = partial(_RangeObserver, histograms)
+    reducer: Reducer[TensorStatistics] = _RangeObserver
     reducers = {value.name: reducer for value in observed_values(graph)}
     size = math.ceil(samples.batch_size / threads) * threads
     return observe(graph, samples, reducers, threads=threads, shard_size=size, label="Calibrating")
@@ -84,13 +49,13 @@ def observed_values(graph: Graph) -> list[Value]:
 
 
 class _RangeObserver:
-    """Running extremes and histograms. Each thread keeps its own, and no values are kept."""
+    """Running extremes. Each thread keeps its own, and no values are kept."""
 
-    def __init__(self, histograms: bool, tensors: Sequence[Value], samples: range) -> None:
+    def __init__(self, tensors: Sequence[Value], samples: range) -> None:
         self._samples = samples
         self._empty = [each for each in tensors if not each.type.size]
         self._by_thread = defaultdict[int, list[_Bundle]](
-            lambda: [_Bundle(each, histograms) for each in bundled(tensors)]
+            lambda: [_Bundle(each) for each in bundled(tensors)]
         )
 
     def see(self, sample: int, read: Read) -> None:
@@ -107,12 +72,11 @@ class _RangeObserver:
 class _Bundle:
     """Tensors that are read end to end."""
 
-    def __init__(self, tensors: Sequence[Value], histograms: bool) -> None:
+    def __init__(self, tensors: Sequence[Value]) -> None:
         self.tensors = tensors
         lengths = [each.type.size for each in tensors]
         self._starts = np.cumsum([0, *lengths[:-1]])
         self._lows, self._highs = np.full(len(tensors), np.inf), np.full(len(tensors), -np.inf)
-        self._counter = BitCounter(lengths) if histograms else None
 
     def add(self, values: Array, sample: int) -> None:
         np.minimum(self._lows, np.minimum.reduceat(values, self._starts), out=self._lows)
@@ -121,13 +85,10 @@ class _Bundle:
         if not finite.all():
             culprit = finite.argmin()
             raise _not_finite(self.tensors[culprit], sample, np.isnan(self._lows[culprit]))
-        if self._counter:
-            self._counter.add(values)
 
     def statistics(self) -> Iterator[tuple[str, TensorStatistics]]:
         for i, value in enumerate(self.tensors):
-            histogram = Histogram.of_counts(self._counter.counts[i]) if self._counter else None
-            yield value.name, TensorStatistics(self._lows.item(i), self._highs.item(i), histogram)
+            yield value.name, TensorStatistics(self._lows.item(i), self._highs.item(i))
 
 
 def _not_finite(value: Value, sample: int, is_nan: bool) -> SamplesError:

@@ -26,20 +26,18 @@ def domain_in_steps(problem: Problem, node: Node, index: int) -> ops.Clamp:
     return ops.Clamp(low=least) if seen.is_finite or index == 0 else ops.UNCLAMPED
 
 
-def calibrate_problem(
-    problem: Problem, samples: Samples, *, histograms: bool = False
-) -> Statistics:
+def calibrate_problem(problem: Problem, samples: Samples) -> Statistics:
     """Calibrate with each operand as far from zero as its integer form will be.
 
     Otherwise the rsqrt of an epsilon, which no code stands for, would set its result's range.
     """
     threads = problem.options.threads
     if not problem.statistics:
-        statistics = calibrate(problem.graph, samples, histograms=histograms, threads=threads)
+        statistics = calibrate(problem.graph, samples, threads=threads)
         problem = replace(problem, statistics=statistics)
         if not domain_limits(problem):
             return statistics
-    return calibrate(guarded(problem), samples, histograms=histograms, threads=threads)
+    return calibrate(guarded(problem), samples, threads=threads)
 
 
 def domain_limits(problem: Problem) -> dict[tuple[Node, int], ops.Clamp]:

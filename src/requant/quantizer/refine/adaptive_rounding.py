@@ -9,7 +9,6 @@ the last weight to the first, each is rounded to make its own term least. This i
 plane algorithm, and gives the same codes as GPTQ without inverting H.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,42 +79,46 @@ def _regress(inputs: Array, shortfall: Array) -> tuple[Array, Array]:
     The ridge is the one with which the first rows best predict the last; it may be infinite.
     """
     cut = inputs.shape[1] * 2 // 3
-    early, late = np.split(inputs, [cut], 1)
-    early_covariance = _gram(early)
-    covariance = early_covariance + _gram(late)
-    trying = _ridge(early, early_covariance, shortfall[:, :cut])
+    early = _Regression.of(inputs[:, :cut], shortfall[:, :cut])
+    late = _Regression.of(inputs[:, cut:], shortfall[:, cut:])
+    whole = _Regression(inputs, shortfall, early.gram + late.gram, early.pull + late.pull)
     best_gain, best_ridge = np.zeros((2, len(inputs), 1, 1))
     for ridge in _RIDGES:
-        predicted = late @ trying(ridge)
-        gain = np.einsum("grc,grc->g", predicted, 2 * shortfall[:, cut:] - predicted)
-        gain = gain.reshape(best_gain.shape)
+        gain = late.gain(early.solve(ridge))
         better = gain > best_gain
         if not better.any():
             break
         best_gain[better], best_ridge[better] = gain[better], ridge
     helps = best_gain > 0
     if not helps.any():
-        return covariance, np.zeros((len(inputs), shortfall.shape[2], inputs.shape[2]))
-    change = _ridge(inputs, covariance, shortfall)(np.where(helps, best_ridge, 1))
-    return covariance, (change * helps).mT
+        return whole.gram, np.zeros_like(whole.pull.mT)
+    return whole.gram, (whole.solve(np.where(helps, best_ridge, 1)) * helps).mT
 
 
-def _ridge(inputs: Array, covariance: Array, wanted: Array) -> Callable[[float | Array], Array]:
-    """The regression, by the share of the mean variance that is its ridge."""
-    _, rows, depth = inputs.shape
-    # With fewer rows than inputs, the dual system is the smaller.
-    is_dual, variance = rows < depth, _mean_variance(covariance)
-    system, target = (_gram(inputs.mT), wanted) if is_dual else (covariance, inputs.mT @ wanted)
+@dataclass(frozen=True)
+class _Regression:
+    """Of y on x, for each group."""
 
-    def solve(share: float | Array) -> Array:
-        solution = np.linalg.solve(_damped(system, share * variance), target).astype(np.float32)
-        return inputs.mT @ solution if is_dual else solution
+    x: Array
+    y: Array
+    gram: Array
+    pull: Array
 
-    return solve
+    @classmethod
+    def of(cls, x: Array, y: Array) -> "_Regression":
+        return cls(x, y, x.mT @ x, x.mT @ y)
 
+    def solve(self, ridge: float | Array) -> Array:
+        """The ridge is a share of the mean variance."""
+        x, ridge = self.x, ridge * _mean_variance(self.gram)
+        if x.shape[1] < x.shape[2]:  # With fewer rows than inputs, the dual system is the smaller.
+            return np.asarray(x.mT @ np.linalg.solve(_damped(x @ x.mT, ridge), self.y))
+        return np.linalg.solve(_damped(self.gram, ridge), self.pull)
 
-def _gram(rows: Array) -> Array:
-    return np.asarray(rows.mT @ rows, np.float64)
+    def gain(self, weights: Array) -> Array:
+        """[groups, 1, 1]: how much of the squared y they explain."""
+        explained = weights * (2 * self.pull - self.gram @ weights)
+        return np.asarray(explained.sum((1, 2), np.float64, keepdims=True))
 
 
 def _centred(rows: Array) -> Array:

@@ -4,18 +4,19 @@ Passes over the samples take most of its time, so none is made twice, and none f
 channels were only scaled.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
 from requant.data import Samples
 from requant.ir import Array, Graph
-from requant.quantizer.calibration import Statistics, TensorStatistics
-from requant.quantizer.domains import calibrate_problem, guarded
+from requant.quantizer.calibration import TensorStatistics
+from requant.quantizer.domains import guarded
 from requant.quantizer.problem import Problem
 from requant.quantizer.refine.channel_statistics import Channels, observe_channels
 from requant.quantizer.refine.channels import scale_channels
 from requant.quantizer.refine.coverage import mix
+from requant.quantizer.refine.histograms import Histogram, observe_histograms
 
 
 class Observations:
@@ -23,7 +24,7 @@ class Observations:
         self.samples = samples
         self._channels: dict[Graph, Channels] = {}
         self._with_mixtures: dict[Graph, Channels] = {}
-        self._histograms: dict[Graph, Statistics] = {}
+        self._histograms: dict[Graph, dict[str, Histogram]] = {}
 
     @cached_property
     def mixtures(self) -> Samples:
@@ -50,11 +51,13 @@ class Observations:
         }
         return replace(problem, statistics={**problem.statistics, **seen})
 
-    def histograms(self, problem: Problem) -> Statistics:
-        if problem.graph not in self._histograms:
-            found = calibrate_problem(problem, self.samples, histograms=True)
-            self._histograms[problem.graph] = found
-        return self._histograms[problem.graph]
+    def histograms(self, problem: Problem, tensors: Iterable[str]) -> Mapping[str, Histogram]:
+        """Of at least these tensors."""
+        known = self._histograms.setdefault(problem.graph, {})
+        if missing := [name for name in tensors if name not in known]:
+            threads = problem.options.threads
+            known |= observe_histograms(guarded(problem), missing, self.samples, threads)
+        return known
 
     def scaled(self, problem: Problem, gains: Mapping[str, Array]) -> Problem:
         """The problem in which the named tensors' channels are `gains` times as large."""

@@ -13,9 +13,9 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Array, DType, Node, Value, is_a
-from requant.quantizer.calibration import TensorStatistics
 from requant.quantizer.problem import Problem
 from requant.quantizer.refine.channel_statistics import ChannelStatistics
+from requant.quantizer.refine.histograms import Histogram
 from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.observations import Observations
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open, without_heads
@@ -177,10 +177,12 @@ def with_headroom(trial: Trial, seen: Observations) -> Trial:
     That is insurance against rare inputs, which a few held-out samples cannot price. So every
     trial has it, and no search may trade it away.
     """
-    proposals: list[Range] = []
+    if not any(map(is_wide, trial.solution.clusters)):
+        return trial
+    histograms, proposals = _histograms(trial, seen), list[Range]()
     for cluster, tensors in _open_activations(trial):
         if is_wide(cluster):
-            ends = range_with_headroom(*_tails_of_all(trial, seen, tensors))
+            ends = range_with_headroom(*_tails_of_all(trial, histograms, tensors))
             proposals += _proposals(cluster, ends, "this leaves room for larger values")
     return trial.with_facts(proposals) if proposals else trial
 
@@ -200,7 +202,7 @@ def choose_ranges(
     exposed = {value for each in (graph, without_heads(graph)) for value in each.outputs.values()}
     batch = context.seen.samples.spread(_LEVEL_SAMPLES).read()
     inputs = {value: batch[port] for port, value in graph.inputs.items()}
-    channels = context.seen.channels(trial.problem)
+    channels, histograms = context.seen.channels(trial.problem), _histograms(trial, context.seen)
     output_room = 1 + 2 / (1 + context.effective_samples)
 
     def choose(cluster: Cluster, tensors: Sequence[Value]) -> tuple[Interval, str]:
@@ -210,7 +212,7 @@ def choose_ranges(
         needs_reserve = trial.is_filled and not room
         louder = max(_louder(channels[x.name]) for x in tensors) if needs_reserve else _LOUDER
         ends = least_error_range(
-            *_tails_of_all(trial, context.seen, tensors, louder),
+            *_tails_of_all(trial, histograms, tensors, louder),
             cluster.candidate,
             context.effective_samples,
             room=room,
@@ -258,7 +260,7 @@ def saturate_states(trial: Trial, context: RefinementContext) -> Trial | None:
 
 def _end_of_bulk(trial: Trial, seen: Observations, tensors: Sequence[Value]) -> float | None:
     """A small part of the range seen, if a steady few of the values lie beyond it."""
-    below, above = _tails_of_all(trial, seen, tensors)
+    below, above = _tails_of_all(trial, _histograms(trial, seen), tensors)
     end = max(tail.furthest for tail in (*below, *above)) / _RUNAWAY
     beyond = sum(tail.counts[tail.values > end].sum() for tail in (*below, *above))
     least, most = _RUNAWAY_SHARES
@@ -267,8 +269,15 @@ def _end_of_bulk(trial: Trial, seen: Observations, tensors: Sequence[Value]) -> 
 
 def _open_activations(trial: Trial) -> Iterator[tuple[Cluster, list[Value]]]:
     for cluster in filter(is_open, trial.solution.clusters):
-        if tensors := _tensors(trial, cluster):
+        tensors = _tensors(trial, cluster)
+        if not all(_is_saturated(trial, value) for value in tensors):
             yield cluster, tensors
+
+
+def _is_saturated(trial: Trial, value: Value) -> bool:
+    """Whether it goes beyond what its readers heed at both ends, which leaves nothing to choose."""
+    seen, need = trial.problem.observed(value), trial.solution.needs[Anchor(value.name)]
+    return seen.low < need.low and need.high < seen.high
 
 
 def _proposals(cluster: Cluster, ends: Interval, why: str) -> list[Range]:
@@ -295,19 +304,23 @@ def _on_levels(
     return range_for_levels(np.concatenate(fed), seen, cluster.candidate) if fed else None
 
 
+def _histograms(trial: Trial, seen: Observations) -> Mapping[str, Histogram]:
+    names = (value.name for _, tensors in _open_activations(trial) for value in tensors)
+    return seen.histograms(trial.problem, names)
+
+
 def _tails_of_all(
-    trial: Trial, seen: Observations, tensors: Sequence[Value], louder: float = _LOUDER
+    trial: Trial,
+    histograms: Mapping[str, Histogram],
+    tensors: Sequence[Value],
+    louder: float = _LOUDER,
 ) -> tuple[list[Tail], list[Tail]]:
-    statistics = seen.histograms(trial.problem)
-    pairs = [_tails(trial, value, statistics[value.name], louder) for value in tensors]
+    pairs = [_tails(trial, value, histograms[value.name], louder) for value in tensors]
     return [below for below, _ in pairs], [above for _, above in pairs]
 
 
-def _tails(
-    trial: Trial, value: Value, statistics: TensorStatistics, louder: float
-) -> tuple[Tail, Tail]:
-    histogram, seen = statistics.histogram, statistics.range
-    assert histogram is not None
+def _tails(trial: Trial, value: Value, histogram: Histogram, louder: float) -> tuple[Tail, Tail]:
+    seen = trial.problem.observed(value)
     need = seen.clipped(trial.solution.needs[Anchor(value.name)])
     centres = histogram.centres.astype(np.float64)
     # The outermost bins hold the extremes, which are known exactly.

@@ -40,6 +40,9 @@ Plan = tuple[Refinement, ...]
 _CHANCE_DB = 1.5
 """A gain on one sample that could well be chance. On more, it falls with their square root."""
 
+_DOUBT_DB = 0.5
+"""A method that seems to lose less is kept, rather than have all later ones run twice to tell."""
+
 _PRICE_DB, _LEAST_PRICE_DB = 6.0, 1.0
 """What added operators must gain: a bit's worth for each doubling of the work, and this more."""
 _POOR_DB = 20.0
@@ -69,8 +72,8 @@ class TrialCache:
         self._start = calibrated(minmax.problem, context.seen)
         # A stretch of a stream has extremes of its own, and whatever had seen them would win.
         self.minmax = self._score(self._start if graph.states else minmax)
-        self._is_poor = self.minmax.worst_db < _POOR_DB
-        dares = self._is_poor or context.options.activations is DType.INT16
+        self.is_poor = self.minmax.worst_db < _POOR_DB
+        dares = self.is_poor or context.options.activations is DType.INT16
         support = min(context.support * _DARING, 1) if dares else context.support
         self._context = replace(context, support=support)
         self._trials: dict[tuple[Trial, Refinement], Trial] = {}
@@ -98,10 +101,6 @@ class TrialCache:
             return self.score(plan).merit
         doublings = math.log2(_work(graph) / _work(self._plain))
         return self.score(plan).merit - _LEAST_PRICE_DB - _PRICE_DB * max(doublings, 0)
-
-    def methods(self, stage: "SearchStage") -> list[Refinement]:
-        """Those worth trying, the boldest last."""
-        return [stage.method, stage.restructuring] if self._is_poor else [stage.method]
 
     def beats_minmax(self, plan: Plan) -> bool:
         if not self.effective(plan) or self.score(plan).worst_db < self.minmax.worst_db:
@@ -201,30 +200,39 @@ def _stretches(count: int) -> Array:
 def _search(cache: TrialCache) -> Plan:
     """A plan holds one method for each stage. Of equal plans, the first wins."""
 
-    def stage_by_stage(fallbacks: Sequence[Refinement]) -> Plan:
+    def stage_by_stage(fallbacks: Sequence[Refinement], doubt: float = 0.0) -> Plan:
         plan = Plan()
         for stage, fallback in zip(STAGES, fallbacks, strict=True):
-            plans = [(*plan, each) for each in cache.methods(stage)]
-            is_needed = stage.is_needed(cache.trial(plan))
-            if not is_needed and max(map(cache.merit, plans)) <= cache.merit(plan):
-                plans.insert(0, (*plan, fallback))
-            plan = max(plans, key=cache.merit)
+            method = _choose(cache, plan, stage, 0.0 if stage is STAGES[-1] else doubt)
+            plan = (*plan, method or fallback)
         return plan
 
     # Errors that fitting removes can hide what an earlier method gains, so all are tried together.
-    plans = stage_by_stage([stage.fallback for stage in STAGES]), _everything(cache)
+    plans = stage_by_stage([stage.fallback for stage in STAGES], _DOUBT_DB), _everything(cache)
     best = max(plans, key=lambda plan: (cache.beats_minmax(plan), cache.merit(plan)))
     return best if cache.beats_minmax(best) else stage_by_stage([NOTHING] * len(STAGES))
+
+
+def _choose(cache: TrialCache, plan: Plan, stage: SearchStage, doubt: float) -> Refinement | None:
+    """The stage's best method, if it helps. The plain one has the benefit of the `doubt`."""
+    if stage.is_needed(cache.trial(plan)):
+        return stage.method
+    best, least = None, cache.merit(plan) - doubt
+    bold = (*plan, stage.restructuring)
+    if cache.is_poor and cache.merit(bold) > cache.merit(plan):
+        best, least = stage.restructuring, cache.merit(bold)
+        if cache.score(bold).worst_db < _POOR_DB:
+            return best  # Even this is not enough, so less will not do.
+    return stage.method if cache.merit((*plan, stage.method)) > least else best
 
 
 def _everything(cache: TrialCache) -> Plan:
     """For each stage, its boldest method that changes something."""
     plan = Plan()
     for stage in STAGES:
-        plans = [(*plan, method) for method in reversed(cache.methods(stage))]
-        plan = next(
-            (each for each in plans if cache.trial(each) is not cache.trial(plan)), plans[0]
-        )
+        bold = (*plan, stage.restructuring)
+        changes = cache.is_poor and cache.trial(bold) is not cache.trial(plan)
+        plan = bold if changes else (*plan, stage.method)
     return plan
 
 
