@@ -22,7 +22,13 @@ TargetName = Literal[
     "litert", "tflite-micro", "ethos-u", "tosa", "hexagon-nn", "qnn", "c", "cortex-m4", "cortex-m55"
 ]
 Like = Literal[
-    "litert", "litert-x86-64", "litert-arm64", "litert-reference", "tflite-micro", "tosa"
+    "litert",
+    "litert-x86-64",
+    "litert-arm64",
+    "litert-windows",
+    "litert-reference",
+    "tflite-micro",
+    "tosa",
 ]
 Resizing = Literal["stretch", "crop", "letterbox", "letterbox-top-left"]
 HeadName = Literal["yolov5", "yolov8", "yolox", "ssd", "ssd-xyxy"]

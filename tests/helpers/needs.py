@@ -12,9 +12,6 @@ import pytest
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX's signals or processes")
 needs_full_device = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/full")
-differs_on_windows = pytest.mark.xfail(
-    sys.platform == "win32", reason="requant follows LiteRT as it is built for Linux"
-)
 
 
 def missing(reason):

@@ -13,7 +13,6 @@ from requant.targets.tflite.runtimes import LITERT_LIBRARY, MICRO_LIBRARY
 from tests.helpers.cases import BY_NAME
 from tests.helpers.cases_integer import Scheme, code_samples, integer_graph
 from tests.helpers.judging import assert_agrees, coded, each_judge, one_op, plain
-from tests.helpers.needs import differs_on_windows
 
 INT8, UINT8, INT16, INT32 = DType.INT8, DType.UINT8, DType.INT16, DType.INT32
 POINT = Window((1, 1))
@@ -84,13 +83,7 @@ def test_int16_sigmoids_at_their_special_scales(op, scale, judge):
 @each_judge
 @pytest.mark.parametrize(
     "op",
-    [
-        ops.Add(),
-        ops.Sub(),
-        ops.Mul(),
-        pytest.param(ops.Div(), marks=differs_on_windows),
-        ops.SquaredDifference(),
-    ],
+    [ops.Add(), ops.Sub(), ops.Mul(), ops.Div(), ops.SquaredDifference()],
     ids=lambda op: op.name,
 )
 def test_every_pair_of_int8_codes(op, judge):
@@ -175,12 +168,7 @@ def test_results_that_overflow_32_bits_wrap_as_on_the_device(name, dtype, judge)
 
 @pytest.mark.parametrize(
     ("op", "result"),
-    [
-        pytest.param(ops.Exp(), 0.01, marks=differs_on_windows),
-        (ops.Log(), 1e-4),
-        (ops.Sqrt(), 1e-10),
-        (ops.Rsqrt(), 1e-3),
-    ],
+    [(ops.Exp(), 0.01), (ops.Log(), 1e-4), (ops.Sqrt(), 1e-10), (ops.Rsqrt(), 1e-3)],
 )
 @pytest.mark.parametrize("operand", [coded(INT8, 0.3), coded(INT16, 0.003)], ids=str)
 def test_tables_that_overflow(op, result, operand):

@@ -13,6 +13,7 @@ from requant import ops
 from requant.formats.tflite import read_tflite, write_tflite
 from requant.ir import Builder, DType, Model
 from requant.lowering import ARITHMETICS, LITERT, why_not_xnnpack
+from requant.numerics.tables import all_codes
 from requant.numerics.windows import Window
 from requant.options import ReadOptions
 from requant.runtime.graph import GraphRuntime
@@ -36,7 +37,6 @@ from tests.helpers.cases_integer import Scheme
 from tests.helpers.default_litert import run_files
 from tests.helpers.engines import assert_same
 from tests.helpers.judging import coded, one_op, plain, predict
-from tests.helpers.needs import differs_on_windows
 from tests.lowering.test_every_case import (
     NO_SOUND_KERNEL,
     SCALES,
@@ -47,6 +47,7 @@ from tests.lowering.test_every_case import (
 
 ZERO_POINTS = {INT8: -3, UINT8: 131, INT16: 0}
 LARGE = (1, 9, 7, 45)
+OTHER_PYTHONS = {"litert-arm64": "REQUANT_ARM64_PYTHON", "litert-windows": "REQUANT_WINDOWS_PYTHON"}
 
 # fmt: off
 RARE_DIFFERENCES = [
@@ -110,6 +111,11 @@ def conversions():
             if (dtype, other) != (INT16, UINT8):
                 result = coded(other, scale * ratio, ZERO_POINTS[other])
                 yield f"{type} to {result}", *one_op(ops.Quantize(), result, codes)
+    # Only a product that is nearly a tie shows a multiplier's last bit.
+    for dtype, ratio in product(EIGHT_BITS, [*2 ** rng.uniform(-8, 7, 60), 1 - 2**-17, 5 / 6, 128]):
+        codes = coded(dtype, ratio, ZERO_POINTS[dtype]), all_codes(dtype)
+        result = coded(dtype, 1, ZERO_POINTS[dtype])
+        yield f"{dtype} times {ratio}", *one_op(ops.Quantize(), result, codes)
 
 
 def special_kernels():
@@ -121,6 +127,11 @@ def special_kernels():
         x = b.input("x", replace(coded(INT8, scale, 2), shape=(256,)))
         graph = b.finish([b.add(ops.Mul(), x, x, like=coded(INT8, 8 * scale**2, -127))])
         yield f"square at {scale}", graph, {"x": np.arange(-128, 128).astype(np.int8)[None]}
+    codes = coded(INT8, 0.3), all_codes(INT8)
+    yield "a table that overflows", *one_op(ops.Exp(), coded(INT8, 0.01), codes)
+    divisors = coded(INT8, 0.03), np.arange(1, 128)[:, None]
+    for scale in (1e9, 10, 1e-8):
+        yield f"quotients at {scale}", *one_op(ops.Div(), coded(INT8, scale), codes, divisors)
 
 
 def as_written(trials):
@@ -136,12 +147,12 @@ def takes_any(graph):
     return not all(why_not_xnnpack(node, bool(graph.open_batch)) for node in graph.nodes)
 
 
-@pytest.mark.parametrize("like", [pytest.param("litert", marks=differs_on_windows), "litert-arm64"])
+@pytest.mark.parametrize("like", ["litert", *OTHER_PYTHONS])
 @pytest.mark.parametrize("trials", [shared_cases, rare_differences, conversions, special_kernels])
 def test_every_value_equals_the_interpreters(trials, like, tmp_path):
     python = [sys.executable]
-    if like != "litert" and not (python := shlex.split(os.environ.get("REQUANT_ARM64_PYTHON", ""))):
-        pytest.skip("REQUANT_ARM64_PYTHON is not set")
+    if like != "litert" and not (python := shlex.split(os.environ.get(OTHER_PYTHONS[like], ""))):
+        pytest.skip(f"{OTHER_PYTHONS[like]} is not set")
     written = list(as_written(trials()))
     answers = run_files(python, [job for *_, job in written], tmp_path)
 
@@ -162,8 +173,8 @@ def test_the_table_knows_the_float_layers_too(tmp_path):
     assert {name: takes_any(graph) for name, graph, *_ in written} == expected
 
 
-@pytest.mark.parametrize("like", ["litert-x86-64", "litert-arm64"])
-@pytest.mark.parametrize("name", ["conv", "add", "mul", "mean", "softmax", "log_softmax"])
+@pytest.mark.parametrize("like", ["litert-x86-64", *OTHER_PYTHONS])
+@pytest.mark.parametrize("name", ["conv", "add", "mul", "div", "mean", "softmax", "log_softmax"])
 def test_generated_code_equals_the_plain_meaning(name, like):
     graph, batch = graph_and_samples(BY_NAME[name], Scheme(power_of_two=True), seed=0)
     found = GraphRuntime(graph, ARITHMETICS[like], threads=1).run(batch)
@@ -195,6 +206,8 @@ def test_a_layer_that_is_not_exact_says_how_far():
         operands = (coded(INT8, 1), np.zeros(4)), (coded(INT8, scale), np.zeros(length))
         return one_op(ops.Add(), coded(INT8, 1), *operands)[0].nodes[0]
 
-    assert LITERT.distance(addition(2**-11, 1)) == "one code, rarely"
-    assert LITERT.distance(addition(2**-11, 4)) is None
-    assert LITERT.distance(addition(2**-10, 1)) is None
+    distance = ARITHMETICS["litert-x86-64"].distance
+    assert distance(addition(2**-11, 1)) == "one code, rarely"
+    assert distance(addition(2**-11, 4)) is None
+    assert distance(addition(2**-10, 1)) is None
+    assert ARITHMETICS["litert-windows"].distance(addition(2**-11, 1)) is None

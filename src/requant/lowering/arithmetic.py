@@ -1,5 +1,6 @@
 """What a runtime's arithmetic consists of. The runtimes themselves are in `arithmetics`."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -35,6 +36,13 @@ class Machine(Enum):
 
     X86_64 = "x86-64"
     ARM64 = "arm64"
+    WINDOWS = "windows"
+    """x86-64 too, but by Microsoft's compiler."""
+
+    @property
+    def has_neon(self) -> bool:
+        """Whether kernels written for NEON are built. GCC and Clang imitate it on x86-64."""
+        return self is not Machine.WINDOWS
 
     @property
     def fuses(self) -> bool:
@@ -47,7 +55,13 @@ class Machine(Enum):
         return self is Machine.ARM64
 
 
-THIS_MACHINE = Machine.ARM64 if host.architecture() == "aarch64" else Machine.X86_64
+def _this_machine() -> Machine:
+    if host.architecture() == "aarch64":
+        return Machine.ARM64
+    return Machine.WINDOWS if sys.platform == "win32" else Machine.X86_64
+
+
+THIS_MACHINE = _this_machine()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from requant import ops
 from requant.ir import DType, Node, Value
-from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.arithmetic import Arithmetic, Machine
 from requant.lowering.fixed_point import reciprocal, shift_ties_away
 from requant.lowering.integers import relate
 from requant.lowering.registry import on_codes, require, require_codes
@@ -83,11 +83,13 @@ def prelu(node: Node, _: Arithmetic, x: Term, slopes: Term) -> Term:
 
 
 @on_codes.register(ops.Div)
-def divide(node: Node[ops.Div], _: Arithmetic, a: Term, b: Term) -> Term:
+def divide(node: Node[ops.Div], arithmetic: Arithmetic, a: Term, b: Term) -> Term:
     quotient, amount = unshifted_quotient(node, a, b)
     # The kernels shift by any amount at all. This is what x86-64 makes of one outside 0..31.
     garbled = (quotient >> amount) + (quotient >> 31) + 1
     steps = shift_ties_away(quotient, amount & 31).unless((amount & 32) > 0, garbled)
+    if arithmetic.machine is Machine.WINDOWS:  # there a long shift leaves nothing, as it should
+        steps = steps.unless(amount > 31, 0)
     return activate(to_codes(steps, node.output), node.op.activation, node.output)
 
 

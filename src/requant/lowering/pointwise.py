@@ -8,7 +8,7 @@ import numpy as np
 
 from requant import ops, prims
 from requant.ir import Array, DType, Node, Value
-from requant.lowering.arithmetic import Arithmetic
+from requant.lowering.arithmetic import Arithmetic, Machine
 from requant.lowering.fixed_point import inverse_sqrt, shift_ties_away
 from requant.lowering.registry import (
     EIGHT_BITS,
@@ -83,15 +83,17 @@ def gelu(node: Node[ops.Gelu], arithmetic: Arithmetic, x: Term) -> Term:
 
 
 def tabulate_every_code(
-    node: Node, x: Term, function: tables.RealFunction, *, fused: bool = False
+    node: Node, x: Term, function: tables.RealFunction, *, machine: Machine = Machine.X86_64
 ) -> Term:
     """TFLite's policy: `function` at each 8-bit code, or between 513 of the 16-bit ones."""
     if x.dtype is DType.INT16:
-        return x.look_up(tables.expand(int16_table(node, function, fused=fused)))
+        return x.look_up(tables.expand(int16_table(node, function, fused=machine.fuses)))
     require_codes(node.input, node.output)
     steps = round_half_away(function(real_values(node.input)) * (1 / _output_scale(node)))
-    codes = np.clip(steps + node.output.zero_point, x.dtype.lowest, x.dtype.highest)
-    return x.look_up(codes.astype(x.dtype.numpy))
+    # The kernel converts to int32 before it clamps. Only on Windows does an overflow show.
+    saturating = machine is not Machine.WINDOWS
+    codes = tables.truncate(steps + node.output.zero_point, saturating=saturating)
+    return x.look_up(codes.clip(x.dtype.lowest, x.dtype.highest).astype(x.dtype.numpy))
 
 
 def int16_table(node: Node, function: tables.RealFunction, *, fused: bool = False) -> Array:

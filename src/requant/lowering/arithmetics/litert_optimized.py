@@ -2,6 +2,7 @@
 
 Many take whole vectors with NEON's instructions, which x86-64 imitates, and leave the last few
 values to scalar code that rounds otherwise. So a result can depend on its place in the tensor.
+The build for Windows has only the scalar code.
 """
 
 import math
@@ -39,20 +40,22 @@ def optimized_kernels(machine: Machine) -> Arithmetic:
     return Arithmetic(
         "litert-optimized",
         partial(_rescale, machine),
-        partial(tabulate_every_code, fused=machine.fuses),
+        partial(tabulate_every_code, machine=machine),
         activate,
         overrides=(_overrides,),
         faults=LITERT_REFERENCE.faults,
-        approximations=_approximations,
+        approximations=_approximations if machine.has_neon else Registry(),
         machine=machine,
     )
 
 
-def _in_vectors(lanes: int, vector: Term, scalar: Term, *, by_channel: bool = False) -> Term:
+def _in_vectors(
+    machine: Machine, lanes: int, vector: Term, scalar: Term, *, by_channel: bool = False
+) -> Term:
     """`vector` as far as whole vectors reach, along the tensor or its channels; then `scalar`."""
     shape = vector.shape[-1:] if by_channel else vector.shape
     count = math.prod(shape)
-    reached = count - count % lanes
+    reached = count - count % lanes if machine.has_neon else 0
     if reached in (0, count):
         return vector if reached else scalar
     is_reached = (np.arange(count) < reached).reshape(shape)
@@ -67,13 +70,11 @@ def _rescale(machine: Machine, node: Node, sums: Term, reach: float) -> Term:
         sums = sums.to(DType.INT32)
     rounded = partial(scale, sums, multiplier(sum_ratio(node)), output, reach=reach)
     if isinstance(op, ops.Conv2D | ops.FullyConnected):
-        # The matrix library, ruy, rounds once on Arm, but is not asked for a single column.
-        once = machine is Machine.ARM64 and not _is_matrix_times_vector(node)
-        return rounded(rounding=Rounding.SINGLE if once else Rounding.DOUBLE_UP)
+        return rounded(rounding=_matrix_rounding(machine, node))
     vector, scalar = rounded(rounding=Rounding.DOUBLE_UP), rescale_in_fixed_point(node, sums, reach)
     if output.dtype is DType.UINT8:
-        return _in_vectors(16, vector, scalar)
-    return _in_vectors(8, vector, scalar, by_channel=True)
+        return _in_vectors(machine, 16, vector, scalar)
+    return _in_vectors(machine, 8, vector, scalar, by_channel=True)
 
 
 def _takes_reference_kernel(node: Node, sums: Term) -> bool:
@@ -81,6 +82,16 @@ def _takes_reference_kernel(node: Node, sums: Term) -> bool:
         return sums.dtype is DType.INT64 and len(node.inputs) == 3
     is_grouped = isinstance(node.op, ops.Conv2D) and node.input.shape[3] != node.inputs[1].shape[3]
     return sums.dtype is DType.INT64 or is_grouped or isinstance(node.op, ops.BatchMatMul)
+
+
+def _matrix_rounding(machine: Machine, node: Node) -> Rounding:
+    """The matrix library, ruy, rounds once, except in its AVX kernels, which Windows lacks.
+
+    A single column goes to a kernel of LiteRT's own, for NEON.
+    """
+    if machine is Machine.X86_64 or (machine.has_neon and _is_matrix_times_vector(node)):
+        return Rounding.DOUBLE_UP
+    return Rounding.SINGLE
 
 
 def _is_matrix_times_vector(node: Node) -> bool:
@@ -93,20 +104,21 @@ _overrides: Registry[Override] = Registry()
 
 
 @_overrides.register(ops.Quantize)
-def _quantize(node: Node, _: Arithmetic, x: Term) -> Term:
-    source, output = node.input, node.output
+def _quantize(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    source, output, machine = node.input, node.output, arithmetic.machine
     plain = quantize(node, x)
     if x.dtype.is_float and output.has_one_scale:
-        return _in_vectors(8, quantize_by_product(x, output), from_float(x, output, exactly=True))
+        scalar = from_float(x, output, exactly=True)
+        return _in_vectors(machine, 8, quantize_by_product(x, output), scalar)
     if x.dtype not in EIGHT_BITS or output.dtype not in EIGHT_BITS:
         return plain
     by = multiplier(source.scale, output.scale)
     vector = scale(x, by, output, x_zero=source.zero_point, rounding=Rounding.DOUBLE_UP)
-    return plain if by.shift <= 31 else _in_vectors(16, vector, plain)
+    return plain if by.shift <= 31 else _in_vectors(machine, 16, vector, plain)
 
 
 @_overrides.register(ops.Add)
-def _add(node: Node[ops.Add], _: Arithmetic, a: Term, b: Term) -> Term | None:
+def _add(node: Node[ops.Add], arithmetic: Arithmetic, a: Term, b: Term) -> Term | None:
     """NEON brings the operands to one unit by a shift and then a product, which rounds once."""
     if a.shape != b.shape or a.dtype is DType.UINT8:
         return None
@@ -117,7 +129,7 @@ def _add(node: Node[ops.Add], _: Arithmetic, a: Term, b: Term) -> Term | None:
         factor, shift = multiplier(source.scale, unit)
         steps, left = x.centred(source.zero_point), sum_headroom(node) + 31 - int(shift)
         parts.append((steps << left if left >= 0 else steps >> -left).times_fraction(factor))
-    return rescaled_sum(node, _in_vectors(16, parts[0] + parts[1], scalar), by)
+    return rescaled_sum(node, _in_vectors(arithmetic.machine, 16, parts[0] + parts[1], scalar), by)
 
 
 _approximations: Registry[Fault] = Registry()
@@ -150,7 +162,7 @@ def _hard_swish(node: Node, arithmetic: Arithmetic, x: Term) -> Term | None:
     if arithmetic.machine is not Machine.ARM64:
         return None
     vector = gated_product(node, x, np.float32, on_neon=True)
-    return _in_vectors(8, vector, gated_product(node, x, np.float32))
+    return _in_vectors(arithmetic.machine, 8, vector, gated_product(node, x, np.float32))
 
 
 @_overrides.register(ops.Logistic, ops.Tanh)

@@ -43,7 +43,7 @@ def _misread_weights(node: Node) -> str | None:
 LITERT_REFERENCE = Arithmetic(
     "litert-reference",
     partial(reference_rescale, THIS_MACHINE),
-    partial(tabulate_every_code, fused=THIS_MACHINE.fuses),
+    partial(tabulate_every_code, machine=THIS_MACHINE),
     activate,
     faults=_faults,
     machine=THIS_MACHINE,

@@ -114,25 +114,30 @@ def _multiply(node: Node[ops.Mul], arithmetic: Arithmetic, a: Term, b: Term) -> 
 
 
 @_overrides.register(ops.Quantize)
-def _quantize(node: Node, _: Arithmetic, x: Term) -> Term:
+def _quantize(node: Node, arithmetic: Arithmetic, x: Term) -> Term:
+    """The XNNPACK in LiteRT's build for Windows gives the multiplier all 15 bits of an int16."""
     if x.dtype.is_float:
         return quantize_by_product(x, node.output)
-    return _in_256ths(node, 1)(x)
+    if arithmetic.machine is not Machine.WINDOWS:
+        return _short_rescale(node)(x)
+    _, exponent = math.frexp(float32_ratio(node.output, node.input))
+    return _short_rescale(node, bits=15 - max(exponent, 0))(x)
 
 
 @_overrides.register(ops.LeakyRelu)
 def _leaky_relu(node: Node[ops.LeakyRelu], _: Arithmetic, x: Term) -> Term:
-    kept, leaked = _in_256ths(node, 1), _in_256ths(node, node.op.slope)
+    kept, leaked = _short_rescale(node), _short_rescale(node, node.op.slope)
     zero = node.input.zero_point
     return x.tabulate(lambda codes: kept(codes).where(codes >= zero, leaked(codes)))
 
 
-def _in_256ths(node: Node, slope: float) -> Callable[[Term], Term]:
-    """A rescale whose multiplier has only eight fraction bits, ties up."""
+def _short_rescale(node: Node, slope: float = 1, bits: int = 8) -> Callable[[Term], Term]:
+    """A rescale whose multiplier has only so many fraction bits, ties up."""
     source, output = node.input, node.output
     require_codes(source, output)
-    factor = np.rint(float32_ratio(output, source) * np.float32(slope) * 256)
-    return lambda x: to_codes((x.centred(source.zero_point) * factor + 128) >> 8, output)
+    factor = np.rint(float32_ratio(output, source) * np.float32(slope) * 2**bits)
+    half = 2 ** (bits - 1)
+    return lambda x: to_codes((x.centred(source.zero_point) * factor + half) >> bits, output)
 
 
 @_overrides.register(ops.Sum, ops.Mean)
