@@ -118,7 +118,7 @@ def cumulative_sum():
 def test_a_layer_that_crashes_litert_is_named(monkeypatch):
     monkeypatch.setattr(litert, "call_in_child", lambda *_: call_in_child(os.abort))
     runtime = LiteRTRuntime(read_tflite(cumulative_sum()).graph())
-    with pytest.raises(ModelError, match=r"(?s)cannot execute .*CUMSUM.*Aborted.*--outputs"):
+    with pytest.raises(ModelError, match=r"(?s)cannot execute .*CUMSUM.*Abort.*--outputs"):
         runtime.run({"x": np.float32([[1]])})
 
 

@@ -25,8 +25,7 @@ def test_an_exception_becomes_an_error_with_its_words():
 
 
 def test_an_abort_becomes_an_error_and_the_next_call_works():
-    cause = "Abort" if os.name == "posix" else "exit status"
-    with pytest.raises(RuntimeFailedError, match=rf"Its process ended \({cause}"):
+    with pytest.raises(RuntimeFailedError, match=r"Its process ended \(Abort"):
         call_in_child(os.abort)
     assert call_in_child(os.getpid) != os.getpid()
 

@@ -18,10 +18,10 @@ PathLike = str | os.PathLike[str]
 def read_file(path: Path, error: type[RequantError] = ModelError, size: int | None = None) -> bytes:
     """The bytes, or the first `size`, of a file that is neither missing, empty nor too large."""
     try:
-        length = path.stat().st_size
-        if length > MAX_FILE_BYTES:
-            raise error(f"{path}: the file is over the limit of 2 GB. Use a smaller one.")
         with path.open("rb") as file:
+            length = os.fstat(file.fileno()).st_size
+            if length > MAX_FILE_BYTES:
+                raise error(f"{path}: the file is over the limit of 2 GB. Use a smaller one.")
             data = file.read(size or length)
     except OSError as failure:
         raise error(f"{path}: cannot read it ({_cause(failure)}). Check the path.") from None

@@ -25,6 +25,14 @@ Result = TypeVar("Result")
 
 _time_limit: ContextVar[float] = ContextVar("time_limit", default=1800)
 _LINES_QUOTED = 3
+_WINDOWS_EXCEPTIONS = {
+    0xC0000005: "Access violation",
+    0xC000001D: "Illegal instruction",
+    0xC0000094: "Integer division by zero",
+    0xC00000FD: "Stack overflow",
+    0xC0000409: "Aborted",
+}
+"""Where POSIX has a signal, Windows has an exit status, from <ntstatus.h>."""
 
 
 class RuntimeFailedError(RequantError):
@@ -107,8 +115,8 @@ class Child:
 
 def _describe_exit(status: int) -> str:
     number = f"{status:#x}" if status > 255 else status  # as Windows lists its exceptions
-    cause = signal.strsignal(-status) if status < 0 else f"exit status {number}"
-    return f"Its process ended ({cause})."
+    cause = _WINDOWS_EXCEPTIONS.get(status, f"exit status {number}")
+    return f"Its process ended ({signal.strsignal(-status) if status < 0 else cause})."
 
 
 def call_once_in_child(

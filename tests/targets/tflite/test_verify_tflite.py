@@ -130,7 +130,7 @@ def test_the_targets_own_runtime_cannot_skip(tmp_path):
 
 @pytest.mark.parametrize(
     ("call", "seconds", "words"),
-    [((os.abort,), 60, "Aborted"), ((time.sleep, 60), 0.1, "no answer")],
+    [((os.abort,), 60, "Abort"), ((time.sleep, 60), 0.1, "no answer")],
 )
 def test_a_crash_or_a_hang_fails_and_the_others_are_still_tried(
     check, monkeypatch, call, seconds, words
