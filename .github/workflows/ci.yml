@@ -42,6 +42,7 @@ jobs:
           python-version: "3.11"
       - run: pip install uv
       - run: uv pip install --resolution lowest-direct --requirements pyproject.toml --all-extras
-      - run: uv pip install --constraints constraints.txt hypothesis pytest pytest-xdist
+      # Some tests call ONNX Runtime's quantizer, which in older versions imports SymPy.
+      - run: uv pip install --constraints constraints.txt hypothesis pytest pytest-xdist sympy
       - run: uv pip install --no-deps --editable .
       - run: pytest --numprocesses auto --dist loadgroup

@@ -3,9 +3,10 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.helpers.onnx_models import check_meaning, kinds, read_graph, save_model
+from tests.helpers.onnx_models import check_meaning, kinds, make_model, read_graph, save_model
 
 PADDINGS = ["pads=[0,0,0,0]", "pads=[2,0,1,1]", 'auto_pad="SAME_UPPER"', 'auto_pad="SAME_LOWER"']
 
@@ -183,6 +184,9 @@ def test_scan_runs_along_any_axis_in_either_direction(tmp_path):
 def test_a_loop_ends_when_its_condition_on_the_step_fails(tmp_path):
     body = """last, y = Loop<body = step (int64 i, bool c, float[3] h)
         => (bool d, float[3] g, float[3] o) {
-        d = Less(i, two)  row = Gather(x, i)  g = Add(h, row)  o = Relu(g) }>(, go, start)"""
+        d = Less(i, two)  row = Gather(x, i)  g = Add(h, row)  o = Relu(g) }>(trips, go, start)"""
     constants = {"two": np.int64(2), "go": np.True_, "start": (3,)}
-    check_meaning(save_model(tmp_path, "float[5,3] x", body, "float last, float y", **constants))
+    model = make_model("float[5,3] x", body, "float last, float y", **constants)
+    model.graph.node[0].input[0] = ""  # older parsers cannot leave out a first input
+    onnx.save(model, tmp_path / "model.onnx")
+    check_meaning(tmp_path / "model.onnx")
