@@ -31,7 +31,8 @@ def call(program, *arguments):
 
 def uv(*arguments):
     if not any(PROGRAMS.glob("uv*")):
-        venv.create(ENVIRONMENT, with_pip=True)
+        # A copy of Python may not find its library, on macOS above all.
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
         call("python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "uv")
     call("uv", "--quiet", "pip", *arguments)
 
