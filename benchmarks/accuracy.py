@@ -1,4 +1,4 @@
-"""Score requant beside TensorFlow's quantizer or, on ONNX models, beside NNCF and ONNX Runtime.
+"""Score requant beside TensorFlow's quantizer.
 
 The score is the SQNR of the worst output against the float model's, in LiteRT with its default
 delegate, on samples that calibration never saw. Times and memory are those of the whole process.
@@ -6,9 +6,7 @@ delegate, on samples that calibration never saw. Times and memory are those of t
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -34,19 +32,10 @@ MODES = {
 COLUMNS = {
     "sqnr_db": "dB",
     "top1": "top-1",
-    "as_float": "% as in float",
     "kilobytes": "kB",
     "seconds": "s",
     "peak_mb": "MB",
 }
-LAUNCHER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-status = subprocess.call(sys.argv[1:])
-usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
-sys.exit(status)
-"""
 
 
 class Trial:
@@ -78,7 +67,7 @@ class Trial:
         return {"top1": suite.top1_percent(model, *self.data.labelled())} if self.with_top1 else {}
 
     def _measure(self, command, mode, variables=None):
-        figures = run_process(command, variables or {})
+        figures = suite.run_process(command, variables or {})
         if "refused" in figures:
             return figures
         quantized = self.out.read_bytes()
@@ -87,17 +76,6 @@ class Trial:
         figures["kilobytes"] = len(quantized) / 1000
         # LiteRT's 16x8 kernels are too slow for a whole data set.
         return figures if mode.scored_samples else figures | self.top1(quantized)
-
-
-def run_process(command, variables):
-    # A child's peak memory starts from its parent's, so a small process stands between.
-    launcher = [sys.executable, "-S", "-c", LAUNCHER, *command]
-    done = subprocess.run(launcher, capture_output=True, text=True, env=os.environ | variables)
-    if done.returncode:
-        return {"refused": done.stderr.strip().rpartition("\n")[2]}
-    *summary, usage = done.stdout.splitlines()
-    figures = zip(("seconds", "cpu_seconds", "peak_mb"), map(float, usage.split()), strict=True)
-    return {"notes": [line for line in summary if "minmax" in line], **dict(figures)}
 
 
 def peer_figures(trial, mode_name, arguments):
@@ -115,51 +93,14 @@ def peer_figures(trial, mode_name, arguments):
     return figures
 
 
-def score_onnx(source, folder, arguments):
-    """A model of ImageNet pictures. The peers' results run in ONNX Runtime, and ours in LiteRT."""
-    model, reference, out = folder / "model.onnx", folder / "float.tflite", folder / "out.tflite"
-    model.write_bytes(source.read_bytes())  # ONNX Runtime writes beside its input
-    samples, scored, results = (folder / f"{name}.npy" for name in ("samples", "scored", "results"))
-    np.save(samples, suite.IMAGENET.calibration())
-    np.save(scored, suite.IMAGENET.scored())
-
-    print(source.stem)
-    script = Path(__file__).with_name("accuracy_onnx.py")
-    for peer in ("nncf", "onnxruntime"):
-        if python := getattr(arguments, peer):
-            printed = output_of(python, script, peer, model, samples, scored, results)
-            show(peer, agreement(*np.load(results)))
-            print("    With operands in float:", printed.splitlines()[-1])
-
-    def predict(path):
-        runs = suite.predictions(path.read_bytes(), np.load(scored))
-        return np.array([outputs[0] for outputs in runs])
-
-    requant = sys.executable, "-m", "requant"
-    output_of(*requant, "convert", model, "-o", reference)
-    for effort in arguments.effort:
-        command = *requant, "quantize", model, "--samples", samples, "-o", out, "--effort", effort
-        output_of(*command, "--input-type", "float32", "--output-type", "float32")
-        show(f"requant {effort}", agreement(predict(reference), predict(out)))
-
-
-def output_of(*command):
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
-def agreement(expected, found):
-    ratio = np.square(expected).sum(dtype=float) / np.square(expected - found).sum(dtype=float)
-    same = expected.argmax(-1) == found.argmax(-1)
-    return {"sqnr_db": 10 * np.log10(ratio), "as_float": 100 * same.mean()}
-
-
 def show(label, figures):
     cells = [f"{figures[key]:8.2f} {unit}" for key, unit in COLUMNS.items() if key in figures]
     if "cpu_seconds" in figures:
         cells.append(f"({figures['cpu_seconds']:.1f} s of CPU)")
     print(f"  {label:<24}", figures.get("refused") or " ".join(cells), flush=True)
-    for note in figures.get("notes", ()):
-        print(f"    {note}")
+    for line in figures.get("printed", ()):
+        if "minmax" in line:
+            print(f"    {line}")
 
 
 def parse_arguments():
@@ -170,9 +111,6 @@ def parse_arguments():
     parser.add_argument("--top1", action="store_true", help="also run the labelled data sets")
     parser.add_argument("--tensorflow", metavar="PYTHON", help="a Python that has TensorFlow")
     parser.add_argument("--cache", type=Path, help="a folder that keeps TensorFlow's figures")
-    parser.add_argument("--onnx", nargs="+", type=Path, help="ImageNet models, to score instead")
-    parser.add_argument("--nncf", metavar="PYTHON", help="a Python with NNCF and ONNX Runtime")
-    parser.add_argument("--onnxruntime", metavar="PYTHON", help="a Python with ONNX Runtime")
     return parser.parse_args()
 
 
@@ -194,11 +132,6 @@ def score_model(trial, arguments):
 
 def main():
     arguments = parse_arguments()
-    if arguments.onnx:
-        for source in arguments.onnx:
-            with tempfile.TemporaryDirectory() as folder:
-                score_onnx(source, Path(folder), arguments)
-        return
     gains = {}
     for name in suite.MODELS:
         if any(part in name for part in arguments.models):

@@ -1,6 +1,9 @@
-"""Quantize an ONNX classifier with a peer, and save what ONNX Runtime computes with the result.
+"""Quantize an ONNX model with a peer, or save what ONNX Runtime computes with the result.
 
-`accuracy.py` runs this in the peer's own environment. Arrays of pictures are NHWC.
+python accuracy_onnx.py nncf|onnxruntime MODEL SAMPLES.npy OUT.onnx
+python accuracy_onnx.py run MODEL QUANTIZED SAMPLES.npy OUT.npy
+
+`accuracy_peers.py` runs this in the peer's own environment. Arrays of pictures are NHWC.
 """
 
 import sys
@@ -11,11 +14,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
+OPSET_WITH_CHANNEL_SCALES = 13
 
-def by_nncf(path, out, feeds):
+
+def by_nncf(model, out, feeds):
     import nncf
 
-    model = onnx.load(path)
     has_attention = any(node.op_type == "Softmax" for node in model.graph.node[:-1])
     kind = nncf.ModelType.TRANSFORMER if has_attention else None
     settings = {"preset": nncf.QuantizationPreset.MIXED, "model_type": kind}
@@ -23,13 +27,13 @@ def by_nncf(path, out, feeds):
     onnx.save(quantized, out)
 
 
-def by_onnxruntime(path, out, feeds):
+def by_onnxruntime(model, out, feeds):
     from onnxruntime import quantization
 
     class Reader:
         get_next = partial(next, iter(feeds), None)
 
-    quantization.quantize_static(path, out, Reader(), per_channel=True)
+    quantization.quantize_static(model, out, Reader(), per_channel=True)
 
 
 def with_float_operands(path):
@@ -41,22 +45,29 @@ def with_float_operands(path):
     return Counter(node.op_type for node in readers if node.op_type != "QuantizeLinear")
 
 
-def main(peer, model, calibration, scored, out):
-    port = onnx.load(model).graph.input[0].name
+def feeds(model, path):
+    port = model.graph.input[0].name
+    return [{port: np.ascontiguousarray(x.transpose(2, 0, 1)[None])} for x in np.load(path)]
 
-    def feeds(path):
-        return [{port: np.ascontiguousarray(x.transpose(2, 0, 1)[None])} for x in np.load(path)]
 
-    quantized = f"{out}.onnx"
-    {"nncf": by_nncf, "onnxruntime": by_onnxruntime}[peer](model, quantized, feeds(calibration))
+def quantize(peer, path, samples, out):
+    model = onnx.load(path)
+    if model.opset_import[0].version < OPSET_WITH_CHANNEL_SCALES:
+        model = onnx.version_converter.convert_version(model, OPSET_WITH_CHANNEL_SCALES)
+    {"nncf": by_nncf, "onnxruntime": by_onnxruntime}[peer](model, out, feeds(model, samples))
+
+
+def run(model, quantized, samples, out):
+    pictures = feeds(onnx.load(model), samples)
     # Unfused, each operator computes exactly: fused int8 kernels can saturate on AVX2.
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     sessions = [onnxruntime.InferenceSession(each, options) for each in (model, quantized)]
-    np.save(out, [[each.run(None, feed)[0] for feed in feeds(scored)] for each in sessions])
+    np.save(out, [[each.run(None, feed)[0] for feed in pictures] for each in sessions])
     print(", ".join(f"{n} {kind}" for kind, n in with_float_operands(quantized).most_common()))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    verb, *paths = sys.argv[1:]
+    (run if verb == "run" else partial(quantize, verb))(*paths)

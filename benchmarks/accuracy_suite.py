@@ -2,6 +2,8 @@
 
 import csv
 import os
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,14 @@ from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 HEADS = (schema.BuiltinOperator.SOFTMAX, schema.BuiltinOperator.LOGISTIC)
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:])
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+sys.exit(status)
+"""
 
 
 def corpus():
@@ -145,15 +155,30 @@ def _drop_unused_codes(model):
 
 
 def predictions(model, samples):
-    """For each sample, the outputs of a model with float I/O, in LiteRT's default delegate."""
+    """For each sample, the real values of a model's outputs, in LiteRT's default delegate."""
     interpreter = Interpreter(model_content=model, num_threads=1)
     interpreter.allocate_tensors()
     (port,) = interpreter.get_input_details()
     outputs = interpreter.get_output_details()
     for sample in samples:
-        interpreter.set_tensor(port["index"], sample[None])
+        interpreter.set_tensor(port["index"], _encoded(sample[None], port))
         interpreter.invoke()
-        yield [interpreter.get_tensor(each["index"]) for each in outputs]
+        yield [_decoded(interpreter.get_tensor(each["index"]), each) for each in outputs]
+
+
+def _encoded(reals, port):
+    scale, zero_point = port["quantization"]
+    if not scale:
+        return reals
+    limits = np.iinfo(port["dtype"])
+    return np.clip(np.rint(reals / scale) + zero_point, limits.min, limits.max).astype(
+        port["dtype"]
+    )
+
+
+def _decoded(codes, port):
+    scale, zero_point = port["quantization"]
+    return (codes.astype(np.float32) - zero_point) * scale if scale else codes
 
 
 def sqnr_db(reference, quantized, samples):
@@ -173,3 +198,14 @@ def top1_percent(model, samples, labels):
 
 def _energy(values):
     return np.square(values).sum(dtype=np.float64)
+
+
+def run_process(command, variables):
+    # A child's peak memory starts from its parent's, so a small process stands between.
+    launcher = [sys.executable, "-S", "-c", LAUNCHER, *command]
+    done = subprocess.run(launcher, capture_output=True, text=True, env=os.environ | variables)
+    if done.returncode:
+        return {"refused": done.stderr.strip().rpartition("\n")[2]}
+    *summary, usage = done.stdout.splitlines()
+    figures = zip(("seconds", "cpu_seconds", "peak_mb"), map(float, usage.split()), strict=True)
+    return {"printed": summary, **dict(figures)}

@@ -66,6 +66,7 @@ class TrialCache:
         self.scores_logits = logits.outputs != graph.outputs
         self._scores: dict[Trial, Score] = {}
         self.held_out = len(self._evaluator.samples)
+        self.chance = _CHANCE_DB / math.sqrt(self.held_out)
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
@@ -105,7 +106,7 @@ class TrialCache:
     def beats_minmax(self, plan: Plan) -> bool:
         if not self.effective(plan) or self.score(plan).worst_db < self.minmax.worst_db:
             return False
-        return self.merit(plan) > self.minmax.merit + _CHANCE_DB / math.sqrt(self.held_out)
+        return self.merit(plan) > self.minmax.merit + self.chance
 
     def _apply(self, method: Refinement, before: Trial) -> Trial | None:
         try:
@@ -208,8 +209,10 @@ def _search(cache: TrialCache) -> Plan:
         return plan
 
     # Errors that fitting removes can hide what an earlier method gains, so all are tried together.
-    plans = stage_by_stage([stage.fallback for stage in STAGES], _DOUBT_DB), _everything(cache)
-    best = max(plans, key=lambda plan: (cache.beats_minmax(plan), cache.merit(plan)))
+    chosen = stage_by_stage([stage.fallback for stage in STAGES], _DOUBT_DB)
+    # The methods usually help, so leaving some out must gain more than chance would.
+    handicaps = {chosen: cache.chance, _everything(cache): 0.0}
+    best = max(handicaps, key=lambda p: (cache.beats_minmax(p), cache.merit(p) - handicaps[p]))
     return best if cache.beats_minmax(best) else stage_by_stage([NOTHING] * len(STAGES))
 
 
