@@ -59,11 +59,9 @@ class Job:
             return suite.run_process((*command, "-o", self.result(tool)), variables)
 
     def score_peer(self, tool, python):
-        results = self.folder / "results.npy"
-        printed = output_of(
-            python, PEER, "run", self.model, self.result(tool), self.scored, results
-        )
-        return agreement(*np.load(results)) | {"in_float": printed.splitlines()[-1]}
+        out = self.folder / "results.npy"
+        printed = output_of(python, PEER, "run", self.model, self.result(tool), self.scored, out)
+        return agreement(*np.load(out)) | {"in_float": printed.splitlines()[-1]}
 
     def score_ours(self, tool, printed):
         models = [path.read_bytes() for path in (self.reference, self.result(tool))]
@@ -72,7 +70,7 @@ class Job:
         figures = {"narrow": narrow[1] if narrow else 100, "slowdown": slowdown(*models)}
         return agreement(*map(np.array, runs)) | figures
 
-    def mean_precision(self, tool):
+    def precision(self, tool):
         coco = suite.corpus() / "samples/coco128"
         command = *REQUANT, "compare", self.model, self.result(tool), "--json"
         command += "--samples", coco / "images", "--labels", coco / "instances.json"
@@ -116,16 +114,17 @@ def score_model(job, pythons, rounds):
         if "refused" in figures:
             print(f"  {tool:<15}", figures["refused"])
             continue
-        is_peer = tool in PEERS
-        figures |= (
-            job.score_peer(tool, python) if is_peer else job.score_ours(tool, figures["printed"])
-        )
+        if tool in PEERS:
+            figures |= job.score_peer(tool, python)
+        else:
+            figures |= job.score_ours(tool, figures["printed"])
         cells = [form.format(figures[key]) for key, form in COLUMNS.items() if key in figures]
         print(f"  {tool:<15}", "  ".join(cells), flush=True)
-        if is_peer:
+        if tool in PEERS:
             print("    With operands in float:", figures["in_float"])
         elif "as_float" not in figures:
-            print("    mAP on COCO128:", job.mean_precision(tool))
+            found = job.precision(tool)
+            print(f"    mAP on COCO128: {found['quantized']:.1%}, from {found['float']:.1%}")
         yield tool, figures["sqnr_db"]
 
 
@@ -147,9 +146,8 @@ def main():
         for tool in (tool for tool in OURS if {tool, "nncf"} <= scores.keys()):
             gains[tool].append(scores[tool] - scores["nncf"])
     for tool, each in gains.items():
-        print(
-            f"{tool}: {statistics.mean(each):+.1f} dB over NNCF on average, {min(each):+.1f} at worst"
-        )
+        mean = statistics.mean(each)
+        print(f"{tool}: {mean:+.1f} dB over NNCF on average, {min(each):+.1f} at worst")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def stages(model_path, samples_path):
     (problem,), (solution,) = quantized.problems, quantized.solutions
     refining = replace(problem, options=replace(options, effort=Effort.DEFAULT))
     trial = Trial(refining)
-    context = RefinementContext.of(refining, Observations(samples), frozenset())
+    context = RefinementContext(Observations(samples), refining.options, frozenset())
     tensors = [value.name for value in observed_values(problem.graph)]
     for method in (equalize, choose_ranges):  # so that their times leave out the passes
         method(trial, context)

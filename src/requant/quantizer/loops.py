@@ -62,7 +62,7 @@ def _quantize_loop(
         problem = replace(problem, statistics=statistics)
     trial = Trial(problem).with_facts(list(_carry_constraints(problem, loop.carries)))
     if steps is not None and options.effort is not Effort.MINMAX:
-        context = RefinementContext.of(problem, Observations(steps), shared=frozenset())
+        context = RefinementContext(Observations(steps), options, shared=frozenset())
         trial = fit_layers(trial, context, _THOROUGHNESS) or trial
     return replace(loop, body=trial.integer)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -10,8 +10,7 @@ import numpy as np
 from requant.data import Samples
 from requant.ir import Array, Batch, DType, Graph, Value
 from requant.options import Effort
-from requant.quantizer.domains import calibrate_problem
-from requant.quantizer.refine.search import split_samples
+from requant.quantizer.held_out import FEWEST_TO_SPLIT, split_samples
 from requant.quantizer.refine.trial import Trial
 from requant.quantizer.rules import is_decision
 from requant.runtime.base import Runtime
@@ -27,10 +26,8 @@ from requant.runtime.measure import (
 from requant.runtime.observers import merged
 from requant.runtime.streams import for_results, real_outputs, streamed
 
-_FEWEST_TO_SPLIT = 8
 _KEPT_VALUES = 2**23
 _SAMPLES, _STEPS = (4, 256), (4, 1024)
-_MOST_FOR_RANGES = 512
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class Gauge:
         self.titles = [part_title(port, part.name) for port, part in listed]
         self.are_quantities = np.array([part.is_quantity for _, part in listed], bool)
 
-        self._is_held_out = len(samples) >= _FEWEST_TO_SPLIT
+        self._is_held_out = len(samples) >= FEWEST_TO_SPLIT
         self.fitting, self.held_out = split_samples(samples) if self._is_held_out else [samples] * 2
         self._use(self.held_out)
         self._throughout = self.on(samples) if self._states else None
@@ -113,8 +110,7 @@ class Gauge:
         problem = trial.problem
         rests_on_all = not trial.codes and problem.options.effort is Effort.MINMAX
         if self._is_held_out and rests_on_all and trial.has_choices:
-            statistics = calibrate_problem(problem, self.fitting.spread(_MOST_FOR_RANGES))
-            trial = Trial(replace(problem, statistics=statistics))
+            trial = Trial(problem.without_held_out())
         graph = self.cut(trial.finished)
         runtime = trial.runtime(graph)
         name = "LiteRT" if isinstance(runtime, LiteRTRuntime) else problem.description.like

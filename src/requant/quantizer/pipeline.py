@@ -32,6 +32,7 @@ from requant.quantizer.rules import LayerTypes, layer_name
 from requant.quantizer.trained import trained_grid
 from requant.quantizer.variances import steady_variances
 from requant.quantizer.widening import Widening, with_entries
+from requant.runtime.batches import blas_threads
 from requant.solver import Solution, UnknownRangeError
 from requant.support.diagnostics import collect_remarks, note, repeat
 from requant.support.errors import SamplesError
@@ -55,6 +56,7 @@ class Quantized:
     """One for each graph, if it was measured."""
 
 
+@blas_threads(1)
 def quantize_model(
     model: Model,
     samples: Sequence[Samples | None] | None,

@@ -109,6 +109,11 @@ class Problem:
         statistics = self.statistics.get(value.name)
         return statistics.range if statistics else Interval()
 
+    def without_held_out(self) -> "Problem":
+        """With the statistics of only those samples that may be fitted on."""
+        statistics = {name: each.fitting or each for name, each in self.statistics.items()}
+        return replace(self, statistics=statistics)
+
     def range_of(self, value: Value, anchor: Anchor) -> Range:
         """What was observed, as a fact."""
         if value.is_constant:

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Generic, TypeVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from requant.ir import Array, Batch, DType, Graph, State, TensorType, Value
 from requant.support.errors import ModelError, SamplesError, UsageError
@@ -22,6 +24,16 @@ def thread_count(threads: int | None) -> int:
     if threads < 1:
         raise UsageError(f"The number of threads is {threads}. Give 1 or more.")
     return threads
+
+
+@contextmanager
+def blas_threads(threads: int | None) -> Iterator[None]:
+    """How many NumPy's matrix products may use. They spin after each, which slows other threads."""
+    with _thread_pools().limit(limits=thread_count(threads), user_api="blas"):
+        yield
+
+
+_thread_pools = cache(ThreadpoolController)
 
 
 def count_samples(batch: Batch, ports: _Ports) -> int:

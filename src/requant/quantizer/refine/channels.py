@@ -13,7 +13,6 @@ import numpy as np
 from requant import ops
 from requant.ir import Array, Graph, Node, Registry, Rewriter, Value, is_a, rebuild
 from requant.quantizer.refine.im2col import Im2Col
-from requant.solver.groups import Partition
 
 PINNED = 0
 """The number of all channels that must stay as they are."""
@@ -45,7 +44,7 @@ class _ChannelGroups:
 
     def __init__(self, carriers: Collection[Value]) -> None:
         self.carriers = carriers
-        self._sets: Partition[int] = Partition()
+        self._pairs = [np.full((2, 1), PINNED)]
         self._count = PINNED + 1
         self._numbers: dict[Value, Array] = {}
 
@@ -63,9 +62,7 @@ class _ChannelGroups:
 
     def join(self, value: Value, numbers: Array) -> None:
         """Group the channels of `value` with `numbers`. Either side may be one for all."""
-        pairs = np.stack(np.broadcast_arrays(self.of(value), numbers), 1)
-        for pair in pairs.tolist():
-            self._sets.join(*sorted(map(self._sets.find, pair)))
+        self._pairs.append(np.stack(np.broadcast_arrays(self.of(value), numbers)))
 
     def pin(self, *values: Value) -> None:
         for value in values:
@@ -73,7 +70,12 @@ class _ChannelGroups:
                 self.join(value, np.array([PINNED]))
 
     def settled(self) -> dict[Value, Array]:
-        roots = [self._sets.find(number) for number in range(self._count)]
+        # Channels are too many to visit one by one, so all pairs hook their roots at once.
+        pairs, roots = np.concatenate(self._pairs, axis=1), np.arange(self._count)
+        while np.ptp(ends := roots[pairs], axis=0).any():
+            np.minimum.at(roots, ends.max(0), ends.min(0))
+            while (roots != roots[roots]).any():
+                roots = roots[roots]
         _, dense = np.unique(roots, return_inverse=True)
         return {value: dense[numbers] for value, numbers in self._numbers.items()}
 

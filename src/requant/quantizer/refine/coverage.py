@@ -26,7 +26,9 @@ _BLEND = 0.5
 
 def measure_support(graph: Graph, seen: Channels) -> float:
     """The share of a correction that the samples support: from 0, if all are alike, to 1."""
-    results = [node.output.name for node in graph.nodes if is_a(node, ops.Weighted)]
+    weighted = (node for node in graph.nodes if is_a(node, ops.Weighted))
+    # A mere factor for each channel repeats what the layer before it tells.
+    results = [n.output.name for n in weighted if n.inputs[1].type.size > n.output.shape[-1]]
     layers = [seen[name] for name in results if name in seen]
     if not layers:
         return 1.0

@@ -81,9 +81,9 @@ class Equalizer:
     trusts: tuple[float, float] = TRUST
 
     def run(self, trial: Trial) -> Trial | None:
-        if not self.context.support:
+        if not (support := self.context.support(trial.problem)):
             return None
-        trial = self._fill_excitations(trial)
+        trial = self._fill_excitations(trial, support)
         problem, free = trial.problem, _scalable_layers(trial, self.context)
         numbers = group_channels(problem.graph, _pinned(trial, self.context))
         movable = {value for value, each in numbers.items() if (each != PINNED).any()}
@@ -95,7 +95,7 @@ class Equalizer:
         tensors = self.summarize(trial, watched)
         kernels = [WeightSummary.of(trial, node) for node in layers]
         tensors = with_zero_placed(tensors, kernels, self.floors)
-        by_number = shrunk(balance(tensors, kernels), self.context.support)
+        by_number = shrunk(balance(tensors, kernels), support)
         gains = {name: by_number[tensor.numbers] for name, tensor in tensors.items()}
         caps = (
             Cap(Anchor(name), (tensors[name].low * gains[name]).min(), np.inf, why=SHUT)
@@ -106,7 +106,7 @@ class Equalizer:
         problem = replace(problem, facts=(*problem.facts, *caps), options=self.context.options)
         return calibrated(problem, self.context.seen)
 
-    def _fill_excitations(self, trial: Trial) -> Trial:
+    def _fill_excitations(self, trial: Trial, support: float) -> Trial:
         """Scale the factors of each squeeze-and-excite until they fill their range.
 
         The other factor is scaled afterwards, and the product takes the gains of both.
@@ -129,7 +129,7 @@ class Equalizer:
         for factor in (tensors[x.name] for x in factors if x in watched):
             np.minimum.at(most, factor.numbers, factor.room(np.ones_like(factor.low)))
         by_number = np.ones_like(most)
-        by_number[own] = shrunk(most[own], self.context.support)
+        by_number[own] = shrunk(most[own], support)
         gains = {name: by_number[tensor.numbers] for name, tensor in tensors.items()}
         return Trial(self.context.seen.scaled(trial.problem, gains))
 

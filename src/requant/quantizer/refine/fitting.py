@@ -18,6 +18,7 @@ from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.trial import RefinementContext, Trial
 from requant.quantizer.rules import operand_anchor
 from requant.runtime.base import RuntimeFactory, feed
+from requant.runtime.batches import blas_threads
 from requant.runtime.litert import LiteRTRuntime
 from requant.solver import Anchor, Candidate, Interval
 from requant.support.diagnostics import progress
@@ -29,6 +30,7 @@ _MOST_STEPS = 1024
 """A step of a stream gives a layer few rows, and is much like the step before."""
 _CARRIED_BYTES = 2**28
 _PATCH_VALUES = 6 * 2**20
+_MACS_FOR_THREADS = 2**31
 
 
 def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) -> Trial | None:
@@ -45,14 +47,16 @@ def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) 
     encoded = feed(batch, graph.input_types, trial.integer.input_types)
     integers = Cursor(trial.integer, encoded, trial.runtime)
     twins = dict(zip(_weighted(graph), _weighted(trial.integer), strict=True))
-    codes: dict[Anchor, Array] = {}
+    codes, support = dict[Anchor, Array](), context.support(trial.problem)
     with progress("Fitting weights", len(layers)) as advance:
         for node in layers:
             twin = twins[node]
             picks = _pick_rows(Im2Col(node), count, thoroughness)
             inputs = floats.read(node.input), integers.read(twin.input)
             storage = trial.weights(node).candidate if node in free else None
-            fitted = _fit(node, twin, *inputs, picks, storage, context.support)
+            is_large = len(picks) * node.inputs[1].type.size > _MACS_FOR_THREADS
+            with blas_threads(threads if is_large else 1):
+                fitted = _fit(node, twin, *inputs, picks, storage, support)
             pairs = zip(twin.inputs[1:], fitted, strict=True)
             integers.substitute(twin, [twin.input, *(replace(v, data=data) for v, data in pairs)])
             codes |= {operand_anchor(node, index): data for index, data in enumerate(fitted, 1)}

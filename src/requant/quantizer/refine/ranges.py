@@ -166,9 +166,9 @@ def _off_whole(numbers: Array) -> Array:
 
 
 def calibrated(problem: Problem, seen: Observations) -> Trial:
-    """A fresh start from the extremes of the samples."""
+    """A fresh start from the problem's statistics."""
     facts = tuple(fact for fact in problem.facts if not _is_proposal(fact))
-    return with_headroom(Trial(seen.ranges(replace(problem, facts=facts))), seen)
+    return with_headroom(Trial(replace(problem, facts=facts)), seen)
 
 
 def with_headroom(trial: Trial, seen: Observations) -> Trial:
@@ -203,7 +203,8 @@ def choose_ranges(
     batch = context.seen.samples.spread(_LEVEL_SAMPLES).read()
     inputs = {value: batch[port] for port, value in graph.inputs.items()}
     channels, histograms = context.seen.channels(trial.problem), _histograms(trial, context.seen)
-    output_room = 1 + 2 / (1 + context.effective_samples)
+    samples = context.effective_samples(trial.problem)
+    output_room = 1 + 2 / (1 + samples)
 
     def choose(cluster: Cluster, tensors: Sequence[Value]) -> tuple[Interval, str]:
         if ends := _on_levels(trial, cluster, tensors, inputs):
@@ -214,7 +215,7 @@ def choose_ranges(
         ends = least_error_range(
             *_tails_of_all(trial, histograms, tensors, louder),
             cluster.candidate,
-            context.effective_samples,
+            samples,
             room=room,
         )
         return ends, "this leaves the least error from clipping and rounding together"

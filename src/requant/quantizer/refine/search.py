@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 
-import numpy as np
-
 from requant.data import Samples
-from requant.ir import Array, DType, Graph
+from requant.ir import DType, Graph
 from requant.options import QuantizeOptions
 from requant.quantizer.costs import work
+from requant.quantizer.held_out import FEWEST_TO_SPLIT, split_samples
 from requant.quantizer.refine.equalization import equalize, equalize_through_gates
 from requant.quantizer.refine.fitting import fit_layers
 from requant.quantizer.refine.observations import Observations
@@ -50,10 +49,6 @@ _DARING = 2.5
 """Samples count for so much more in a poor model, which has more to gain than to lose, and with
 16-bit activations, which have room to spare and no noise to fit."""
 
-_FEWEST_SAMPLES = 8
-_MOST_HELD_OUT = 64
-_STRETCHES, _LONGEST_STRETCH = 3, 256
-
 
 class TrialCache:
     """Plans that start alike share the work."""
@@ -70,13 +65,12 @@ class TrialCache:
         self.obstacles: dict[str, ModelError] = {}
         """Why methods could not be applied, by name."""
         # Ranges that had seen the held-out samples would hide what clipping costs.
-        self._start = calibrated(minmax.problem, context.seen)
+        self._start = calibrated(minmax.problem.without_held_out(), context.seen)
         # A stretch of a stream has extremes of its own, and whatever had seen them would win.
         self.minmax = self._score(self._start if graph.states else minmax)
         self.is_poor = self.minmax.worst_db < _POOR_DB
         dares = self.is_poor or context.options.activations is DType.INT16
-        support = min(context.support * _DARING, 1) if dares else context.support
-        self._context = replace(context, support=support)
+        self._context = replace(context, daring=_DARING) if dares else context
         self._trials: dict[tuple[Trial, Refinement], Trial] = {}
 
     def trial(self, plan: Plan) -> Trial:
@@ -161,15 +155,14 @@ def improve(
     def unrefined(why: str) -> Refined:
         return Refined(minmax, (f"Fell back to minmax: {why}",))
 
-    if (count := len(samples)) < _FEWEST_SAMPLES:
+    if (count := len(samples)) < FEWEST_TO_SPLIT:
         return unrefined(
             f"with {count}, there are too few samples to tell whether refinement helps. "
-            f"It takes {_FEWEST_SAMPLES}, and 100 or more are best."
+            f"It takes {FEWEST_TO_SPLIT}, and 100 or more are best."
         )
     fitting, held_out = split_samples(samples)
     try:
-        problem = replace(minmax.problem, options=options)
-        context = RefinementContext.of(problem, Observations(fitting), shared)
+        context = RefinementContext(Observations(fitting), options, shared)
         cache = TrialCache(minmax, context, held_out)
     except ModelError as error:
         return unrefined(f"refinement cannot be scored, as {_first_line(error)}")
@@ -177,25 +170,6 @@ def improve(
     if not cache.beats_minmax(best):
         return unrefined(f"refinement was not clearly better on {cache.held_out} held-out samples.")
     return Refined(cache.trial(best), tuple(_account(cache, best)))
-
-
-def split_samples(samples: Samples) -> tuple[Samples, Samples]:
-    """Those to fit on, and those to hold out: a seeded choice, as files are often sorted."""
-    count = len(samples)
-    if samples.stream_starts:
-        held_out = _stretches(count)
-    else:
-        held_out = np.random.default_rng(0).permutation(count)[: min(count // 4, _MOST_HELD_OUT)]
-    fitting = np.setdiff1d(np.arange(count), held_out)
-    return samples.take(fitting.tolist()), samples.take(sorted(held_out.tolist()))
-
-
-def _stretches(count: int) -> Array:
-    """Steps are much like their neighbours, so they are held out together: the middles of parts."""
-    parts = min(_STRETCHES, count // 4)
-    length = min(count // parts // 4, _LONGEST_STRETCH)
-    starts = (2 * np.arange(parts) + 1) * count // (2 * parts) - length // 2
-    return np.add.outer(starts, np.arange(length)).ravel()
 
 
 def _search(cache: TrialCache) -> Plan:

@@ -30,7 +30,7 @@ _LARGEST_GAIN = 32
 
 def smooth(trial: Trial, context: RefinementContext) -> Trial | None:
     problem = trial.problem
-    if not context.support or not find_residual_stream(problem.graph):
+    if not find_residual_stream(problem.graph) or not (support := context.support(problem)):
         return None
     layers = [node for node in context.free_layers(trial) if _is_free_and_narrow(trial, node)]
     entries = _entries(trial, layers)
@@ -43,7 +43,7 @@ def smooth(trial: Trial, context: RefinementContext) -> Trial | None:
     gains = _entry_gains(trial, layers, tensors) | {
         y.name: _exit_gains(tensors[y.name]) for y in exits
     }
-    gains = {x.name: shrunk(gains[x.name], context.support) for x in (*entries, *exits)}
+    gains = {x.name: shrunk(gains[x.name], support) for x in (*entries, *exits)}
 
     factors = _Factors(set(layers), entries, exits, gains)
     graph = rebuild(problem.graph, factors.visit)
@@ -55,7 +55,8 @@ def smooth(trial: Trial, context: RefinementContext) -> Trial | None:
         if floors[y.name] > problem.observed(y).low
     )
     types, facts = {**problem.types, **factors.types}, (*problem.facts, *caps)
-    smoothed = calibrated(replace(problem, graph=graph, types=types, facts=facts), context.seen)
+    problem = context.seen.ranges(replace(problem, graph=graph, types=types, facts=facts))
+    smoothed = calibrated(problem, context.seen)
     return smoothed.with_facts(list(_without_headroom(smoothed, entered)))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple, Self, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -33,6 +33,8 @@ from requant.solver import Anchor, Cluster, Constraint, Salience, Solution
 
 _KEPT_BYTES = 2**26
 _FEWEST_SAMPLES = 8
+_MACS_FOR_A_KERNEL = 2**18
+"""On a trial's samples, so many in 16 bits take LiteRT as long as a kernel takes to compile."""
 _HEADS = (ops.Softmax, ops.LogSoftmax, ops.ArgExtreme)
 
 
@@ -87,8 +89,8 @@ class Trial:
         """What computes `graph` as the target would."""
         description, threads = self.problem.description, self.problem.options.threads
         # LiteRT spares us generating code, but it is slow to multiply in 16 bits.
-        multiplying = filter(count_macs, graph.nodes)
-        is_wide = any(x.dtype is DType.INT16 for node in multiplying for x in node.inputs)
+        wide = (node for node in graph.nodes if any(x.dtype is DType.INT16 for x in node.inputs))
+        is_wide = sum(map(count_macs, wide)) > _MACS_FOR_A_KERNEL * len(graph.nodes)
         if description.runs_in_litert and not is_wide:
             return LiteRTRuntime(graph, threads)
         return GraphRuntime(graph, ARITHMETICS[description.like], threads=threads)
@@ -106,21 +108,19 @@ class RefinementContext:
     """What a method may learn from, and what it must leave alone."""
 
     seen: Observations
-    support: float
-    """The share of each correction that the samples support."""
     options: QuantizeOptions
     shared: frozenset[str]
     """The layers whose weights are stored once for several readers."""
+    daring: float = 1.0
+    """How many times as far as usual the samples are trusted."""
 
-    @classmethod
-    def of(cls, problem: Problem, seen: Observations, shared: frozenset[str]) -> Self:
-        support = measure_support(problem.graph, seen.channels(problem))
-        return cls(seen, support, problem.options, shared)
+    def support(self, problem: Problem) -> float:
+        """The share of each correction that the samples support."""
+        return min(self.daring * measure_support(problem.graph, self.seen.channels(problem)), 1)
 
-    @property
-    def effective_samples(self) -> float:
+    def effective_samples(self, problem: Problem) -> float:
         """How many samples that all differ would tell as much."""
-        return 1 + self.support**2 * (len(self.seen.samples) - 1)
+        return 1 + self.support(problem) ** 2 * (len(self.seen.samples) - 1)
 
     def read(self, most: int) -> Batch:
         """At most so many samples and mixtures, in their proportion, and shuffled."""
