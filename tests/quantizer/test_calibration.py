@@ -1,5 +1,6 @@
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from requant import ops
 from requant.data import open_samples
 from requant.formats.tflite import read_tflite
 from requant.quantizer.calibration import calibrate
+from requant.quantizer.held_out import split_samples
 from requant.quantizer.refine.histograms import observe_histograms
 from requant.runtime.litert import LiteRTRuntime
 from requant.runtime.observers import merged
@@ -28,7 +30,8 @@ def histograms(graph, samples, threads=None):
 
 
 def ranges(graph, samples, threads):
-    return calibrate(graph, samples, threads=threads)
+    found = calibrate(graph, samples, threads=threads)
+    return {name: replace(each, fitting=None) for name, each in found.items()}
 
 
 def test_ranges_and_histograms_are_those_of_the_values():
@@ -55,6 +58,21 @@ def test_each_tensor_of_a_deep_graph_gets_its_own_range():
     for times, value in enumerate([x, *sums], 1):
         assert found[value.name].range == (-3 * times, 5 * times)
         assert sorted(counted[value.name].counts) == sorted(Counter(values.flat).values())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_pass_also_gives_the_ranges_without_the_held_out_samples(threads):
+    graph = doubling(1, 2**16)
+    values = np.zeros((200, 1, 2**16), np.float32)
+    values[:, 0, 0] = np.arange(200)
+    samples = open_samples(values, graph.input_types)
+    assert samples.batch_size < len(samples)
+    fitting, held_out = split_samples(samples)
+    values[held_out.indices, 0, 1] = 1000
+
+    found = calibrate(graph, open_samples(values, graph.input_types), threads=threads)["y"]
+
+    assert (found.high, found.fitting.high) == (2000, 2 * max(fitting.indices))
 
 
 def test_a_state_is_calibrated_on_what_it_holds_in_the_stream(monkeypatch):
