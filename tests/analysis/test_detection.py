@@ -15,6 +15,7 @@ from requant.data.boxes import Annotation, BoxLabels
 from requant.data.pictures import Frame
 from requant.ir import Builder, DType, Model, TensorType
 from requant.options import SampleOptions
+from requant.runtime.fidelity import ModelPair
 from tests.helpers.needs import need_package
 from tests.helpers.tflite_files import RawFile
 
@@ -224,3 +225,16 @@ def test_a_box_vouches_for_one_detection_of_its_own_class():
         )
 
     assert boxes(0, 0, 1).count_in(boxes(0, 2)) == 1
+
+
+def test_boxes_come_from_the_run_that_measures_the_outputs(pictures, monkeypatch):
+    counts, run = [], ModelPair.run
+
+    def counting(pair, batch, first):
+        counts.append(len(batch["x"]))
+        return run(pair, batch, first)
+
+    monkeypatch.setattr(ModelPair, "run", counting)
+    comparison = requant.compare(detector(rows(3, 3)), detector(rows(2, 3)), pictures, **OPTIONS)
+    assert comparison.detections.survived == 4
+    assert sum(counts) == 2

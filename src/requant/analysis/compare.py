@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from requant.analysis.detection import Detecting, Detections, measure_detections
+from requant.analysis.detection import Detecting, Detections, box_observer
 from requant.analysis.diagnosis import Finding, diagnose, worst_layers
 from requant.analysis.drift import Drift
 from requant.analysis.figures import LayerFigures
@@ -64,13 +64,13 @@ def compare_models(
     whole, step = reference, step_of(quantized)
     if isinstance(step, GraphRuntime):
         reference = _with_outputs_of(reference, step.graph)
-    detections = measure_detections(
-        whole, reference, load, quantized, samples, detecting or Detecting()
-    )
-    if detections:  # Folders of its pictures are no classes.
+    boxes = box_observer(whole, reference, load, quantized, samples, detecting or Detecting())
+    if boxes:  # Folders of its pictures are no classes.
         samples = replace(samples, all_labels=Labels())
     original = streamed(load(reference), reference.states)
-    outputs, top1, rmse, drift = measure_outputs(reference, original, quantized, samples)
+    watch = boxes.add if boxes else None
+    outputs, top1, rmse, drift = measure_outputs(reference, original, quantized, samples, watch)
+    detections = boxes.detections() if boxes else None
     layers: tuple[LayerFigures, ...] = ()
     layer_samples = 0
     if isinstance(step, GraphRuntime):

@@ -1,7 +1,7 @@
 """The outputs of a quantized model beside the float model's: their error, and top-1 accuracy."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -167,9 +167,16 @@ def _measure_regression(output: str, targets: Array, answers: Sequence[Array]) -
 
 
 def measure_outputs(
-    graph: Graph, reference: Runtime, quantized: Runtime, samples: Samples
+    graph: Graph,
+    reference: Runtime,
+    quantized: Runtime,
+    samples: Samples,
+    watch: Callable[[Batch, Batch], None] | None = None,
 ) -> tuple[tuple[OutputFigures, ...], Accuracy | None, Regression | None, tuple[Drift, ...]]:
-    """The error of each output of `graph`, and with labels how well both models answer them."""
+    """The error of each output of `graph`, and with labels how well both models answer them.
+
+    `watch` is shown both models' outputs, shard by shard and in order.
+    """
     samples = samples.steps(range(len(samples))) if samples.stream_starts else samples
     periods = Periods.of(samples) if samples.stream_starts else None
     reference, quantized = (over(for_results(each), samples) for each in (reference, quantized))
@@ -186,18 +193,21 @@ def measure_outputs(
         port: CellLayout.of(graph.outputs[twins[port]], labels).in_shape(type.shape)
         for port, type in quantized.outputs.items()
     }
-    task = partial(
-        _measure_shard, ModelPair(reference, quantized, twins), layouts, periods, scores or values
-    )
+    pair, answer = ModelPair(reference, quantized, twins), scores or values
+    wanted = [port for port in layouts if watch or port == answer]
+    task = partial(_measure_shard, pair, layouts, periods, wanted)
     moments, errors, answers = dict[str, Moments](), dict[str, Errors](), list[Array]()
     in_time: dict[str, PeriodErrors] = {}
-    for more_moments, more_errors, more_in_time, both in map_shards(
+    for more_moments, more_errors, more_in_time, kept in map_shards(
         task, samples, "Comparing outputs"
     ):
         in_time = merged([*in_time.items(), *more_in_time.items()])
         moments = merged([*moments.items(), *more_moments.items()])
         errors = merged([*errors.items(), *more_errors.items()])
-        if both is not None:
+        if watch:
+            watch(*kept)
+        if answer:
+            both = np.stack([side[answer] for side in kept])
             rows = both.reshape(2, both.shape[1] * per_run, -1)
             answers.append(choose(rows) if scores else rows)
     figures = tuple(
@@ -220,19 +230,16 @@ def _measure_shard(
     pair: ModelPair,
     layouts: Mapping[str, CellLayout],
     periods: Periods | None,
-    answer: str | None,
+    wanted: Sequence[str],
     batch: Batch,
     first: int,
-) -> tuple[dict[str, Moments], dict[str, Errors], dict[str, PeriodErrors], Array | None]:
+) -> tuple[dict[str, Moments], dict[str, Errors], dict[str, PeriodErrors], list[Batch]]:
+    """The figures, and each model's values at the `wanted` ports."""
     expected, actual = pair.run(batch, first)
     moments = {port: Moments.of(each, expected[port]) for port, each in layouts.items()}
     errors = {port: Errors.of(each, expected[port], actual[port]) for port, each in layouts.items()}
     in_time = {
         port: periods.errors(expected[port], actual[port], first) for port in layouts if periods
     }
-    return (
-        moments,
-        errors,
-        in_time,
-        np.stack([expected[answer], actual[answer]]) if answer else None,
-    )
+    kept = [{port: side[port] for port in wanted} for side in (expected, actual)]
+    return moments, errors, in_time, kept

@@ -1,6 +1,6 @@
-"""Running both forms of a detector, and holding their boxes against each other and the labels."""
+"""Holding the boxes of both forms of a detector against each other and the labels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,8 +13,6 @@ from requant.data.pictures import Frame, read_picture
 from requant.ir import Batch, DType, Graph
 from requant.options import Decoder, HeadName, SampleOptions
 from requant.runtime.base import Runtime, RuntimeFactory, laid_out, pair_ports, run_real, stored
-from requant.runtime.fidelity import ModelPair
-from requant.runtime.shards import map_shards
 from requant.support.errors import UsageError
 
 _SURE = 0.25
@@ -47,14 +45,58 @@ class Detections:
     map50: MeanPrecision | None = None
 
 
-def measure_detections(
+class BoxObserver:
+    """Gathers both models' boxes. `tail` finishes the float model's outputs that `twins` name."""
+
+    def __init__(
+        self,
+        head: Head,
+        tail: Graph,
+        load: RuntimeFactory,
+        twins: Mapping[str, str],
+        samples: Samples,
+        labels: BoxLabels | None,
+        frame: Frame,
+        options: SampleOptions,
+    ) -> None:
+        self._head, self._tail, self._twins, self._samples = head, tail, twins, samples
+        self._labels, self._frame, self._options = labels, frame, options
+        self._ids = labels.category_ids(head.classes) if labels else ()
+        self._finish = load(tail) if tail.nodes else None
+        self._floats, self._ours = list[Boxes](), list[Boxes]()
+
+    def add(self, expected: Batch, actual: Batch) -> None:
+        """Each model's real values on the next samples, by the quantized one's ports."""
+        self._floats += self._decoded(expected)
+        self._ours += self._decoded(actual)
+
+    def detections(self) -> Detections:
+        floats, ours = (side[: self._samples.row_count] for side in (self._floats, self._ours))
+        counts, labels = _survival(self._head, floats, ours), self._labels
+        if not labels:
+            return counts
+        return _with_precision(counts, labels, self._ids, floats, ours, self._frame, self._options)
+
+    def _decoded(self, outputs: Batch) -> Iterator[Boxes]:
+        batch = {
+            twin: laid_out(outputs[port], self._tail.inputs[twin].shape)
+            for port, twin in self._twins.items()
+        }
+        if finish := self._finish:
+            codes = {port: stored(batch[port], type) for port, type in finish.inputs.items()}
+            batch = run_real(finish, codes, finish.inputs)
+        for values in zip(*_by_picture(batch, self._samples).values(), strict=True):
+            yield self._head.decode(dict(zip(batch, values, strict=True)))
+
+
+def box_observer(
     whole: Graph,
     cut: Graph,
     load: RuntimeFactory,
     quantized: Runtime,
     samples: Samples,
     told: Detecting,
-) -> Detections | None:
+) -> BoxObserver | None:
     """None for a model that is no detector. `cut` is `whole` with the outputs of `quantized`."""
     columns = [each for each in samples.columns.values() if each.port.frame]
     frame = columns[0].port.frame if len(columns) == 1 and not whole.states else None
@@ -68,30 +110,8 @@ def measure_detections(
                 "also takes a function."
             )
         return None
-    ids = told.labels.category_ids(head.classes) if told.labels else ()
     twins = pair_ports(cut.output_types, quantized.outputs, "outputs")
-    pair, finish = ModelPair(load(cut), quantized, twins), load(tail) if tail.nodes else None
-
-    def decoded(outputs: Batch) -> Iterator[Boxes]:
-        batch = {
-            twins[port]: laid_out(values, cut.outputs[twins[port]].shape)
-            for port, values in outputs.items()
-        }
-        if finish:
-            codes = {port: stored(batch[port], type) for port, type in finish.inputs.items()}
-            batch = run_real(finish, codes, finish.inputs)
-        for values in zip(*_by_picture(batch, samples).values(), strict=True):
-            yield head.decode(dict(zip(batch, values, strict=True)))
-
-    floats, ours = list[Boxes](), list[Boxes]()
-    for expected, actual in map_shards(pair.run, samples, "Comparing detections"):
-        floats += decoded(expected)
-        ours += decoded(actual)
-    del floats[samples.row_count :], ours[samples.row_count :]
-    counts = _survival(head, floats, ours)
-    if not told.labels:
-        return counts
-    return _with_precision(counts, told.labels, ids, floats, ours, frame, columns[0].options)
+    return BoxObserver(head, tail, load, twins, samples, told.labels, frame, columns[0].options)
 
 
 def _head(
