@@ -116,6 +116,25 @@ def test_the_layer_is_blamed_whose_error_reaches_the_output():
     assert stem.output_sqnr_db < 15 < 25 < stem.own_sqnr_db
 
 
+def test_of_layers_that_each_ruin_the_output_the_earliest_is_blamed():
+    layer = requant.compare(MODEL, quantized(), TEST).layers[1]
+    costs = {"fair": 12.0, "early": -2.0, "poor": 3.0, "late": -16.0}
+    layers = [replace(layer, name=name, output_sqnr_db=cost) for name, cost in costs.items()]
+    assert [each.name for _, each in worst_layers(layers)] == ["early", "late", "poor", "fair"]
+
+
+def test_clipping_what_an_operand_was_rounded_to_is_no_error():
+    b = Net()
+    x = b.real("x", 1, 16)
+    source = Model((b.finish([b.add(ops.Mul(), x, b.constant(np.r_[0, np.ones(15)]), name="y")]),))
+    samples = X * np.float32([200, *[1] * 15])  # a step of x is larger than any result
+    comparison = requant.compare(
+        source, requant.quantize(source, samples, effort="minmax"), samples
+    )
+    assert comparison.layers[1].own_sqnr_db > 35
+    assert comparison.findings[0].layer == "x"
+
+
 def test_a_regression_is_judged_by_its_rmse():
     b = Net()
     weights = b.normal(1, 16)

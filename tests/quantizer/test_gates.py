@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import requant
 from requant import ops
+from requant.analysis.diagnosis import worst_layers
 from requant.analysis.explain import explain_tensor
+from requant.ir import Model
 from requant.lowering.arithmetics.xnnpack_limits import why_not_xnnpack
 from requant.numerics.windows import Window
 from requant.options import Effort
@@ -89,6 +92,14 @@ def test_opened_gates_are_legal_on_other_targets(name):
     outcome = refined(graph, description=target.description)
     assert "through gates" in outcome.remarks.notes[-1]
     target.legalize(outcome.graph, WriteOptions())
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_compare_takes_the_factors_through_a_gate_for_no_error(kind):
+    graph = gated(kind)
+    comparison = requant.compare(Model((graph,)), refined(graph).quantized.model, pictures(graph))
+    assert min(layer.sqnr_db for layer in comparison.layers) > 20
+    assert worst_layers(comparison.layers)[0][0] > comparison.outputs[0].sqnr_db - 3
 
 
 def test_a_good_model_gets_no_more_operators():

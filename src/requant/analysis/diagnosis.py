@@ -195,10 +195,14 @@ def _recipe(layers: Sequence[LayerFigures], setting: str) -> str:
 
 
 def worst_layers(layers: Sequence[LayerFigures]) -> list[tuple[float, LayerFigures]]:
-    """By what each costs at the outputs or, where that is not known of any, by its own error."""
+    """By what each costs at the outputs or, where that is not known of any, by its own error.
+
+    An error that is as large as the signal leaves the layers after it nothing to lose, so of
+    several such the earliest comes first.
+    """
     measured = [(x.output_sqnr_db, x) for x in layers if x.output_sqnr_db is not None]
     measured = measured or [(x.own_sqnr_db, x) for x in layers if x.own_sqnr_db is not None]
-    return sorted(measured, key=lambda pair: pair[0])
+    return sorted(measured, key=lambda pair: max(pair[0], 0))
 
 
 def _reach(ends: tuple[float, float]) -> float:

@@ -1,6 +1,6 @@
 """The error of each layer: what has accumulated by then, and what it adds by itself."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -84,7 +84,8 @@ def measure_layers(
     some = samples.spread(min(max(_VALUES_IN_ALL // per_sample, _FEWEST_SAMPLES), _MOST_SAMPLES))
     read = partial(_read, pair, some, max(_VALUES_AT_ONCE // per_sample, 1))
 
-    gains = _fit_gains(read, twins.keys() & rescaled_values(graph, comparable))
+    rescaled = twins.keys() & rescaled_values(graph, comparable)
+    gains = _fit_gains(read, {v: GainFit(_heeded(v, twins[v], reference)) for v in rescaled})
     observers = [LayerObserver(value, reference, quantized, twins, gains) for value in results]
     for wanted, actual in read("Comparing layers"):
         for observer in observers:
@@ -139,8 +140,7 @@ def _read(
             advance(size)
 
 
-def _fit_gains(read: _Reader, rescaled: Iterable[Value]) -> dict[Value, Array]:
-    fits = {value: GainFit() for value in rescaled}
+def _fit_gains(read: _Reader, fits: Mapping[Value, GainFit]) -> dict[Value, Array]:
     if fits:
         for wanted, actual in read("Finding rescaled channels"):
             for value, fit in fits.items():
@@ -179,10 +179,12 @@ class LayerObserver:
     def own_error(self, wanted: Batch, is_refitted: bool) -> tuple[Value, Array]:
         """The float model's tensor, and what this layer adds to it.
 
-        Refitted weights depart on purpose, to cancel earlier errors, so only rounding counts.
+        Refitted weights depart on purpose, to cancel earlier errors, so only rounding counts. So
+        too between rescaled channels, where the doubt in the fitted gains would pass for error.
         """
         value, twin = self.value, self._twins[self.value]
-        if self._original and not is_refitted:
+        is_rescaled = not self._gains.keys().isdisjoint((value, *self._layer.operands))
+        if self._original and not (is_refitted or is_rescaled):
             ideal, actual = self._alone(self._original, wanted)
         else:
             ideal = self._ideal(wanted[value.name])
@@ -199,10 +201,17 @@ class LayerObserver:
             floats[twin.name] = laid_out(real(rounded, operand.type) / gain, twin.shape)
         (actual,) = self._runtime.run(codes).values()
         ideal = self._ideal(laid_out(_evaluate(original, floats), value.shape))
+        if ends := code_range(value):
+            # To clip what only the operands' rounding has pushed out of range does no harm.
+            true = self._ideal(wanted[value.name])
+            ideal = ideal.clip(np.minimum(true, ends[0]), np.maximum(true, ends[1]))
         return ideal, real(actual, value.type)
 
     def _ideal(self, floats: Array) -> Array:
-        return np.asarray((floats * self._gain(self.value)).clip(*self._heeded))
+        gain, ends = self._gain(self.value), code_range(self.value) or Interval()
+        low = np.minimum(ends[0], self._heeded.low * gain)
+        high = np.maximum(ends[1], self._heeded.high * gain)
+        return np.asarray((floats * gain).clip(low, high), np.float32)
 
     def _gain(self, value: Value) -> Array:
         return self._gains.get(value, np.ones((), np.float32))
@@ -211,14 +220,17 @@ class LayerObserver:
         value, twin, seen = self.value, self._twins[self.value], self._values
         nodes, total = self._layer.nodes, self._total
         main = _main_node(nodes, twin)
-        weights = weights_of(main) if main else None
+        # A convolution that stands for a pool or a gate has no weights that the user could change.
+        source = self._original.nodes if self._original else nodes
+        has_weights = any(isinstance(node.op, ops.Weighted) for node in source)
+        weights = weights_of(main) if main and has_weights else None
         weight_grid = weights.type.quantization if weights else None
         users = self._graph.users[value]
         return LayerFigures(
             name=_name(value, twin),
             layer=twin.producer.layer if twin.producer else twin.name,
             reads=tuple(_name(each, self._twins[each]) for each in self._layer.operands),
-            operator=_operator(main, twin),
+            operator=_operator(main, twin, self._original),
             dtype=str(value.dtype),
             shape=value.shape,
             sqnr_db=total.sqnr_db,
@@ -253,11 +265,10 @@ class LayerObserver:
 
 def _heeded(value: Value, twin: Value, reference: Graph) -> Interval:
     """To clip what lies beyond does no harm: every reader, such as a sigmoid, saturates there."""
-    readers, ends = reference.users[twin], code_range(value)
-    if not (readers and ends) or twin in reference.outputs.values():
+    readers = reference.users[twin]
+    if not (readers and code_range(value)) or twin in reference.outputs.values():
         return Interval()
-    needed = (unsaturated(reader, value.dtype.bits) for reader in readers)
-    return Interval.hull([Interval(*ends), *needed])
+    return Interval.hull(unsaturated(reader, value.dtype.bits) for reader in readers)
 
 
 def _evaluate(graph: Graph, batch: Batch) -> Array:
@@ -277,10 +288,12 @@ def _main_node(nodes: Sequence[Node], twin: Value) -> Node | None:
     return max(nodes, key=work, default=None)
 
 
-def _operator(main: Node | None, twin: Value) -> str:
-    """A lowered graph's primitives would mean little to the user."""
+def _operator(main: Node | None, twin: Value, original: Graph | None) -> str:
+    """The user's own: a decomposition's parts, or a lowered graph's, would mean little."""
     if main is None:
         return "Input"
+    if original and len(original.nodes) == 1 and not isinstance(main.op, CONVERSIONS):
+        return original.nodes[0].op.name
     op: Op = twin.producer.op if twin.producer and prims.is_primitive(main.op) else main.op
     return op.name
 

@@ -36,7 +36,7 @@ def match_values(
         for index, value in enumerate(node.outputs):
             twin = known.get(value)
             if twin is None and isinstance(node.op, CONVERSIONS):
-                twin = twins.get(node.input)
+                twin = None if _keeps_one_sign(node) else twins.get(node.input)
             elif twin is None and start is not None:
                 twin = _by_structure(reference, node, index, start, twins, claimed)
                 # It may be only a part of its twin, such as a convolution before a batch norm.
@@ -49,6 +49,14 @@ def match_values(
             if nearest := twin or start:
                 upstream[value] = nearest
     return twins
+
+
+def _keeps_one_sign(node: Node) -> bool:
+    """Whether a requantize only moves zero to an end of the type, and so serves as a clamp."""
+    x, y = node.input, node.output
+    if not (x.has_one_scale and y.has_one_scale and (x.dtype, x.scale) == (y.dtype, y.scale)):
+        return False
+    return y.zero_point in (y.dtype.lowest, y.dtype.highest)
 
 
 def _named_twins(reference: Graph, quantized: Graph) -> dict[Value, Value]:

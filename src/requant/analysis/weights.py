@@ -6,6 +6,7 @@ import numpy as np
 
 from requant import ops, prims
 from requant.ir import Array, Graph, Node, Value, is_a
+from requant.solver import Interval
 
 CONVERSIONS = (ops.Quantize, ops.Dequantize, ops.FakeQuant)
 """The operators that change how values are held, and not what they stand for."""
@@ -73,9 +74,9 @@ def rescaled_values(quantized: Graph, twins: Mapping[Value, Value]) -> set[Value
     """Values between layers whose weights are not the float model's."""
     rescaled: set[Value] = set()
     for node in quantized.nodes:
-        if isinstance(node.op, ops.Weighted):
-            twin = twins.get(node.output)
-            if twin and twin.producer and _weights_moved(node, twin.producer):
+        original = twins[node.outputs[0]].producer if node.outputs[0] in twins else None
+        if is_a(node, ops.Weighted) and not (original and is_a(original, ops.Pool)):
+            if original and (_weights_moved(node, original) or _is_batch_norm(node, original)):
                 rescaled.add(node.output)
         # A primitive's weights have no scale, and so cannot be held against the float ones.
         elif isinstance(node.op, prims.Product) or not rescaled.isdisjoint(node.inputs):
@@ -90,6 +91,12 @@ def rescaled_values(quantized: Graph, twins: Mapping[Value, Value]) -> set[Value
     return rescaled - true_size
 
 
+def _is_batch_norm(node: Node, original: Node) -> bool:
+    """One that became a convolution of one tap, so that it can take a factor for each channel."""
+    is_one_tap = is_a(node, ops.DepthwiseConv2D) and node.op.window.kernel == (1, 1)
+    return is_one_tap and isinstance(original.op, ops.Binary)
+
+
 def _weights_moved(node: Node, original: Node) -> bool:
     ours, theirs = weights_of(node), weights_of(original)
     if ours is None or theirs is None or ours.shape != theirs.shape:
@@ -102,12 +109,15 @@ def _weights_moved(node: Node, original: Node) -> bool:
 class GainFit:
     """The factor on each channel that best explains quantized values from float ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, heeded: Interval) -> None:
+        """Float values beyond what is `heeded` may be clipped on purpose, so they do not count."""
+        self._heeded = heeded
         self._squares: Array = np.zeros(())
         self._products: Array = np.zeros(())
 
     def add(self, wanted: Array, actual: Array) -> None:
         x, y = (each.reshape(-1, each.shape[-1]) for each in (wanted, actual))
+        x = np.where((self._heeded.low < x) & (x < self._heeded.high), x, 0)
         self._squares = self._squares + np.einsum("ij,ij->j", x, x, dtype=np.float64)
         self._products = self._products + np.einsum("ij,ij->j", x, y, dtype=np.float64)
 
