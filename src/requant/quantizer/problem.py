@@ -59,6 +59,19 @@ class Description:
     runs_in_litert: bool = False
     """Whether LiteRT runs its integer graphs as they are."""
 
+    fast_path: Limits | None = None
+    """What its runtime's fast kernels take, with decompositions for other integer layers."""
+
+    def on_fast_path(self, graph: Graph, options: QuantizeOptions) -> Graph:
+        """An integer graph in the operators that run fastest.
+
+        Options that restrict types or scales are for other hardware, which wants the plain ones.
+        """
+        restrictions = options.per_tensor, options.symmetric, options.power_of_two
+        if self.fast_path is None or options.integer_only or any(restrictions):
+            return graph
+        return self.fast_path.legalize(graph)
+
     def declines(self, node: Node, types: LayerTypes) -> str | None:
         """Why a float node has no kernel at these types, which may be float; None if it has one."""
         if isinstance(node.op, ops.Opaque) and not types.activations.is_float:

@@ -58,9 +58,10 @@ class Trial:
 
     @cached_property
     def finished(self) -> Graph:
-        """The integer graph, with the types that were asked for at its ports."""
+        """The integer graph as it is written: on the fast path, with the ports' own types."""
         options = self.problem.options
-        return verify(set_io_types(self.integer, options.input_type, options.output_type))
+        graph = self.problem.description.on_fast_path(self.integer, options)
+        return verify(set_io_types(graph, options.input_type, options.output_type))
 
     @property
     def has_choices(self) -> bool:
@@ -88,6 +89,7 @@ class Trial:
     def runtime(self, graph: Graph) -> Runtime:
         """What computes `graph` as the target would."""
         description, threads = self.problem.description, self.problem.options.threads
+        graph = description.on_fast_path(graph, self.problem.options)
         # LiteRT spares us generating code, but it is slow to multiply in 16 bits.
         wide = (node for node in graph.nodes if any(x.dtype is DType.INT16 for x in node.inputs))
         is_wide = sum(map(count_macs, wide)) > _MACS_FOR_A_KERNEL * len(graph.nodes)

@@ -38,6 +38,7 @@ _DESCRIPTION = replace(
     fuses_casts=True,
     costs={DType.INT8: 1, DType.INT16: 2, DType.FLOAT32: 100},
     runs_in_litert=False,
+    fast_path=None,
 )
 
 

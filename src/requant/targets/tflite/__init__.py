@@ -19,6 +19,7 @@ from requant.solver import Centred, Constraint, Floor
 from requant.support.diagnostics import note
 from requant.support.errors import Refusal
 from requant.targets.base import Artifact, Target, WriteOptions, ports_after, refuse
+from requant.targets.tflite.fast_path import FAST_PATH
 from requant.targets.tflite.firmware import as_c_array
 from requant.targets.tflite.limits import LITERT_LIMITS, MICRO_LIMITS
 from requant.targets.tflite.runtimes import DEFAULT_LITERT_LIBRARY, MICRO_LIBRARY
@@ -105,6 +106,7 @@ LITERT: Target = Target(
         weights=_WEIGHTS,
         costs={DType.INT8: 1, DType.FLOAT32: 2, DType.INT16: 10},  # XNNPACK has no int16
         runs_in_litert=True,
+        fast_path=FAST_PATH,
     ),
     (".tflite", *C_SUFFIXES),
     _legalize_for_litert,
