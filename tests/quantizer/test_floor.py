@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import requant
 from requant import ops
 from requant.ir import DType, Model
 from requant.options import Effort
+from requant.quantizer import pipeline
 from requant.support.errors import ModelError, UnsupportedError
 from requant.targets.tflite import LITERT, MICRO
 from tests.helpers.quantizing import Net, meaning, noise, quantize, sqnr_db
@@ -59,6 +62,12 @@ def test_a_port_widens_to_the_cheapest_type(graph, options, dtype):
     assert outcome.graph.inputs["x"].dtype is DType.INT8
     assert worst_column(outcome, graph) >= 25
     assert any(f"Widened to {dtype}: the output y" in note for note in outcome.remarks.notes)
+
+
+def test_an_output_widens_before_the_only_refinement(monkeypatch):
+    monkeypatch.setattr(pipeline, "refine", refine := Mock(wraps=pipeline.refine))
+    assert by_default(regression(offsets=[500, 510, 490]))["y"].dtype is DType.FLOAT32
+    assert refine.call_count == 1
 
 
 def test_unlike_columns_need_float_and_are_refused_without_it():

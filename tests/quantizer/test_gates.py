@@ -8,13 +8,19 @@ import requant
 from requant import ops
 from requant.analysis.diagnosis import worst_layers
 from requant.analysis.explain import explain_tensor
-from requant.ir import Model
+from requant.data import open_samples
+from requant.ir import DType, Model
 from requant.lowering.arithmetics.xnnpack_limits import why_not_xnnpack
 from requant.numerics.windows import Window
 from requant.options import Effort
 from requant.passes.batch import with_batch_size
 from requant.quantizer.refine import search
+from requant.quantizer.refine.balance import ActivationSummary, WeightSummary, with_zero_placed
 from requant.quantizer.refine.gates import open_gates
+from requant.quantizer.refine.observations import Observations
+from requant.quantizer.refine.ranges import choose_ranges
+from requant.quantizer.refine.trial import RefinementContext, Trial
+from requant.solver import Candidate, Scheme
 from requant.targets.base import WriteOptions
 from requant.targets.catalog import TARGETS
 from tests.helpers.nets import ConvNet, pictures
@@ -100,6 +106,41 @@ def test_compare_takes_the_factors_through_a_gate_for_no_error(kind):
     comparison = requant.compare(Model((graph,)), refined(graph).quantized.model, pictures(graph))
     assert min(layer.sqnr_db for layer in comparison.layers) > 20
     assert worst_layers(comparison.layers)[0][0] > comparison.outputs[0].sqnr_db - 3
+
+
+@pytest.mark.parametrize(("spread", "least", "most"), [(0, 1, 1), (0.8, 1.1, 3)])
+def test_filled_ranges_keep_a_reserve_as_far_as_the_samples_differ(spread, least, most):
+    net = ConvNet()
+    hidden = net.convolution(net.real("x", 1, 8, 8, 3), 8, "hidden", 3, ops.UNCLAMPED)
+    graph = net.finish([net.convolution(hidden, 4, "y")])
+    levels = np.exp(spread * np.linspace(-2, 2, 16, dtype=np.float32))
+    batch = {"x": noise(graph, 16)["x"] * levels.reshape(-1, 1, 1, 1, 1)}
+    (problem,) = quantize(graph, batch).quantized.problems
+    seen = Observations(open_samples(batch, graph.input_types))
+    context = RefinementContext(seen, problem.options, frozenset())
+
+    usual, filled = (
+        choose_ranges(Trial(problem, is_filled=each), context).integer.by_name
+        for each in (False, True)
+    )
+
+    assert least <= filled["hidden"].scale / usual["hidden"].scale <= most
+    assert filled["y"].scale == usual["y"].scale
+
+
+@pytest.mark.parametrize(("heeded", "depth"), [([1, 0], 2), ([0, 1], 1 / 8)])
+def test_zero_lies_where_the_channel_that_matters_gets_all_codes(heeded, depth):
+    def summary(numbers, low, high):
+        storage, variance = Candidate(DType.INT8, Scheme.ASYMMETRIC), np.ones(len(low))
+        return ActivationSummary(*map(np.array, (numbers, low, high)), variance, storage, ops.RELU)
+
+    tensors = {"z": summary([1, 2], [-2, -1], [1, 8]), "y": summary([3], [-1], [1])}
+    weights = np.reshape(heeded, (1, 1, 2))
+    kernel = WeightSummary("z", "y", weights, weights, taps=1, highest=127, per_channel=True)
+
+    placed = with_zero_placed(tensors, [kernel], gated={"z"})
+
+    assert (placed["z"].depth, placed["y"].depth) == (pytest.approx(depth), None)
 
 
 def test_a_good_model_gets_no_more_operators():

@@ -1,8 +1,9 @@
 import threading
 
 import pytest
+from threadpoolctl import threadpool_info
 
-from requant.runtime.batches import deal
+from requant.runtime.batches import blas_threads, deal
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 100])
@@ -38,3 +39,16 @@ def test_the_earliest_failure_is_raised_though_it_comes_last():
 
     with pytest.raises(ValueError, match="at 0"):
         deal(work, 100, threads=2)
+
+
+def test_blas_takes_the_threads_that_it_is_given_and_gets_its_own_back():
+    def counts():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    if not (before := counts()):
+        pytest.skip("This NumPy's BLAS has no threads to set.")
+    with blas_threads(1):
+        with blas_threads(2):
+            assert max(counts()) == 2
+        assert min(counts()) == 1
+    assert counts() == before
