@@ -20,7 +20,7 @@ from requant.runtime.partitions import cut
 from requant.runtime.shards import map_shards
 
 _PARTITION_NODES = 128
-_SHARD_BYTES = 2**25
+_SHARD_BYTES, _SMALLEST_SHARD = 2**25, 4
 _BUNDLE_BYTES = 2**19
 _QUICK_SAMPLES = 32
 
@@ -53,16 +53,18 @@ def observe(
     reducers: Mapping[str, Reducer[SummaryT]],
     *,
     threads: int | None = None,
+    kept_bytes: int | None = None,
     shard_size: int | None = None,
     label: str = "Observing",
 ) -> dict[str, SummaryT]:
     """A summary of each named tensor, over all the samples.
 
-    Tensors with the same reducer share observers. By default a shard is as large as an observer
-    can afford to keep whole.
+    Tensors with the same reducer share observers. By default a shard is as large as memory allows,
+    if observers keep `kept_bytes` of each sample, or else its tensors whole.
     """
     task = _ObservedGraph(graph, reducers, threads)
-    size = shard_size or max(_SHARD_BYTES // max(task.peak_bytes, 1), 1)
+    held = task.carried_bytes + (task.peak_bytes if kept_bytes is None else kept_bytes)
+    size = shard_size or max(_SHARD_BYTES // max(held, 1), _SMALLEST_SHARD)
     shards = map_shards(task.summarize, samples, label, size)
     return merged(pair for shard in shards for pair in shard)
 
@@ -138,6 +140,12 @@ class _ObservedGraph(Generic[SummaryT]):
         self._inputs = {port: Value(x.name, x.type) for port, x in graph.inputs.items()}
         self._parts = [LiteRTRuntime(part, threads) for part in cut(graph, turns).values()]
         self._last_read = {name: i for i, part in enumerate(self._parts) for name in part.inputs}
+
+    @property
+    def carried_bytes(self) -> int:
+        """For each sample, of the inputs and of the most that a partition is handed."""
+        handed = (sum(type.nbytes for type in part.inputs.values()) for part in self._parts[1:])
+        return sum(x.type.nbytes for x in self._inputs.values()) + max(handed, default=0)
 
     @property
     def peak_bytes(self) -> int:

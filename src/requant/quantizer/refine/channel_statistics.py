@@ -12,7 +12,7 @@ from requant.runtime.litert import Read
 from requant.runtime.observers import Reducer, bundled, observe
 from requant.runtime.reductions import ColumnReducer
 
-_FIGURES_IN_A_SHARD = 2**21
+_CHANNEL_BYTES = 4 * np.float32().nbytes
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,10 @@ Channels = Mapping[str, ChannelStatistics]
 def observe_channels(graph: Graph, samples: Samples, threads: int | None) -> Channels:
     """Those of every computed float tensor that holds values."""
     tensors = [value for value in observed_values(graph) if value.type.size]
-    channels = sum(_table(value)[1] for value in tensors)
-    size = int(np.clip(_FIGURES_IN_A_SHARD // max(channels, 1), 1, samples.batch_size))
+    kept = _CHANNEL_BYTES * sum(_table(value)[1] for value in tensors)
     reducers: dict[str, Reducer[ChannelStatistics]] = {x.name: _ChannelObserver for x in tensors}
     label = "Observing channels"
-    return observe(graph, samples, reducers, threads=threads, shard_size=size, label=label)
+    return observe(graph, samples, reducers, threads=threads, kept_bytes=kept, label=label)
 
 
 class _ChannelObserver:

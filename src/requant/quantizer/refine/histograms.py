@@ -47,8 +47,8 @@ def observe_histograms(
     graph: Graph, tensors: Iterable[str], samples: Samples, threads: int | None
 ) -> dict[str, Histogram]:
     reducers: dict[str, Reducer[Histogram]] = dict.fromkeys(tensors, _HistogramObserver)
-    size, label = samples.batch_size, "Making histograms"
-    return observe(graph, samples, reducers, threads=threads, shard_size=size, label=label)
+    label = "Making histograms"
+    return observe(graph, samples, reducers, threads=threads, kept_bytes=0, label=label)
 
 
 class _HistogramObserver:

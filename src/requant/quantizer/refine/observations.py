@@ -18,6 +18,9 @@ from requant.quantizer.refine.channels import scale_channels
 from requant.quantizer.refine.coverage import mix
 from requant.quantizer.refine.histograms import Histogram, observe_histograms
 
+Multiples = Mapping[str, tuple[str, Array]]
+"""By name, tensors that are another times a gain for each channel."""
+
 
 class Observations:
     def __init__(self, samples: Samples) -> None:
@@ -62,9 +65,14 @@ class Observations:
     def scaled(self, problem: Problem, gains: Mapping[str, Array]) -> Problem:
         """The problem in which the named tensors' channels are `gains` times as large."""
         graph = scale_channels(problem.graph, gains)
+        return self.rescaled(problem, graph, {name: (name, each) for name, each in gains.items()})
+
+    def rescaled(self, problem: Problem, graph: Graph, multiples: Multiples) -> Problem:
+        """The problem with `graph`, whose tensors are as in its own, but for the `multiples`."""
         for known in (self._channels, self._with_mixtures):
             if seen := known.get(problem.graph):
-                known[graph] = {**seen, **{k: seen[k].scaled(each) for k, each in gains.items()}}
+                new = {name: seen[old].scaled(gains) for name, (old, gains) in multiples.items()}
+                known[graph] = {**seen, **new}
         return self.ranges(replace(problem, graph=graph))
 
 

@@ -55,7 +55,11 @@ def smooth(trial: Trial, context: RefinementContext) -> Trial | None:
         if floors[y.name] > problem.observed(y).low
     )
     types, facts = {**problem.types, **factors.types}, (*problem.facts, *caps)
-    problem = context.seen.ranges(replace(problem, graph=graph, types=types, facts=facts))
+    multiples = {y.name: (y.name, gains[y.name]) for y in exits} | {
+        made.name: (name, gains[name] if made.name in entered else np.ones(1))
+        for name, made in factors.made.items()
+    }
+    problem = context.seen.rescaled(replace(problem, types=types, facts=facts), graph, multiples)
     smoothed = calibrated(problem, context.seen)
     return smoothed.with_facts(list(_without_headroom(smoothed, entered)))
 
