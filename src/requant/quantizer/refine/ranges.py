@@ -20,6 +20,7 @@ from requant.quantizer.refine.im2col import Im2Col
 from requant.quantizer.refine.observations import Observations
 from requant.quantizer.refine.trial import RefinementContext, Trial, is_open, without_heads
 from requant.quantizer.rules import operand_anchor
+from requant.runtime.observers import merged
 from requant.solver import Anchor, Candidate, Cluster, Constraint, Interval, Range, Salience, Scheme
 
 _SHARES = np.geomspace(1 / 16, 1, 64, endpoint=False)
@@ -171,15 +172,16 @@ def calibrated(problem: Problem, seen: Observations) -> Trial:
     return with_headroom(Trial(replace(problem, facts=facts)), seen)
 
 
-def with_headroom(trial: Trial, seen: Observations) -> Trial:
-    """Room in every wide tensor.
+def with_headroom(trial: Trial, *seen: Observations) -> Trial:
+    """Room in every wide tensor, beyond all that was `seen`.
 
     That is insurance against rare inputs, which a few held-out samples cannot price. So every
     trial has it, and no search may trade it away.
     """
     if not any(map(is_wide, trial.solution.clusters)):
         return trial
-    histograms, proposals = _histograms(trial, seen), list[Range]()
+    histograms = merged(pair for each in seen for pair in _histograms(trial, each).items())
+    proposals: list[Range] = []
     for cluster, tensors in _open_activations(trial):
         if is_wide(cluster):
             ends = range_with_headroom(*_tails_of_all(trial, histograms, tensors))

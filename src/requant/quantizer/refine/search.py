@@ -150,7 +150,9 @@ def improve(
     minmax: Trial, samples: Samples, options: QuantizeOptions, shared: frozenset[str]
 ) -> Refined:
     """The best trial found, which may be `minmax` itself, with headroom in its wide tensors."""
-    minmax = with_headroom(minmax, Observations(samples))
+    fitting, held_out = split_samples(samples)
+    seen = Observations(fitting)
+    minmax = with_headroom(minmax, seen, Observations(held_out))
 
     def unrefined(why: str) -> Refined:
         return Refined(minmax, (f"Fell back to minmax: {why}",))
@@ -160,10 +162,8 @@ def improve(
             f"with {count}, there are too few samples to tell whether refinement helps. "
             f"It takes {FEWEST_TO_SPLIT}, and 100 or more are best."
         )
-    fitting, held_out = split_samples(samples)
     try:
-        context = RefinementContext(Observations(fitting), options, shared)
-        cache = TrialCache(minmax, context, held_out)
+        cache = TrialCache(minmax, RefinementContext(seen, options, shared), held_out)
     except ModelError as error:
         return unrefined(f"refinement cannot be scored, as {_first_line(error)}")
     best = _search(cache)
