@@ -134,8 +134,9 @@ def alone(function, *arguments):
 def saved_job(folder, layers, count):
     paths = folder / f"{layers}.tflite", folder / f"{count}.npy"
     paths[0].write_bytes(synthetic(layers))
-    shape = (count, SIZE, SIZE, CHANNELS)
-    np.save(paths[1], np.random.default_rng(0).standard_normal(shape, np.float32))
+    rng = np.random.default_rng(0)
+    levels = rng.uniform(0.5, 2, (count, 1, 1, 1))  # or refinement would find them all alike
+    np.save(paths[1], np.float32(levels * rng.standard_normal((count, SIZE, SIZE, CHANNELS))))
     return paths
 
 
