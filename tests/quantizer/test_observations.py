@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 from dataclasses import replace
 
@@ -9,11 +10,13 @@ from requant.ir import DType
 from requant.options import Effort
 from requant.quantizer.refine import observations
 from requant.quantizer.refine.equalization import equalize
+from requant.quantizer.refine.histograms import observe_histograms
 from requant.quantizer.refine.observations import Observations
 from requant.quantizer.refine.smoothing import smooth
 from requant.quantizer.refine.trial import RefinementContext, Trial
 from requant.quantizer.residual_stream import find_residual_stream
 from requant.quantizer.rules import LayerTypes, layer_name
+from requant.runtime.reductions import BitCounter
 from tests.helpers.nets import pictures, separable
 from tests.helpers.quantizing import quantize
 from tests.quantizer.test_residual_stream import samples, transformer
@@ -60,3 +63,14 @@ def test_scaled_channels_are_as_a_new_pass_would_find_them(passes, method):
             assert_allclose(getattr(derived[name], figure), getattr(observed, figure), 1e-3, 1e-4)
         highest = fresh.channels(scaled)[name].high.max()
         assert scaled.statistics[name].high == pytest.approx(highest, 1e-3, 1e-4)
+
+
+def test_the_tables_of_a_histogram_do_not_wait_for_the_garbage_collector():
+    graph = separable()
+    gc.collect()
+    gc.disable()
+    try:
+        observe_histograms(graph, ["mix"], open_samples(pictures(graph), graph.input_types), 1)
+        assert not any(type(each) is BitCounter for each in gc.get_objects())
+    finally:
+        gc.enable()

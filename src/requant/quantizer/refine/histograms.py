@@ -55,9 +55,10 @@ class _HistogramObserver:
     """Each thread keeps its own counts."""
 
     def __init__(self, tensors: Sequence[Value], samples: range) -> None:
-        self._bundles = list(bundled(tensors))
+        # A closure over `self` would keep the large tables until the garbage collector came.
+        self._bundles = bundles = list(bundled(tensors))
         self._by_thread = defaultdict[int, list[BitCounter]](
-            lambda: [BitCounter([x.type.size for x in bundle]) for bundle in self._bundles]
+            lambda: [BitCounter([x.type.size for x in bundle]) for bundle in bundles]
         )
 
     def see(self, sample: int, read: Read) -> None:
