@@ -23,8 +23,8 @@ from requant.runtime.litert import LiteRTRuntime
 from requant.solver import Anchor, Candidate, Interval
 from requant.support.diagnostics import progress
 
-_ROWS = 4096
-_ROWS_PER_DEPTH = 16
+_ROWS = 2048
+_ROWS_PER_DEPTH = 8
 _MOST_SAMPLES = 128
 _MOST_STEPS = 1024
 """A step of a stream gives a layer few rows, and is much like the step before."""
@@ -51,7 +51,9 @@ def fit_layers(trial: Trial, context: RefinementContext, thoroughness: int = 1) 
     with progress("Fitting weights", len(layers)) as advance:
         for node in layers:
             twin = twins[node]
-            picks = _pick_rows(Im2Col(node), count, thoroughness)
+            # More rows pay only where the weights are coarser than the activations.
+            is_coarse = trial.weights(node).candidate.dtype.bits < twin.input.dtype.bits
+            picks = _pick_rows(Im2Col(node), count, thoroughness * (2 if is_coarse else 1))
             inputs = floats.read(node.input), integers.read(twin.input)
             storage = trial.weights(node).candidate if node in free else None
             is_large = len(picks) * node.inputs[1].type.size > _MACS_FOR_THREADS
