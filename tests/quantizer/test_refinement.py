@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -9,7 +11,7 @@ from requant.numerics.windows import Window
 from requant.options import Effort
 from requant.quantizer.recipe import read_recipe
 from requant.quantizer.refine import search
-from requant.quantizer.refine.trial import Refinement
+from requant.quantizer.refine.trial import Refinement, Score
 from requant.solver import Anchor, Range, Salience
 from requant.support.errors import ModelError
 from requant.targets.tflite import MICRO
@@ -103,6 +105,19 @@ def test_only_methods_that_help_are_kept(monkeypatch):
     assert "Kept: equalization +" in notes(outcome)
     assert "Did not help: harm." in notes(outcome)
     assert "went without failure, as it cannot be done." in notes(outcome)
+
+
+@pytest.mark.parametrize(("removed", "is_kept"), [(0.1, True), (0.99, False)])
+def test_a_slight_loss_is_weighed_against_the_noise_that_stays(monkeypatch, removed, is_kept):
+    clip, fit = Refinement("clip", harm), Refinement("fit", harm)
+    monkeypatch.setattr(search, "STAGES", [search.SearchStage(clip), search.SearchStage(fit)])
+
+    def score(plan):
+        return Score(-10 * np.log10([1 + 0.02 * (clip in plan) - removed * (fit in plan)]))
+
+    cache = SimpleNamespace(is_poor=False, chance=0, trial=tuple, score=score)
+    cache.merit, cache.beats_minmax = lambda plan: score(plan).merit, lambda plan: fit in plan
+    assert search._search(cache) == (clip if is_kept else search.NOTHING, fit)
 
 
 def test_channels_that_reach_a_relu6_keep_their_clamp():

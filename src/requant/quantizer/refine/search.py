@@ -39,8 +39,8 @@ Plan = tuple[Refinement, ...]
 _CHANCE_DB = 1.5
 """A gain on one sample that could well be chance. On more, it falls with their square root."""
 
-_DOUBT_DB = 0.5
-"""A method that seems to lose less is kept, rather than have all later ones run twice to tell."""
+_DOUBT_DB = 0.25
+"""A method that seems to cost the result less is kept, so that later ones need not run twice."""
 
 _PRICE_DB, _LEAST_PRICE_DB = 6.0, 1.0
 """What added operators must gain: a bit's worth for each doubling of the work, and this more."""
@@ -174,18 +174,21 @@ def improve(
 
 def _search(cache: TrialCache) -> Plan:
     """A plan holds one method for each stage. Of equal plans, the first wins."""
+    everything = _everything(cache)
 
     def stage_by_stage(fallbacks: Sequence[Refinement], doubt: float = 0.0) -> Plan:
         plan = Plan()
         for stage, fallback in zip(STAGES, fallbacks, strict=True):
-            method = _choose(cache, plan, stage, 0.0 if stage is STAGES[-1] else doubt)
+            # A loss weighs more once the later methods have removed the other noise.
+            share = min(cache.score(everything).noise / cache.score(plan).noise, 1)
+            method = _choose(cache, plan, stage, 0.0 if stage is STAGES[-1] else share * doubt)
             plan = (*plan, method or fallback)
         return plan
 
     # Errors that fitting removes can hide what an earlier method gains, so all are tried together.
     chosen = stage_by_stage([stage.fallback for stage in STAGES], _DOUBT_DB)
     # The methods usually help, so leaving some out must gain more than chance would.
-    handicaps = {chosen: cache.chance, _everything(cache): 0.0}
+    handicaps = {chosen: cache.chance, everything: 0.0}
     best = max(handicaps, key=lambda p: (cache.beats_minmax(p), cache.merit(p) - handicaps[p]))
     return best if cache.beats_minmax(best) else stage_by_stage([NOTHING] * len(STAGES))
 
