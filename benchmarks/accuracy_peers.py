@@ -19,6 +19,7 @@ from pathlib import Path
 import accuracy_suite as suite
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
+from executor import least_times
 
 REQUANT = sys.executable, "-m", "requant"
 PEER = Path(__file__).with_name("accuracy_onnx.py")
@@ -94,16 +95,12 @@ def agreement(expected, found):
 def slowdown(*models):
     """The second model's least CPU time for a picture in LiteRT, over the first's."""
     interpreters = [Interpreter(model_content=each, num_threads=1) for each in models]
-    times = [[], []]
-    for _ in range(20):
-        for interpreter, own in zip(interpreters, times, strict=True):
-            interpreter.allocate_tensors()
-            (port,) = interpreter.get_input_details()
-            interpreter.set_tensor(port["index"], np.zeros(port["shape"], port["dtype"]))
-            start = time.process_time()
-            interpreter.invoke()
-            own.append(time.process_time() - start)
-    return min(times[1]) / min(times[0])
+    for interpreter in interpreters:
+        interpreter.allocate_tensors()
+        (port,) = interpreter.get_input_details()
+        interpreter.set_tensor(port["index"], np.zeros(port["shape"], port["dtype"]))
+    real, ours = least_times([each.invoke for each in interpreters], 20, clock=time.process_time)
+    return ours / real
 
 
 def score_model(job, pythons, rounds):

@@ -8,9 +8,11 @@ The models and pictures come from the corpus that REQUANT_CORPUS names.
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from executor import least_times
 
 import requant
 from requant.runtime.litert import Interpreter, Resolver, first_to_load
@@ -45,13 +47,6 @@ def forms(name: str, folder: Path) -> list[Interpreter]:
     return [first_to_load(each, [Resolver.DELEGATED]) for each in files]
 
 
-def seconds(interpreter: Interpreter, x: np.ndarray) -> float:
-    interpreter.invoke([x])  # to bring its weights into the cache
-    start = time.process_time()
-    interpreter.invoke([x])
-    return time.process_time() - start
-
-
 def main() -> None:
     print("| Model | Float, ms | Plain operators | Fast path |\n|---|---|---|---|")
     for name in MODELS:
@@ -59,8 +54,9 @@ def main() -> None:
             interpreters = forms(name, Path(folder))
             (port,) = requant.load(Path(folder) / "float.tflite").graph().inputs.values()
         x = np.random.default_rng(0).random(port.shape, np.float32)
-        rounds = [[seconds(each, x) for each in interpreters] for _ in range(ROUNDS)]
-        real, plain, fast = np.min(rounds, axis=0)
+        jobs = [partial(each.invoke, [x]) for each in interpreters]
+        # The first call of a turn brings the weights into the cache.
+        real, plain, fast = least_times(jobs, ROUNDS, 2, time.process_time)
         print(f"| {name} | {1e3 * real:.2f} | {plain / real:.2f} | {fast / real:.2f} |", flush=True)
 
 
