@@ -199,9 +199,11 @@ class _Search:
     def _widen_outputs(self) -> Widening:
         """Those that are too narrow at plain ranges. Refinement clips no output, so cannot help."""
         graph, widening = self._plain.problem.graph, Widening()
+        if graph.states:
+            return widening
         results = {value.name for value in graph.results.values()}
         sources = [s for s in activation_sources(self._plain) if not results.isdisjoint(s.tensors)]
-        for source in () if graph.states else sources:
+        for source in sources:
             noise = self._noise_near_ports(source, graph)
             step = noise.max() > noise_at(PORT_DB) and self._steps.cheapest(self._plain, source)
             if step:
